@@ -1,0 +1,159 @@
+"""The settings of one run. docs/studies.md explains each key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from attnres_jax.residuals import registry
+from attnres_jax.settings import Count, NonNegative, Positive, Seed, Settings, Share, validate
+
+Label = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f]+$")]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+STDLIB = "stdlib"
+BUDGET_KEYS = ("steps", "tokens", "tokens_per_param", "flops")
+
+
+class ModelConfig(Settings):
+    blocks: Count
+    width: Count
+    heads: Count
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    mlp_width: Count | None = None
+    vocab_size: Count | None = None  # None takes the corpus's.
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    remat: bool = False
+    # Averaging n sources multiplies the effect of eps by n^2, which small embeddings would feel.
+    embedding_scale: Positive = 1.0
+    norm_eps: Positive = 1e-6
+    rope_base: Positive = 10_000.0
+
+    @property
+    def sublayers(self) -> int:
+        return 2 * self.blocks
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def hidden_width(self) -> int:
+        """By default 8/3 of the width, rounded up to a multiple of 8."""
+        return self.mlp_width or -(-self.width // 3) * 8
+
+    @pydantic.model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.head_dim is None and self.width % self.heads:
+            raise ValueError(f"heads ({self.heads}) must divide width ({self.width}), or set head_dim.")
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads}).")
+        if self.head_size % 2:
+            raise ValueError(f"RoPE needs an even head size, got {self.head_size}. Change heads or head_dim.")
+        return self
+
+
+class DataConfig(Settings):
+    corpus: Annotated[str, Field(min_length=1)] = STDLIB
+    context: Count = 64
+    eval_tokens: Count = 131_072
+
+    @pydantic.model_validator(mode="after")
+    def _check_evaluation(self) -> Self:
+        if self.eval_tokens < self.context:
+            raise ValueError(f"eval_tokens ({self.eval_tokens}) must be at least context ({self.context}).")
+        return self
+
+
+class TrainConfig(Settings):
+    batch: Count = 16
+    steps: Count | None = None
+    tokens: Count | None = None
+    tokens_per_param: Positive | None = None
+    flops: Positive | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_budget(self) -> Self:
+        given = [key for key in BUDGET_KEYS if getattr(self, key) is not None]
+        if len(given) != 1:
+            raise ValueError(f"set exactly one of {', '.join(BUDGET_KEYS)}; got {given or 'none'}.")
+        return self
+
+
+class OptimizerConfig(Settings):
+    lr: Positive = 3e-3
+    b1: Decay = 0.9
+    b2: Decay = 0.95
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    clip: Positive = 1.0
+    schedule: Literal["cosine"] = "cosine"
+    warmup: Decay = 0.1
+    final_lr: Share = 0.1
+
+
+class MeshConfig(Settings):
+    data: Count | None = None  # None takes the devices that the other axes leave.
+    fsdp: Count = 1
+
+
+class CheckpointConfig(Settings):
+    every: Count = 1000
+    keep: Count = 1
+
+
+class LoggingConfig(Settings):
+    every: Count = 10
+    eval_every: Count | None = None
+
+
+class RunConfig(Settings):
+    variant: Label = "prenorm"
+    size: Label | None = None
+    seed: Seed = 0
+    plugins: list[str] = Field(default_factory=list)
+    residual: dict[str, Any] = Field(default_factory=dict)
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    train: TrainConfig
+    optimizer: OptimizerConfig = OptimizerConfig()
+    mesh: MeshConfig = MeshConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    logging: LoggingConfig = LoggingConfig()
+
+    @property
+    def size_name(self) -> str:
+        return self.size or f"{self.model.blocks}x{self.model.width}"
+
+    @property
+    def scheme(self) -> str:
+        return self.residual.get("scheme", self.variant)
+
+    @property
+    def uses_plugin_scheme(self) -> bool:
+        return self.scheme not in registry.BUILT_IN
+
+    @property
+    def scheme_settings(self) -> Settings:
+        values = {key: value for key, value in self.residual.items() if key != "scheme"}
+        return validate(registry.find(self.scheme).settings_class, values, prefix=("residual",))
+
+    @pydantic.model_validator(mode="after")
+    def _check_scheme(self) -> Self:
+        for plugin in self.plugins:
+            registry.load_plugin(Path(plugin))
+        _ = self.scheme_settings
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_mesh(self) -> Self:
+        if self.model.width % self.mesh.fsdp:
+            raise ValueError(f"mesh.fsdp ({self.mesh.fsdp}) must divide model.width ({self.model.width}).")
+        shards = (self.mesh.data or 1) * self.mesh.fsdp
+        if self.train.batch % shards:
+            raise ValueError(
+                f"mesh.data x mesh.fsdp ({shards}) must divide train.batch ({self.train.batch})."
+            )
+        return self

@@ -1,0 +1,1 @@
+"""Corpora, the token store, and batches."""

@@ -1,0 +1,71 @@
+"""The token store: one flat, memory-mapped file of tokens per split, and a manifest."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from jaxtyping import UInt
+
+from attnres_jax import records
+from attnres_jax.errors import UserError
+
+MANIFEST = "store.json"
+type Split = Literal["train", "validation"]
+SPLITS: tuple[Split, ...] = ("train", "validation")
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    name: str
+    size: int
+    separator: int
+    fingerprint: str
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype("<u2" if self.size <= 2**16 else "<u4")
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenStore:
+    folder: Path
+    vocabulary: Vocabulary
+    lengths: dict[Split, int]
+    digests: dict[Split, str]
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        manifest = records.read(folder / MANIFEST)
+        if manifest is None:
+            raise UserError(f"{folder} is not a token store: it has no {MANIFEST}.")
+        store = cls(folder, Vocabulary(**manifest["vocabulary"]), manifest["tokens"], manifest["sha256"])
+        for split in SPLITS:
+            path = split_path(folder, split)
+            expected = store.lengths[split] * store.vocabulary.dtype.itemsize
+            found = path.stat().st_size if path.exists() else 0
+            if found != expected:
+                raise UserError(
+                    f"{path} is truncated or damaged: it has {found:,} bytes, not {expected:,}. "
+                    f"Copy it again, or delete {folder} and make it anew."
+                )
+        return store
+
+    def tokens(self, split: Split) -> UInt[np.ndarray, " tokens"]:
+        return np.asarray(np.memmap(split_path(self.folder, split), self.vocabulary.dtype, mode="r"))
+
+
+def split_path(folder: Path, split: Split) -> Path:
+    return folder / f"{split}.bin"
+
+
+def write_manifest(folder: Path, vocabulary: Vocabulary) -> None:
+    """Makes the token files in `folder` a store. It comes last, so half a store never opens."""
+    lengths, digests = {}, {}
+    for split in SPLITS:
+        with split_path(folder, split).open("rb") as file:
+            digests[split] = hashlib.file_digest(file, "sha256").hexdigest()
+            lengths[split] = file.tell() // vocabulary.dtype.itemsize
+    manifest = {"vocabulary": dataclasses.asdict(vocabulary), "tokens": lengths, "sha256": digests}
+    records.write(folder / MANIFEST, manifest)

@@ -1,0 +1,17 @@
+"""The error that stands for a user's mistake."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """Bad input. The command line prints the message alone and exits with status 2."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or else all of them."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(str(word).strip().lower(), known, n=1)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(known)}." if known else "There are none."

@@ -1,0 +1,1 @@
+"""The backbone's sublayers and their parts."""

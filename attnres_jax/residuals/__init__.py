@@ -1,0 +1,1 @@
+"""Residual schemes: one file per family, on the interface in scheme.py."""

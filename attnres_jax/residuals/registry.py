@@ -1,0 +1,45 @@
+"""Schemes by name."""
+
+import functools
+import importlib.util
+import sys
+from pathlib import Path
+
+from attnres_jax.errors import UserError, suggest
+from attnres_jax.residuals import attnres, single_state
+from attnres_jax.residuals.scheme import Scheme
+
+BUILT_IN: dict[str, type[Scheme]] = {
+    "prenorm": single_state.PreNorm,
+    "block": attnres.BlockAttnRes,
+    "full": attnres.FullAttnRes,
+}
+_schemes = dict(BUILT_IN)
+
+
+def register_scheme(name: str, scheme: type[Scheme]) -> None:
+    """Makes `scheme` available as `variant: NAME` and to `ResidualStack`."""
+    if name in BUILT_IN:
+        raise UserError(f"'{name}' is a built-in scheme. Register yours under another name.")
+    if not (isinstance(scheme, type) and issubclass(scheme, Scheme)):
+        raise UserError(f"The scheme '{name}' must be a subclass of attnres_jax.Scheme.")
+    _schemes[name] = scheme
+
+
+def find(name: object) -> type[Scheme]:
+    if not isinstance(name, str) or name not in _schemes:
+        raise UserError(f"unknown residual scheme {name!r}. {suggest(name, _schemes)}")
+    return _schemes[name]
+
+
+@functools.cache
+def load_plugin(path: Path) -> None:
+    """Runs a user's Python file, which registers its schemes."""
+    spec = importlib.util.spec_from_file_location(f"attnres_plugin_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"plugins: {path} is not a Python file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"plugins: {path} failed to load: {type(error).__name__}: {error}") from error

@@ -1,0 +1,30 @@
+"""Process-wide JAX settings for the command line. The library itself changes none."""
+
+import os
+
+import jax
+
+from attnres_jax.errors import UserError
+from attnres_jax.paths import cache_folder
+
+
+def configure(cpu_devices: int | None = None) -> None:
+    """Call before the first use of a device."""
+    # Keeps libtpu from reporting uptime and google-auth from probing for a metadata server.
+    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
+    if not _has_tpu():
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+        os.environ.setdefault("NO_GCE_CHECK", "true")
+    if cpu_devices is not None:
+        if cpu_devices < 1:
+            raise UserError(f"--cpu-devices must be at least 1, got {cpu_devices}.")
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _has_tpu() -> bool:
+    """TPU VMs need their metadata server to learn the slice's shape. Their chips show up as devices."""
+    return os.path.exists("/dev/accel0") or os.path.exists("/dev/vfio/0")
