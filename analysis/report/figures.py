@@ -1,0 +1,40 @@
+"""The report's figures, in order, with their captions."""
+
+from collections.abc import Callable
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from analysis.findings import Findings
+from analysis.report import design_figures, scaling_figures, training_figures
+from analysis.report.style import RC, Palette
+
+CAPTIONS: dict[Callable[[Findings, Palette], Figure | None], str] = {
+    design_figures.ablation: "Each variant's loss against the baseline's. Bars are 95% intervals over paired seeds.",
+    design_figures.block_size: "Loss against block size. Dots are single seeds; dashed lines have no blocks.",
+    design_figures.architecture_grid: "Loss by depth, width and heads. The best cell of each variant is boxed.",
+    scaling_figures.loss_vs_compute: (
+        "A point per run and the fitted curves. The arrow joins two curves at equal loss; "
+        "its length is the multiplier at that compute."
+    ),
+    scaling_figures.isoflop_profiles: "A parabola per compute budget. Stars are the fitted minima.",
+    scaling_figures.paired_gaps: (
+        "Differences between runs of one size and seed; below zero is better than the baseline. "
+        "Bars are 95% intervals over seeds, where there are several."
+    ),
+    scaling_figures.multiplier_vs_compute: (
+        "The multiplier from the two fitted curves, with its pointwise 95% band. "
+        "The dashed, paler part is extrapolated. Points are the multipliers by size."
+    ),
+    scaling_figures.residuals: "What the fit misses at each size. A bend that all variants share means the form is off.",
+    training_figures.training_curves: "Training loss by size, a line per run, lightly smoothed.",
+    training_figures.lr_grids: "Learning-rate trials. Rings mark the best rate; crosses mark trials without a loss.",
+}
+
+
+def draw_all(findings: Findings) -> list[tuple[str, str, Figure]]:
+    """Name, caption and figure."""
+    palette = Palette(findings.variants, findings.baseline)
+    with matplotlib.rc_context(RC):
+        drawn = [(draw.__name__, caption, draw(findings, palette)) for draw, caption in CAPTIONS.items()]
+    return [(name, caption, figure) for name, caption, figure in drawn if figure is not None]
