@@ -1,0 +1,1 @@
+"""Presets, benchmarks and one-off experiments."""

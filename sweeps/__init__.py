@@ -1,0 +1,1 @@
+"""Studies, the sweep driver and the `attnres` command. The modules here are internal."""

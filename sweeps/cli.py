@@ -1,0 +1,126 @@
+"""The `attnres` command: its arguments, and how errors end it."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from attnres_jax.errors import UserError
+from sweeps.output import note
+
+app = typer.Typer(
+    help="Scaling-law studies of residual connections.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+bench = typer.Typer(help="Measure speed and memory.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(bench, name="bench")
+
+Out = Annotated[str, typer.Option(metavar="DIR", help="The output folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. Repeatable.")
+]
+Preset = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
+
+
+@app.command()
+def sweep(study: Preset, out: Out, assignments: Assignments = None) -> None:
+    """Train the runs of a study that are missing, then fit and report."""
+    from sweeps.commands.sweep import sweep
+
+    raise typer.Exit(sweep(study, out, assignments or []))
+
+
+@app.command()
+def train(
+    run: Preset,
+    out: Out,
+    assignments: Assignments = None,
+    cpu_devices: Annotated[
+        int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")
+    ] = None,
+) -> None:
+    """Train one run, or resume it."""
+    from sweeps.commands.train import train
+
+    raise typer.Exit(train(run, out, assignments or [], cpu_devices))
+
+
+@app.command()
+def fit(
+    source: Annotated[str, typer.Argument(help="A study's folder, a table, or `paper`.")],
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Write the report here.")] = None,
+    as_json: Json = False,
+    form: Annotated[str | None, typer.Option(help="power, floor, chinchilla or isoflop.")] = None,
+    baseline: Annotated[str | None, typer.Option(metavar="NAME", help="By default prenorm.")] = None,
+    at: Annotated[
+        float | None, typer.Option(metavar="FLOPS", help="Read the curves at this compute.")
+    ] = None,
+    column: Annotated[list[str] | None, typer.Option(metavar="ROLE=HEADER", help="Repeatable.")] = None,
+    unit: Annotated[list[str] | None, typer.Option(metavar="ROLE=UNIT", help="Such as flops=GFLOPs.")] = None,
+    where: Annotated[list[str] | None, typer.Option(metavar="EXPR", help="Such as 'loss < 3.44'.")] = None,
+    perplexity: Annotated[bool, typer.Option("--perplexity", help="The losses are perplexities.")] = False,
+    convention: Annotated[str, typer.Option(help="How to count FLOPs: full or 6nd.")] = "full",
+    allow_mismatch: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD", help="Compare runs that differ in FIELD. Repeatable.")
+    ] = None,
+) -> None:
+    """Fit scaling laws and compute multipliers."""
+    from sweeps.commands.fit import fit
+
+    options = {
+        "form": form,
+        "baseline": baseline,
+        "at": at,
+        "perplexity": perplexity,
+        "convention": convention,
+    }
+    lists = {"where": where or [], "allow_mismatch": allow_mismatch or []}
+    raise typer.Exit(fit(source, out, as_json, column or [], unit or [], **options, **lists))
+
+
+@app.command()
+def plan(source: Preset, assignments: Assignments = None, as_json: Json = False) -> None:
+    """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
+    from sweeps.commands.plan import plan
+
+    raise typer.Exit(plan(source, assignments or [], as_json))
+
+
+@app.command()
+def status(
+    folder: Annotated[str, typer.Argument(help="A study's or a run's folder.")], as_json: Json = False
+) -> None:
+    """Show how far each run has come."""
+    from sweeps.commands.status import status
+
+    raise typer.Exit(status(folder, as_json))
+
+
+@bench.command()
+def mixing(
+    assignments: Assignments = None,
+    variant: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Instead of block and full. Repeatable.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds over all variants.")] = 9,
+    as_json: Json = False,
+) -> None:
+    """Time the loss and gradient of each variant against prenorm."""
+    from sweeps.commands.bench import mixing
+
+    raise typer.Exit(mixing(assignments or [], variant or ["block", "full"], repeats, as_json))
+
+
+def main() -> None:
+    try:
+        app()
+    except UserError as error:
+        note(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        note(f"error: {error}")
+        sys.exit(2 if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError) else 1)

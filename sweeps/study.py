@@ -1,0 +1,221 @@
+"""The study file, and its expansion to runs: sizes x variants x seeds."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from attnres_jax.config import Label, RunConfig
+from attnres_jax.errors import UserError, suggest
+from attnres_jax.residuals import registry
+from attnres_jax.settings import Positive, Seed, Settings, validate
+from sweeps.layering import Document, Tree, merge, parse_overrides, run_layer
+from sweeps.runs import Run, plan_run
+
+# The study decides these for each run, so no layer may.
+_AXES = {"variant": "variants", "size": "sizes", "seed": "seeds"}
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    for item in items:
+        if items.count(item) > 1:
+            raise ValueError(f"{item!r} is listed twice.")
+    return items
+
+
+def _named_layers(value: Any) -> Any:
+    """A list of names, or a name with nothing after it, means no settings of its own."""
+    if isinstance(value, list) and all(isinstance(name, str) for name in value):
+        return {name: {} for name in _distinct(value)}
+    if isinstance(value, dict):
+        return {name: {} if layer is None else layer for name, layer in value.items()}
+    return value
+
+
+Layers = Annotated[dict[Label, dict[str, Any]], pydantic.BeforeValidator(_named_layers), Field(min_length=1)]
+Seeds = Annotated[list[Seed], pydantic.AfterValidator(_distinct), Field(min_length=1)]
+Numbers = Annotated[list[Positive], pydantic.AfterValidator(_distinct)]
+Mismatch = Literal["corpus", "tokenizer", "packing", "eval_set", "tokens", "schedule", "warmup"]
+
+
+class TuningConfig(Settings):
+    protocol: Literal["baseline", "equal"]
+    lrs: Annotated[Numbers, Field(min_length=3)]
+    seeds: Seeds = Field(default_factory=lambda: [1000])
+    sizes: Annotated[list[Label], Field(min_length=2)] | None = None  # The others get a fitted rate.
+    max_extensions: Annotated[int, Field(ge=0)] = 3
+    borrow: dict[Label, Label] = Field(default_factory=dict)  # Variant -> the variant whose rate it takes.
+
+
+class StudyConfig(Settings):
+    name: Label | None = None
+    description: str = ""
+    base: dict[str, Any] = Field(default_factory=dict)
+    sizes: Layers
+    variants: Layers
+    seeds: Seeds = Field(default_factory=lambda: [0])
+    baseline: Label | None = None
+    budgets: Annotated[Numbers, Field(min_length=1)] | None = None
+    tuning: TuningConfig | None = None
+    allow_mismatch: list[Mismatch] = Field(default_factory=list)
+    report: Literal["scaling", "ablation", "block_size", "grid"] = "scaling"
+
+    @property
+    def baseline_name(self) -> str:
+        return self.baseline or ("prenorm" if "prenorm" in self.variants else next(iter(self.variants)))
+
+    @pydantic.model_validator(mode="after")
+    def _check_names(self) -> Self:
+        _check_known("baseline", [self.baseline_name], self.variants)
+        if self.tuning is None:
+            return self
+        borrow = self.tuning.borrow
+        _check_known("tuning.sizes", self.tuning.sizes or [], self.sizes)
+        _check_known("tuning.borrow", [*borrow, *borrow.values()], self.variants)
+        if borrow and self.tuning.protocol == "baseline":
+            raise ValueError("tuning.borrow needs `protocol: equal`; under `baseline` all share one rate.")
+        if borrow.keys() & borrow.values():
+            raise ValueError("tuning.borrow: a variant that lends its rate cannot borrow one.")
+        if self.tuning.sizes and self.budgets:
+            raise ValueError("tuning.sizes cannot go with budgets: the best rate depends on both.")
+        if shared := sorted(set(self.tuning.seeds) & set(self.seeds)):
+            raise ValueError(f"tuning.seeds must differ from the reported seeds; both have {shared}.")
+        return self
+
+
+def _check_known(key: str, names: Sequence[str], known: Tree) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{key}: the study has no '{name}'. {suggest(name, known)}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    config: StudyConfig
+    cells: dict[tuple[str, str], Run]  # By size and variant, at seed 0 and before any tuning.
+
+    @property
+    def sizes(self) -> list[str]:
+        return list(dict.fromkeys(size for size, _ in self.cells))
+
+    def run(self, size: str, variant: str, seed: int, lr: float | None = None) -> Run:
+        cell = self.cells[size, variant]
+        optimizer = cell.config.optimizer.model_copy(update={} if lr is None else {"lr": lr})
+        return dataclasses.replace(
+            cell, config=cell.config.model_copy(update={"seed": seed, "optimizer": optimizer})
+        )
+
+    def reported_runs(self) -> list[Run]:
+        """Arms of one size and seed stand together, so a sweep that is cut short leaves whole pairs."""
+        seeds, variants = self.config.seeds, self.config.variants
+        return [
+            self.run(size, variant, seed) for seed in seeds for size in self.sizes for variant in variants
+        ]
+
+
+def load_study(document: Document, assignments: Sequence[str], need_corpus: bool = True) -> Study:
+    overrides = parse_overrides(assignments)
+    for_runs = {key: overrides.pop(key) for key in list(overrides) if key in RunConfig.model_fields}
+    try:
+        if "model" in document.values and not document.is_study:
+            raise UserError("this is a single run. Use `attnres train`.")
+        for key in document.values.keys() & RunConfig.model_fields.keys() - _AXES.keys():
+            raise UserError(f"'{key}' is a run's setting. Put it under `base`, a size or a variant.")
+        for key in overrides.keys() - StudyConfig.model_fields.keys():
+            known = [*StudyConfig.model_fields, *RunConfig.model_fields]
+            raise UserError(f"--set: unknown key '{key}'. {suggest(key, known)}")
+        config = validate(StudyConfig, _override(document.values, overrides))
+        study = Study(config, _expand(config, document.folder, run_layer(for_runs, Path.cwd()), need_corpus))
+        _check_fairness(study)
+    except UserError as error:
+        raise UserError(f"{document.source}: {error}") from None
+    return study
+
+
+def _override(values: Tree, overrides: Tree) -> Tree:
+    """`--set sizes=[a,b]` or `variants=[a,b]` picks entries, which keep their settings."""
+    values, overrides = dict(values), dict(overrides)
+    for key in ("sizes", "variants"):
+        values[key] = known = _named_layers(values.get(key, {}))
+        if isinstance(overrides.get(key), list) and isinstance(known, dict):
+            names = [str(name) for name in overrides.pop(key)]
+            for name in names if key == "sizes" else []:
+                if name not in known:
+                    raise UserError(f"--set sizes: the study has no '{name}'. {suggest(name, known)}")
+            values[key] = {name: known.get(name, {}) for name in names}
+    return merge(values, overrides)
+
+
+def _expand(
+    config: StudyConfig, folder: Path, overrides: Tree, need_corpus: bool
+) -> dict[tuple[str, str], Run]:
+    sizes = {name: run_layer(layer, folder) for name, layer in config.sizes.items()}
+    if config.budgets:
+        sizes = {
+            f"{name}@{budget:g}": merge(layer, {"train": {"flops": budget}})
+            for budget in config.budgets
+            for name, layer in sizes.items()
+        }
+    cells = {}
+    for size, size_layer in sizes.items():
+        shared = merge(run_layer(config.base, folder), size_layer)
+        unused = _residual_keys(shared) | _residual_keys(overrides)
+        for variant, variant_layer in config.variants.items():
+            own = run_layer(variant_layer, folder)
+            try:
+                values = _run_values(merge(shared, own, overrides), _residual_keys(own), size, variant)
+                cells[size, variant] = plan_run(validate(RunConfig, values), need_corpus)
+            except UserError as error:
+                raise UserError(f"size {size}, variant {variant}: {error}") from None
+            unused -= cells[size, variant].config.residual.keys()
+        for key in unused:
+            known = {key for run in cells.values() for key in type(run.config.scheme_settings).model_fields}
+            if not any(key in scheme.settings_class.model_fields for scheme in registry.BUILT_IN.values()):
+                raise UserError(f"unknown key 'residual.{key}'. {suggest(key, known)}")
+            if key in _residual_keys(overrides):
+                raise UserError(f"--set residual.{key}: no variant of this study has that setting.")
+    return cells
+
+
+def _residual_keys(layer: Tree) -> set[str]:
+    return set(layer["residual"]) if isinstance(layer.get("residual"), dict) else set()
+
+
+def _run_values(values: Tree, own_residual_keys: set[str], size: str, variant: str) -> Tree:
+    """A `residual` setting that all variants share goes only to the schemes that have it."""
+    for key in values.keys() & _AXES.keys():
+        raise UserError(f"a study sets '{key}' through its '{_AXES[key]}'.")
+    if "scheme" in _residual_keys(values) - own_residual_keys:
+        raise UserError("residual.scheme belongs under a variant; here it would make all variants alike.")
+    if _residual_keys(values):
+        for plugin in values["plugins"] if isinstance(values.get("plugins"), list) else []:
+            registry.load_plugin(Path(str(plugin)))
+        scheme = registry.find(values["residual"].get("scheme", variant))
+        kept = own_residual_keys | scheme.settings_class.model_fields.keys()
+        values["residual"] = {key: value for key, value in values["residual"].items() if key in kept}
+    return {**values, "size": size, "variant": variant}
+
+
+def _check_fairness(study: Study) -> None:
+    """Analysis refuses these comparisons too, but only after the compute is spent."""
+    baseline = study.config.baseline_name
+    first = study.cells[study.sizes[0], baseline]
+    for (size, _), run in study.cells.items():
+        facts, partner = run.describe(), study.cells[size, baseline]
+        differences = [
+            (key, first) for key, value in run.fingerprints.items() if first.fingerprints.get(key) != value
+        ]
+        differences += [
+            (key, partner)
+            for key in ("tokens", "schedule", "warmup")
+            if facts[key] != partner.describe()[key]
+        ]
+        for key, other in differences:
+            if key not in study.config.allow_mismatch:
+                raise UserError(
+                    f"{size} {run.config.variant} and {other.config.size_name} {baseline} differ in {key}, so "
+                    f"their losses are not comparable. To compare them anyway, add {key} to allow_mismatch."
+                )
