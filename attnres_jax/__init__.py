@@ -8,7 +8,12 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "ResidualStack": "residuals.drop_in",
+    "Scheme": "residuals.scheme",
+    "Settings": "settings",
     "UserError": "errors",
+    "declare": "params",
+    "register_scheme": "residuals.registry",
     "depth_attention": "residuals.depth_attention",
 }
 __all__ = list(_HOMES)

@@ -45,7 +45,7 @@ def account(config: RunConfig, vocab_size: int) -> Account:
     }
     forward = {
         "matmuls": 2.0 * _activated([param for param in backbone if param.role in ("matrix", "filter")]),
-        "attention_scores": sum(mixer.score_flops(config.data.context) for mixer in model.sublayers[::2]),
+        "attention_scores": sum(sublayer.score_flops(config.data.context) for sublayer in model.sublayers),
         "head": 2.0 * params["head"],
         "depth_mixing": float(model.residual.mixing_flops()),
     }

@@ -1,9 +1,10 @@
 """Asynchronous checkpoints, in `checkpoints/<step>/`."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
+import optax
 import orbax.checkpoint as ocp
 from jaxtyping import Array
 
@@ -32,7 +33,7 @@ class Checkpoints:
     def save(self, step: int, state: State, progress: records.Record) -> None:
         items = ocp.args.Composite(
             weights=ocp.args.StandardSave(state.weights),
-            optimizer=ocp.args.StandardSave(_by_name(state.optimizer, state.weights)),
+            optimizer=ocp.args.StandardSave(_by_name(state.optimizer)),
             progress=ocp.args.JsonSave({"format": records.FORMAT, **progress}),
         )
         self._manager.save(step, args=items, force=True)
@@ -45,7 +46,7 @@ class Checkpoints:
         """Loads onto the shardings of `like`, whichever mesh wrote the checkpoint."""
         progress = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore()))
         records.check_format(progress["progress"], self.folder / str(step))
-        names = _by_name(like.optimizer, like.weights)
+        names = _by_name(like.optimizer)
         items = ocp.args.Composite(
             weights=ocp.args.StandardRestore(like.weights), optimizer=ocp.args.StandardRestore(names)
         )
@@ -55,13 +56,19 @@ class Checkpoints:
         return State(loaded["weights"], optimizer), progress["progress"]
 
 
-def _by_name(optimizer: Any, weights: Weights) -> dict[str, Array]:
-    """Names such as `mu.embedding`, which outlast changes in how Optax nests its states."""
-    named: dict[str, Array] = {}
+def load_weights(run_folder: Path, like: Weights) -> Weights:
+    """The weights of a run's last checkpoint. Changes nothing in its folder."""
+    folder = (run_folder / records.CHECKPOINTS / str(records.last_checkpoint(run_folder))).absolute()
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(folder / "weights", like)
+
+
+def _by_name(optimizer: optax.OptState) -> dict[str, Array]:
+    """Names such as `adamw.mu.embedding`: group, field, parameter. They outlast changes in Optax's nesting."""
+    named = {}
     for keys, leaf in jax.tree.leaves_with_path(optimizer):
-        words = [jax.tree_util.keystr((key,), simple=True) for key in keys]
-        name = ".".join(words[-2:]) if words[-1] in weights else words[-1]
-        while name in named:  # Each group of parameters has a step count of its own.
-            name += "_"
-        named[name] = leaf
+        group = next(key.key for key in keys if isinstance(key, jax.tree_util.DictKey))
+        field = [key.name for key in keys if isinstance(key, jax.tree_util.GetAttrKey)][-1]
+        named[".".join(filter(None, [group, field, getattr(keys[-1], "key", None)]))] = leaf
+    assert len(named) == len(jax.tree.leaves(optimizer))
     return named

@@ -16,7 +16,24 @@ STDLIB = "stdlib"
 BUDGET_KEYS = ("steps", "tokens", "tokens_per_param", "flops")
 
 
+class KimiConfig(Settings):
+    """What only the Kimi Linear backbone has."""
+
+    experts: Count = 256
+    active_experts: Count = 8
+    route_scale: Positive = 2.446
+    balance_rate: NonNegative = 1e-3
+    chunk: Literal[8, 16, 32, 64, 128] = 64
+
+    @pydantic.model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.active_experts > self.experts:
+            raise ValueError(f"active_experts ({self.active_experts}) exceeds experts ({self.experts}).")
+        return self
+
+
 class ModelConfig(Settings):
+    backbone: Literal["dense", "kimi_linear"] = "dense"
     blocks: Count
     width: Count
     heads: Count
@@ -30,6 +47,7 @@ class ModelConfig(Settings):
     embedding_scale: Positive = 1.0
     norm_eps: Positive = 1e-6
     rope_base: Positive = 10_000.0
+    kimi: KimiConfig = KimiConfig()
 
     @property
     def sublayers(self) -> int:
@@ -37,7 +55,7 @@ class ModelConfig(Settings):
 
     @property
     def head_size(self) -> int:
-        return self.head_dim or self.width // self.heads
+        return self.head_dim or (self.width // self.heads if self.backbone == "dense" else 128)
 
     @property
     def hidden_width(self) -> int:
@@ -45,13 +63,22 @@ class ModelConfig(Settings):
         return self.mlp_width or -(-self.width // 3) * 8
 
     @pydantic.model_validator(mode="after")
+    def _check_backbone(self) -> Self:
+        foreign = {"kimi"} if self.backbone == "dense" else {"kv_heads", "rope_base"}
+        for key in self.model_dump(exclude_defaults=True, include=foreign):
+            raise ValueError(f"the backbone {self.backbone} has no use for '{key}'.")
+        if self.backbone == "kimi_linear" and self.mlp_width is None:
+            raise ValueError("the backbone kimi_linear needs mlp_width, the width of one expert.")
+        return self
+
+    @pydantic.model_validator(mode="after")
     def _check_heads(self) -> Self:
-        if self.head_dim is None and self.width % self.heads:
+        if self.backbone == "dense" and self.head_dim is None and self.width % self.heads:
             raise ValueError(f"heads ({self.heads}) must divide width ({self.width}), or set head_dim.")
         if self.heads % (self.kv_heads or 1):
             raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads}).")
         if self.head_size % 2:
-            raise ValueError(f"RoPE needs an even head size, got {self.head_size}. Change heads or head_dim.")
+            raise ValueError(f"the head size must be even, got {self.head_size}. Change heads or head_dim.")
         return self
 
 
@@ -73,25 +100,57 @@ class TrainConfig(Settings):
     tokens: Count | None = None
     tokens_per_param: Positive | None = None
     flops: Positive | None = None
+    accumulate: Count = 1
+    init_from: Annotated[str, Field(min_length=1)] | None = None
+
+    @property
+    def microbatch(self) -> int:
+        return self.batch // self.accumulate
+
+    @property
+    def microbatch_name(self) -> str:
+        return f"train.batch{' / train.accumulate' * (self.accumulate > 1)} ({self.microbatch})"
 
     @pydantic.model_validator(mode="after")
     def _check_budget(self) -> Self:
         given = [key for key in BUDGET_KEYS if getattr(self, key) is not None]
         if len(given) != 1:
             raise ValueError(f"set exactly one of {', '.join(BUDGET_KEYS)}; got {given or 'none'}.")
+        if self.batch % self.accumulate:
+            raise ValueError(f"accumulate ({self.accumulate}) must divide batch ({self.batch}).")
         return self
 
 
+class QueryOptimizerConfig(Settings):
+    """For the depth queries of AttnRes. The paper does not say how it trains them."""
+
+    name: Literal["adamw", "muon"] = "adamw"
+    lr_scale: NonNegative = 1.0
+    weight_decay: NonNegative = 0.0
+
+
 class OptimizerConfig(Settings):
+    name: Literal["adamw", "muon"] = "adamw"
     lr: Positive = 3e-3
     b1: Decay = 0.9
     b2: Decay = 0.95
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.1
     clip: Positive = 1.0
-    schedule: Literal["cosine"] = "cosine"
+    schedule: Literal["cosine", "wsd"] = "cosine"
     warmup: Decay = 0.1
+    cooldown: Share = 0.2
     final_lr: Share = 0.1
+    qk_clip: Positive | None = None
+    queries: QueryOptimizerConfig = QueryOptimizerConfig()
+
+    @pydantic.model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.schedule == "cosine" and self.model_dump(exclude_defaults=True, include={"cooldown"}):
+            raise ValueError("cooldown needs `schedule: wsd`.")
+        if self.schedule == "wsd" and self.warmup + self.cooldown > 1:
+            raise ValueError(f"warmup ({self.warmup}) and cooldown ({self.cooldown}) add up to more than 1.")
+        return self
 
 
 class MeshConfig(Settings):
@@ -152,8 +211,6 @@ class RunConfig(Settings):
         if self.model.width % self.mesh.fsdp:
             raise ValueError(f"mesh.fsdp ({self.mesh.fsdp}) must divide model.width ({self.model.width}).")
         shards = (self.mesh.data or 1) * self.mesh.fsdp
-        if self.train.batch % shards:
-            raise ValueError(
-                f"mesh.data x mesh.fsdp ({shards}) must divide train.batch ({self.train.batch})."
-            )
+        if self.train.microbatch % shards:
+            raise ValueError(f"mesh.data x mesh.fsdp ({shards}) must divide {self.train.microbatch_name}.")
         return self

@@ -4,14 +4,21 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnres_jax.config import ModelConfig, RunConfig
+from attnres_jax.errors import UserError
 from attnres_jax.layers.attention import Attention
 from attnres_jax.layers.head import Head
+from attnres_jax.layers.kda import KDA
+from attnres_jax.layers.mla import MLA
 from attnres_jax.layers.mlp import SwiGLU
+from attnres_jax.layers.moe import MoE
+from attnres_jax.layers.sublayer import Sublayer
 from attnres_jax.parallel.mesh import shard_batch
-from attnres_jax.params import Normal, declare
+from attnres_jax.params import Normal, declare, parameters
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.scheme import Hidden, StackShape
 from attnres_jax.residuals.stack import Stats, run_depth
+
+MLA_EVERY = 4
 
 
 class Decoder(nnx.Module):
@@ -25,6 +32,9 @@ class Decoder(nnx.Module):
             (vocab_size, model.width), Normal(model.embedding_scale), "embedding", axes=("vocab", "width")
         )
         self.residual = scheme(shape, config.scheme_settings)
+        for path, param in parameters(self.residual).items():
+            if not param.has_metadata("role"):
+                raise UserError(f"The scheme '{config.scheme}' must make '{path}' with attnres_jax.declare.")
         self.sublayers = nnx.List(build_sublayers(model, scheme.branch_init_scale(shape)))
         self.head = Head(model.width, vocab_size)
 
@@ -32,8 +42,7 @@ class Decoder(nnx.Module):
         """The head's input, and each sublayer's stats."""
 
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            output = self.sublayers[index](shard_batch(x))
-            output, stats = output if isinstance(output, tuple) else (output, {})
+            output, stats = self.sublayers[index](shard_batch(x))
             return shard_batch(output), stats
 
         embedded = shard_batch(self.embedding[...][tokens].astype(self.config.dtype))
@@ -48,9 +57,16 @@ class Decoder(nnx.Module):
         return self.head.cross_entropy(shard_batch(hidden), batch[:, 1:]), stats
 
 
-def build_sublayers(model: ModelConfig, init_scale: float = 1.0) -> list[nnx.Module]:
+def build_sublayers(model: ModelConfig, init_scale: float) -> list[Sublayer]:
     """The backbone: a token mixer and a feed-forward sublayer per transformer block."""
-    sublayers: list[nnx.Module] = []
-    for _ in range(model.blocks):
-        sublayers += [Attention(model, init_scale), SwiGLU(model.width, model.hidden_width, init_scale)]
+    sublayers: list[Sublayer] = []
+    for block in range(1, model.blocks + 1):
+        if model.backbone == "dense":
+            sublayers += [Attention(model, init_scale), SwiGLU(model.width, model.hidden_width, init_scale)]
+            continue
+        mixer = MLA if block % MLA_EVERY == 0 or block == model.blocks else KDA
+        # The first block is dense, and as wide as the experts that a token would use.
+        dense_width = (model.kimi.active_experts + 1) * model.hidden_width
+        feed_forward = SwiGLU(model.width, dense_width, init_scale) if block == 1 else MoE(model, init_scale)
+        sublayers += [mixer(model, init_scale), feed_forward]
     return sublayers

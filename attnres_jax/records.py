@@ -5,6 +5,7 @@ docs/formats.md describes each file.
 
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ METRICS = "metrics.jsonl"
 STUDY = "study.json"
 RUNS = "runs"
 CHECKPOINTS = "checkpoints"
+GRID_SIZE = re.compile(r"d(\d+(?:\.\d+)?)_h(\d+(?:\.\d+)?)")  # Width and heads, each per block.
 LOCK = ".lock"
 PARTIAL_SUFFIX = ".partial"
 _LITTER = (LOCK, ".DS_Store", "lost+found")
@@ -82,6 +84,13 @@ def claim(folder: Path, marker: str) -> Record | None:
             f"{folder} holds something else ({', '.join(others[:3])}). Choose a new or empty folder."
         )
     return record
+
+
+def last_checkpoint(folder: Path) -> int | None:
+    """The step of a run's newest whole checkpoint. One that is being written has a longer name."""
+    return max(
+        (int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdigit()), default=None
+    )
 
 
 def read_metrics(folder: Path) -> list[Record]:

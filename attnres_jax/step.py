@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 from attnres_jax.config import RunConfig
 from attnres_jax.model import Decoder
 from attnres_jax.optim import make_optimizer
-from attnres_jax.parallel.mesh import sharding
+from attnres_jax.parallel.mesh import shard_batch, sharding
 from attnres_jax.params import Weights, bind, initial_value, parameters
+from attnres_jax.residuals.stack import Stats
 
 type Scalar = Float[Array, ""]
 type Batch = Int[Array, "batch time+1"]
@@ -34,9 +35,6 @@ class Program:
         self.batch_sharding = sharding(mesh, ["batch"])
         self.abstract_state = self._abstract_state()
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        self._abstract_batch = jax.ShapeDtypeStruct(
-            (config.train.batch, config.data.context + 1), jnp.int32, sharding=self.batch_sharding
-        )
 
     def initial_weights(self) -> Weights:
         return {
@@ -48,23 +46,58 @@ class Program:
         init = jax.jit(self.optimizer.init, out_shardings=self._state_shardings.optimizer)
         return State(weights, init(weights))
 
-    def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[Scalar, Weights]:
-        return jax.value_and_grad(lambda weights: bind(self.model, weights).losses(batch)[0].mean())(weights)
+    def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[Scalar, Weights, list[Stats]]:
+        """Of the mean loss over the whole batch, in `train.accumulate` parts."""
+        parts = self.config.train.accumulate
+
+        def one_part(rows: Batch) -> tuple[tuple[Scalar, list[Stats]], Weights]:
+            def loss(weights: Weights) -> tuple[Scalar, list[Stats]]:
+                losses, stats = bind(self.model, weights).losses(shard_batch(rows))
+                return losses.mean() / parts, stats
+
+            return jax.value_and_grad(loss, has_aux=True)(weights)
+
+        if parts == 1:
+            (loss, stats), grads = one_part(batch)
+            return loss, grads, stats
+
+        def add_part(total: Weights, rows: Batch) -> tuple[Weights, tuple[Scalar, list[Stats]]]:
+            measured, grads = one_part(rows)
+            return optax.tree.add(total, grads), measured
+
+        # A part takes every n-th row, so that it stays spread over all devices.
+        microbatches = batch.reshape(-1, parts, batch.shape[1]).swapaxes(0, 1)
+        grads, (losses, stacked) = jax.lax.scan(add_part, optax.tree.zeros_like(weights), microbatches)
+        stats = [
+            {k: v.max(0) if k.startswith("max_") else v.sum(0) for k, v in one.items()} for one in stacked
+        ]
+        return losses.sum(), grads, stats
+
+    def train_step(self, state: State, batch: Batch, lr: Scalar) -> tuple[State, dict[str, Scalar]]:
+        loss, grads, stats = self.loss_and_gradient(state.weights, batch)
+        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.weights)
+        model = bind(
+            self.model, {path: weight + lr * updates[path] for path, weight in state.weights.items()}
+        )
+        for sublayer, own in zip(model.sublayers, stats, strict=True):
+            sublayer.after_update(own, self.config.optimizer.qk_clip)
+        metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
+        if loads := [own["load"] for own in stats if "load" in own]:
+            metrics["expert_imbalance"] = jnp.mean(jnp.stack([load.max() / load.mean() for load in loads]))
+        return State({path: param[...] for path, param in parameters(model).items()}, optimizer), metrics
+
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        # Without this option, v5e and v6e multiply every token by every expert.
+        is_tpu = self.mesh.devices.flat[0].platform == "tpu"
+        return lowered.compile({"xla_tpu_enable_ragged_dot_kernel": "true"} if is_tpu else None)
 
     def lower_train_step(self) -> jax.stages.Lowered:
-        """(state, batch, learning rate) -> (state, metrics). The state is donated."""
-
-        def train_step(state: State, batch: Batch, lr: Scalar) -> tuple[State, dict[str, Scalar]]:
-            loss, grads = self.loss_and_gradient(state.weights, batch)
-            updates, optimizer = self.optimizer.update(grads, state.optimizer, state.weights)
-            weights = {path: weight + lr * updates[path] for path, weight in state.weights.items()}
-            return State(weights, optimizer), {"loss": loss, "grad_norm": optax.tree.norm(grads)}
-
+        """The state is donated."""
         replicated = sharding(self.mesh)
-        step = jax.jit(train_step, donate_argnums=0, out_shardings=(self._state_shardings, replicated))
+        step = jax.jit(self.train_step, donate_argnums=0, out_shardings=(self._state_shardings, replicated))
         lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
         with jax.set_mesh(self.mesh):
-            return step.lower(self.abstract_state, self._abstract_batch, lr)
+            return step.lower(self.abstract_state, self._abstract_batch(self.config.train.batch), lr)
 
     def lower_eval_step(self) -> jax.stages.Lowered:
         """(weights, batch, mask of real rows) -> the summed loss of their tokens."""
@@ -72,10 +105,16 @@ class Program:
         def eval_step(weights: Weights, batch: Batch, real: Bool[Array, " batch"]) -> Scalar:
             return jnp.sum(bind(self.model, weights).losses(batch)[0], where=real[:, None])
 
-        real = jax.ShapeDtypeStruct((self.config.train.batch,), bool, sharding=self.batch_sharding)
+        rows = self.config.train.microbatch
+        real = jax.ShapeDtypeStruct((rows,), bool, sharding=self.batch_sharding)
         with jax.set_mesh(self.mesh):
             step = jax.jit(eval_step, out_shardings=sharding(self.mesh))
-            return step.lower(self.abstract_state.weights, self._abstract_batch, real)
+            return step.lower(self.abstract_state.weights, self._abstract_batch(rows), real)
+
+    def _abstract_batch(self, rows: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (rows, self.config.data.context + 1), jnp.int32, sharding=self.batch_sharding
+        )
 
     def _abstract_state(self) -> State:
         weights = {path: param.get_value() for path, param in self.params.items()}

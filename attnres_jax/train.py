@@ -10,13 +10,14 @@ import jax
 import numpy as np
 
 from attnres_jax import records
-from attnres_jax.checkpoint import Checkpoints
+from attnres_jax.checkpoint import Checkpoints, load_weights
 from attnres_jax.config import RunConfig
 from attnres_jax.data.batches import training_batches, validation_batches
 from attnres_jax.data.store import TokenStore
 from attnres_jax.optim import learning_rate
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.params import Weights
+from attnres_jax.parent import find_parent
 from attnres_jax.progress import Progress
 from attnres_jax.step import Program, State
 
@@ -69,10 +70,10 @@ class _Loop:
         )
         self.step = self.resumed_from = checkpoints.latest_step() or 0
         self.clock = Clock()
-        self.state = self._restore() if self.step else program.initial_state(program.initial_weights())
+        self.state = self._restore() if self.step else program.initial_state(self._first_weights())
         records.rewind_metrics(folder, self.step)
-        self.train_step = self.clock.charge("compile", lambda: program.lower_train_step().compile())
-        self.eval_step = self.clock.charge("compile", lambda: program.lower_eval_step().compile())
+        self.train_step = self.clock.charge("compile", lambda: program.compile(program.lower_train_step()))
+        self.eval_step = self.clock.charge("compile", lambda: program.compile(program.lower_eval_step()))
 
     def run(self, should_stop: Callable[[], bool]) -> records.Record | None:
         logging, every = self.config.logging, self.config.checkpoint.every
@@ -133,7 +134,7 @@ class _Loop:
 
     def _validation_loss(self, weights: Weights) -> float:
         sums, rows = [], 0
-        for batch, real in validation_batches(self.store, self.config.data, self.config.train.batch):
+        for batch, real in validation_batches(self.store, self.config.data, self.config.train.microbatch):
             sums.append(self.eval_step(weights, *jax.device_put((batch, real), self.program.batch_sharding)))
             jax.block_until_ready(sums[-2:-1])
             rows += int(real.sum())
@@ -147,6 +148,11 @@ class _Loop:
         if self.step != (self.checkpoints.latest_step() or 0):
             progress = {"clock": dataclasses.asdict(self.clock)}
             self.clock.charge("checkpoint", lambda: self.checkpoints.save(self.step, self.state, progress))
+
+    def _first_weights(self) -> Weights:
+        if parent := find_parent(self.config):
+            return load_weights(parent.folder, self.program.abstract_state.weights)
+        return self.program.initial_weights()
 
     def _restore(self) -> State:
         state, progress = self.checkpoints.restore(self.step, self.program.abstract_state)

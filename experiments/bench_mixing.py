@@ -71,7 +71,9 @@ def _prepare(config: RunConfig) -> tuple[Callable[[], object], Measurement]:
     batch = jax.device_put(tokens.astype(np.int32), program.batch_sharding)
     start = time.perf_counter()
     with jax.set_mesh(mesh):
-        compiled = jax.jit(program.loss_and_gradient).lower(weights, batch).compile()
+        compiled = program.compile(
+            jax.jit(lambda *args: program.loss_and_gradient(*args)[:2]).lower(weights, batch)
+        )
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
     assert memory is not None
 

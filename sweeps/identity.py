@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from attnres_jax.config import BUDGET_KEYS, RunConfig
+from attnres_jax.parent import find_parent
 from sweeps.layering import Tree, flatten
 
 # Raise it with any fix that changes results, so that no sweep mixes runs from before and after.
@@ -13,7 +14,7 @@ NUMERICS_VERSION = 1
 
 # Labels, paths, and settings that change how a result is computed or recorded but not the result.
 _LEFT_OUT = {"variant", "size", "plugins", "residual", "mesh", "checkpoint", "logging"}
-_REPLACED = {"data.corpus", *(f"train.{key}" for key in BUDGET_KEYS)}
+_REPLACED = {"data.corpus", "train.init_from", *(f"train.{key}" for key in BUDGET_KEYS)}
 
 
 def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, str]) -> Tree:
@@ -23,6 +24,8 @@ def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, 
     settings |= flatten(config.scheme_settings.model_dump(mode="json", exclude_defaults=True), "residual.")
     settings |= flatten(dict(fingerprints), "fingerprint.")
     settings |= {"residual.scheme": config.scheme, "train.steps": steps, "numerics": NUMERICS_VERSION}
+    if parent := find_parent(config):
+        settings["train.init_from"] = parent.identity
     if config.uses_plugin_scheme:
         settings["plugins"] = [hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in config.plugins]
     return settings

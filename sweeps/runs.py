@@ -12,6 +12,7 @@ from attnres_jax.data import packing
 from attnres_jax.data.corpus import MissingCorpusError, open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.errors import UserError
+from attnres_jax.parent import check_parent
 from attnres_jax.settings import validate
 from sweeps import identity
 from sweeps.layering import Document, Tree, merge, parse_overrides, run_layer
@@ -92,6 +93,8 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
     packing.check_length(store, config.data)
     if vocab_size is not None and vocab_size < store.vocabulary.size:
         raise UserError(f"model.vocab_size ({vocab_size}) is below the corpus's ({store.vocabulary.size}).")
+    if need_corpus:
+        check_parent(config, packing.fingerprints(store, config.data)["tokenizer"])
     return Run(config, account(config, vocab_size or store.vocabulary.size), store)
 
 

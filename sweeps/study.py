@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
+from attnres_jax import records
 from attnres_jax.config import Label, RunConfig
 from attnres_jax.errors import UserError, suggest
 from attnres_jax.residuals import registry
@@ -70,6 +71,9 @@ class StudyConfig(Settings):
     @pydantic.model_validator(mode="after")
     def _check_names(self) -> Self:
         _check_known("baseline", [self.baseline_name], self.variants)
+        for name in self.sizes if self.report == "grid" else ():
+            if not records.GRID_SIZE.fullmatch(name):
+                raise ValueError(f"`report: grid` needs size names like d45_h0.3 (per block); got '{name}'.")
         if self.tuning is None:
             return self
         borrow = self.tuning.borrow
@@ -95,7 +99,7 @@ def _check_known(key: str, names: Sequence[str], known: Tree) -> None:
 @dataclasses.dataclass(frozen=True)
 class Study:
     config: StudyConfig
-    cells: dict[tuple[str, str], Run]  # By size and variant, at seed 0 and before any tuning.
+    cells: dict[tuple[str, str], Run]  # By size and variant, at the first seed and before any tuning.
 
     @property
     def sizes(self) -> list[str]:
@@ -167,6 +171,7 @@ def _expand(
             own = run_layer(variant_layer, folder)
             try:
                 values = _run_values(merge(shared, own, overrides), _residual_keys(own), size, variant)
+                values["seed"] = config.seeds[0]
                 cells[size, variant] = plan_run(validate(RunConfig, values), need_corpus)
             except UserError as error:
                 raise UserError(f"size {size}, variant {variant}: {error}") from None

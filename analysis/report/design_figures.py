@@ -2,12 +2,12 @@
 
 import matplotlib.ticker
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from analysis.findings import Findings
 from analysis.report.style import Palette, one_panel, panels, plain
+from attnres_jax.records import GRID_SIZE
 
 
 def _kind(findings: Findings) -> str | None:
@@ -57,11 +57,8 @@ def architecture_grid(findings: Findings, palette: Palette) -> Figure | None:
     runs = findings.selection.runs
     if _kind(findings) != "grid":
         return None
-    study = findings.source.study or {}
-    planned = findings.source.frame
-    columns, rows = (
-        _levels(planned[top] / planned.blocks, len(study["sizes"])) for top in ("width", "heads")
-    )
+    places = findings.source.frame["size"].str.extract(GRID_SIZE).astype(float)
+    columns, rows = places[0], places[1]
     runs = runs.assign(column=columns, line=rows)
     variants = [name for name in findings.variants if name in set(runs.variant)]
     figure, all_axes = panels(len(variants), columns=2)
@@ -77,20 +74,10 @@ def architecture_grid(findings: Findings, palette: Palette) -> Figure | None:
                 axes.text(x, y, f"{loss:.3f}", ha="center", va="center", color=ink, fontsize="small")
         y, x = np.unravel_index(np.nanargmin(table.to_numpy()), table.shape)
         axes.add_patch(Rectangle((x - 0.47, y - 0.47), 0.94, 0.94, fill=False, color="white", linewidth=2))
-        axes.set_xticks(range(table.shape[1]), [f"{value:.2g}" for value in table.columns])
-        axes.set_yticks(range(table.shape[0]), [f"{value:.2g}" for value in table.index])
+        axes.set_xticks(range(table.shape[1]), [f"{value:g}" for value in table.columns])
+        axes.set_yticks(range(table.shape[0]), [f"{value:g}" for value in table.index])
         axes.set(xlabel="Width / blocks", ylabel="Heads / blocks")
         axes.set_title(plain(variant), color=palette.colour(variant), fontweight="bold")
         axes.grid(False)
     figure.colorbar(image, ax=all_axes, label="Validation loss")
     return figure
-
-
-def _levels(ratios: pd.Series, sizes: int) -> pd.Series:
-    """Whole widths and head counts only come near a grid's ratios, so cut at the widest gaps in a square grid."""
-    values = np.sort(ratios.unique())
-    side = round(sizes**0.5)
-    if side**2 != sizes or len(values) <= side:
-        return ratios
-    cuts = np.sort(values[np.argsort(np.diff(values))[len(values) - side :]])
-    return ratios.groupby(np.searchsorted(cuts, ratios)).transform("median")

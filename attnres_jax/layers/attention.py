@@ -1,16 +1,15 @@
 """Causal grouped-query attention with rotary positions."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float
 
 from attnres_jax.config import ModelConfig
 from attnres_jax.layers.linear import WRITES, Linear
 from attnres_jax.layers.norm import widen
-
-type Heads = Float[Array, "batch time heads size"]
+from attnres_jax.layers.softmax_attention import Heads, causal_attention, causal_score_flops, clip_factor
+from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.residuals.stack import Stats
 
 
 def rotate(x: Heads, base: float) -> Heads:
@@ -23,26 +22,31 @@ def rotate(x: Heads, base: float) -> Heads:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-def causal_score_flops(heads: int, key_size: int, value_size: int, context: int) -> float:
-    """Forward FLOPs per token. A token sees (context + 1) / 2 positions on average."""
-    return 2.0 * heads * (key_size + value_size) * (context + 1) / 2
-
-
-class Attention(nnx.Module):
+class Attention(Sublayer):
     def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
-        self.heads, self.size, self.rope_base = config.heads, config.head_size, config.rope_base
-        kv_width = (config.kv_heads or config.heads) * self.size
+        self.heads, self.kv_heads = config.heads, config.kv_heads or config.heads
+        self.size, self.rope_base = config.head_size, config.rope_base
         self.query = Linear(config.width, self.heads * self.size)
-        self.key = Linear(config.width, kv_width)
-        self.value = Linear(config.width, kv_width, scale=init_scale)
+        self.key = Linear(config.width, self.kv_heads * self.size)
+        self.value = Linear(config.width, self.kv_heads * self.size, scale=init_scale)
         self.output = Linear(self.heads * self.size, config.width, WRITES, init_scale)
 
     def score_flops(self, context: int) -> float:
         return causal_score_flops(self.heads, self.size, self.size, context)
 
-    def __call__(self, x: Float[Array, "batch time d"]) -> Float[Array, "batch time d"]:
+    def __call__(self, x: Float[Array, "batch time d"]) -> tuple[Float[Array, "batch time d"], Stats]:
         heads = (*x.shape[:2], -1, self.size)
         query = rotate(self.query(x).reshape(heads), self.rope_base)
         key = rotate(self.key(x).reshape(heads), self.rope_base)
-        mixed = jax.nn.dot_product_attention(query, key, self.value(x).reshape(heads), is_causal=True)
-        return self.output(mixed.reshape(*x.shape[:2], -1))
+        mixed, largest = causal_attention(query, key, self.value(x).reshape(heads))
+        return self.output(mixed.reshape(*x.shape[:2], -1)), {"max_logit": largest}
+
+    def after_update(self, stats: Stats, max_logit: float | None) -> None:
+        if max_logit is None:
+            return
+        factor = jnp.repeat(clip_factor(stats["max_logit"], max_logit), self.size)
+        if self.kv_heads == self.heads:
+            self.query.weight[...] *= jnp.sqrt(factor)
+            self.key.weight[...] *= jnp.sqrt(factor)
+        else:  # A shared key must not shrink the logits of the other heads.
+            self.query.weight[...] *= factor

@@ -1,7 +1,7 @@
 """The mesh, and the one table from logical axes to mesh axes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 from jax.experimental import mesh_utils
@@ -29,8 +29,8 @@ def mesh_shape(config: RunConfig, device_count: int) -> dict[str, int]:
             f"{math.prod(shape.values())} devices, but there are {device_count}."
         )
     shards = shape["data"] * shape["fsdp"]
-    if config.train.batch % shards:
-        raise UserError(f"train.batch ({config.train.batch}) must be a multiple of data x fsdp ({shards}).")
+    if config.train.microbatch % shards:
+        raise UserError(f"{config.train.microbatch_name} must be a multiple of data x fsdp ({shards}).")
     return shape
 
 
@@ -45,6 +45,19 @@ def partition(axes: Sequence[str | None]) -> PartitionSpec:
 
 def sharding(mesh: Mesh, axes: Sequence[str | None] = ()) -> NamedSharding:
     return NamedSharding(mesh, partition(axes))
+
+
+def per_batch_shard[**P](function: Callable[P, Array], sharded: int) -> Callable[P, Array]:
+    """Runs `function` on each device's own rows of its first `sharded` arguments, with the rest whole."""
+
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> Array:
+        if jax.sharding.get_abstract_mesh().size <= 1:
+            return function(*args, **kwargs)
+        rows = partition(["batch"])
+        specs = tuple(rows if position < sharded else PartitionSpec() for position in range(len(args)))
+        return jax.shard_map(function, in_specs=specs, out_specs=rows)(*args, **kwargs)
+
+    return wrapped
 
 
 def shard_batch(x: Array) -> Array:

@@ -1,0 +1,77 @@
+"""Kimi Delta Attention (Moonshot AI, "Kimi Linear", 2025): linear attention with a decay per channel."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from attnres_jax.config import ModelConfig
+from attnres_jax.layers.delta_rule import delta_rule
+from attnres_jax.layers.linear import WRITES, Linear
+from attnres_jax.layers.norm import RMSNorm, widen
+from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.params import Normal, Shape, declare
+from attnres_jax.residuals.stack import Stats
+
+CONV_WIDTH = 4
+
+
+class ShortConv(nnx.Module):
+    """silu of a causal depthwise convolution of a projection."""
+
+    def __init__(self, inputs: int, outputs: int, scale: float = 1.0) -> None:
+        self.projection = Linear(inputs, outputs, scale=scale)
+        self.taps = declare((CONV_WIDTH, outputs), Normal(CONV_WIDTH**-0.5), "filter", axes=(None, "hidden"))
+
+    def __call__(self, x: Float[Array, "batch time d"]) -> Float[Array, "batch time outputs"]:
+        padded = jnp.pad(self.projection(x), ((0, 0), (CONV_WIDTH - 1, 0), (0, 0)))
+        return jax.nn.silu(sum(self.taps[i] * padded[:, i : i + x.shape[1]] for i in range(CONV_WIDTH)))
+
+
+class KDA(Sublayer):
+    def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
+        self.heads, self.size, self.chunk = config.heads, config.head_size, config.kimi.chunk
+        width, inner = config.width, self.heads * self.size
+        self.query, self.key = ShortConv(width, inner), ShortConv(width, inner)
+        self.value = ShortConv(width, inner, init_scale)
+        self.decay_down = Linear(width, self.size, ("width", None))
+        self.decay_up = Linear(self.size, inner, (None, "hidden"))
+        self.log_rate = declare((self.heads,), _log_rate, "scalar")
+        self.step_bias = declare((inner,), _step_bias, "scalar")
+        self.beta = Linear(width, self.heads, ("width", None))
+        self.gate_down = Linear(width, self.size, ("width", None))
+        self.gate_up = Linear(self.size, inner, (None, "hidden"))
+        self.norm = RMSNorm(self.size, config.norm_eps)
+        self.output = Linear(inner, width, WRITES, init_scale)
+
+    def score_flops(self, context: int) -> float:
+        """Of the recurrence: one product to read the old value, one to write, one for the output."""
+        return 2.0 * 3 * self.heads * self.size**2
+
+    def __call__(self, x: Float[Array, "batch time d"]) -> tuple[Float[Array, "batch time d"], Stats]:
+        heads = (*x.shape[:2], self.heads, self.size)
+        query = _unit(self.query(x).reshape(heads)) * self.size**-0.5
+        key, value = _unit(self.key(x).reshape(heads)), self.value(x).reshape(heads)
+        step = jax.nn.softplus(self.decay_up(self.decay_down(x)) + self.step_bias[...]).reshape(heads)
+        log_decay = -jnp.exp(self.log_rate[...])[:, None] * step
+        beta = jax.nn.sigmoid(widen(self.beta(x)))
+        with jax.named_scope("scores"):
+            mixed = delta_rule(query, key, value, log_decay, beta, self.chunk)
+        gated = self.norm(mixed).reshape(*x.shape[:2], -1) * jax.nn.sigmoid(self.gate_up(self.gate_down(x)))
+        return self.output(gated.astype(x.dtype)), {}
+
+
+def _unit(x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+    return x * jax.lax.rsqrt(jnp.sum(jnp.square(x), axis=-1, keepdims=True) + 1e-6)
+
+
+def _log_rate(key: PRNGKeyArray, shape: Shape) -> Float[Array, " heads"]:
+    return jnp.log(jax.random.uniform(key, shape, jnp.float32, 1, 16))
+
+
+def _step_bias(key: PRNGKeyArray, shape: Shape) -> Float[Array, " channels"]:
+    """Its softplus is log-uniform in [0.001, 0.1]."""
+    step = jnp.exp(jax.random.uniform(key, shape, jnp.float32, math.log(0.001), math.log(0.1)))
+    return step + jnp.log(-jnp.expm1(-step))

@@ -1,0 +1,21 @@
+# The paper's main run: Kimi Linear 48B with Block AttnRes, for 1T tokens. `--set variant=prenorm
+# --set residual=null` is not needed for the baseline: see below.
+variant: block
+size: 48B
+residual: {sublayers_per_block: 6}
+model:
+  backbone: kimi_linear
+  blocks: 27
+  width: 2304
+  heads: 32
+  mlp_width: 1024
+  vocab_size: 163840
+  norm_eps: 1e-5
+  dtype: bfloat16
+  remat: true
+data: {corpus: corpus, context: 4096, eval_tokens: 33554432}
+train: {tokens: 1e12, batch: 2048, accumulate: 4}
+# Assumed: the LR and the shares of the schedule.
+optimizer: {name: muon, lr: 1.1e-3, qk_clip: 100, schedule: wsd, warmup: 0.01}
+mesh: {fsdp: 256}
+checkpoint: {every: 250, keep: 2}

@@ -1,0 +1,32 @@
+name: ablation
+description: |
+  The paper's Table 4: rival schemes and ablations of AttnRes on the 436M model.
+  Hardware and cost, estimated and not run: 8 GPUs of 80 GB; 4.6e21 FLOPs, or 6,300 GPU-hours at 200 TFLOP/s.
+  Needs a token store in ./corpus, with a vocabulary of at most 163,840 and at least 88B tokens:
+    attnres prepare FILES... --out corpus --tokenizer NAME
+base:
+  # Assumed, as the paper does not say: 256 experts, Muon, and the shares of warm-up and final LR.
+  model: {backbone: kimi_linear, vocab_size: 163840, dtype: bfloat16, remat: true, norm_eps: 1e-5}
+  data: {corpus: corpus, context: 8192, eval_tokens: 33554432}
+  optimizer: {name: muon, qk_clip: 100, warmup: 0.02}
+  mesh: {fsdp: 8}
+  checkpoint: {every: 250}
+sizes:
+  436M:
+    model: {blocks: 16, heads: 16, width: 1168, mlp_width: 528}
+    train: {tokens: 87.9e9, batch: 384, accumulate: 24}
+    optimizer: {lr: 2.20e-3}
+variants:
+  prenorm:
+  denseformer:
+  mhc:
+  full:
+  full_projected_query: {residual: {scheme: full, query: projected}}
+  full_input_independent: {residual: {scheme: full, query: none}}
+  full_sigmoid: {residual: {scheme: full, activation: sigmoid}}
+  full_no_key_norm: {residual: {scheme: full, key_norm: false}}
+  full_window: {residual: {scheme: full, window: 8}}
+  block: {residual: {sublayers_per_block: 4}}
+  block_multi_head: {residual: {scheme: block, sublayers_per_block: 4, heads: 16}}
+  block_no_key_norm: {residual: {scheme: block, sublayers_per_block: 4, key_norm: false}}
+report: ablation

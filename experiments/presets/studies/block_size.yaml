@@ -1,0 +1,27 @@
+name: block_size
+description: |
+  The paper's Figure 6: loss against sublayers per block on the 436M model.
+  Hardware and cost, estimated and not run: 8 GPUs of 80 GB; 2.6e21 FLOPs, or 3,700 GPU-hours at 200 TFLOP/s.
+  Needs a token store in ./corpus, with a vocabulary of at most 163,840 and at least 88B tokens:
+    attnres prepare FILES... --out corpus --tokenizer NAME
+base:
+  # Assumed, as the paper does not say: 256 experts, Muon, and the shares of warm-up and final LR.
+  model: {backbone: kimi_linear, vocab_size: 163840, dtype: bfloat16, remat: true, norm_eps: 1e-5}
+  data: {corpus: corpus, context: 8192, eval_tokens: 33554432}
+  optimizer: {name: muon, qk_clip: 100, warmup: 0.02}
+  mesh: {fsdp: 8}
+  checkpoint: {every: 250}
+sizes:
+  436M:
+    model: {blocks: 16, heads: 16, width: 1168, mlp_width: 528}
+    train: {tokens: 87.9e9, batch: 384, accumulate: 24}
+    optimizer: {lr: 2.20e-3}
+variants:
+  prenorm:
+  full:
+  block_2: {residual: {scheme: block, sublayers_per_block: 2}}
+  block_4: {residual: {scheme: block, sublayers_per_block: 4}}
+  block_8: {residual: {scheme: block, sublayers_per_block: 8}}
+  block_16: {residual: {scheme: block, sublayers_per_block: 16}}
+  block_32: {residual: {scheme: block, sublayers_per_block: 32}}
+report: block_size

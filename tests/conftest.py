@@ -1,0 +1,31 @@
+import os
+import tempfile
+
+# Before JAX loads, and for every child process: no accelerator, and no look-ups of cloud metadata.
+os.environ.update(
+    JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", ENABLE_RUNTIME_UPTIME_TELEMETRY="0"
+)
+# The programs here are tiny, and compiling them takes longer than running them.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+_cache = tempfile.TemporaryDirectory(prefix="attnres-tests-")
+os.environ["ATTNRES_CACHE"] = _cache.name
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
