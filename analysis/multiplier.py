@@ -40,7 +40,7 @@ def match(base: pd.DataFrame, variant: pd.DataFrame) -> tuple[pd.DataFrame, str]
         return np.log(values.where(values > 0)).groupby([runs[key] for key in keys]).mean()
 
     def side_by_side(keys: list[str]) -> pd.DataFrame:
-        return logs(variant, keys).join(logs(base, keys), how="inner", rsuffix="_base").reset_index()
+        return logs(variant, keys).join(logs(base, keys).add_suffix("_base"), how="inner").reset_index()
 
     by_seed, by_size = side_by_side(["cell", "seed"]), side_by_side(["cell"])
     rest = by_size[~by_size.cell.isin(by_seed.cell)].assign(seed="")

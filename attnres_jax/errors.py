@@ -1,11 +1,22 @@
 """The error that stands for a user's mistake."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class UserError(ValueError):
     """Bad input. The command line prints the message alone and exits with status 2."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(
+            f"This needs {module}. In the project's folder, run: pip install '.[{extra}]'"
+        ) from None
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

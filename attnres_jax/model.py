@@ -42,11 +42,13 @@ class Decoder(nnx.Module):
         """The head's input, and each sublayer's stats."""
 
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            output, stats = self.sublayers[index](shard_batch(x))
+            # A scheme that computes in float32 must not turn the backbone's matmuls into float32 too.
+            output, stats = self.sublayers[index](shard_batch(x.astype(self.config.dtype)))
             return shard_batch(output), stats
 
         embedded = shard_batch(self.embedding[...][tokens].astype(self.config.dtype))
-        return run_depth(self.residual, branch, embedded, self.config.remat)
+        hidden, stats = run_depth(self.residual, branch, embedded, self.config.remat)
+        return hidden.astype(self.config.dtype), stats
 
     def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:
         return self.head(self.hidden(tokens)[0])

@@ -1,6 +1,7 @@
 """The training loop of one run."""
 
 import dataclasses
+import datetime
 import math
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from attnres_jax.optim import learning_rate
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.params import Weights
 from attnres_jax.parent import find_parent
-from attnres_jax.progress import Progress
+from attnres_jax.progress import Bar
 from attnres_jax.step import Program, State
 
 
@@ -48,7 +49,7 @@ def train(
     name = f"{config.size_name} {config.variant} seed {config.seed}"
     with (
         Checkpoints(folder, config.checkpoint.keep) as checkpoints,
-        Progress(name, steps, config.train.batch * config.data.context) as progress,
+        Bar(name, steps) as progress,
     ):
         return _Loop(program, store, steps, folder, checkpoints, progress).run(should_stop)
 
@@ -61,7 +62,7 @@ class _Loop:
         steps: int,
         folder: Path,
         checkpoints: Checkpoints,
-        progress: Progress,
+        progress: Bar,
     ) -> None:
         self.program, self.config, self.store, self.steps = program, program.config, store, steps
         self.folder, self.checkpoints, self.progress = folder, checkpoints, progress
@@ -122,7 +123,12 @@ class _Loop:
         rate = len(metrics) * self.config.train.batch * self.config.data.context / seconds
         self._log(**means, lr=lr, tokens_per_second=rate)
         if self.clock.steady_steps:
-            self.progress.update(self.step, means["loss"], self.clock.steady / self.clock.steady_steps)
+            pace = self.clock.steady / self.clock.steady_steps
+            left = datetime.timedelta(seconds=round((self.steps - self.step) * pace))
+            text = (
+                f"step {self.step}/{self.steps}  loss {means['loss']:.4f}  {rate:,.0f} tokens/s  {left} left"
+            )
+            self.progress.show(self.step, text)
         return True
 
     def _validate(self) -> float | None:

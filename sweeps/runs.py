@@ -13,6 +13,7 @@ from attnres_jax.data.corpus import MissingCorpusError, open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.errors import UserError
 from attnres_jax.parent import check_parent
+from attnres_jax.residuals import registry
 from attnres_jax.settings import validate
 from sweeps import identity
 from sweeps.layering import Document, Tree, merge, parse_overrides, run_layer
@@ -103,10 +104,21 @@ def load_run(document: Document, assignments: Sequence[str], need_corpus: bool =
         raise UserError(f"{document.source} is a study. Use `attnres sweep`.")
     overrides = run_layer(parse_overrides(assignments), Path.cwd())
     try:
-        values = merge(run_layer(document.values, document.folder), overrides)
-        return plan_run(validate(RunConfig, values), need_corpus)
+        values = run_layer(document.values, document.folder)
+        if "variant" in overrides:
+            values = _for_variant(values, overrides["variant"])
+        return plan_run(validate(RunConfig, merge(values, overrides)), need_corpus)
     except UserError as error:
         raise UserError(f"{document.source}: {error}") from None
+
+
+def _for_variant(values: Tree, variant: object) -> Tree:
+    """`--set variant=` picks another scheme, which keeps those of the file's `residual` settings it has."""
+    scheme = registry.BUILT_IN.get(str(variant))
+    if scheme is None or not isinstance(values.get("residual"), dict):
+        return values
+    known = scheme.settings_class.model_fields
+    return {**values, "residual": {key: value for key, value in values["residual"].items() if key in known}}
 
 
 def repetition_warning(runs: Sequence[Run]) -> str | None:

@@ -1,8 +1,8 @@
 """Assigning a sheet's columns to roles: what the user said first, then headers, then values."""
 
 import dataclasses
+import itertools
 import math
-import os
 import re
 import statistics
 from collections.abc import Mapping, Sequence
@@ -164,10 +164,15 @@ def _stems(headers: Sequence[str]) -> list[str]:
         return list(headers)
     split = [re.findall(r"[^\W_]+|[\W_]+", header) for header in headers]
     folded = [[part.casefold() for part in parts if part] for parts in split]
-    start = len(os.path.commonprefix(folded))
-    end = len(os.path.commonprefix([parts[start:][::-1] for parts in folded]))
+    start = _shared_start(folded)
+    end = _shared_start([parts[start:][::-1] for parts in folded])
     stems = ["".join(parts[start : len(parts) - end]).strip(" _-/.:()") for parts in split]
     return stems if all(stems) and len(set(stems)) == len(stems) else list(headers)
+
+
+def _shared_start(sequences: Sequence[Sequence[str]]) -> int:
+    alike = (len(set(items)) == 1 for items in zip(*sequences, strict=False))
+    return len(list(itertools.takewhile(bool, alike)))
 
 
 def _names_variants(stems: Sequence[str]) -> bool:

@@ -32,6 +32,8 @@ def read_grids(path: Path) -> Iterator[Grid]:
         yield from _workbook_grids(path, content)
         return
     text = re.sub(r"\r\n?", "\n", _decode(path, content))
+    # What copying from a terminal or a README leaves: colour codes and code fences.
+    text = re.sub(r"\x1b\[[\d;]*m|^```\w*$", "", text, flags=re.MULTILINE)
     if not text.strip():
         raise UserError(f"{path} is empty.")
     is_named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")

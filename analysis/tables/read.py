@@ -163,13 +163,13 @@ def _numbers(
 
 
 def _labels(cells: Sequence[Cell], role: str) -> list[str]:
-    """Spellings that differ in letter case alone become the first of them."""
+    """Spellings that differ in letter case or closing punctuation alone become the first of them."""
     spellings: dict[str, str] = {}
     labels = []
     for cell in cells:
         text = as_text(cell)
         if role == "variant":
-            text = names.variant_name(text)
+            text = names.variant_name(text.rstrip(".,;") or text)
         elif role in ("seed", "warmup"):
             try:
                 text = as_text(numbers.parse(cell, role, "."))

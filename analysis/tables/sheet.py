@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from attnres_jax.records import UserError
 
 MAX_ROWS = 100_000
 MAX_COLUMNS = 5_000
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060]")
 _SUMMARY_ROW = re.compile(r"(grand |sub)?totals?:?|sum|mean|average|avg|median")
 
 type Cell = str | float  # A float only where the file's format has numbers of its own.
@@ -50,7 +52,7 @@ def too_large(path: Path, limit: str) -> UserError:
 def clean(value: Any) -> Cell:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return float(value) if abs(value) < 1e308 else float("nan")
-    text = "" if value is None else " ".join(re.sub("[\u200b-\u200f\u2060]", "", str(value)).split())
+    text = "" if value is None else " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", str(value))).split())
     return spreadsheet_plain(text[2:-1] if re.fullmatch(r'="[^"]*"', text) else text)
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from attnres_jax.config import STDLIB
 from attnres_jax.data import store
 from attnres_jax.data.store import TokenStore
-from attnres_jax.data.tokenizers import BYTES, encode_bytes
+from attnres_jax.data.tokenizers import ByteTokenizer
 from attnres_jax.errors import UserError
 from attnres_jax.paths import cache_folder
 
 VALIDATION_SHARE = 0.05
-MAX_TEXT_BYTES = 2**29  # Text is read whole, on every start, to notice changes.
+MAX_TEXT_BYTES = 2**28  # Text is read whole, on every start, to notice changes.
 # Tests, third-party code, and files that describe one machine's build.
 _NOT_STDLIB = ("test", "idle_test", "site-packages", "dist-packages", "config-", "_sysconfigdata")
 
@@ -32,7 +32,7 @@ def open_corpus(corpus: str) -> TokenStore:
         return _cached_store(stdlib_files(), "The standard library")
     path = Path(corpus)
     if not path.exists():
-        raise MissingCorpusError(f"data.corpus: {path} does not exist. docs/data.md says how to make one.")
+        raise MissingCorpusError(f"data.corpus: {path} does not exist. Make it with `attnres prepare`.")
     if (path / store.MANIFEST).exists() or store.split_path(path, "train").exists():
         return TokenStore.open(path)
     return _cached_store([path] if path.is_file() else list(_walk(path, skip=(".",))), f"data.corpus: {path}")
@@ -73,9 +73,13 @@ def _walk(root: Path, skip: tuple[str, ...]) -> Iterator[Path]:
 
 def _read_text(files: list[Path], source: str) -> list[bytes]:
     if sum(path.stat().st_size for path in files) > MAX_TEXT_BYTES:
-        raise UserError(f"{source} has over {MAX_TEXT_BYTES >> 20} MB. Make a token store; see docs/data.md.")
+        raise UserError(f"{source} has over {MAX_TEXT_BYTES >> 20} MB. Use `attnres prepare`.")
     documents = []
     for path in files:
+        if path.suffix.lower() in (".jsonl", ".ndjson", ".parquet", ".gz", ".zst"):
+            raise UserError(
+                f"{source}: {path.name} is not plain text. Make a token store with `attnres prepare`."
+            )
         document = path.read_bytes()
         if b"\0" in document:
             raise UserError(f"{source}: {path.name} is binary or UTF-16. A text corpus must be UTF-8.")
@@ -98,8 +102,8 @@ def _cached_store(files: list[Path], source: str) -> TokenStore:
             staged.mkdir()
             for split, documents in splits.items():
                 with store.split_path(staged, split).open("wb") as file:
-                    file.writelines(encode_bytes(document).tobytes() for document in documents)
-            store.write_manifest(staged, BYTES)
+                    file.writelines(tokens.tobytes() for tokens in ByteTokenizer().encode(documents))
+            store.write_manifest(staged, ByteTokenizer.vocabulary)
             try:
                 staged.rename(folder)
             except OSError:

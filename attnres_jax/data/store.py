@@ -20,12 +20,13 @@ SPLITS: tuple[Split, ...] = ("train", "validation")
 class Vocabulary:
     name: str
     size: int
-    separator: int
+    separator: int | None
     fingerprint: str
+    dtype: str  # uint16 or uint32.
 
     @property
-    def dtype(self) -> np.dtype:
-        return np.dtype("<u2" if self.size <= 2**16 else "<u4")
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(self.dtype).newbyteorder("<")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +41,13 @@ class TokenStore:
         manifest = records.read(folder / MANIFEST)
         if manifest is None:
             raise UserError(f"{folder} is not a token store: it has no {MANIFEST}.")
-        store = cls(folder, Vocabulary(**manifest["vocabulary"]), manifest["tokens"], manifest["sha256"])
+        try:
+            store = cls(folder, Vocabulary(**manifest["vocabulary"]), manifest["tokens"], manifest["sha256"])
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{folder / MANIFEST} is damaged ({error}). Make the store anew.") from None
         for split in SPLITS:
             path = split_path(folder, split)
-            expected = store.lengths[split] * store.vocabulary.dtype.itemsize
+            expected = store.lengths[split] * store.vocabulary.numpy_dtype.itemsize
             found = path.stat().st_size if path.exists() else 0
             if found != expected:
                 raise UserError(
@@ -53,7 +57,7 @@ class TokenStore:
         return store
 
     def tokens(self, split: Split) -> UInt[np.ndarray, " tokens"]:
-        return np.asarray(np.memmap(split_path(self.folder, split), self.vocabulary.dtype, mode="r"))
+        return np.asarray(np.memmap(split_path(self.folder, split), self.vocabulary.numpy_dtype, mode="r"))
 
 
 def split_path(folder: Path, split: Split) -> Path:
@@ -66,6 +70,6 @@ def write_manifest(folder: Path, vocabulary: Vocabulary) -> None:
     for split in SPLITS:
         with split_path(folder, split).open("rb") as file:
             digests[split] = hashlib.file_digest(file, "sha256").hexdigest()
-            lengths[split] = file.tell() // vocabulary.dtype.itemsize
+            lengths[split] = file.tell() // vocabulary.numpy_dtype.itemsize
     manifest = {"vocabulary": dataclasses.asdict(vocabulary), "tokens": lengths, "sha256": digests}
     records.write(folder / MANIFEST, manifest)

@@ -1,15 +1,87 @@
-"""Text to tokens."""
+"""Text to tokens: bytes, or a Hugging Face tokenizer."""
 
 import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import UInt
 
 from attnres_jax.data.store import Vocabulary
+from attnres_jax.errors import UserError, import_extra
 
-BYTES = Vocabulary("bytes", 257, separator=256, fingerprint=hashlib.sha256(b"bytes+separator").hexdigest())
+type Tokens = UInt[np.ndarray, " tokens"]
+
+_USUAL_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
-def encode_bytes(document: bytes) -> UInt[np.ndarray, " tokens"]:
-    """The document's bytes, then the separator."""
-    return np.append(np.frombuffer(document, np.uint8), BYTES.separator).astype(BYTES.dtype)
+class Tokenizer(Protocol):
+    vocabulary: Vocabulary
+
+    def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
+        """Each UTF-8 document's tokens, followed by the separator."""
+        ...
+
+
+class ByteTokenizer:
+    vocabulary = Vocabulary("bytes", 257, 256, hashlib.sha256(b"bytes+separator").hexdigest(), "uint16")
+
+    def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
+        separator = np.array([self.vocabulary.separator], "<u2")
+        return [
+            np.concatenate([np.frombuffer(document, np.uint8), separator], dtype="<u2")
+            for document in documents
+        ]
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, name: str, separator: str | None) -> None:
+        library = import_extra("tokenizers", "data")
+        path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
+        try:
+            is_file = path.is_file() or path.suffix == ".json"
+            loaded = (
+                library.Tokenizer.from_file(str(path)) if is_file else library.Tokenizer.from_pretrained(name)
+            )
+            self._compiled = loaded.compile()
+        except Exception as error:  # The library and the hub's client raise errors of many kinds.
+            raise UserError(f"Cannot load the tokenizer '{name}': {str(error).splitlines()[0]}") from None
+        ids = [
+            self._compiled.token_to_id(token) for token in ([separator] if separator else _USUAL_SEPARATORS)
+        ]
+        separator_id = next((one for one in ids if one is not None), None)
+        if separator_id is None:
+            raise UserError(
+                f"The tokenizer has no token '{separator or _USUAL_SEPARATORS[0]}'. Name one with --separator."
+            )
+        vocab = sorted(self._compiled.get_vocab().items())
+        # Of what it does and not of its file, whose layout changes between versions of the library.
+        rules = {key: json.loads(loaded.to_str()).get(key) for key in ("normalizer", "pre_tokenizer")}
+        fingerprint = hashlib.sha256(
+            json.dumps([vocab, rules, separator_id], sort_keys=True).encode()
+        ).hexdigest()
+        size = max(token_id for _, token_id in vocab) + 1
+        self.vocabulary = Vocabulary(
+            name, size, separator_id, fingerprint, "uint16" if size <= 2**16 else "uint32"
+        )
+
+    def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
+        """Runs on all cores. A document that spells out a special token gets plain tokens for it."""
+        texts = [document.decode() for document in documents]
+        encodings = self._compiled.encode_batch(
+            texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
+        )
+        return [
+            np.append(one.ids, self.vocabulary.separator).astype(self.vocabulary.numpy_dtype)
+            for one in encodings
+        ]
+
+
+def load_tokenizer(name: str, separator: str | None = None) -> Tokenizer:
+    if name != "bytes":
+        return HuggingFaceTokenizer(name, separator)
+    if separator:
+        raise UserError("--separator needs a Hugging Face tokenizer; bytes have a separator of their own.")
+    return ByteTokenizer()

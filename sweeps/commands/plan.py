@@ -21,7 +21,7 @@ def plan(source: str, assignments: Sequence[str], as_json: bool) -> int:
         runs = [load_run(document, assignments, need_corpus=False)]
     warn(repetition_warning(runs))
     for corpus in {run.config.data.corpus for run in runs if run.store is None}:
-        warn(f"The corpus {corpus} does not exist yet. docs/data.md says how to prepare it.")
+        warn(f"The corpus {corpus} does not exist yet. Make it with `attnres prepare`.")
     flops = sum(run.account.flops for run in [*runs, *trials])
     if as_json:
         described = {"runs": [run.describe() for run in runs], "trials": [run.describe() for run in trials]}
