@@ -1,11 +1,13 @@
 """The settings of one run. docs/studies.md explains each key."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from attnres_jax.errors import UserError
 from attnres_jax.residuals import registry
 from attnres_jax.settings import Count, NonNegative, Positive, Seed, Settings, Share, validate
 
@@ -104,12 +106,8 @@ class TrainConfig(Settings):
     init_from: Annotated[str, Field(min_length=1)] | None = None
 
     @property
-    def microbatch(self) -> int:
+    def rows_per_pass(self) -> int:
         return self.batch // self.accumulate
-
-    @property
-    def microbatch_name(self) -> str:
-        return f"train.batch{' / train.accumulate' * (self.accumulate > 1)} ({self.microbatch})"
 
     @pydantic.model_validator(mode="after")
     def _check_budget(self) -> Self:
@@ -156,6 +154,15 @@ class OptimizerConfig(Settings):
 class MeshConfig(Settings):
     data: Count | None = None  # None takes the devices that the other axes leave.
     fsdp: Count = 1
+    tensor: Count = 1
+    expert: Count = 1
+    stage: Count = 1
+
+
+class PipelineConfig(Settings):
+    virtual_stages: Count = 1
+    microbatches: Count | None = None  # None: one per stage.
+    cache: bool = True
 
 
 class CheckpointConfig(Settings):
@@ -166,6 +173,10 @@ class CheckpointConfig(Settings):
 class LoggingConfig(Settings):
     every: Count = 10
     eval_every: Count | None = None
+    tensorboard: bool = False
+    wandb_project: Label | None = None
+    profile_step: Count | None = None  # Traces the steps from this one to the next line of metrics.
+    peak_flops: Positive | None = None  # Of one device, for utilisation. Known chips need none.
 
 
 class RunConfig(Settings):
@@ -179,12 +190,17 @@ class RunConfig(Settings):
     train: TrainConfig
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
+    pipeline: PipelineConfig = PipelineConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
 
     @property
     def size_name(self) -> str:
         return self.size or f"{self.model.blocks}x{self.model.width}"
+
+    @property
+    def microbatches(self) -> int:
+        return self.pipeline.microbatches or self.mesh.stage
 
     @property
     def scheme(self) -> str:
@@ -208,9 +224,46 @@ class RunConfig(Settings):
 
     @pydantic.model_validator(mode="after")
     def _check_mesh(self) -> Self:
-        if self.model.width % self.mesh.fsdp:
-            raise ValueError(f"mesh.fsdp ({self.mesh.fsdp}) must divide model.width ({self.model.width}).")
-        shards = (self.mesh.data or 1) * self.mesh.fsdp
-        if self.train.microbatch % shards:
-            raise ValueError(f"mesh.data x mesh.fsdp ({shards}) must divide {self.train.microbatch_name}.")
+        model, mesh = self.model, self.mesh
+        must_divide = [
+            ("fsdp", "width", model.width),
+            ("tensor", "heads", model.heads),
+            ("tensor", "kv_heads", model.kv_heads or model.heads),
+            ("tensor", "mlp_width", model.hidden_width),
+            ("expert", "kimi.experts", model.kimi.experts),
+        ]
+        if mesh.expert > 1 and (model.backbone == "dense" or model.blocks == 1):
+            raise ValueError("mesh.expert needs a model with experts: kimi_linear, with 2 blocks or more.")
+        for axis, key, size in must_divide:
+            if size % getattr(mesh, axis):
+                raise ValueError(f"mesh.{axis} ({getattr(mesh, axis)}) must divide model.{key} ({size}).")
+        if self.data.context % mesh.tensor:
+            raise ValueError(f"mesh.tensor ({mesh.tensor}) must divide data.context ({self.data.context}).")
+        self._check_pipeline()
+        self.check_batch(mesh.data or 1)
         return self
+
+    def _check_pipeline(self) -> None:
+        stages, chunks = self.mesh.stage, self.mesh.stage * self.pipeline.virtual_stages
+        if stages == 1 and self.pipeline != PipelineConfig():
+            raise ValueError(
+                "the pipeline settings need mesh.stage above 1. Without stages, see train.accumulate."
+            )
+        if stages > 1 and self.mesh.tensor * self.mesh.expert > 1:
+            raise ValueError("mesh.stage combines with data and fsdp, but not with tensor or expert.")
+        if chunks > self.model.blocks:
+            raise ValueError(
+                f"mesh.stage x pipeline.virtual_stages ({chunks}) exceeds model.blocks ({self.model.blocks})."
+            )
+        if self.microbatches % stages:
+            raise ValueError(
+                f"pipeline.microbatches ({self.microbatches}) must be a multiple of mesh.stage ({stages})."
+            )
+
+    def check_batch(self, data: int) -> None:
+        """`data` is the size of that mesh axis, which may depend on the machine."""
+        factors = {"mesh.data": data, "mesh.fsdp": self.mesh.fsdp, "mesh.expert": self.mesh.expert}
+        factors |= {"pipeline.microbatches": self.microbatches, "train.accumulate": self.train.accumulate}
+        if self.train.batch % math.prod(factors.values()):
+            product = " x ".join(f"{key} ({size})" for key, size in factors.items() if size > 1)
+            raise UserError(f"train.batch ({self.train.batch}) must be a multiple of {product}.")

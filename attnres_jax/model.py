@@ -12,7 +12,9 @@ from attnres_jax.layers.mla import MLA
 from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.moe import MoE
 from attnres_jax.layers.sublayer import Sublayer
-from attnres_jax.parallel.mesh import shard_batch
+from attnres_jax.parallel.pipeline import run_pipeline
+from attnres_jax.parallel.schedule import Schedule
+from attnres_jax.parallel.sharding import constrain
 from attnres_jax.params import Normal, declare, parameters
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.scheme import Hidden, StackShape
@@ -38,25 +40,34 @@ class Decoder(nnx.Module):
         self.sublayers = nnx.List(build_sublayers(model, scheme.branch_init_scale(shape)))
         self.head = Head(model.width, vocab_size)
 
-    def hidden(self, tokens: Int[Array, "batch time"]) -> tuple[Hidden, list[Stats]]:
-        """The head's input, and each sublayer's stats."""
+    def hidden(
+        self, tokens: Int[Array, "batch time"], schedule: Schedule | None = None
+    ) -> tuple[Hidden, list[Stats]]:
+        """The head's input, and each sublayer's stats. With a `schedule`, the sublayers run as a pipeline."""
 
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
             # A scheme that computes in float32 must not turn the backbone's matmuls into float32 too.
-            output, stats = self.sublayers[index](shard_batch(x.astype(self.config.dtype)))
-            return shard_batch(output), stats
+            output, stats = self.sublayers[index](constrain(x.astype(self.config.dtype), "batch"))
+            return constrain(output, "batch", "sequence"), stats
 
-        embedded = shard_batch(self.embedding[...][tokens].astype(self.config.dtype))
-        hidden, stats = run_depth(self.residual, branch, embedded, self.config.remat)
-        return hidden.astype(self.config.dtype), stats
+        embedded = constrain(self.embedding[...][tokens].astype(self.config.dtype), "batch", "sequence")
+        if schedule is None:
+            hidden, stats = run_depth(self.residual, branch, embedded, self.config.remat)
+        else:
+            hidden, stats = run_pipeline(
+                schedule, self.residual, list(self.sublayers), embedded, self.config.remat
+            )
+        return constrain(hidden.astype(self.config.dtype), "batch", "sequence"), stats
 
     def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:
         return self.head(self.hidden(tokens)[0])
 
-    def losses(self, batch: Int[Array, "batch time+1"]) -> tuple[Float[Array, "batch time"], list[Stats]]:
+    def losses(
+        self, batch: Int[Array, "batch time+1"], schedule: Schedule | None = None
+    ) -> tuple[Float[Array, "batch time"], list[Stats]]:
         """Next-token cross-entropy in nats."""
-        hidden, stats = self.hidden(batch[:, :-1])
-        return self.head.cross_entropy(shard_batch(hidden), batch[:, 1:]), stats
+        hidden, stats = self.hidden(batch[:, :-1], schedule)
+        return self.head.cross_entropy(hidden, batch[:, 1:]), stats
 
 
 def build_sublayers(model: ModelConfig, init_scale: float) -> list[Sublayer]:

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from attnres_jax.config import RunConfig
 from attnres_jax.model import Decoder
 from attnres_jax.optim import make_optimizer
-from attnres_jax.parallel.mesh import shard_batch, sharding
+from attnres_jax.parallel.pipeline import make_schedule
+from attnres_jax.parallel.sharding import constrain, sharding
 from attnres_jax.params import Weights, bind, initial_value, parameters
 from attnres_jax.residuals.stack import Stats
 
@@ -32,6 +33,7 @@ class Program:
         self.model = Decoder(config, vocab_size)
         self.params = parameters(self.model)
         self.optimizer = make_optimizer(config.optimizer, self.params)
+        self.schedule = make_schedule(config, self.model.residual) if config.mesh.stage > 1 else None
         self.batch_sharding = sharding(mesh, ["batch"])
         self.abstract_state = self._abstract_state()
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
@@ -52,7 +54,7 @@ class Program:
 
         def one_part(rows: Batch) -> tuple[tuple[Scalar, list[Stats]], Weights]:
             def loss(weights: Weights) -> tuple[Scalar, list[Stats]]:
-                losses, stats = bind(self.model, weights).losses(shard_batch(rows))
+                losses, stats = bind(self.model, weights).losses(constrain(rows, "batch"), self.schedule)
                 return losses.mean() / parts, stats
 
             return jax.value_and_grad(loss, has_aux=True)(weights)
@@ -105,7 +107,7 @@ class Program:
         def eval_step(weights: Weights, batch: Batch, real: Bool[Array, " batch"]) -> Scalar:
             return jnp.sum(bind(self.model, weights).losses(batch)[0], where=real[:, None])
 
-        rows = self.config.train.microbatch
+        rows = self.config.train.rows_per_pass
         real = jax.ShapeDtypeStruct((rows,), bool, sharding=self.batch_sharding)
         with jax.set_mesh(self.mesh):
             step = jax.jit(eval_step, out_shardings=sharding(self.mesh))
@@ -122,7 +124,7 @@ class Program:
         def place(keys: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
             # An optimiser's moments are keyed by their parameter's path, and share its layout.
             param = self.params.get(getattr(keys[-1], "key", ""))
-            layout = sharding(self.mesh, param.axes if param is not None else ())
+            layout = sharding(self.mesh, param.axes if param is not None else (), leaf.shape)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout)
 
         return jax.tree.map_with_path(place, State(weights, jax.eval_shape(self.optimizer.init, weights)))

@@ -140,7 +140,7 @@ class _Loop:
 
     def _validation_loss(self, weights: Weights) -> float:
         sums, rows = [], 0
-        for batch, real in validation_batches(self.store, self.config.data, self.config.train.microbatch):
+        for batch, real in validation_batches(self.store, self.config.data, self.config.train.rows_per_pass):
             sums.append(self.eval_step(weights, *jax.device_put((batch, real), self.program.batch_sharding)))
             jax.block_until_ready(sums[-2:-1])
             rows += int(real.sum())

@@ -13,8 +13,8 @@ from sweeps.layering import Tree, flatten
 NUMERICS_VERSION = 1
 
 # Labels, paths, and settings that change how a result is computed or recorded but not the result.
-_LEFT_OUT = {"variant", "size", "plugins", "residual", "mesh", "checkpoint", "logging"}
-_REPLACED = {"data.corpus", "train.init_from", *(f"train.{key}" for key in BUDGET_KEYS)}
+_LEFT_OUT = {"variant", "size", "plugins", "residual", "mesh", "pipeline", "checkpoint", "logging"}
+_REPLACED = {"data.corpus", "train.accumulate", "train.init_from", *(f"train.{key}" for key in BUDGET_KEYS)}
 
 
 def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, str]) -> Tree:

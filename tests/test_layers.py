@@ -21,6 +21,7 @@ from scipy.special import log_softmax
 
 from attnres_jax.layers import experts, softmax_attention
 from attnres_jax.layers.delta_rule import delta_rule
+from attnres_jax.layers.flash import splash
 from attnres_jax.layers.head import Head
 from attnres_jax.params import bind
 
@@ -196,3 +197,22 @@ def test_the_loss_never_holds_all_logits_of_a_large_vocabulary():
     gradient = jax.jit(jax.grad(lambda a, targets: bind(head, a).cross_entropy(a["x"], targets).sum()))
     memory = gradient.lower(inputs, np.zeros((2, tokens // 2), np.int32)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 0.25 * 4 * tokens * vocab
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kv_heads", "key_size"), [(1, 128), (2, 192)])
+def test_the_tpu_kernel_in_interpret_mode_is_the_same_attention(kv_heads, key_size):
+    random = np.random.default_rng(0)
+    shapes = {"q": (2, key_size), "k": (kv_heads, key_size), "v": (kv_heads, 128)}
+    inputs = {name: random.normal(size=(1, 384, *shape)).astype("f") for name, shape in shapes.items()}
+
+    def with_gradient(attention):
+        def total(a):
+            mixed = attention(a["q"], a["k"], a["v"])
+            return jnp.sin(mixed).sum(), mixed
+
+        gradient, mixed = jax.jit(jax.grad(total, has_aux=True))(inputs)
+        return {**gradient, "mixed": mixed}
+
+    kernel = with_gradient(lambda q, k, v: splash(q * key_size**-0.5, k, v, interpret=True))
+    assert_trees_close(kernel, with_gradient(lambda *qkv: softmax_attention.causal_attention(*qkv)[0]), 1e-4)

@@ -18,6 +18,7 @@ from helpers import (
 from attnres_jax.checkpoint import Checkpoints
 from attnres_jax.errors import UserError
 from attnres_jax.parallel.mesh import mesh_shape
+from attnres_jax.residuals.attnres import BlockAttnRes
 
 BASE = {"model.blocks": 2, "train.batch": 8}
 MODELS = {
@@ -44,9 +45,12 @@ def on_one_device(model):
     ("model", "settings", "devices"),
     [
         ("prenorm", {"mesh.fsdp": 2, "model.remat": True}, 4),
-        ("block", {}, 4),
-        ("block", {"mesh.fsdp": 4, "model.remat": True}, 4),
+        ("block", {}, 8),
+        ("block", {"mesh.fsdp": 8, "model.remat": True}, 8),
         ("block", {"train.accumulate": 4}, 1),
+        ("block", {"mesh.tensor": 2, "mesh.fsdp": 2}, 8),
+        pytest.param("kimi", {"mesh.expert": 4}, 8, marks=pytest.mark.slow),
+        pytest.param("kimi", {"mesh.expert": 2, "mesh.tensor": 2, "mesh.fsdp": 2}, 8, marks=pytest.mark.slow),
         ("full", {"mesh.fsdp": 2, "model.remat": True}, 8),
         pytest.param("mhc", {"mesh.fsdp": 2}, 4, marks=pytest.mark.slow),
         pytest.param(
@@ -95,3 +99,17 @@ def test_a_checkpoint_from_eight_devices_loads_on_one(tmp_path):
 def test_a_mesh_that_does_not_fit_is_refused(settings, devices, message):
     with pytest.raises(UserError, match=message):
         mesh_shape(make_config(BASE, settings), devices)
+
+
+def test_the_history_is_split_along_the_sequence_under_tensor_parallelism(monkeypatch):
+    layouts, seal = [], BlockAttnRes.seal
+
+    def watched(self, index, carry):
+        jax.debug.inspect_array_sharding(
+            carry, callback=lambda found: layouts.append(found.shard_shape(carry.shape))
+        )
+        return seal(self, index, carry)
+
+    monkeypatch.setattr(BlockAttnRes, "seal", watched)
+    measure("block", {"mesh.tensor": 2}, 8)
+    assert set(layouts) == {(8 // 4, 6 // 2, 8)}

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from attnres_jax.parallel.sharding import is_partitioned, per_device, platform
+
 type Rows = Float[Array, "rows d"]
 type Sizes = Int[Array, " experts"]
 
@@ -26,13 +28,38 @@ def mix_experts(
     shares: Float[Array, "batch time active"],
     weights: ExpertWeights,
 ) -> Float[Array, "batch time d"]:
-    experts = chosen.ravel()
+    """`chosen` may name experts outside `weights`, which other devices hold; those add nothing here."""
+    count = len(weights.gate)
+    experts = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
     order = jnp.argsort(experts)
-    rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-    sizes = jnp.bincount(experts, length=len(weights.gate)).astype(jnp.int32)
-    outputs = jax.lax.platform_dependent(rows, sizes, weights, tpu=ragged, default=tiled)
+    is_ours = (experts[order] < count)[:, None]
+    rows = jnp.where(is_ours, x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]], 0)
+    sizes = jnp.sum(experts[:, None] == jnp.arange(count), axis=0, dtype=jnp.int32)
+    outputs = jnp.where(is_ours, (ragged if platform() == "tpu" else tiled)(rows, sizes, weights), 0)
     unsorted = outputs[jnp.argsort(order)].reshape(*chosen.shape, -1)
     return jnp.sum(shares[..., None] * unsorted, axis=-2).astype(x.dtype)
+
+
+def mix_sharded_experts(
+    x: Float[Array, "batch time d"],
+    chosen: Int[Array, "batch time active"],
+    shares: Float[Array, "batch time active"],
+    weights: ExpertWeights,
+) -> Float[Array, "batch time d"]:
+    """The same on a mesh. Each device sorts its own tokens, as a global sort would gather the whole batch."""
+    if not is_partitioned():
+        return mix_experts(x, chosen, shares, weights)
+
+    def on_device(x: Array, chosen: Array, shares: Array, *matrices: Array) -> Array:
+        # Devices on the expert axis pool their tokens, run their own experts, and hand the sums back.
+        x, chosen, shares = jax.lax.all_gather((x, chosen, shares), "expert", tiled=True)
+        first = jax.lax.axis_index("expert") * len(matrices[0])
+        mixed = mix_experts(x, chosen - first, shares, ExpertWeights(*matrices))
+        return jax.lax.psum(jax.lax.psum_scatter(mixed, "expert", tiled=True), "tensor")
+
+    reads, writes = ("experts", None, "hidden"), ("experts", "hidden")
+    inputs = [*[("batch",)] * 3, reads, reads, writes]
+    return per_device(on_device, inputs, ("batch",))(x, chosen, shares, *weights)
 
 
 def ragged(rows: Rows, sizes: Sizes, weights: ExpertWeights) -> Rows:

@@ -6,12 +6,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.experts import ExpertWeights, mix_experts
+from attnres_jax.layers.experts import ExpertWeights, mix_sharded_experts
 from attnres_jax.layers.linear import READS, WRITES, Linear
 from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.norm import widen
 from attnres_jax.layers.sublayer import Sublayer
-from attnres_jax.parallel.mesh import per_batch_shard
 from attnres_jax.params import Normal, declare
 from attnres_jax.residuals.stack import Stats
 
@@ -42,8 +41,7 @@ class MoE(Sublayer):
         weights = ExpertWeights(
             *(matrices[...].astype(x.dtype) for matrices in (self.gate, self.up, self.down))
         )
-        # Each device sorts its own tokens; a global sort would gather the whole batch.
-        routed = per_batch_shard(mix_experts, sharded=3)(x, chosen, shares, weights)
+        routed = mix_sharded_experts(x, chosen, shares, weights)
         load = jnp.sum(chosen[..., None] == jnp.arange(self.config.experts), axis=(0, 1, 2))
         return routed + self.shared(x)[0], {"load": load}
 

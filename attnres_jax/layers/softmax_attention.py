@@ -4,20 +4,30 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from attnres_jax.layers.flash import Heads, flash_attention
+
 QUERY_BLOCK = 1024
 
-type Heads = Float[Array, "batch time heads size"]
 type PerHead = Float[Array, " heads"]
 
 
 def causal_attention(query: Heads, key: Heads, value: Heads) -> tuple[Heads, PerHead]:
     """The mixed values, and each head's largest logit, which QK-Clip needs and library calls do not return.
 
-    Keys and values may have fewer heads than the queries, and values another size. Long sequences go in
-    blocks of queries, each recomputed in the backward pass, so memory grows linearly with the length.
+    Keys and values may have fewer heads than the queries, and values another size. The compiler drops
+    whichever of the two results goes unused.
     """
+    query = query * query.shape[-1] ** -0.5
+    with jax.named_scope("scores"):
+        fused = flash_attention(query, key, value)
+    mixed, largest = _in_blocks(query, key, value)
+    return mixed if fused is None else fused, largest
+
+
+def _in_blocks(query: Heads, key: Heads, value: Heads) -> tuple[Heads, PerHead]:
+    """Each block of queries is recomputed in the backward pass, so memory grows linearly with the length."""
     batch, time, heads, size = query.shape
-    query = (query * size**-0.5).reshape(batch, time, key.shape[2], -1, size)
+    query = query.reshape(batch, time, key.shape[2], -1, size)
     attend = _attend if time <= QUERY_BLOCK else jax.checkpoint(_attend)
     with jax.named_scope("scores"):
         ends = [min(start + QUERY_BLOCK, time) for start in range(0, time, QUERY_BLOCK)]

@@ -1,6 +1,5 @@
 """The one depth loop: a list of sublayers, joined by any residual scheme."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -13,30 +12,45 @@ type Stats = dict[str, Array]
 type Branch = Callable[[int, Hidden], tuple[Hidden, Stats]]
 
 
-def run_depth(scheme: Scheme, branch: Branch, embedding: Hidden, remat: bool) -> tuple[Hidden, list[Stats]]:
-    """Runs `branch(index, x)` for every sublayer. Returns the read-out and each sublayer's stats."""
+class DepthLoop:
+    """Owns the history of one pass. `branch(index, x)` runs a sublayer."""
 
-    def site(index: int, carry: Carry, sources: list[Entry]) -> tuple[Carry, Stats]:
-        with jax.named_scope("residual_read"):
-            x, memo = scheme.read(index, carry, sources)
-        output, stats = branch(index, x)
-        with jax.named_scope("residual_write"):
-            return scheme.write(index, carry, output, memo), stats
+    def __init__(self, scheme: Scheme, branch: Branch, remat: bool) -> None:
+        self.scheme, self.branch, self.remat = scheme, branch, remat
+        # Lists of separate arrays: a stacked buffer would be saved again at every site.
+        self.sealed: list[Carry] = []
+        self.history: list[Entry] = []
 
-    # A list of separate arrays: a stacked buffer would be saved again at every site.
-    history: list[Entry] = []
+    def seal(self, index: int, carry: Carry) -> None:
+        self.sealed.append(carry)
+        with jax.named_scope("residual_seal"):
+            self.history.append(self.scheme.seal(index, carry))
 
-    def sources_at(index: int, carry: Carry) -> list[Entry]:
-        if scheme.seals(index):
-            with jax.named_scope("residual_seal"):
-                history.append(scheme.seal(index, carry))
-        return [history[position] for position in scheme.reads(index, len(history))]
+    def step(self, index: int, carry: Carry) -> tuple[Carry, Stats]:
+        def site(carry: Carry, sources: list[Entry]) -> tuple[Carry, Stats]:
+            with jax.named_scope("residual_read"):
+                x, memo = self.scheme.read(index, carry, sources)
+            output, stats = self.branch(index, x)
+            with jax.named_scope("residual_write"):
+                return self.scheme.write(index, carry, output, memo), stats
 
-    carry, all_stats = scheme.start(embedding), []
-    for index in range(scheme.shape.sublayers):
-        step = functools.partial(site, index)
         with jax.named_scope(f"sublayer_{index}"):
-            carry, stats = (jax.checkpoint(step) if remat else step)(carry, sources_at(index, carry))
+            return (jax.checkpoint(site) if self.remat else site)(carry, self._sources(index, carry))
+
+    def read_out(self, carry: Carry) -> Hidden:
+        with jax.named_scope("residual_read_out"):
+            return self.scheme.read_out(carry, self._sources(self.scheme.shape.sublayers, carry))
+
+    def _sources(self, index: int, carry: Carry) -> list[Entry]:
+        if self.scheme.seals(index):
+            self.seal(index, carry)
+        return [self.history[position] for position in self.scheme.reads(index, len(self.history))]
+
+
+def run_depth(scheme: Scheme, branch: Branch, embedding: Hidden, remat: bool) -> tuple[Hidden, list[Stats]]:
+    """The read-out, and each sublayer's stats."""
+    loop, carry, all_stats = DepthLoop(scheme, branch, remat), scheme.start(embedding), []
+    for index in range(scheme.shape.sublayers):
+        carry, stats = loop.step(index, carry)
         all_stats.append(stats)
-    with jax.named_scope("residual_read_out"):
-        return scheme.read_out(carry, sources_at(scheme.shape.sublayers, carry)), all_stats
+    return loop.read_out(carry), all_stats
