@@ -18,7 +18,7 @@ from analysis.study_folder import read_study
 from analysis.tables.columns import ColumnMap
 from analysis.tables.filters import Filter, parse_filters
 from analysis.tables.read import read_table
-from attnres_jax.records import UserError
+from attnres_jax.records import UserError, locate
 
 PAPER = "paper"
 MAX_VARIANTS = 200
@@ -89,7 +89,7 @@ def _read(
             runs, filters = read_table(table, columns, units, filters, perplexity)
         provenance = {"source": 'Table 2 of Kimi Team, "Attention Residuals", arXiv 2603.15031'}
         return Runs(PAPER, runs.frame, [*runs.warnings, _PAPER_NOTE], provenance), filters
-    path = Path(source).expanduser()
+    path = locate(source)
     if not path.exists():
         raise UserError(f"{source} does not exist. Give a study's folder, a table, or `paper`.")
     if not path.is_dir():

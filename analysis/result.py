@@ -7,6 +7,7 @@ import pandas as pd
 
 from analysis import summary
 from analysis.findings import Findings
+from attnres_jax.records import locate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,7 +52,7 @@ class Analysis:
         """Writes the report into `folder`, and returns the path of its page."""
         from analysis.report import write_report
 
-        return write_report(self._findings, Path(folder))
+        return write_report(self._findings, locate(folder))
 
     def _repr_html_(self) -> str:
         from analysis.report.page import render_summary

@@ -17,9 +17,9 @@ class Checkpoints:
     """Orbax publishes a step only once it is whole, and deletes older ones only after that."""
 
     def __init__(self, run_folder: Path, keep: int) -> None:
-        self.folder = (run_folder / records.CHECKPOINTS).absolute()
+        self.folder = records.locate(run_folder / records.CHECKPOINTS)
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(self.folder, options=options)
+        self._manager = ocp.CheckpointManager(str(self.folder), options=options)
 
     def __enter__(self) -> Self:
         return self
@@ -58,9 +58,9 @@ class Checkpoints:
 
 def load_weights(run_folder: Path, like: Weights) -> Weights:
     """The weights of a run's last checkpoint. Changes nothing in its folder."""
-    folder = (run_folder / records.CHECKPOINTS / str(records.last_checkpoint(run_folder))).absolute()
+    folder = records.locate(run_folder / records.CHECKPOINTS / str(records.last_checkpoint(run_folder)))
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(folder / "weights", like)
+        return checkpointer.restore(str(folder / "weights"), like)
 
 
 def _by_name(optimizer: optax.OptState) -> dict[str, Array]:

@@ -199,6 +199,10 @@ class RunConfig(Settings):
         return self.size or f"{self.model.blocks}x{self.model.width}"
 
     @property
+    def name(self) -> str:
+        return f"{self.size_name} {self.variant} seed {self.seed}"
+
+    @property
     def microbatches(self) -> int:
         return self.pipeline.microbatches or self.mesh.stage
 

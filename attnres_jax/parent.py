@@ -25,7 +25,7 @@ def find_parent(config: RunConfig) -> Parent | None:
     """In a study's folder, it is the run of the same size, variant and seed."""
     if config.train.init_from is None:
         return None
-    folder = Path(config.train.init_from)
+    folder = records.locate(config.train.init_from)
     if study := records.read(folder / records.STUDY):
         wanted = (config.size_name, config.variant, config.seed)
         names = [

@@ -1,4 +1,4 @@
-"""The files of a run's folder and of a study's folder. Standard library only: analysis imports this.
+"""The files of a run's folder and of a study's folder. No JAX: analysis imports this.
 
 docs/formats.md describes each file.
 """
@@ -6,11 +6,11 @@ docs/formats.md describes each file.
 import json
 import os
 import re
-import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
-from attnres_jax.errors import UserError
+from attnres_jax.errors import UserError, import_extra
 
 __all__ = ["UserError"]  # Analysis may import this module alone, and raises the same error.
 
@@ -29,9 +29,28 @@ _LITTER = (LOCK, ".DS_Store", "lost+found")
 type Record = dict[str, Any]
 
 
+def locate(location: str | Path) -> Path:
+    """A local path made absolute, or a URL such as `gs://bucket/study` behind the same interface."""
+    if not is_remote(location):
+        return Path(location).expanduser().absolute()
+    if not isinstance(location, str):
+        return location
+    try:  # Other hosts write too, so a listing must never come from a cache.
+        return import_extra("upath", "cloud").UPath(location, use_listings_cache=False)
+    except ValueError as error:
+        raise UserError(f"{location}: {error}") from None
+
+
+def is_remote(location: str | Path) -> bool:
+    return "://" in str(location)
+
+
 def write_text(path: Path, text: str) -> None:
     """Replaces `path` in one step, so that a crash or a full disk leaves the old content whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    if is_remote(path):  # An object appears whole or not at all, and renaming one is not atomic.
+        path.write_bytes(text.encode())
+        return
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.write(text)
@@ -70,13 +89,15 @@ def claim(folder: Path, marker: str) -> Record | None:
     """Makes sure that `folder` is writable, and is empty or holds `marker`. Returns that record."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=PARTIAL_SUFFIX).close()
+        probe = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        probe.write_bytes(b"")
         # Listed before the marker is read: a driver beside us writes the marker before all else.
         names = [path.name for path in folder.iterdir()]
+        probe.unlink()
     except FileExistsError:
         raise UserError(f"{folder} is a file. --out needs a folder.") from None
     except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+        raise UserError(f"Cannot write to {folder}: {error.strerror or error}.") from None
     record = read(folder / marker)
     others = sorted(name for name in names if name not in _LITTER and not name.endswith(PARTIAL_SUFFIX))
     if record is None and others:
@@ -86,11 +107,19 @@ def claim(folder: Path, marker: str) -> Record | None:
     return record
 
 
+def read_outcomes(folder: Path) -> dict[str, Record | None]:
+    """The status and loss of each run in a study's folder, by folder name; None while it has no result."""
+    results = {run.parent.name: read(run.parent / RESULT) for run in (folder / RUNS).glob(f"*/{RUN}")}
+    return {
+        name: result and {key: result[key] for key in ("status", "val_loss")}
+        for name, result in results.items()
+    }
+
+
 def last_checkpoint(folder: Path) -> int | None:
-    """The step of a run's newest whole checkpoint. One that is being written has a longer name."""
-    return max(
-        (int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdigit()), default=None
-    )
+    """The step of a run's newest whole checkpoint. Orbax writes the marker last."""
+    names = [marker.parent.name for marker in (folder / CHECKPOINTS).glob("*/commit_success.txt")]
+    return max((int(name) for name in names if name.isdigit()), default=None)
 
 
 def read_metrics(folder: Path) -> list[Record]:
@@ -107,9 +136,14 @@ def read_metrics(folder: Path) -> list[Record]:
     return lines
 
 
-def append_metrics(folder: Path, line: Record) -> None:
-    with (folder / METRICS).open("a", encoding="utf-8") as file:
-        file.write(json.dumps({"format": FORMAT, **line}, allow_nan=False) + "\n")
+def append_metrics(folder: Path, lines: list[Record]) -> None:
+    path = folder / METRICS
+    text = "".join(json.dumps({"format": FORMAT, **line}, allow_nan=False) + "\n" for line in lines)
+    if is_remote(path):
+        write_text(path, path.read_text() + text)
+        return
+    with path.open("a", encoding="utf-8") as file:
+        file.write(text)
 
 
 def rewind_metrics(folder: Path, step: int) -> None:

@@ -5,16 +5,16 @@ import os
 import jax
 
 from attnres_jax.errors import UserError
+from attnres_jax.parallel import hosts
 from attnres_jax.paths import cache_folder
 
 
 def configure(cpu_devices: int | None = None) -> None:
     """Call before the first use of a device."""
-    # Keeps libtpu from reporting uptime and google-auth from probing for a metadata server.
+    # Keeps libtpu from reporting uptime, and from asking a metadata server where there is no TPU.
     os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
-    if not _has_tpu():
+    if not _has_tpu() and os.environ.get(hosts.COORDINATOR) != "auto":
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-        os.environ.setdefault("NO_GCE_CHECK", "true")
     if cpu_devices is not None:
         if cpu_devices < 1:
             raise UserError(f"--cpu-devices must be at least 1, got {cpu_devices}.")
@@ -23,6 +23,7 @@ def configure(cpu_devices: int | None = None) -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    hosts.join()
 
 
 def _has_tpu() -> bool:

@@ -1,23 +1,26 @@
 """The training loop of one run."""
 
+import contextlib
 import dataclasses
 import datetime
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from attnres_jax import records
+from attnres_jax import hardware, records
+from attnres_jax.accounting import Account
 from attnres_jax.checkpoint import Checkpoints, load_weights
 from attnres_jax.config import RunConfig
-from attnres_jax.data.batches import training_batches, validation_batches
+from attnres_jax.data import batches
 from attnres_jax.data.store import TokenStore
+from attnres_jax.monitoring import Monitor
 from attnres_jax.optim import learning_rate
+from attnres_jax.parallel import hosts
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
-from attnres_jax.params import Weights
 from attnres_jax.parent import find_parent
 from attnres_jax.progress import Bar
 from attnres_jax.step import Program, State
@@ -33,137 +36,177 @@ class Clock:
     evaluation: float = 0.0
     checkpoint: float = 0.0
 
-    def charge[T](self, activity: str, work: Callable[[], T]) -> T:
+    @contextlib.contextmanager
+    def charge(self, activity: str) -> Iterator[None]:
         start = time.perf_counter()
-        result = work()
+        yield
         setattr(self, activity, getattr(self, activity) + time.perf_counter() - start)
-        return result
 
 
 def train(
-    config: RunConfig, store: TokenStore, steps: int, folder: Path, should_stop: Callable[[], bool]
+    config: RunConfig,
+    store: TokenStore,
+    account: Account,
+    identity: str,
+    folder: Path,
+    should_stop: Callable[[int], bool],
 ) -> records.Record | None:
     """Trains from the last checkpoint in `folder`. Returns what was measured, or None if it was stopped."""
-    mesh = make_mesh(mesh_shape(config, jax.device_count()), jax.devices())
-    program = Program(config, config.model.vocab_size or store.vocabulary.size, mesh)
-    name = f"{config.size_name} {config.variant} seed {config.seed}"
-    with (
-        Checkpoints(folder, config.checkpoint.keep) as checkpoints,
-        Bar(name, steps) as progress,
-    ):
-        return _Loop(program, store, steps, folder, checkpoints, progress).run(should_stop)
+    program = Program(
+        config, account.vocab_size, make_mesh(mesh_shape(config, jax.device_count()), jax.devices())
+    )
+    with Checkpoints(folder, config.checkpoint.keep) as checkpoints:
+        step = hosts.from_leader(checkpoints.latest_step) or 0
+        with (
+            Monitor(config, folder, identity, step, hosts.is_leader()) as monitor,
+            Bar(config.name, account.steps, hosts.is_leader()) as bar,
+        ):
+            return _Loop(program, store, account, checkpoints, monitor, bar, should_stop, step).run()
 
 
+@dataclasses.dataclass
 class _Loop:
-    def __init__(
-        self,
-        program: Program,
-        store: TokenStore,
-        steps: int,
-        folder: Path,
-        checkpoints: Checkpoints,
-        progress: Bar,
-    ) -> None:
-        self.program, self.config, self.store, self.steps = program, program.config, store, steps
-        self.folder, self.checkpoints, self.progress = folder, checkpoints, progress
-        self.batches = training_batches(
-            store, self.config.data.context, self.config.train.batch, self.config.seed
-        )
-        self.step = self.resumed_from = checkpoints.latest_step() or 0
-        self.clock = Clock()
-        self.state = self._restore() if self.step else program.initial_state(self._first_weights())
-        records.rewind_metrics(folder, self.step)
-        self.train_step = self.clock.charge("compile", lambda: program.compile(program.lower_train_step()))
-        self.eval_step = self.clock.charge("compile", lambda: program.compile(program.lower_eval_step()))
+    program: Program
+    store: TokenStore
+    account: Account
+    checkpoints: Checkpoints
+    monitor: Monitor
+    bar: Bar
+    should_stop: Callable[[int], bool]
+    step: int
 
-    def run(self, should_stop: Callable[[], bool]) -> records.Record | None:
-        logging, every = self.config.logging, self.config.checkpoint.every
+    def __post_init__(self) -> None:
+        program, config = self.program, self.program.config
+        self.config, self.steps, self.resumed_from = config, self.account.steps, self.step
+        self.tokens_per_step = config.train.batch * config.data.context
+        self.windows = batches.training_windows(
+            self.store, config.data.context, config.train.batch, config.seed
+        )
+        self.state, self.clock = self._first_state()
+        self.saved_step, self.is_stopping = self.step, False
+        with self.clock.charge("compile"):
+            self.train_step = program.compile(program.lower_train_step())
+            self.eval_step = program.compile(program.lower_eval_step())
+
+    def run(self) -> records.Record | None:
+        logging = self.config.logging
         while self.step < self.steps:
-            if should_stop():
+            if self.is_stopping:
                 self._save()
                 return None
-            if not self._train_until(self._next_pause(), should_stop):
-                return self._measured("diverged")
+            with self._profiler():
+                if not self._train_until(self._next_pause()):
+                    return self._measured("diverged")
             if logging.eval_every and self.step % logging.eval_every == 0 and self.step < self.steps:
                 self._validate()
-            if self.step % every == 0 or self.step == self.steps:
+            if self.step % self.config.checkpoint.every == 0 or self.step == self.steps:
                 self._save()
         val_loss = self._validate()
-        self.clock.charge("checkpoint", self.checkpoints.wait)
+        with self.clock.charge("checkpoint"):
+            self.checkpoints.wait()
         return self._measured("diverged") if val_loss is None else self._measured("finished", val_loss)
+
+    def _first_state(self) -> tuple[State, Clock]:
+        program = self.program
+        if self.step:
+            state, progress = self.checkpoints.restore(self.step, program.abstract_state)
+            return state, Clock(**progress["clock"])
+        parent = find_parent(self.config)
+        weights = (
+            load_weights(parent.folder, program.abstract_state.weights)
+            if parent
+            else program.initial_weights()
+        )
+        return program.initial_state(weights), Clock()
 
     def _next_pause(self) -> int:
         if self.step == self.resumed_from:
             return self.step + 1  # A process's first step warms up, and is timed apart.
-        intervals = [self.config.logging.every, self.config.logging.eval_every, self.config.checkpoint.every]
-        return min(self.steps, *((self.step // every + 1) * every for every in intervals if every))
+        logging = self.config.logging
+        intervals = [logging.every, logging.eval_every, self.config.checkpoint.every]
+        pauses = [(self.step // every + 1) * every for every in intervals if every]
+        if logging.profile_step and logging.profile_step > self.step:
+            pauses.append(logging.profile_step)
+        return min(self.steps, *pauses)
 
-    def _train_until(self, pause: int, should_stop: Callable[[], bool]) -> bool:
-        """Trains up to step `pause` and logs the mean loss. False if a loss or gradient was not finite."""
-        start, first = time.perf_counter(), self.step
+    def _profiler(self) -> contextlib.AbstractContextManager[object]:
+        is_wanted = self.step == self.config.logging.profile_step
+        return (
+            jax.profiler.trace(str(self.monitor.folder / "profile"))
+            if is_wanted
+            else contextlib.nullcontext()
+        )
+
+    def _train_until(self, pause: int) -> bool:
+        """Trains up to step `pause` and logs the means. False if a loss or gradient was not finite."""
+        start, first, context = time.perf_counter(), self.step, self.config.data.context
         metrics = []
-        while self.step < pause and not (metrics and should_stop()):
-            batch = jax.device_put(self.batches[self.step], self.program.batch_sharding)
+        while self.step < pause and not self.is_stopping:
+            batch = batches.load(
+                self.store, "train", self.windows[self.step], context, self.program.batch_sharding
+            )
             self.step += 1
             lr = learning_rate(self.config.optimizer, self.step, self.steps)
             self.state, latest = self.train_step(self.state, batch, np.float32(lr))
             metrics.append(latest)
             # Stay one step ahead of the device: it never waits for a batch, and a signal is heard soon.
             jax.block_until_ready(metrics[-2:-1])
+            self.is_stopping = self.should_stop(self.step)
         fetched = jax.device_get(metrics)
         seconds = time.perf_counter() - start
         if first == self.resumed_from:
             self.clock.compile += seconds
-        else:
+        elif first != self.config.logging.profile_step:
             self.clock.steady += seconds
             self.clock.steady_steps += len(metrics)
         means = {key: float(np.mean([entry[key] for entry in fetched])) for key in fetched[0]}
-        if not all(map(math.isfinite, means.values())):
-            return False
-        rate = len(metrics) * self.config.train.batch * self.config.data.context / seconds
-        self._log(**means, lr=lr, tokens_per_second=rate)
+        is_finite = all(map(math.isfinite, means.values()))
+        if is_finite:
+            self._report(means | {"lr": lr}, len(metrics) * self.tokens_per_step / seconds)
+        return is_finite
+
+    def _report(self, values: dict[str, float], tokens_per_second: float) -> None:
+        mesh = self.program.mesh
+        chip = hardware.chip(mesh.devices.flat[0].device_kind)
+        if peak := self.config.logging.peak_flops or (chip and chip.peak_flops):
+            values["mfu"] = tokens_per_second * self.account.flops / self.account.tokens / (peak * mesh.size)
+        self._log(**values, tokens_per_second=tokens_per_second)
         if self.clock.steady_steps:
-            pace = self.clock.steady / self.clock.steady_steps
-            left = datetime.timedelta(seconds=round((self.steps - self.step) * pace))
-            text = (
-                f"step {self.step}/{self.steps}  loss {means['loss']:.4f}  {rate:,.0f} tokens/s  {left} left"
+            left = datetime.timedelta(
+                seconds=round((self.steps - self.step) * self.clock.steady / self.clock.steady_steps)
             )
-            self.progress.show(self.step, text)
-        return True
+            text = (
+                f"step {self.step}/{self.steps}  loss {values['loss']:.4f}  {tokens_per_second:,.0f} tokens/s"
+            )
+            self.bar.show(self.step, f"{text}  {left} left")
 
     def _validate(self) -> float | None:
-        loss = self.clock.charge("evaluation", lambda: self._validation_loss(self.state.weights))
+        data, layout = self.config.data, self.program.batch_sharding
+        sums, rows = [], 0
+        with self.clock.charge("evaluation"):
+            for windows, real in batches.validation_windows(
+                self.store, data, self.config.train.rows_per_pass
+            ):
+                batch = batches.load(self.store, "validation", windows, data.context, layout)
+                mask = jax.make_array_from_callback(real.shape, layout, real.__getitem__)
+                sums.append(self.eval_step(self.state.weights, batch, mask))
+                jax.block_until_ready(sums[-2:-1])
+                rows += int(real.sum())
+            loss = float(np.sum(jax.device_get(sums), dtype=np.float64)) / (rows * data.context)
         if not math.isfinite(loss):
             return None
         self._log(val_loss=loss)
         return loss
 
-    def _validation_loss(self, weights: Weights) -> float:
-        sums, rows = [], 0
-        for batch, real in validation_batches(self.store, self.config.data, self.config.train.rows_per_pass):
-            sums.append(self.eval_step(weights, *jax.device_put((batch, real), self.program.batch_sharding)))
-            jax.block_until_ready(sums[-2:-1])
-            rows += int(real.sum())
-        return float(np.sum(jax.device_get(sums), dtype=np.float64)) / (rows * self.config.data.context)
-
     def _log(self, **values: float) -> None:
-        tokens = self.step * self.config.train.batch * self.config.data.context
-        records.append_metrics(self.folder, {"step": self.step, "tokens": tokens, **values})
+        self.monitor.log({"step": self.step, "tokens": self.step * self.tokens_per_step, **values})
 
     def _save(self) -> None:
-        if self.step != (self.checkpoints.latest_step() or 0):
-            progress = {"clock": dataclasses.asdict(self.clock)}
-            self.clock.charge("checkpoint", lambda: self.checkpoints.save(self.step, self.state, progress))
-
-    def _first_weights(self) -> Weights:
-        if parent := find_parent(self.config):
-            return load_weights(parent.folder, self.program.abstract_state.weights)
-        return self.program.initial_weights()
-
-    def _restore(self) -> State:
-        state, progress = self.checkpoints.restore(self.step, self.program.abstract_state)
-        self.clock = Clock(**progress["clock"])
-        return state
+        if self.step != self.saved_step:
+            self.saved_step = self.step
+            with self.clock.charge("checkpoint"):
+                self.monitor.flush()
+                self.checkpoints.save(self.step, self.state, {"clock": dataclasses.asdict(self.clock)})
 
     def _measured(self, status: str, val_loss: float | None = None) -> records.Record:
         clock, mesh = self.clock, self.program.mesh
@@ -174,6 +217,7 @@ class _Loop:
             "steps_done": self.step,
             "resumed_from_step": self.resumed_from,
             "mesh": dict(mesh.shape),
+            "hosts": jax.process_count(),
             "device": mesh.devices.flat[0].device_kind,
             "seconds": steady * mesh.size if steady and status == "finished" else None,
             "clock": dataclasses.asdict(clock),

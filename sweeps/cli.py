@@ -17,12 +17,15 @@ app = typer.Typer(
 )
 bench = typer.Typer(help="Measure speed and memory.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(bench, name="bench")
+launch = typer.Typer(help="Start a sweep on a cluster.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(launch, name="launch")
 
 Out = Annotated[str, typer.Option(metavar="DIR", help="The output folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. Repeatable.")
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands and change nothing.")]
 Preset = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
 
 
@@ -83,11 +86,21 @@ def fit(
 
 
 @app.command()
-def plan(source: Preset, assignments: Assignments = None, as_json: Json = False) -> None:
+def plan(
+    source: Preset,
+    assignments: Assignments = None,
+    as_json: Json = False,
+    target: Annotated[
+        str | None, typer.Option(metavar="SLICE", help="Compile for a TPU slice, such as v5e-256.")
+    ] = None,
+    utilisation: Annotated[
+        float, typer.Option(help="The share of peak FLOP/s that chip-hours assume.")
+    ] = 0.4,
+) -> None:
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
     from sweeps.commands.plan import plan
 
-    raise typer.Exit(plan(source, assignments or [], as_json))
+    raise typer.Exit(plan(source, assignments or [], as_json, target, utilisation))
 
 
 @app.command()
@@ -120,6 +133,41 @@ def prepare(
 
     options = Options(tokenizer, separator, field, validation_share, dtype, vocab_size)
     raise typer.Exit(prepare(sources, out, options))
+
+
+@launch.command()
+def slurm(
+    study: Preset,
+    out: Out,
+    assignments: Assignments = None,
+    nodes: Annotated[int, typer.Option(min=1, help="Per run.")] = 1,
+    sbatch: Annotated[
+        list[str] | None, typer.Option(metavar="OPTION", help="As in --sbatch=--time=60. Repeatable.")
+    ] = None,
+    dry_run: DryRun = False,
+    follow_up: Annotated[bool, typer.Option("--follow-up", hidden=True)] = False,
+) -> None:
+    """Submit a job for each run that is missing, and one for the report."""
+    from sweeps.commands.launch import Slurm, slurm
+
+    raise typer.Exit(slurm(study, out, assignments or [], Slurm(nodes, sbatch or [], dry_run), follow_up))
+
+
+@launch.command()
+def tpu(
+    study: Preset,
+    out: Out,
+    name: Annotated[str, typer.Option(help="Of the TPU VM.")],
+    zone: Annotated[str, typer.Option(help="Of the TPU VM.")],
+    project: Annotated[str | None, typer.Option(help="By default that of gcloud.")] = None,
+    executable: Annotated[str, typer.Option(help="Where attnres is on the workers.")] = "attnres",
+    assignments: Assignments = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Start the sweep on every worker of a Cloud TPU VM."""
+    from sweeps.commands.launch import TpuVm, tpu
+
+    raise typer.Exit(tpu(study, out, assignments or [], TpuVm(name, zone, project, executable, dry_run)))
 
 
 @bench.command()

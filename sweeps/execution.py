@@ -1,51 +1,56 @@
-"""Training one run in this process, and keeping its folder's records."""
+"""Training one run in this process, or this group of processes, and keeping its folder's records."""
 
+import contextlib
 import datetime
 import importlib.metadata
+import os
 import platform
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.errors import UserError
+from attnres_jax.parallel import hosts
+from sweeps import locks
+from sweeps.output import note
 from sweeps.runs import Run
+from sweeps.stopping import StopRequest
 
 ERROR_LOG = "error.log"
 
 
-def check_folder(run: Run, folder: Path) -> None:
-    """Refuses a folder that holds anything but this very run."""
-    stored = records.claim(folder, records.RUN)
-    if stored is not None and stored.get("identity") != run.identity:
-        old, new = stored.get("defining_settings", {}), run.defining_settings
-        changes = [
-            f"{key} was {old.get(key, 'the default')}, is now {new.get(key, 'the default')}"
-            for key in sorted(old.keys() | new.keys())
-            if old.get(key) != new.get(key)
-        ]
-        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose a new folder.")
+class BusyError(UserError):
+    """Another process is training this run."""
 
 
-def begin(run: Run, folder: Path) -> None:
-    """Call with the folder's lock held."""
+def is_done(result: records.Record | None) -> bool:
+    """A diverged run would diverge again. A failed one gets another try."""
+    return result is not None and result["status"] != "failed"
+
+
+def announce(run: Run, folder: Path) -> None:
+    """Writes the run.json from which a worker learns what to train."""
+    folder.mkdir(parents=True, exist_ok=True)
     records.write(folder / records.RUN, {**_header(run), "defining_settings": run.defining_settings})
-    for stale in (records.RESULT, ERROR_LOG):
-        (folder / stale).unlink(missing_ok=True)
 
 
-def execute(run: Run, folder: Path, should_stop: Callable[[], bool]) -> records.Record | None:
-    """Trains, and writes the result. Returns None if the run was stopped and can resume."""
+def execute(run: Run, folder: Path, stop: StopRequest) -> tuple[records.Record | None, bool]:
+    """The result, or None if the run was stopped and can resume; and whether this call trained."""
     from attnres_jax.train import train  # The driver uses this module and needs no Orbax or Grain.
 
-    assert run.store is not None
-    try:
-        measured = train(run.config, run.store, run.account.steps, folder, should_stop)
-    except Exception as error:
-        result = record_failure(run, folder, f"{type(error).__name__}: {error}".splitlines()[0][:500])
-        records.write_text(folder / ERROR_LOG, traceback.format_exc())
-        return result
-    return None if measured is None else _write_result(run, folder, measured)
+    with contextlib.ExitStack() as held:
+        # One host decides, so that none can wait in a collective for another that saw a different folder.
+        begun = hosts.from_leader(lambda: _begin(run, folder, held))
+        if begun is None:
+            raise BusyError(f"Another process is training in {folder}.")
+        if is_done(begun["result"]):
+            return begun["result"], False
+        assert run.store is not None
+        try:
+            measured = train(run.config, run.store, run.account, run.identity, folder, stop.at_step)
+        except Exception as error:
+            return _fail(run, folder, error), True
+        return measured and hosts.from_leader(lambda: _write_result(run, folder, measured)), True
 
 
 def record_failure(run: Run, folder: Path, error: str) -> records.Record:
@@ -62,6 +67,45 @@ def outcome(result: records.Record) -> str:
             return f"diverged by step {result['steps_done']}"
         case _:
             return f"failed: {result['error']}"
+
+
+def _begin(run: Run, folder: Path, held: contextlib.ExitStack) -> records.Record | None:
+    _check_folder(run, folder)
+    if not held.enter_context(locks.lock(folder)):
+        return None
+    _check_folder(run, folder)  # Again, now that nobody else can write.
+    result = records.read(folder / records.RESULT)
+    if not is_done(result):
+        announce(run, folder)
+        for stale in (records.RESULT, ERROR_LOG):
+            (folder / stale).unlink(missing_ok=True)
+    return {"result": result}
+
+
+def _check_folder(run: Run, folder: Path) -> None:
+    """Refuses a folder that holds anything but this very run."""
+    stored = records.claim(folder, records.RUN)
+    if stored is not None and stored.get("identity") != run.identity:
+        old, new = stored.get("defining_settings", {}), run.defining_settings
+        changes = [
+            f"{key} was {old.get(key, 'the default')}, is now {new.get(key, 'the default')}"
+            for key in sorted(old.keys() | new.keys())
+            if old.get(key) != new.get(key)
+        ]
+        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose a new folder.")
+
+
+def _fail(run: Run, folder: Path, error: Exception) -> records.Record:
+    message = f"{type(error).__name__}: {error}".splitlines()[0][:500]
+    try:
+        if hosts.is_leader():
+            result = record_failure(run, folder, message)
+            records.write_text(folder / ERROR_LOG, traceback.format_exc())
+    finally:
+        if hosts.in_group():
+            note(f"error: {message}")
+            os._exit(1)  # An orderly exit would wait for hosts that are stuck waiting for this one.
+    return result
 
 
 def _header(run: Run) -> records.Record:

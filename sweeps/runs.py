@@ -12,6 +12,7 @@ from attnres_jax.data import packing
 from attnres_jax.data.corpus import MissingCorpusError, open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.errors import UserError
+from attnres_jax.monitoring import check_installed
 from attnres_jax.parent import check_parent
 from attnres_jax.residuals import registry
 from attnres_jax.settings import validate
@@ -27,7 +28,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        return f"{self.config.size_name} {self.config.variant} seed {self.config.seed}"
+        return self.config.name
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -95,6 +96,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
     if vocab_size is not None and vocab_size < store.vocabulary.size:
         raise UserError(f"model.vocab_size ({vocab_size}) is below the corpus's ({store.vocabulary.size}).")
     if need_corpus:
+        check_installed(config)
         check_parent(config, packing.fingerprints(store, config.data)["tokenizer"])
     return Run(config, account(config, vocab_size or store.vocabulary.size), store)
 

@@ -11,11 +11,23 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self._told_group = False
         signal.signal(signal.SIGINT, self._note)
         signal.signal(signal.SIGTERM, self._note)
 
     def __call__(self) -> bool:
         return self.signal is not None
+
+    def at_step(self, step: int) -> bool:
+        """The same for a training loop. The hosts of a group must all stop at one step."""
+        from attnres_jax.parallel import hosts  # Imports JAX, which must wait until the handlers are set.
+
+        if not hosts.in_group():
+            return self()
+        if self() and not self._told_group:
+            self._told_group = True
+            os.kill(os.getpid(), signal.SIGTERM)  # In a group that signal is JAX's, which tells the others.
+        return hosts.preempted(step)
 
     @property
     def exit_status(self) -> int:

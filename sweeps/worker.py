@@ -1,29 +1,37 @@
-"""The driver's child processes, the only ones in a sweep that touch a device.
+"""The processes that touch a device, on behalf of a driver or a scheduler.
 
-python -m sweeps.worker RUN_FOLDER        trains the run that the folder's run.json describes
-python -m sweeps.worker --count-devices   prints the number of devices
+python -m sweeps.worker child RUN_FOLDER     trains what its run.json describes, until stdin closes
+python -m sweeps.worker job RUN_FOLDER       the same, without a parent to follow
+python -m sweeps.worker survey STUDY_FOLDER  prints the devices, and the results that the leading host sees
 """
 
+import json
 import sys
-from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.errors import UserError
 from sweeps.stopping import StopRequest
 
-COUNT_DEVICES = "--count-devices"
+# -P keeps the working directory off the path, where a user's own `analysis` could shadow ours.
+COMMAND = (sys.executable, "-P", "-m", "sweeps.worker")
+SURVEY_MARK = "survey: "
+BUSY = 75
 
 
-def main(argument: str) -> int:
+def main(mode: str, location: str) -> int:
     stop = StopRequest()  # Before the slow imports, which Ctrl-C would otherwise end with a traceback.
 
     import jax
 
     from attnres_jax import runtime
+    from attnres_jax.parallel import hosts
 
     runtime.configure()
-    if argument == COUNT_DEVICES:
-        print(jax.device_count())
+    folder = records.locate(location)
+    if mode == "survey":
+        results = hosts.from_leader(lambda: records.read_outcomes(folder))
+        survey = {"devices": jax.device_count(), "is_leader": hosts.is_leader(), "results": results}
+        print(f"\n{SURVEY_MARK}{json.dumps(survey)}", flush=True)
         return 0
 
     from attnres_jax.config import RunConfig
@@ -31,17 +39,18 @@ def main(argument: str) -> int:
     from sweeps import execution
     from sweeps.runs import plan_run
 
-    stop.follow_parent()
-    folder = Path(argument)
-    stored = records.read(folder / records.RUN)
-    assert stored is not None
-    run = plan_run(validate(RunConfig, stored["config"]))
-    execution.check_folder(run, folder)  # The corpus or a plugin may have changed since the sweep began.
-    return stop.exit_status if execution.execute(run, folder, stop) is None else 0
+    if mode == "child":
+        stop.follow_parent()
+    stored = hosts.from_leader(lambda: records.read(folder / records.RUN))
+    try:
+        result, _ = execution.execute(plan_run(validate(RunConfig, stored["config"])), folder, stop)
+    except execution.BusyError:
+        return BUSY
+    return stop.exit_status if result is None else int(result["status"] == "failed")
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1]))
+        sys.exit(main(*sys.argv[1:]))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

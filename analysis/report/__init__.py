@@ -36,8 +36,9 @@ def write_report(findings: Findings, folder: Path) -> Path:
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # The page's tables still show the name.
         for name, caption, figure in figures.draw_all(findings):
             figure.savefig(png := io.BytesIO(), format="png", dpi=200)
+            figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
             (folder / f"{name}.png").write_bytes(png.getvalue())
-            figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
+            (folder / f"{name}.pdf").write_bytes(pdf.getvalue())
             embedded.append((name, caption, png.getvalue()))
     # An earlier report's figure must not pass for this one's.
     for name in {draw.__name__ for draw in figures.CAPTIONS} - {name for name, _, _ in embedded}:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from attnres_jax import records
 from attnres_jax.config import STDLIB
 from attnres_jax.data import store
 from attnres_jax.data.store import TokenStore
@@ -30,10 +31,14 @@ def open_corpus(corpus: str) -> TokenStore:
     """`corpus` is `stdlib`, a token store, a text file or a folder of text files."""
     if corpus == STDLIB:
         return _cached_store(stdlib_files(), "The standard library")
-    path = Path(corpus)
+    path = records.locate(corpus)
     if not path.exists():
         raise MissingCorpusError(f"data.corpus: {path} does not exist. Make it with `attnres prepare`.")
-    if (path / store.MANIFEST).exists() or store.split_path(path, "train").exists():
+    if (
+        (path / store.MANIFEST).exists()
+        or store.split_path(path, "train").exists()
+        or records.is_remote(path)
+    ):
         return TokenStore.open(path)
     return _cached_store([path] if path.is_file() else list(_walk(path, skip=(".",))), f"data.corpus: {path}")
 

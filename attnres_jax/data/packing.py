@@ -6,7 +6,7 @@ Documents are joined end to end. Window i is tokens [i T, (i + 1) T]: T inputs, 
 import hashlib
 
 import numpy as np
-from jaxtyping import Int, UInt
+from jaxtyping import Int
 
 from attnres_jax.config import DataConfig
 from attnres_jax.data.store import SPLITS, Split, TokenStore
@@ -26,13 +26,6 @@ def check_length(store: TokenStore, data: DataConfig) -> None:
                 f"data.corpus: {data.corpus} is too small. Its {split} split has {store.lengths[split]} "
                 f"tokens, and one window of context {data.context} needs {data.context + 1}."
             )
-
-
-def gather(
-    tokens: UInt[np.ndarray, " tokens"], windows: Int[np.ndarray, " batch"], context: int
-) -> Int[np.ndarray, "batch context+1"]:
-    view = np.lib.stride_tricks.sliding_window_view(tokens, context + 1)
-    return view[np.asarray(windows, np.int64) * context].astype(np.int32)
 
 
 def evaluation_windows(store: TokenStore, data: DataConfig) -> Int[np.ndarray, " windows"]:

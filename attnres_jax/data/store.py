@@ -1,12 +1,13 @@
 """The token store: one flat, memory-mapped file of tokens per split, and a manifest."""
 
 import dataclasses
+import functools
 import hashlib
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-from jaxtyping import UInt
+from jaxtyping import Int, UInt
 
 from attnres_jax import records
 from attnres_jax.errors import UserError
@@ -57,7 +58,27 @@ class TokenStore:
         return store
 
     def tokens(self, split: Split) -> UInt[np.ndarray, " tokens"]:
-        return np.asarray(np.memmap(split_path(self.folder, split), self.vocabulary.numpy_dtype, mode="r"))
+        """Of a local store."""
+        return self._mapped[split]
+
+    def read(
+        self, split: Split, starts: Int[np.ndarray, " rows"], length: int
+    ) -> Int[np.ndarray, "rows length"]:
+        """From an object store, only the ranges that are asked for are fetched, side by side."""
+        if not records.is_remote(self.folder):
+            return np.lib.stride_tricks.sliding_window_view(self.tokens(split), length)[starts].astype(
+                np.int32
+            )
+        path: Any = split_path(self.folder, split)
+        dtype = self.vocabulary.numpy_dtype
+        ranges = [(bound * dtype.itemsize).tolist() for bound in (starts, starts + length)]
+        pieces = path.fs.cat_ranges([path.path] * len(starts), *ranges, on_error="raise")
+        return np.stack([np.frombuffer(piece, dtype) for piece in pieces]).astype(np.int32)
+
+    @functools.cached_property
+    def _mapped(self) -> dict[Split, UInt[np.ndarray, " tokens"]]:
+        dtype = self.vocabulary.numpy_dtype
+        return {split: np.asarray(np.memmap(split_path(self.folder, split), dtype, "r")) for split in SPLITS}
 
 
 def split_path(folder: Path, split: Split) -> Path:

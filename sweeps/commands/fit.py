@@ -8,7 +8,6 @@ import analysis
 from analysis.summary import tables
 from attnres_jax import records
 from attnres_jax.errors import UserError
-from sweeps import folders
 from sweeps.output import note, print_json, print_table, warn
 
 REPORT = "report"
@@ -25,7 +24,7 @@ def fit(
     result = analysis.fit(
         source, columns=headers, units=dict(_pairs("--unit", "ROLE=UNIT", units)), **options
     )
-    folder = folders.local_folder(out) if out else None
+    folder = records.locate(out) if out else None
     if folder and (folder / records.STUDY).exists():
         folder /= REPORT
     publish(result, folder, as_json)

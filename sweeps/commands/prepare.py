@@ -4,13 +4,13 @@ import dataclasses
 import hashlib
 from collections.abc import Sequence
 
+from attnres_jax import records
 from attnres_jax.data import prepare as stores
 from attnres_jax.data.sources import list_files
 from attnres_jax.data.store import Vocabulary
 from attnres_jax.data.tokenizers import load_tokenizer
 from attnres_jax.errors import UserError
 from attnres_jax.progress import Bar
-from sweeps import folders
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,9 @@ class Options:
 
 
 def prepare(sources: Sequence[str], out: str, options: Options) -> int:
-    folder = folders.local_folder(out)
+    if records.is_remote(out):
+        raise UserError("Prepare into a local folder, then copy that to the object store.")
+    folder = records.locate(out)
     files = [file for file in list_files(sources) if folder not in file.parents]
     if options.dtype:
         if len(files) != 2:

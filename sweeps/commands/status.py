@@ -5,12 +5,12 @@ from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.errors import UserError
-from sweeps import folders
+from sweeps import locks
 from sweeps.output import print_json, print_table
 
 
 def status(source: str, as_json: bool) -> int:
-    folder = folders.local_folder(source)
+    folder = records.locate(source)
     if study := records.read(folder / records.STUDY):
         runs = [
             _progress(entry, kind, folder / records.RUNS / entry["folder"] if entry["folder"] else None)
@@ -46,7 +46,9 @@ def _progress(entry: records.Record, kind: str, folder: Path | None) -> records.
     if folder is not None and (folder / records.RUN).exists():
         result = records.read(folder / records.RESULT) or {}
         step = max((line["step"] for line in records.read_metrics(folder)), default=0)
-        state = result.get("status") or ("running" if folders.is_locked(folder) else "interrupted")
+        state = result.get("status") or (
+            "running" if locks.is_locked(folder) else "interrupted" if step else "pending"
+        )
     known = {key: entry[key] for key in ("size", "variant", "seed", "lr", "steps", "flops")}
     outcome = {key: result.get(key) for key in ("val_loss", "error")}
     return {"kind": kind, **known, "status": state, "step": step, **outcome}

@@ -1,14 +1,16 @@
 """`attnres sweep`."""
 
+import collections
 from collections.abc import Sequence
 
 import analysis
 from analysis.fits.base import TooFewError
 from analysis.study_folder import read_study, write_results
-from sweeps import folders
+from attnres_jax import records
 from sweeps.commands.fit import REPORT, publish
 from sweeps.driver import Driver, StoppedError
 from sweeps.layering import read_document
+from sweeps.ledger import Ledger
 from sweeps.output import note, warn
 from sweeps.runs import repetition_warning
 from sweeps.stopping import StopRequest
@@ -16,26 +18,32 @@ from sweeps.study import load_study
 
 
 def sweep(source: str, out: str, assignments: Sequence[str]) -> int:
-    folder = folders.local_folder(out)
     study = load_study(read_document(source, ["studies"]), assignments)
-    stop = StopRequest()
-    driver = Driver(study, folder, stop)
+    driver = Driver(Ledger(study, records.locate(out)), StopRequest())
     warn(repetition_warning(study.reported_runs()))
     try:
         driver.sweep()
     except StoppedError:
         note("Stopped and saved. Run the same command to resume.")
-        return stop.exit_status
-    runs = read_study(folder)
-    write_results(runs, folder)
-    try:
-        publish(analysis.fit(folder), folder / REPORT)
-    except TooFewError as error:
-        warn(str(error))
-        if (folder / REPORT).exists():
-            warn(f"{folder / REPORT} is from an earlier sweep.")
-    unfinished = runs.frame.status[runs.frame.status != "finished"].value_counts()
-    if len(unfinished):
+        return driver.stop.exit_status
+    return conclude(driver.ledger, driver.is_leader)
+
+
+def conclude(ledger: Ledger, is_leader: bool) -> int:
+    """Writes the results and the report, and gives the exit status."""
+    folder = ledger.folder
+    if is_leader:
+        write_results(read_study(folder), folder)
+        try:
+            publish(analysis.fit(folder), folder / REPORT)
+        except TooFewError as error:
+            warn(str(error))
+            if (folder / REPORT).exists():
+                warn(f"{folder / REPORT} is from an earlier sweep.")
+    outcomes = [ledger.outcome(run) if run else None for run in ledger.reported()]
+    unfinished = collections.Counter(outcome["status"] if outcome else "missing" for outcome in outcomes)
+    del unfinished["finished"]
+    if unfinished:
         counts = ", ".join(f"{count} {status}" for status, count in unfinished.items())
-        note(f"error: not every reported run finished: {counts}. See `attnres status {out}`.")
-    return 1 if len(unfinished) else 0
+        note(f"error: not every reported run finished: {counts}. See `attnres status {folder}`.")
+    return 1 if unfinished else 0

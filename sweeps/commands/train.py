@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import jax
 
 from attnres_jax import records, runtime
-from attnres_jax.errors import UserError
 from attnres_jax.parallel.mesh import mesh_shape
-from sweeps import execution, folders
+from sweeps import execution
 from sweeps.layering import read_document
 from sweeps.output import note, warn
 from sweeps.runs import load_run, repetition_warning
@@ -16,24 +15,16 @@ from sweeps.stopping import StopRequest
 
 def train(source: str, out: str, assignments: Sequence[str], cpu_devices: int | None) -> int:
     run = load_run(read_document(source, ["runs"]), assignments)
-    folder = folders.local_folder(out)
+    folder = records.locate(out)
+    stop = StopRequest()
     runtime.configure(cpu_devices)
     mesh_shape(run.config, jax.device_count())
-    execution.check_folder(run, folder)
-    with folders.lock(folder) as descriptor:
-        if descriptor is None:
-            raise UserError(f"Another process is training in {folder}.")
-        execution.check_folder(run, folder)  # Again, now that nobody else can write.
-        warn(repetition_warning([run]))
-        stop = StopRequest()
-        if folders.is_done(folder):
-            note("This run is already done.")
-            result = records.read(folder / records.RESULT)
-        else:
-            execution.begin(run, folder)
-            result = execution.execute(run, folder, stop)
+    warn(repetition_warning([run]))
+    result, has_trained = execution.execute(run, folder, stop)
     if result is None:
         note("Stopped and saved. Run the same command to resume.")
         return stop.exit_status
+    if not has_trained:
+        note("This run is already done.")
     print(f"{run.name}: {execution.outcome(result)}")
     return 0 if result["status"] == "finished" else 1

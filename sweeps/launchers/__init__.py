@@ -1,0 +1,1 @@
+"""Handing a study to an existing scheduler."""
