@@ -1,6 +1,7 @@
 """Small models and runs for tests."""
 
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -135,6 +136,12 @@ def wait_for(condition, process, timeout=240):
         assert process is None or process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def read_json(path):

@@ -1,6 +1,7 @@
 import itertools
 import sysconfig
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from attnres_jax.config import DataConfig
 from attnres_jax.data import packing, store
-from attnres_jax.data.batches import training_batches, validation_batches
+from attnres_jax.data.batches import load, training_windows, validation_windows
 from attnres_jax.data.corpus import open_corpus, split_documents, stdlib_files
 from attnres_jax.data.store import TokenStore, Vocabulary
 from attnres_jax.errors import UserError
@@ -24,6 +25,21 @@ def counting_store(folder, windows=1000, tokenizer="counting", first=0):
     np.arange(50_000, 50_000 + 50 * CONTEXT + 1, dtype="<u2").tofile(folder / "validation.bin")
     store.write_manifest(folder, vocabulary)
     return TokenStore.open(folder)
+
+
+def training_batches(corpus, context, batch, seed):
+    return training_windows(corpus, context, batch, seed).map(
+        lambda ids: corpus.read("train", ids * context, context + 1)
+    )
+
+
+def test_a_host_reads_only_the_rows_of_its_devices(tmp_path, monkeypatch):
+    corpus, requests, read = counting_store(tmp_path), [], TokenStore.read
+    monkeypatch.setattr(TokenStore, "read", lambda *args: requests.append(args[2].tolist()) or read(*args))
+    layout = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    batch = load(corpus, "train", np.array([7, 1, 5, 3]), CONTEXT, layout)
+    assert requests == [[28, 4], [20, 12]]
+    assert np.asarray(batch).tolist() == [list(range(start, start + 5)) for start in (28, 4, 20, 12)]
 
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone(tmp_path):
@@ -54,10 +70,10 @@ def test_a_sorted_corpus_gives_mixed_batches(tmp_path):
 @pytest.mark.parametrize("batch", [1, 7, 64])
 def test_validation_is_one_set_at_any_batch_size(tmp_path, batch):
     data = DataConfig(context=CONTEXT, eval_tokens=10 * CONTEXT)
-    rows = np.concatenate(
-        [rows[real] for rows, real in validation_batches(counting_store(tmp_path), data, batch)]
+    found = np.concatenate(
+        [ids[real] for ids, real in validation_windows(counting_store(tmp_path), data, batch)]
     )
-    assert rows[:, 0].tolist() == [50_000 + 5 * CONTEXT * window for window in range(10)]
+    assert found.tolist() == list(range(0, 50, 5))
 
 
 def test_each_fingerprint_follows_its_own_cause(tmp_path):

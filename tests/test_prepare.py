@@ -70,34 +70,42 @@ def test_parquet_and_a_folder_of_text(tmp_path):
 @pytest.mark.parametrize("file_format", ["array_record", "tfrecord"])
 def test_a_tfds_dataset_built_here(tmp_path, monkeypatch, file_format):
     import tensorflow_datasets as tfds
-    from array_record.python.array_record_module import ArrayRecordWriter
-    from tensorflow_datasets.core import example_serializer
+    from array_record.python.array_record_module import ArrayRecordReader
+    from tensorflow_datasets.core import visibility
+    from tensorflow_datasets.core.utils import gcs_utils
 
-    (folder := tmp_path / "notes/en/1.0.0").mkdir(parents=True)
-    features = tfds.features.FeaturesDict({"text": tfds.features.Text(), "url": tfds.features.Text()})
-    features.save_config(str(folder))
-    (folder / "dataset_info.json").write_text("{}")
-    serializer = example_serializer.ExampleSerializer(features.get_serialized_info())
-    for shard in range(2):
-        examples = [
-            serializer.serialize_example(features.encode_example({"text": t, "url": "u"}))
-            for t in DOCUMENTS[shard::2]
-        ]
-        path = folder / f"notes-train.{file_format}-0000{shard}-of-00002"
-        if file_format == "tfrecord":  # Length, its checksum, the record, its checksum.
-            path.write_bytes(
-                b"".join(len(e).to_bytes(8, "little") + bytes(4) + e + bytes(4) for e in examples)
+    # These keep TFDS off the network.
+    visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
+    monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
+
+    class Notes(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict({"text": tfds.features.Text()})
             )
-        else:
-            writer = ArrayRecordWriter(str(path), "group_size:1")
-            for example in examples:
-                writer.write(example)
-            writer.close()
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples(DOCUMENTS), "test": self._generate_examples(["a", "b"])}
+
+        def _generate_examples(self, texts):
+            return enumerate({"text": text} for text in texts)
+
+    config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=2)
+    Notes(data_dir=tmp_path, file_format="array_record").download_and_prepare(download_config=config)
+    for shard in list(tmp_path.glob("notes/1.0.0/*-train.*")) if file_format == "tfrecord" else ():
+        # Only TensorFlow writes TFRecord: a length, its checksum, the record, its checksum.
+        examples = ArrayRecordReader(str(shard)).read_all()
+        shard.write_bytes(
+            b"".join(len(one).to_bytes(8, "little") + bytes(4) + one + bytes(4) for one in examples)
+        )
+        shard.rename(shard.with_name(shard.name.replace("array_record", "tfrecord")))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    assert_holds_the_documents(make(["tfds:notes/en"], tmp_path / "store"))
-    path.unlink()
+    assert_holds_the_documents(make(["tfds:notes"], tmp_path / "store"))
+    next(tmp_path.glob("notes/1.0.0/*-train.*")).unlink()
     with pytest.raises(UserError, match="only 1 of the shards"):
-        list_files(["tfds:notes/en"])
+        list_files(["tfds:notes"])
 
 
 def test_copies_of_a_document_stay_on_one_side(tmp_path):

@@ -14,7 +14,7 @@ from helpers import MICRO, ROOT, attnres, read_json, start, wait_for, write_yaml
 import analysis
 from attnres_jax import records
 from attnres_jax.errors import UserError
-from sweeps import folders
+from sweeps import locks
 
 SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
 BROKEN_PLUGIN = """
@@ -36,7 +36,7 @@ register_scheme("fragile", Fragile)
 
 def study_file(tmp_path, **settings):
     return write_yaml(
-        tmp_path / "study.yaml", {"base": MICRO, "sizes": SIZES, "variants": ["prenorm"]}, settings
+        tmp_path / "study.yaml", {"base": MICRO, "variants": ["prenorm"]}, {"sizes": SIZES, **settings}
     )
 
 
@@ -120,7 +120,7 @@ def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
     else:
         driver.send_signal(signal.SIGTERM if how == "sigterm" else signal.SIGKILL)
     assert "Traceback" not in driver.communicate()[1]
-    wait_for(lambda: not folders.is_locked(folder), None)
+    wait_for(lambda: not locks.is_locked(folder), None)
     saved = records.last_checkpoint(folder)
     assert driver.returncode != 0 and 0 < saved < 1500
     attnres("sweep", study, "--out", out)

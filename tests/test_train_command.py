@@ -60,7 +60,7 @@ def test_the_recorded_loss_is_the_oracles_on_the_final_checkpoint(undisturbed):
         read_json(undisturbed / "result.json"),
         make_config({"model.mlp_width": None}, MICRO, RUN),
     )
-    program = Program(config, 257, make_mesh({"data": 1, "fsdp": 1}, jax.devices()[:1]))
+    program = Program(config, 257, make_mesh({}, jax.devices()[:1]))
     weights = jax.tree.map(np.float64, load_weights(undisturbed, program.abstract_state.weights))
     tokens = open_corpus("stdlib").tokens("validation")
     starts = [16 * (i * ((len(tokens) - 1) // 16) // 21) for i in range(21)]  # Not a multiple of the batch.
@@ -149,3 +149,36 @@ def test_a_terminal_gets_a_bar(run_file, tmp_path):
         except OSError:
             os.close(ours)
     assert "\u2501".encode() in screen and b"tokens/s" in screen
+
+
+@pytest.mark.slow
+def test_monitoring_leaves_the_result_alone(run_file, undisturbed, tmp_path):
+    from tensorboardX.proto.event_pb2 import Event
+
+    logging = "logging={tensorboard: true, wandb_project: test, profile_step: 25, peak_flops: 1e12, eval_every: 300}"
+    attnres(
+        "train",
+        run_file,
+        "--out",
+        tmp_path,
+        "--set",
+        logging,
+        env={**os.environ, "HOME": str(run_file.parent)},
+    )
+    result, lines = read_json(tmp_path / "result.json"), records.read_metrics(tmp_path)
+    assert result["val_loss"] == read_json(undisturbed / "result.json")["val_loss"]
+    assert [line["step"] for line in lines if "val_loss" in line] == [300, 600]
+    assert lines[3]["mfu"] == pytest.approx(
+        lines[3]["tokens_per_second"] * result["flops"] / result["tokens"] / 1e12
+    )
+
+    events, logged = next(tmp_path.glob("tensorboard/events*")).read_bytes(), {}
+    while events:
+        length = int.from_bytes(events[:8], "little")
+        event, events = Event.FromString(events[12 : 12 + length]), events[16 + length :]
+        logged.update(
+            (event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"
+        )
+    assert logged == pytest.approx(curve(tmp_path))
+    assert b"val_loss" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    assert list(tmp_path.glob("profile/**/*.xplane.pb"))
