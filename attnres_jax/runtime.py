@@ -24,6 +24,9 @@ def configure(cpu_devices: int | None = None) -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     hosts.join()
+    if hosts.in_group() and jax.default_backend() == "cpu":
+        # CPU hosts can hang in their first collective when a program comes from the cache.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _has_tpu() -> bool:

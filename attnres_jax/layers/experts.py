@@ -32,12 +32,26 @@ def mix_experts(
     count = len(weights.gate)
     experts = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
     order = jnp.argsort(experts)
-    is_ours = (experts[order] < count)[:, None]
-    rows = jnp.where(is_ours, x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]], 0)
+    inverse = jnp.argsort(order)
     sizes = jnp.sum(experts[:, None] == jnp.arange(count), axis=0, dtype=jnp.int32)
+    is_ours = (jnp.arange(len(experts)) < sizes.sum())[:, None]
+    copies = jnp.repeat(x.reshape(-1, x.shape[-1]), chosen.shape[-1], axis=0)
+    rows = jnp.where(is_ours, _permute(copies, order, inverse), 0)
     outputs = jnp.where(is_ours, (ragged if platform() == "tpu" else tiled)(rows, sizes, weights), 0)
-    unsorted = outputs[jnp.argsort(order)].reshape(*chosen.shape, -1)
+    unsorted = _permute(outputs, inverse, order).reshape(*chosen.shape, -1)
     return jnp.sum(shares[..., None] * unsorted, axis=-2).astype(x.dtype)
+
+
+@jax.custom_vjp
+def _permute(rows: Rows, order: Int[Array, " rows"], inverse: Int[Array, " rows"]) -> Rows:
+    """`rows[order]`, whose gradient is a gather too. JAX would use a scatter, which TPUs do slowly."""
+    return rows.at[order].get(mode="promise_in_bounds", unique_indices=True)
+
+
+_permute.defvjp(
+    lambda rows, order, inverse: (_permute(rows, order, inverse), (order, inverse)),
+    lambda saved, grad: (_permute(grad, saved[1], saved[0]), None, None),
+)
 
 
 def mix_sharded_experts(
@@ -53,6 +67,7 @@ def mix_sharded_experts(
     def on_device(x: Array, chosen: Array, shares: Array, *matrices: Array) -> Array:
         # Devices on the expert axis pool their tokens, run their own experts, and hand the sums back.
         x, chosen, shares = jax.lax.all_gather((x, chosen, shares), "expert", tiled=True)
+        x, chosen = jax.lax.pcast((x, chosen), "tensor", to="varying")
         first = jax.lax.axis_index("expert") * len(matrices[0])
         mixed = mix_experts(x, chosen - first, shares, ExpertWeights(*matrices))
         return jax.lax.psum(jax.lax.psum_scatter(mixed, "expert", tiled=True), "tensor")

@@ -36,13 +36,14 @@ class MoE(Sublayer):
         scores = jax.nn.sigmoid(jnp.matmul(widen(x), self.router.weight[...], precision="highest"))
         # The bias steers the choice alone; the shares come from the plain scores.
         _, chosen = jax.lax.top_k(jax.lax.stop_gradient(scores + self.bias[...]), self.config.active_experts)
-        picked = jnp.take_along_axis(scores, chosen, axis=-1)
+        is_chosen = chosen[..., None] == jnp.arange(self.config.experts)
+        picked = jnp.sum(scores[..., None, :] * is_chosen, axis=-1)
         shares = self.config.route_scale * picked / (picked.sum(axis=-1, keepdims=True) + 1e-20)
         weights = ExpertWeights(
             *(matrices[...].astype(x.dtype) for matrices in (self.gate, self.up, self.down))
         )
         routed = mix_sharded_experts(x, chosen, shares, weights)
-        load = jnp.sum(chosen[..., None] == jnp.arange(self.config.experts), axis=(0, 1, 2))
+        load = jnp.sum(is_chosen, axis=(0, 1, 2))
         return routed + self.shared(x)[0], {"load": load}
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
