@@ -56,6 +56,7 @@ class Findings:
                 "fits": {name: self._fit(fit) for name, fit in self.fits.items()},
                 "multipliers": {name: self._multiplier(name) for name in self.multipliers},
                 "gaps": {name: _rows(c.gaps.drop(columns="error")) for name, c in self.comparisons.items()},
+                "scores": self.source.scores.to_dict("records"),
                 "lost_runs": lost.to_dict("records"),
                 "warnings": self.warnings,
             }

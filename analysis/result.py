@@ -46,7 +46,7 @@ class Analysis:
         """The report's figures by name. Only those that the data allow are there."""
         from analysis.report import figures  # Matplotlib is slow to import.
 
-        return {name: figure for name, _, figure in figures.draw_all(self._findings)}
+        return figures.draw_all(self._findings)
 
     def save(self, folder: str | Path) -> Path:
         """Writes the report into `folder`, and returns the path of its page."""

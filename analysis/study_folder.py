@@ -36,7 +36,7 @@ def read_study(folder: Path) -> Runs:
             f"No LR is settled, as trials are missing, failed or all diverged, for: {listing(untuned)}."
         )
     provenance = _provenance(folder, study, [result for result in results if "versions" in result])
-    return Runs(str(folder), frame, warnings, provenance, trials, study, _curves(folder, study["runs"]))
+    return Runs(str(folder), frame, warnings, provenance, trials, study, *_details(folder, study["runs"]))
 
 
 def write_results(runs: Runs, folder: Path) -> None:
@@ -76,15 +76,26 @@ def _frame(entries: list[Record], results: list[Record]) -> pd.DataFrame:
     return frame.astype({"loss": float, "seconds": float, "lr": float}) if rows else frame
 
 
-def _curves(folder: Path, entries: list[Record]) -> pd.DataFrame:
-    rows = []
+def _details(folder: Path, entries: list[Record]) -> list[pd.DataFrame]:
+    """Training curves, each run's last diagnostics, and downstream scores."""
+    curves, dynamics, scores = [], [], []
     for entry in (entry for entry in entries if entry["folder"]):
-        lines = [
-            line for line in records.read_metrics(folder / records.RUNS / entry["folder"]) if "loss" in line
+        run, labels = (
+            folder / records.RUNS / entry["folder"],
+            {key: entry[key] for key in ("variant", "size", "seed")},
+        )
+        lines = records.read_metrics(run)
+        losses = [labels | line for line in lines if "loss" in line]
+        curves += losses[:: len(losses) // _CURVE_POINTS + 1]
+        dynamics += [
+            labels | line for line in lines if "output_rms" in line and line["step"] == entry["steps"]
         ]
-        labels = {key: entry[key] for key in ("variant", "size", "seed")}
-        rows += [labels | line for line in lines[:: len(lines) // _CURVE_POINTS + 1]]
-    return pd.DataFrame(rows)
+        if found := records.read(run / records.SCORES):
+            scores += [
+                {**labels, "score": name, "value": value}
+                for name, value in records.flat_scores(found).items()
+            ]
+    return [pd.DataFrame(rows) for rows in (curves, dynamics, scores)]
 
 
 def _provenance(folder: Path, study: Record, results: list[Record]) -> dict[str, str]:

@@ -24,6 +24,7 @@ def tables(findings: Findings) -> list[Table]:
     """The tables that have rows, the headline last, where a terminal leaves it in view."""
     every = [
         _losses(findings),
+        _scores(findings),
         _fits(findings),
         _allocation(findings),
         _per_size(findings),
@@ -77,6 +78,17 @@ def _losses(findings: Findings) -> Table:
         for size in (sizes if len(sizes) <= _MOST_SIZES_LISTED else [])
     ]
     return Table("Validation loss, averaged over seeds", ["size", *variants], rows)
+
+
+def _scores(findings: Findings) -> Table:
+    scores, title = findings.source.scores, "Downstream scores, averaged over the seeds that were evaluated"
+    if scores.empty:
+        return Table(title, [], [])
+    table = scores.pivot_table("value", ["size", "score"], "variant", sort=False)
+    rows = [
+        [*place, *(Estimate(value).show(".4f") for value in values)] for place, values in table.iterrows()
+    ]
+    return Table(title, ["size", "score", *table], rows)
 
 
 def _gap(findings: Findings, variant: str) -> str:

@@ -173,6 +173,7 @@ class CheckpointConfig(Settings):
 class LoggingConfig(Settings):
     every: Count = 10
     eval_every: Count | None = None
+    diagnostics_every: Count | None = 200
     tensorboard: bool = False
     wandb_project: Label | None = None
     profile_step: Count | None = None  # Traces the steps from this one to the next line of metrics.

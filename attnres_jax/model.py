@@ -18,7 +18,7 @@ from attnres_jax.parallel.sharding import constrain
 from attnres_jax.params import Normal, declare, parameters
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.scheme import Hidden, StackShape
-from attnres_jax.residuals.stack import Stats, run_depth
+from attnres_jax.residuals.stack import Observer, Stats, run_depth
 
 MLA_EVERY = 4
 
@@ -40,33 +40,39 @@ class Decoder(nnx.Module):
         self.sublayers = nnx.List(build_sublayers(model, scheme.branch_init_scale(shape)))
         self.head = Head(model.width, vocab_size)
 
+    def embed(self, tokens: Int[Array, "batch time"]) -> Hidden:
+        return constrain(self.embedding[...][tokens].astype(self.config.dtype), "batch", "sequence")
+
+    def branch(self, index: int, x: Hidden) -> tuple[Hidden, Stats]:
+        # A scheme that computes in float32 must not turn the backbone's matmuls into float32 too.
+        output, stats = self.sublayers[index](constrain(x.astype(self.config.dtype), "batch"))
+        return constrain(output, "batch", "sequence"), stats
+
     def hidden(
-        self, tokens: Int[Array, "batch time"], schedule: Schedule | None = None
+        self,
+        tokens: Int[Array, "batch time"],
+        schedule: Schedule | None = None,
+        observe: Observer | None = None,
     ) -> tuple[Hidden, list[Stats]]:
         """The head's input, and each sublayer's stats. With a `schedule`, the sublayers run as a pipeline."""
-
-        def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            # A scheme that computes in float32 must not turn the backbone's matmuls into float32 too.
-            output, stats = self.sublayers[index](constrain(x.astype(self.config.dtype), "batch"))
-            return constrain(output, "batch", "sequence"), stats
-
-        embedded = constrain(self.embedding[...][tokens].astype(self.config.dtype), "batch", "sequence")
+        embedded, remat = self.embed(tokens), self.config.remat
         if schedule is None:
-            hidden, stats = run_depth(self.residual, branch, embedded, self.config.remat)
+            hidden, stats = run_depth(self.residual, self.branch, embedded, remat, observe)
         else:
-            hidden, stats = run_pipeline(
-                schedule, self.residual, list(self.sublayers), embedded, self.config.remat
-            )
+            hidden, stats = run_pipeline(schedule, self.residual, list(self.sublayers), embedded, remat)
         return constrain(hidden.astype(self.config.dtype), "batch", "sequence"), stats
 
     def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:
         return self.head(self.hidden(tokens)[0])
 
     def losses(
-        self, batch: Int[Array, "batch time+1"], schedule: Schedule | None = None
+        self,
+        batch: Int[Array, "batch time+1"],
+        schedule: Schedule | None = None,
+        observe: Observer | None = None,
     ) -> tuple[Float[Array, "batch time"], list[Stats]]:
         """Next-token cross-entropy in nats."""
-        hidden, stats = self.hidden(batch[:, :-1], schedule)
+        hidden, stats = self.hidden(batch[:, :-1], schedule, observe)
         return self.head.cross_entropy(hidden, batch[:, 1:]), stats
 
 

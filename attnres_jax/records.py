@@ -18,6 +18,7 @@ FORMAT = 1
 RUN = "run.json"
 RESULT = "result.json"
 METRICS = "metrics.jsonl"
+SCORES = "scores.json"
 STUDY = "study.json"
 RUNS = "runs"
 CHECKPOINTS = "checkpoints"
@@ -120,6 +121,21 @@ def last_checkpoint(folder: Path) -> int | None:
     """The step of a run's newest whole checkpoint. Orbax writes the marker last."""
     names = [marker.parent.name for marker in (folder / CHECKPOINTS).glob("*/commit_success.txt")]
     return max((int(name) for name in names if name.isdigit()), default=None)
+
+
+def flat_scores(scores: Record) -> dict[str, float]:
+    """A run's scores by name. The name tells how they were taken, so that unlike scores never share a row."""
+    flat = {"bits per byte": scores["bits_per_byte"]} if scores["bits_per_byte"] else {}
+    for task, found in scores["tasks"].items():
+        settings = "".join(
+            f", {key} {found[key]}" for key in ("num_fewshot", "limit") if found[key] is not None
+        )
+        flat |= {
+            f"{task} {name}{settings}": value
+            for name, value in found["metrics"].items()
+            if "stderr" not in name
+        }
+    return flat
 
 
 def read_metrics(folder: Path) -> list[Record]:

@@ -1,5 +1,6 @@
 """The training state, and the sharded programs that update and evaluate it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from attnres_jax.config import RunConfig
+from attnres_jax.diagnostics import dynamics
 from attnres_jax.model import Decoder
 from attnres_jax.optim import make_optimizer
 from attnres_jax.parallel.pipeline import make_schedule
@@ -84,6 +86,7 @@ class Program:
         for sublayer, own in zip(model.sublayers, stats, strict=True):
             sublayer.after_update(own, self.config.optimizer.qk_clip)
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
+        metrics[dynamics.GRADIENT] = dynamics.gradient_norms(grads, len(stats))
         if loads := [own["load"] for own in stats if "load" in own]:
             metrics["expert_imbalance"] = jnp.mean(jnp.stack([load.max() / load.mean() for load in loads]))
         return State({path: param[...] for path, param in parameters(model).items()}, optimizer), metrics
@@ -102,10 +105,12 @@ class Program:
             return step.lower(self.abstract_state, self._abstract_batch(self.config.train.batch), lr)
 
     def lower_eval_step(self) -> jax.stages.Lowered:
-        """(weights, batch, mask of real rows) -> the summed loss of their tokens."""
+        """(weights, batch, mask of real rows) -> the summed loss of their tokens, and magnitudes by sublayer."""
 
-        def eval_step(weights: Weights, batch: Batch, real: Bool[Array, " batch"]) -> Scalar:
-            return jnp.sum(bind(self.model, weights).losses(batch)[0], where=real[:, None])
+        def eval_step(weights: Weights, batch: Batch, real: Bool[Array, " batch"]) -> tuple[Scalar, Stats]:
+            model = bind(self.model, weights)
+            losses, stats = model.losses(batch, observe=functools.partial(dynamics.observe, model.residual))
+            return jnp.sum(losses, where=real[:, None]), dynamics.by_sublayer(stats)
 
         rows = self.config.train.rows_per_pass
         real = jax.ShapeDtypeStruct((rows,), bool, sharding=self.batch_sharding)

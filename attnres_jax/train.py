@@ -17,6 +17,7 @@ from attnres_jax.checkpoint import Checkpoints, load_weights
 from attnres_jax.config import RunConfig
 from attnres_jax.data import batches
 from attnres_jax.data.store import TokenStore
+from attnres_jax.diagnostics import dynamics
 from attnres_jax.monitoring import Monitor
 from attnres_jax.optim import learning_rate
 from attnres_jax.parallel import hosts
@@ -34,6 +35,7 @@ class Clock:
     steady_steps: int = 0
     compile: float = 0.0
     evaluation: float = 0.0
+    diagnostics: float = 0.0
     checkpoint: float = 0.0
 
     @contextlib.contextmanager
@@ -97,6 +99,10 @@ class _Loop:
             with self._profiler():
                 if not self._train_until(self._next_pause()):
                     return self._measured("diverged")
+            if logging.diagnostics_every and (
+                self.step % logging.diagnostics_every == 0 or self.step == self.steps
+            ):
+                self._diagnose()
             if logging.eval_every and self.step % logging.eval_every == 0 and self.step < self.steps:
                 self._validate()
             if self.step % self.config.checkpoint.every == 0 or self.step == self.steps:
@@ -123,7 +129,12 @@ class _Loop:
         if self.step == self.resumed_from:
             return self.step + 1  # A process's first step warms up, and is timed apart.
         logging = self.config.logging
-        intervals = [logging.every, logging.eval_every, self.config.checkpoint.every]
+        intervals = [
+            logging.every,
+            logging.eval_every,
+            logging.diagnostics_every,
+            self.config.checkpoint.every,
+        ]
         pauses = [(self.step // every + 1) * every for every in intervals if every]
         if logging.profile_step and logging.profile_step > self.step:
             pauses.append(logging.profile_step)
@@ -159,6 +170,7 @@ class _Loop:
         elif first != self.config.logging.profile_step:
             self.clock.steady += seconds
             self.clock.steady_steps += len(metrics)
+        self.gradient_norms = np.mean([entry.pop(dynamics.GRADIENT) for entry in fetched], axis=0)
         means = {key: float(np.mean([entry[key] for entry in fetched])) for key in fetched[0]}
         is_finite = all(map(math.isfinite, means.values()))
         if is_finite:
@@ -180,25 +192,36 @@ class _Loop:
             )
             self.bar.show(self.step, f"{text}  {left} left")
 
-    def _validate(self) -> float | None:
+    def _validation_passes(self) -> Iterator[tuple[jax.Array, dict[str, jax.Array], int]]:
+        """The summed loss, the magnitudes and the count of tokens of each batch."""
         data, layout = self.config.data, self.program.batch_sharding
-        sums, rows = [], 0
+        for windows, real in batches.validation_windows(self.store, data, self.config.train.rows_per_pass):
+            batch = batches.load(self.store, "validation", windows, data.context, layout)
+            mask = jax.make_array_from_callback(real.shape, layout, real.__getitem__)
+            total, magnitudes = self.eval_step(self.state.weights, batch, mask)
+            yield total, magnitudes, int(real.sum()) * data.context
+
+    def _diagnose(self) -> None:
+        with self.clock.charge("diagnostics"):
+            found = jax.device_get(next(self._validation_passes())[1]) | {
+                dynamics.GRADIENT: self.gradient_norms
+            }
+            self._log(**{key: values.tolist() for key, values in found.items() if np.isfinite(values).all()})
+
+    def _validate(self) -> float | None:
+        sums, tokens = [], 0
         with self.clock.charge("evaluation"):
-            for windows, real in batches.validation_windows(
-                self.store, data, self.config.train.rows_per_pass
-            ):
-                batch = batches.load(self.store, "validation", windows, data.context, layout)
-                mask = jax.make_array_from_callback(real.shape, layout, real.__getitem__)
-                sums.append(self.eval_step(self.state.weights, batch, mask))
+            for total, _, count in self._validation_passes():
+                sums.append(total)
                 jax.block_until_ready(sums[-2:-1])
-                rows += int(real.sum())
-            loss = float(np.sum(jax.device_get(sums), dtype=np.float64)) / (rows * data.context)
+                tokens += count
+            loss = float(np.sum(jax.device_get(sums), dtype=np.float64)) / tokens
         if not math.isfinite(loss):
             return None
         self._log(val_loss=loss)
         return loss
 
-    def _log(self, **values: float) -> None:
+    def _log(self, **values: float | list[float]) -> None:
         self.monitor.log({"step": self.step, "tokens": self.step * self.tokens_per_step, **values})
 
     def _save(self) -> None:

@@ -26,6 +26,7 @@ Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. Repeatable.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands and change nothing.")]
+RunFolders = Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Folders of finished runs.")]
 Preset = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
 
 
@@ -133,6 +134,62 @@ def prepare(
 
     options = Options(tokenizer, separator, field, validation_share, dtype, vocab_size)
     raise typer.Exit(prepare(sources, out, options))
+
+
+@app.command()
+def inspect(
+    runs: RunFolders,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="By default inspection/ in the first run.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="Validation tokens for the losses.")] = 16_384,
+    as_json: Json = False,
+) -> None:
+    """Depth weights, the mixing matrix, dropped sublayers and rank collapse, from finished runs."""
+    from sweeps.commands.inspect import inspect
+
+    raise typer.Exit(inspect(runs, out, tokens, as_json))
+
+
+@app.command()
+def collapse(
+    seeds: Annotated[int, typer.Option(min=1, max=500)] = 20,
+    layers: Annotated[int, typer.Option(min=1, max=48)] = 12,
+    variant: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Schemes to measure. Repeatable.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Write figures and JSON here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """The rank-collapse experiment of Dong et al. on random networks, and on the real schemes."""
+    from sweeps.commands.inspect import collapse
+
+    raise typer.Exit(collapse(seeds, layers, variant or [], out, as_json))
+
+
+@app.command()
+def evaluate(
+    runs: RunFolders,
+    tasks: Annotated[
+        str, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness, or `paper`.")
+    ] = "",
+    include_path: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A folder of your own tasks.")
+    ] = None,
+    num_fewshot: Annotated[int | None, typer.Option(min=0, help="By default each task's own.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Examples per task.")] = None,
+    batch: Annotated[int, typer.Option(min=1)] = 8,
+    run_code: Annotated[
+        bool, typer.Option("--run-code", help="Let tasks execute what the model writes.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Bits per byte and downstream scores of finished runs."""
+    from sweeps.commands.evaluate import evaluate
+
+    names = [name.strip() for name in tasks.split(",") if name.strip()]
+    options = {"num_fewshot": num_fewshot, "limit": limit, "confirm_run_unsafe_code": run_code}
+    raise typer.Exit(evaluate(runs, names, include_path, batch, as_json, **options))
 
 
 @launch.command()

@@ -1,6 +1,7 @@
 """Training one run in this process, or this group of processes, and keeping its folder's records."""
 
 import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
 import os
@@ -109,7 +110,14 @@ def _fail(run: Run, folder: Path, error: Exception) -> records.Record:
 
 
 def _header(run: Run) -> records.Record:
-    return {"identity": run.identity, **run.describe(), "config": run.config.model_dump(mode="json")}
+    assert run.store is not None
+    vocabulary = dataclasses.asdict(run.store.vocabulary)
+    return {
+        "identity": run.identity,
+        **run.describe(),
+        "vocabulary": vocabulary,
+        "config": run.config.model_dump(mode="json"),
+    }
 
 
 def _write_result(run: Run, folder: Path, measured: records.Record) -> records.Record:

@@ -7,7 +7,7 @@ os.environ.update(
 )
 # The programs here are tiny, and compiling them takes longer than running them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_DATASETS_OFFLINE="1")
 _cache = tempfile.TemporaryDirectory(prefix="attnres-tests-")
 os.environ["ATTNRES_CACHE"] = _cache.name
 

@@ -102,7 +102,7 @@ def fake_study(folder, report, losses, blocks=None):
             "fingerprints": {},
             "folder": str(number),
         }
-        runs.append(facts | {"shape": {"sublayers_per_block": (blocks or {}).get(variant)}})
+        runs.append(facts | {"steps": 1, "shape": {"sublayers_per_block": (blocks or {}).get(variant)}})
         (folder / "runs" / str(number)).mkdir(parents=True)
         records.write(folder / "runs" / str(number) / "result.json", {"status": "finished", "val_loss": loss})
     settings = {"name": "fake", "baseline": "prenorm", "report": report, "budgets": None, "tuning": None}

@@ -2,7 +2,9 @@
 
 import io
 import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -16,9 +18,7 @@ NUMBERS = "fit.json"
 
 
 def write_report(findings: Findings, folder: Path) -> Path:
-    import matplotlib  # Slow to import, and a notebook's summary needs none of it.
-
-    from analysis.report import figures, page, style
+    from analysis.report import figures, page  # These import Matplotlib and Jinja.
 
     records.claim(folder, NUMBERS)
     found = findings.to_dict()
@@ -29,23 +29,37 @@ def write_report(findings: Findings, folder: Path) -> Path:
         "gaps": _stacked(found["gaps"]),
         "residuals": _stacked({variant: fit["residuals"] for variant, fit in found["fits"].items()}),
     }
+    frames["scores"] = findings.source.scores
     for name, frame in frames.items():
         write_csv(frame, folder / f"{name}.csv")
-    embedded = []
-    with matplotlib.rc_context(style.RC), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # The page's tables still show the name.
-        for name, caption, figure in figures.draw_all(findings):
-            figure.savefig(png := io.BytesIO(), format="png", dpi=200)
-            figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-            (folder / f"{name}.png").write_bytes(png.getvalue())
-            (folder / f"{name}.pdf").write_bytes(pdf.getvalue())
-            embedded.append((name, caption, png.getvalue()))
-    # An earlier report's figure must not pass for this one's.
-    for name in {draw.__name__ for draw in figures.CAPTIONS} - {name for name, _, _ in embedded}:
-        for suffix in ("png", "pdf"):
-            (folder / f"{name}.{suffix}").unlink(missing_ok=True)
+    captions = {draw.__name__: caption for draw, caption in figures.CAPTIONS.items()}
+    images = save_figures(lambda: figures.draw_all(findings), folder, captions)
+    embedded = [(name, captions[name], png) for name, png in images.items()]
     records.write_text(folder / PAGE, page.render_page(findings, embedded))
     return folder / PAGE
+
+
+def save_figures(
+    draw: Callable[[], Mapping[str, Any]], folder: Path, possible: Iterable[str]
+) -> dict[str, bytes]:
+    """Writes each figure as PNG and PDF, and returns the PNGs. `possible` names all that `draw` can give."""
+    import matplotlib  # Slow to import, and a notebook's summary needs none of it.
+
+    from analysis.report.style import RC
+
+    images = {}
+    with matplotlib.rc_context(RC), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # The tables still show the name.
+        for name, figure in draw().items():
+            figure.savefig(png := io.BytesIO(), format="png", dpi=200)
+            figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+            images[name] = png.getvalue()
+            (folder / f"{name}.png").write_bytes(images[name])
+            (folder / f"{name}.pdf").write_bytes(pdf.getvalue())
+    for name in set(possible) - images.keys():  # An earlier figure must not pass for one of these.
+        for suffix in ("png", "pdf"):
+            (folder / f"{name}.{suffix}").unlink(missing_ok=True)
+    return images
 
 
 def _stacked(by_variant: dict[str, list[records.Record]]) -> pd.DataFrame:

@@ -28,13 +28,12 @@ CAPTIONS: dict[Callable[[Findings, Palette], Figure | None], str] = {
     ),
     scaling_figures.residuals: "What the fit misses at each size. A bend that all variants share means the form is off.",
     training_figures.training_curves: "Training loss by size, a line per run, lightly smoothed.",
+    training_figures.dynamics: "By sublayer, at the end of training the largest size; means over seeds.",
     training_figures.lr_grids: "Learning-rate trials. Rings mark the best rate; crosses mark trials without a loss.",
 }
 
 
-def draw_all(findings: Findings) -> list[tuple[str, str, Figure]]:
-    """Name, caption and figure."""
+def draw_all(findings: Findings) -> dict[str, Figure]:
     palette = Palette(findings.variants, findings.baseline)
     with matplotlib.rc_context(RC):
-        drawn = [(draw.__name__, caption, draw(findings, palette)) for draw, caption in CAPTIONS.items()]
-    return [(name, caption, figure) for name, caption, figure in drawn if figure is not None]
+        return {draw.__name__: figure for draw in CAPTIONS if (figure := draw(findings, palette))}

@@ -1,5 +1,6 @@
 """Figures of how the runs were trained."""
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from analysis.findings import Findings
@@ -7,6 +8,12 @@ from analysis.names import count_label
 from analysis.report.style import Palette, log_x, panels, plain
 
 _MOST_PANELS = 30
+_DYNAMICS = {
+    "hidden_rms": "Hidden state (RMS)",
+    "output_rms": "Sublayer output (RMS)",
+    "sublayer_grad_norm": "Norm of the weights' gradient",
+    "depth_entropy": "Entropy of depth weights (nats)",
+}
 
 
 def training_curves(findings: Findings, palette: Palette) -> Figure | None:
@@ -33,6 +40,28 @@ def training_curves(findings: Findings, palette: Palette) -> Figure | None:
         axes.set(title=plain(size), xlabel="Tokens")
     figure.supylabel("Training loss", fontsize="medium")
     palette.legend(figure, [name for name in findings.variants if name in set(metrics.variant)])
+    return figure
+
+
+def dynamics(findings: Findings, palette: Palette) -> Figure | None:
+    """After the paper's Figure 5."""
+    lines, runs = findings.source.dynamics, findings.selection.runs
+    sizes = [size for size in runs["size"].unique() if not lines.empty and size in set(lines["size"])]
+    if not sizes:
+        return None
+    lines = lines[(lines["size"] == sizes[-1]) & lines.variant.isin(findings.variants)].dropna(
+        axis=1, how="all"
+    )
+    shown = {key: title for key, title in _DYNAMICS.items() if key in lines}
+    figure, all_axes = panels(len(shown), columns=2)
+    for axes, (key, title) in zip(all_axes, shown.items(), strict=True):
+        for variant, arm in lines.dropna(subset=key).groupby("variant"):
+            values = np.mean(arm[key].tolist(), axis=0)
+            axes.plot(range(1, len(values) + 1), values, markersize=3.5, **palette.marks(variant))
+        axes.set(title=title, xlabel="Sublayer", ylim=(0, None))
+        axes.locator_params(axis="x", integer=True)
+    figure.suptitle(plain(sizes[-1]), fontsize="medium")
+    palette.legend(figure, [name for name in findings.variants if name in set(lines.variant)])
     return figure
 
 

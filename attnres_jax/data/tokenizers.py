@@ -24,6 +24,12 @@ class Tokenizer(Protocol):
         """Each UTF-8 document's tokens, followed by the separator."""
         ...
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Without separators."""
+        ...
+
+    def count_bytes(self, tokens: Sequence[int]) -> int: ...
+
 
 class ByteTokenizer:
     vocabulary = Vocabulary("bytes", 257, 256, hashlib.sha256(b"bytes+separator").hexdigest(), "uint16")
@@ -35,9 +41,15 @@ class ByteTokenizer:
             for document in documents
         ]
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(token for token in tokens if token < 256).decode(errors="replace")
+
+    def count_bytes(self, tokens: Sequence[int]) -> int:
+        return sum(token < 256 for token in tokens)
+
 
 class HuggingFaceTokenizer:
-    def __init__(self, name: str, separator: str | None) -> None:
+    def __init__(self, name: str, separator: str | int | None) -> None:
         library = import_extra("tokenizers", "data")
         path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
         try:
@@ -48,6 +60,9 @@ class HuggingFaceTokenizer:
             self._compiled = loaded.compile()
         except Exception as error:  # The library and the hub's client raise errors of many kinds.
             raise UserError(f"Cannot load the tokenizer '{name}': {str(error).splitlines()[0]}") from None
+        if isinstance(separator, int):
+            separator = self._compiled.id_to_token(separator)
+        name = str(path.absolute()) if is_file else name
         ids = [
             self._compiled.token_to_id(token) for token in ([separator] if separator else _USUAL_SEPARATORS)
         ]
@@ -77,6 +92,28 @@ class HuggingFaceTokenizer:
             np.append(one.ids, self.vocabulary.separator).astype(self.vocabulary.numpy_dtype)
             for one in encodings
         ]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._compiled.decode([token for token in tokens if token != self.vocabulary.separator])
+
+    def count_bytes(self, tokens: Sequence[int]) -> int:
+        # A character that is cut in two decodes to U+FFFD, which is longer than the piece it stands for.
+        return len(self.decode(tokens).replace("\ufffd", "?").encode())
+
+
+def tokenizer_of(vocabulary: Vocabulary) -> Tokenizer:
+    """The tokenizer that made a store."""
+    if vocabulary.separator is None:
+        raise UserError(
+            "The run's token files came without a tokenizer. Give `attnres prepare` their --tokenizer."
+        )
+    is_bytes = vocabulary.name == "bytes"
+    tokenizer: Tokenizer = (
+        ByteTokenizer() if is_bytes else HuggingFaceTokenizer(vocabulary.name, vocabulary.separator)
+    )
+    if tokenizer.vocabulary.fingerprint != vocabulary.fingerprint:
+        raise UserError(f"The tokenizer '{vocabulary.name}' has changed since the corpus was prepared.")
+    return tokenizer
 
 
 def load_tokenizer(name: str, separator: str | None = None) -> Tokenizer:

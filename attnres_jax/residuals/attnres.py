@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from attnres_jax.errors import UserError
 from attnres_jax.layers.norm import inverse_rms, widen
 from attnres_jax.params import declare
-from attnres_jax.residuals.depth_attention import EXACT, score, weighted_sum
+from attnres_jax.residuals.depth_attention import EXACT, Weights, score, weighted_sum
 from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
 from attnres_jax.settings import Count, Settings
 
@@ -100,17 +100,17 @@ class BlockAttnRes(Scheme):
         later = range(index, self.shape.sublayers + 1)
         return self._prepare(carry, [site for site in later if position in self._positions_read(site)])
 
-    def read(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> tuple[Hidden, None]:
+    def read(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> tuple[Hidden, Weights]:
         if not self.seals(index):
             sources = [*sources, self._prepare(carry, [index])]
-        values = tuple(self._split_heads(source.value) for source in sources)
-        mix = weighted_sum(self.weights(index, carry, sources), values).reshape(carry.shape)
-        return self.norms[index](mix), None
+        weights = self.weights(index, carry, sources)
+        mix = weighted_sum(weights, tuple(self._split_heads(source.value) for source in sources))
+        return self.norms[index](mix.reshape(carry.shape)), weights
 
-    def write(self, index: int, carry: Hidden, output: Hidden, memo: None) -> Hidden:
+    def write(self, index: int, carry: Hidden, output: Hidden, memo: Weights) -> Hidden:
         return output if self.seals(index) else carry + output
 
-    def weights(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> Float[Array, "sources ..."]:
+    def weights(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> Weights:
         if self.settings.query == "learned":
             scores = jnp.stack([source.scores[index] for source in sources])
         elif self.settings.query == "projected":

@@ -57,8 +57,11 @@ class Highway(PreNorm):
         return 2.0 * self.shape.sublayers * self.shape.width**2
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
-        gate = jax.nn.sigmoid(self.gates[index](memo) + self.biases[index])
+        gate = self.gate(index, memo)
         return ((1 - gate) * carry + gate * output).astype(carry.dtype)
+
+    def gate(self, index: int, normed: Hidden) -> Hidden:
+        return jax.nn.sigmoid(self.gates[index](normed) + self.biases[index])
 
 
 class PostNorm(Scheme):

@@ -1,6 +1,7 @@
 """The one depth loop: a list of sublayers, joined by any residual scheme."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array
@@ -12,11 +13,24 @@ type Stats = dict[str, Array]
 type Branch = Callable[[int, Hidden], tuple[Hidden, Stats]]
 
 
-class DepthLoop:
-    """Owns the history of one pass. `branch(index, x)` runs a sublayer."""
+class Site(NamedTuple):
+    """What happened at one sublayer."""
 
-    def __init__(self, scheme: Scheme, branch: Branch, remat: bool) -> None:
-        self.scheme, self.branch, self.remat = scheme, branch, remat
+    before: Carry
+    input: Hidden
+    memo: Any
+    output: Hidden
+    after: Carry
+
+
+type Observer = Callable[[int, Site], Stats]
+
+
+class DepthLoop:
+    """Owns the history of one pass. `branch(index, x)` runs a sublayer; `observe` adds to its stats."""
+
+    def __init__(self, scheme: Scheme, branch: Branch, remat: bool, observe: Observer | None = None) -> None:
+        self.scheme, self.branch, self.remat, self.observe = scheme, branch, remat, observe
         # Lists of separate arrays: a stacked buffer would be saved again at every site.
         self.sealed: list[Carry] = []
         self.history: list[Entry] = []
@@ -32,7 +46,10 @@ class DepthLoop:
                 x, memo = self.scheme.read(index, carry, sources)
             output, stats = self.branch(index, x)
             with jax.named_scope("residual_write"):
-                return self.scheme.write(index, carry, output, memo), stats
+                after = self.scheme.write(index, carry, output, memo)
+            return after, stats | (
+                self.observe(index, Site(carry, x, memo, output, after)) if self.observe else {}
+            )
 
         with jax.named_scope(f"sublayer_{index}"):
             return (jax.checkpoint(site) if self.remat else site)(carry, self._sources(index, carry))
@@ -47,9 +64,11 @@ class DepthLoop:
         return [self.history[position] for position in self.scheme.reads(index, len(self.history))]
 
 
-def run_depth(scheme: Scheme, branch: Branch, embedding: Hidden, remat: bool) -> tuple[Hidden, list[Stats]]:
+def run_depth(
+    scheme: Scheme, branch: Branch, embedding: Hidden, remat: bool, observe: Observer | None = None
+) -> tuple[Hidden, list[Stats]]:
     """The read-out, and each sublayer's stats."""
-    loop, carry, all_stats = DepthLoop(scheme, branch, remat), scheme.start(embedding), []
+    loop, carry, all_stats = DepthLoop(scheme, branch, remat, observe), scheme.start(embedding), []
     for index in range(scheme.shape.sublayers):
         carry, stats = loop.step(index, carry)
         all_stats.append(stats)

@@ -1,0 +1,81 @@
+"""A finished run, loaded from its folder."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Self
+
+import jax
+
+from attnres_jax import records
+from attnres_jax.checkpoint import load_weights
+from attnres_jax.config import RunConfig
+from attnres_jax.data import packing
+from attnres_jax.data.corpus import open_corpus
+from attnres_jax.data.store import TokenStore, Vocabulary
+from attnres_jax.errors import UserError
+from attnres_jax.parallel.mesh import make_mesh
+from attnres_jax.params import Weights
+from attnres_jax.settings import validate
+from attnres_jax.step import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedRun:
+    """It computes in float32 on one device, whatever it was trained with."""
+
+    folder: Path
+    result: records.Record
+    config: RunConfig
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Checks the folder, and loads nothing yet."""
+        if (folder / records.STUDY).exists():
+            raise UserError(f"{folder} is a study. Name its runs: {folder / records.RUNS}/*")
+        if records.read(folder / records.RUN) is None:
+            raise UserError(f"{folder} is not a run's folder: it has no {records.RUN}.")
+        result, step = records.read(folder / records.RESULT), records.last_checkpoint(folder)
+        if result is None:
+            where = "has no checkpoint yet" if step is None else f"has its last checkpoint at step {step}"
+            raise UserError(f"{folder} is unfinished, and {where}. Resume it first.")
+        if result["status"] != "finished":
+            raise UserError(f"{folder} has no final checkpoint: the run {result['status']}.")
+        if step != result["steps"]:
+            raise UserError(
+                f"The final checkpoint of {folder}, step {result['steps']}, is missing or incomplete."
+            )
+        stored = result["config"]
+        model = {**stored["model"], "dtype": "float32", "remat": False}
+        return cls(
+            folder, result, validate(RunConfig, {**stored, "model": model, "mesh": {}, "pipeline": {}})
+        )
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(**self.result["vocabulary"])
+
+    @functools.cached_property
+    def program(self) -> Program:
+        vocab_size = self.config.model.vocab_size or self.vocabulary.size
+        return Program(self.config, vocab_size, make_mesh({}, jax.devices()[:1]))
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        try:
+            return load_weights(self.folder, self.program.abstract_state.weights)
+        except (ValueError, FileNotFoundError) as error:
+            raise UserError(
+                f"The checkpoint of {self.folder} is damaged: {str(error).splitlines()[0][:200]}"
+            ) from None
+
+    def corpus(self) -> TokenStore:
+        store = open_corpus(self.config.data.corpus)
+        if (
+            packing.fingerprints(store, self.config.data)["eval_set"]
+            != self.result["fingerprints"]["eval_set"]
+        ):
+            raise UserError(
+                f"The corpus {self.config.data.corpus} is no longer the one that {self.folder} used."
+            )
+        return store
