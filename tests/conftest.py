@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 
 # Before JAX loads, and for every child process: no accelerator, and no look-ups of cloud metadata.
@@ -30,3 +31,19 @@ def pytest_unconfigure():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def sample_study(tmp_path, monkeypatch):
+    """A copy of the stored study. Its runs name their corpus relative to the working directory."""
+    from helpers import SAMPLES
+
+    shutil.copytree(SAMPLES, tmp_path / "sample")
+    monkeypatch.chdir(tmp_path / "sample")
+    return tmp_path / "sample/study"
+
+
+@pytest.fixture
+def sample_run(sample_study):
+    (run,) = sample_study.glob("runs/long-block-*")
+    return run

@@ -20,6 +20,7 @@ from attnres_jax.step import Program
 from sweeps.layering import merge, nest
 
 ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "tests/samples/format_1"
 VOCAB = 19
 ATTNRES = [sys.executable, "-P", "-m", "sweeps"]
 SMALL = {

@@ -79,6 +79,7 @@ def test_a_tfds_dataset_built_here(tmp_path, monkeypatch, file_format):
     monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
 
     class Notes(tfds.core.GeneratorBasedBuilder):
+        name = f"notes_{file_format}"
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
@@ -94,18 +95,18 @@ def test_a_tfds_dataset_built_here(tmp_path, monkeypatch, file_format):
 
     config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=2)
     Notes(data_dir=tmp_path, file_format="array_record").download_and_prepare(download_config=config)
-    for shard in list(tmp_path.glob("notes/1.0.0/*-train.*")) if file_format == "tfrecord" else ():
+    for shard in list(tmp_path.glob("*/1.0.0/*-train.*")) if file_format == "tfrecord" else ():
         # Only TensorFlow writes TFRecord: a length, its checksum, the record, its checksum.
         examples = ArrayRecordReader(str(shard)).read_all()
         shard.write_bytes(
             b"".join(len(one).to_bytes(8, "little") + bytes(4) + one + bytes(4) for one in examples)
         )
-        shard.rename(shard.with_name(shard.name.replace("array_record", "tfrecord")))
+        shard.rename(shard.with_name(shard.name.replace(".array_record", ".tfrecord")))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    assert_holds_the_documents(make(["tfds:notes"], tmp_path / "store"))
-    next(tmp_path.glob("notes/1.0.0/*-train.*")).unlink()
+    assert_holds_the_documents(make([f"tfds:{Notes.name}"], tmp_path / "store"))
+    next(tmp_path.glob("*/1.0.0/*-train.*")).unlink()
     with pytest.raises(UserError, match="only 1 of the shards"):
-        list_files(["tfds:notes"])
+        list_files([f"tfds:{Notes.name}"])
 
 
 def test_copies_of_a_document_stay_on_one_side(tmp_path):

@@ -136,10 +136,12 @@ def test_the_grid_figure_puts_each_shape_in_its_cell(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebook_runs_and_shows_tables_and_figures(path, monkeypatch):
-    monkeypatch.setenv("ATTNRES_SOURCE", str(ROOT / "tests/samples/format_1/study"))
+def test_the_notebook_runs_and_shows_tables_and_figures(path, sample_study, monkeypatch):
+    monkeypatch.setenv("ATTNRES_SOURCE", str(sample_study))
     notebook = nbformat.read(path, as_version=4)
-    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": path.parent}}).execute()
+    nbclient.NotebookClient(
+        notebook, timeout=300, resources={"metadata": {"path": sample_study.parent}}
+    ).execute()
     shown = {
         kind
         for cell in notebook.cells

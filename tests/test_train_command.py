@@ -155,7 +155,7 @@ def test_a_terminal_gets_a_bar(run_file, tmp_path):
 def test_monitoring_leaves_the_result_alone(run_file, undisturbed, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
-    logging = "logging={tensorboard: true, wandb_project: test, profile_step: 25, peak_flops: 1e12, eval_every: 300}"
+    logging = "logging={tensorboard: true, wandb_project: test, profile_step: 25, peak_flops: 1e12, eval_every: 300, diagnostics_every: null}"
     attnres(
         "train",
         run_file,
