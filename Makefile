@@ -1,6 +1,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+EXTRAS := $(VENV)/.extras
 OUT ?= out/quickstart
 
 .PHONY: quickstart install test test-slow lint
@@ -13,7 +14,7 @@ install: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 -m "not slow"
 
-test-slow: $(INSTALLED)
+test-slow: $(EXTRAS)
 	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: $(INSTALLED)
@@ -25,4 +26,8 @@ $(INSTALLED): requirements.txt pyproject.toml
 	@PYTHON="$(PYTHON)" sh scripts/make-venv.sh $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	@touch $@
+
+$(EXTRAS): $(INSTALLED) requirements-extras.txt
+	$(BIN)/python -m pip install --quiet -r requirements.txt -r requirements-extras.txt
 	@touch $@

@@ -41,9 +41,7 @@ class Findings:
         return {name: comparison.flops for name, comparison in self.comparisons.items() if comparison.flops}
 
     def along_compute(self, variant: str, flops: Any) -> pd.DataFrame:
-        return along_compute(
-            self.fits[self.baseline or ""], self.fits[variant], np.atleast_1d(flops).astype(float)
-        )
+        return along_compute(self.fits[self.baseline or ""], self.fits[variant], np.atleast_1d(flops).astype(float))
 
     def to_dict(self) -> dict[str, Any]:
         lost = self.selection.lost.reindex(columns=["variant", "size", "seed", "status", "row"])
@@ -64,9 +62,7 @@ class Findings:
 
     def _fit(self, fit: Fit) -> dict[str, Any]:
         held_out = fit.held_out
-        residuals = fit.cells[["flops", "loss", "predicted"]].assign(
-            residual=fit.cells.loss - fit.cells.predicted
-        )
+        residuals = fit.cells[["flops", "loss", "predicted"]].assign(residual=fit.cells.loss - fit.cells.predicted)
         return {
             **{name: estimate.value for name, estimate in fit.parameters.items()},
             "intervals": {name: [estimate.low, estimate.high] for name, estimate in fit.parameters.items()},

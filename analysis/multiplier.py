@@ -87,9 +87,7 @@ def _matched(pairs: pd.DataFrame, cells: pd.DataFrame, cost: str, method: str) -
 def _multiplier(
     result: Pooled, method: str, per_size: dict[str, Estimate], sizes: int, seeds: float, seed_variance: float
 ) -> Multiplier:
-    needed = (
-        pooled.seeds_needed(result, sizes, seeds, seed_variance) if result.verdict == "inconclusive" else None
-    )
+    needed = pooled.seeds_needed(result, sizes, seeds, seed_variance) if result.verdict == "inconclusive" else None
     return Multiplier(result.log_multiplier.exp(), result.verdict, method, per_size, needed)
 
 
@@ -109,9 +107,7 @@ def along_compute(base: Fit, variant: Fit, flops: Vector) -> pd.DataFrame:
     measured = pd.concat([base.ladder.flops, variant.ladder.flops])
     start = max(base.ladder.flops.min(), variant.ladder.flops.min())
     end = min(base.ladder.flops.max(), variant.ladder.flops.max())
-    start, end = (
-        (measured.min(), measured.max()) if base.ladder.index.equals(variant.ladder.index) else (start, end)
-    )
+    start, end = (measured.min(), measured.max()) if base.ladder.index.equals(variant.ladder.index) else (start, end)
     extrapolated = (flops < start * (1 - 1e-9)) | (flops > end * (1 + 1e-9))
     return band.drop(columns="error").assign(flops=flops, extrapolated=extrapolated)
 
@@ -129,12 +125,8 @@ def _gap_variance(base: Fit, base_flops: Vector, variant: Fit, flops: Vector) ->
     (w, e, s), (v, f, t) = linearise(base, base_flops), linearise(variant, flops)
     variance = s**2 * np.square(w.to_numpy()).sum(axis=1) + t**2 * np.square(v.to_numpy()).sum(axis=1)
     shared = e.index.intersection(f.index)
-    if len(shared) > base.least_squares_terms and (
-        norms := np.linalg.norm(e[shared]) * np.linalg.norm(f[shared])
-    ):
-        variance -= (
-            2 * (e[shared] @ f[shared]) / norms * s * t * (w[shared] * v[shared]).to_numpy().sum(axis=1)
-        )
+    if len(shared) > base.least_squares_terms and (norms := np.linalg.norm(e[shared]) * np.linalg.norm(f[shared])):
+        variance -= 2 * (e[shared] @ f[shared]) / norms * s * t * (w[shared] * v[shared]).to_numpy().sum(axis=1)
     return np.maximum(variance, 0)
 
 

@@ -33,9 +33,7 @@ def find(name: str, candidates: Iterable[str]) -> str | None:
     candidates = list(candidates)
     if name in candidates:
         return name
-    return next(
-        (other for other in candidates if fold(variant_name(other)) == fold(variant_name(name))), None
-    )
+    return next((other for other in candidates if fold(variant_name(other)) == fold(variant_name(name))), None)
 
 
 def spreadsheet_safe(value: object) -> object:

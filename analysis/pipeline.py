@@ -66,9 +66,7 @@ def fit(
         raise UserError(f"--at must be a positive number of FLOPs, got {at}.")
     filters = parse_filters([where] if isinstance(where, str) else where)
     runs, filters = _read(source, columns or {}, units or {}, filters, perplexity)
-    selection = select(
-        runs, filters, convention.lower(), allowed | set((runs.study or {}).get("allow_mismatch", []))
-    )
+    selection = select(runs, filters, convention.lower(), allowed | set((runs.study or {}).get("allow_mismatch", [])))
     return Analysis(_findings(runs, selection, form, baseline, at))
 
 
@@ -78,11 +76,7 @@ def _check_choice(option: str, values: Collection[str], known: Collection[str]) 
 
 
 def _read(
-    source: str | Path,
-    columns: ColumnMap,
-    units: Mapping[str, str | float],
-    filters: list[Filter],
-    perplexity: bool,
+    source: str | Path, columns: ColumnMap, units: Mapping[str, str | float], filters: list[Filter], perplexity: bool
 ) -> tuple[Runs, list[Filter]]:
     if source == PAPER:
         with importlib.resources.as_file(importlib.resources.files("analysis") / "paper_table2.csv") as table:
@@ -99,34 +93,26 @@ def _read(
     return read_study(path), filters
 
 
-def _findings(
-    runs: Runs, selection: Selection, form: str | None, baseline: str | None, at: float | None
-) -> Findings:
+def _findings(runs: Runs, selection: Selection, form: str | None, baseline: str | None, at: float | None) -> Findings:
     warnings = [*runs.warnings, *selection.warnings]
     rows = pd.concat([selection.runs, selection.lost]).sort_index()
     variants = [name for name in rows.variant.unique() if name]
     if selection.runs.empty:
         raise TooFewError(f"{runs.source} has no finished run to fit. {' '.join(selection.warnings)}".strip())
     if len(variants) > MAX_VARIANTS:
-        raise UserError(
-            f"{runs.source} has {len(variants)} variants. A column of run names is not a variant."
-        )
+        raise UserError(f"{runs.source} has {len(variants)} variants. A column of run names is not a variant.")
     baseline = _baseline(runs, variants, baseline, warnings)
     variants.sort(key=lambda name: name != baseline)
     arms = {name: selection.runs[selection.runs.variant == name] for name in variants}
     chosen = form or _own_form(runs)
     # A study at one size, or at one compute, has its losses compared and nothing fitted.
-    fits = (
-        _fit_all(runs, arms, chosen or "power", bool(form) or runs.study is None, warnings) if chosen else {}
-    )
+    fits = _fit_all(runs, arms, chosen or "power", bool(form) or runs.study is None, warnings) if chosen else {}
     comparisons = {}
     for name in (name for name in variants if baseline and name != baseline):
         assert baseline is not None
         comparisons[name] = _compare(selection, baseline, name, fits, chosen == "isoflop", warnings)
     largest = (arms[baseline] if baseline and len(arms[baseline]) else selection.runs).flops.max()
-    return Findings(
-        runs, selection, chosen or "power", variants, baseline, fits, comparisons, at or largest, warnings
-    )
+    return Findings(runs, selection, chosen or "power", variants, baseline, fits, comparisons, at or largest, warnings)
 
 
 def _own_form(runs: Runs) -> str | None:
@@ -141,9 +127,7 @@ def _baseline(runs: Runs, variants: list[str], wanted: str | None, warnings: lis
     if wanted is not None:
         if found := names.find(wanted, variants):
             return found
-        raise UserError(
-            f"--baseline: {runs.source} has no variant '{wanted}'. It has: {names.listing(variants)}."
-        )
+        raise UserError(f"--baseline: {runs.source} has no variant '{wanted}'. It has: {names.listing(variants)}.")
     for name in [runs.study["baseline"]] if runs.study else names.BASELINES:
         if name in variants:
             return name
@@ -152,9 +136,7 @@ def _baseline(runs: Runs, variants: list[str], wanted: str | None, warnings: lis
     return None
 
 
-def _fit_all(
-    runs: Runs, arms: dict[str, pd.DataFrame], form: str, must: bool, warnings: list[str]
-) -> dict[str, Fit]:
+def _fit_all(runs: Runs, arms: dict[str, pd.DataFrame], form: str, must: bool, warnings: list[str]) -> dict[str, Fit]:
     fits, refusals = {}, {}
     for name, arm in arms.items():
         try:
@@ -178,17 +160,10 @@ def _fit_all(
 
 
 def _compare(
-    selection: Selection,
-    baseline: str,
-    name: str,
-    fits: dict[str, Fit],
-    use_minima: bool,
-    warnings: list[str],
+    selection: Selection, baseline: str, name: str, fits: dict[str, Fit], use_minima: bool, warnings: list[str]
 ) -> Comparison:
     base, arm = (selection.runs[selection.runs.variant == one] for one in (baseline, name))
-    comparison = Comparison(
-        multiplier.paired_gaps(base, arm), lost_pairs=_lost_pairs(selection, baseline, name)
-    )
+    comparison = Comparison(multiplier.paired_gaps(base, arm), lost_pairs=_lost_pairs(selection, baseline, name))
     if baseline not in fits or name not in fits:
         return comparison
     if use_minima:
@@ -196,19 +171,14 @@ def _compare(
     comparison.flops = multiplier.compare(base, arm, "flops")
     comparison.seconds = multiplier.compare(base, arm, "seconds") if "seconds" in base else None
     if comparison.seconds and "device" in base and pd.concat([base.device, arm.device]).nunique() > 1:
-        warnings.append(
-            f"{name}: the runs used different devices, so the wall-clock multiplier compares those too."
-        )
+        warnings.append(f"{name}: the runs used different devices, so the wall-clock multiplier compares those too.")
     if comparison.flops and "unpaired" in comparison.flops.method:
-        warnings.append(
-            f"{name}: the interval is unpaired, as its sizes or seeds do not match those of {baseline}."
-        )
+        warnings.append(f"{name}: the interval is unpaired, as its sizes or seeds do not match those of {baseline}.")
     if comparison.flops and math.isnan(comparison.flops.estimate.value):
         warnings.append(f"{name}: there is no multiplier, as the loss does not fall with compute.")
     if comparison.lost_pairs:
         warnings.append(
-            f"{name}: the verdict lost {comparison.lost_pairs} pair(s) to diverged or missing runs, "
-            "which can bias it."
+            f"{name}: the verdict lost {comparison.lost_pairs} pair(s) to diverged or missing runs, which can bias it."
         )
     return comparison
 

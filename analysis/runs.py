@@ -18,9 +18,7 @@ class Runs:
     trials: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # Learning-rate trials.
     study: Record | None = None  # The manifest, when the source is a study's folder.
     metrics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # Training curves.
-    dynamics: pd.DataFrame = dataclasses.field(
-        default_factory=pd.DataFrame
-    )  # The last magnitudes by sublayer.
+    dynamics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # The last magnitudes by sublayer.
     scores: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # From `attnres evaluate`.
 
     def place(self, run: pd.Series) -> str:

@@ -44,13 +44,9 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     lost = frame[frame.status != "finished"]
     if len(lost):
         listed = [f"{source.place(run)} ({run.status})" for _, run in lost.iterrows()]
-        warnings.append(
-            f"{len(lost)} run(s) have no finite loss and are not fitted: {names.listing(listed, 20)}."
-        )
+        warnings.append(f"{len(lost)} run(s) have no finite loss and are not fitted: {names.listing(listed, 20)}.")
     _check_fairness(source, finished, allowed, tokens_given, warnings)
-    return Selection(
-        finished.sort_values(["flops", "cell"], kind="stable"), lost, trials, warnings, convention
-    )
+    return Selection(finished.sort_values(["flops", "cell"], kind="stable"), lost, trials, warnings, convention)
 
 
 def _filter(source: Runs, frame: pd.DataFrame, filters: Sequence[Filter], only_present: bool) -> pd.DataFrame:
@@ -59,9 +55,7 @@ def _filter(source: Runs, frame: pd.DataFrame, filters: Sequence[Filter], only_p
         if role in frame:
             frame = frame[np.array(test.matches(frame[role].tolist(), role), bool)]
         elif not only_present:
-            raise UserError(
-                f"--where: {source.source} has no '{test.column}'. It has: {names.listing(frame, 30)}."
-            )
+            raise UserError(f"--where: {source.source} has no '{test.column}'. It has: {names.listing(frame, 30)}.")
         if frame.empty:
             raise UserError(f'{source.source}: no run passes --where "{test}".')
     return frame
@@ -76,19 +70,13 @@ def _check_values(source: Runs, frame: pd.DataFrame) -> None:
     finished = frame[frame.status == "finished"]
     for role in (role for role in ("loss", *_SCALE) if role in frame):
         for _, run in finished[finished[role] <= 0].head(1).iterrows():
-            raise UserError(
-                f"{source.source}, {source.place(run)}: {role} must be positive, got {run[role]:g}."
-            )
+            raise UserError(f"{source.source}, {source.place(run)}: {role} must be positive, got {run[role]:g}.")
     for role in (role for role in ("variant", "size") if role in frame):
         for _, run in finished[finished[role] == ""].head(1).iterrows():
-            raise UserError(
-                f"{source.source}, {source.place(run)}: the {role} is blank. Fill it in on every row."
-            )
+            raise UserError(f"{source.source}, {source.place(run)}: the {role} is blank. Fill it in on every row.")
 
 
-def _with_scale(
-    source: Runs, frame: pd.DataFrame, convention: str, warnings: list[str]
-) -> tuple[pd.DataFrame, str]:
+def _with_scale(source: Runs, frame: pd.DataFrame, convention: str, warnings: list[str]) -> tuple[pd.DataFrame, str]:
     present = [role for role in _SCALE if role in frame]
     if convention == "6nd" and not {"params", "tokens"} <= set(present) and len(present) < 2:
         raise UserError(f"{source.source}: the convention 6nd needs params and tokens.")
@@ -104,16 +92,11 @@ def _with_scale(
         warnings.append(f"The table has no {missing}; they follow from C = 6ND.")
     elif len(present) == 3 and convention == "6nd":
         frame["flops"] = 6.0 * frame.params * frame.tokens
-    elif (
-        len(present) == 3
-        and not 0.1 < (ratio := (frame.flops / (6.0 * frame.params * frame.tokens)).median()) < 30
-    ):
+    elif len(present) == 3 and not 0.1 < (ratio := (frame.flops / (6.0 * frame.params * frame.tokens)).median()) < 30:
         warnings.append(f"The flops are {ratio:.3g} times 6ND. Check the units, and set them with --unit.")
     for role in (role for role in present if frame[role].max() < (1e6 if role == "flops" else 1e4)):
         if source.study is None:
-            warnings.append(
-                f"The largest {role} value is {frame[role].max():g}. If it has a unit, give --unit."
-            )
+            warnings.append(f"The largest {role} value is {frame[role].max():g}. If it has a unit, give --unit.")
     for role in present:
         for _, run in frame[(frame.status == "finished") & ~np.isfinite(frame[role])].head(1).iterrows():
             raise UserError(f"{source.source}, {source.place(run)}: the run has a loss but no {role}.")
@@ -128,9 +111,7 @@ def _with_cells(source: Runs, frame: pd.DataFrame) -> pd.DataFrame:
         frame["size"] = _distinct_labels(frame["params" if "params" in frame else "flops"])
     budget = frame["tokens" if "tokens" in source.frame else "flops"]
     by_arm = budget.groupby([frame.variant, frame["size"]])
-    has_budgets = (by_arm.transform("max") > by_arm.transform("min") * (1 + _SAME_TOKENS)).groupby(
-        frame["size"]
-    )
+    has_budgets = (by_arm.transform("max") > by_arm.transform("min") * (1 + _SAME_TOKENS)).groupby(frame["size"])
     with_budget = frame["size"] + " at " + _distinct_labels(budget)
     return frame.assign(cell=with_budget.where(has_budgets.transform("any"), frame["size"]))
 
@@ -151,20 +132,12 @@ def _best_rates(frame: pd.DataFrame, warnings: list[str]) -> tuple[pd.DataFrame,
     if trials.empty:
         return frame, trials
     loss = trials.loss.where(trials.status == "finished")
-    means = (
-        loss.groupby([trials.variant, trials.cell, trials.lr])
-        .mean()
-        .fillna(np.inf)
-        .rename("mean")
-        .reset_index()
-    )
+    means = loss.groupby([trials.variant, trials.cell, trials.lr]).mean().fillna(np.inf).rename("mean").reset_index()
     best = means.loc[means.groupby(cell)["mean"].idxmin()].set_index(cell).lr
     grid = means.groupby(cell).lr
     has_middle = grid.size() >= 3
     on_edge = int((has_middle & ((best == grid.min()) | (best == grid.max()))).sum())
-    message = (
-        f"Rows that differ in lr are trials, not seeds: kept the best rate in each of {len(best)} cells."
-    )
+    message = f"Rows that differ in lr are trials, not seeds: kept the best rate in each of {len(best)} cells."
     warnings.append(f"{message} Picking the best of noisy runs flatters it.")
     if on_edge:
         warnings.append(
@@ -190,9 +163,7 @@ def _without_repeats(source: Runs, frame: pd.DataFrame, warnings: list[str]) -> 
     rows = names.listing(repeats.row[(repeats[key] == first[key]).all(axis=1)])
     advice = "If a column tells them apart, use --where, or give it a role with --column."
     if first.seed and not any(frame[field].nunique() > 1 for field in SHARED_BY_ALL if field in frame):
-        raise UserError(
-            f"{source.source}, rows {rows}: one variant, size and seed with several losses. {advice}"
-        )
+        raise UserError(f"{source.source}, rows {rows}: one variant, size and seed with several losses. {advice}")
     warnings.append(f"Rows such as {rows} have one variant and size, and are averaged as repeats. {advice}")
     return frame
 
@@ -215,9 +186,7 @@ def _check_fairness(
             mismatch(field, "the runs", known)
     if frame.variant.nunique() < 2:
         return
-    for field in (
-        field for field in SHARED_BY_SIZE if field in frame and (field != "tokens" or tokens_given)
-    ):
+    for field in (field for field in SHARED_BY_SIZE if field in frame and (field != "tokens" or tokens_given)):
         known = frame[frame[field] != ""]
         cells = known.groupby("cell", sort=False)[field]
         differs = cells.max() > cells.min() * (1 + _SAME_TOKENS) if field == "tokens" else cells.nunique() > 1

@@ -29,12 +29,8 @@ def read_study(folder: Path) -> Runs:
         warnings.append(f"Runs repeat their training data, for up to {frame.epochs.max():.3g} epochs.")
     if edge := [f"{c['size']} {c['variant']}" for c in study["learning_rates"] if c["basis"] == "edge"]:
         warnings.append(f"The best LR lies on the edge of its grid for: {listing(edge)}.")
-    if untuned := dict.fromkeys(
-        f"{run['size']} {run['variant']}" for run in study["runs"] if not run["folder"]
-    ):
-        warnings.append(
-            f"No LR is settled, as trials are missing, failed or all diverged, for: {listing(untuned)}."
-        )
+    if untuned := dict.fromkeys(f"{run['size']} {run['variant']}" for run in study["runs"] if not run["folder"]):
+        warnings.append(f"No LR is settled, as trials are missing, failed or all diverged, for: {listing(untuned)}.")
     provenance = _provenance(folder, study, [result for result in results if "versions" in result])
     return Runs(str(folder), frame, warnings, provenance, trials, study, *_details(folder, study["runs"]))
 
@@ -87,14 +83,9 @@ def _details(folder: Path, entries: list[Record]) -> list[pd.DataFrame]:
         lines = records.read_metrics(run)
         losses = [labels | line for line in lines if "loss" in line]
         curves += losses[:: len(losses) // _CURVE_POINTS + 1]
-        dynamics += [
-            labels | line for line in lines if "output_rms" in line and line["step"] == entry["steps"]
-        ]
+        dynamics += [labels | line for line in lines if "output_rms" in line and line["step"] == entry["steps"]]
         if found := records.read(run / records.SCORES):
-            scores += [
-                {**labels, "score": name, "value": value}
-                for name, value in records.flat_scores(found).items()
-            ]
+            scores += [{**labels, "score": name, "value": value} for name, value in records.flat_scores(found).items()]
     return [pd.DataFrame(rows) for rows in (curves, dynamics, scores)]
 
 

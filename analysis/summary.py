@@ -36,7 +36,7 @@ def tables(findings: Findings) -> list[Table]:
 def fits_frame(found: dict[str, Any]) -> pd.DataFrame:
     rows = {}
     for variant, fit in found["fits"].items():
-        row = {}
+        row: dict[str, Any] = {}
         for name, (low, high) in fit["intervals"].items():
             row |= {name: fit[name], f"{name}_low": low, f"{name}_high": high}
         rows[variant] = row | {"held_out_error": fit["held_out"] and fit["held_out"]["error"]}
@@ -61,17 +61,9 @@ def _losses(findings: Findings) -> Table:
     variants, sizes = [name for name in findings.variants if name in cells], list(runs.cell.unique())
     if len(sizes) == 1:
         rows = [
-            [name, f"{cells[name].loss.iloc[0]:.4f}", _gap(findings, name), *_cost(cells[name])]
-            for name in variants
+            [name, f"{cells[name].loss.iloc[0]:.4f}", _gap(findings, name), *_cost(cells[name])] for name in variants
         ]
-        header = [
-            "variant",
-            "loss",
-            f"minus {findings.baseline} (95% over seeds)",
-            "seeds",
-            "params",
-            "FLOPs",
-        ]
+        header = ["variant", "loss", f"minus {findings.baseline} (95% over seeds)", "seeds", "params", "FLOPs"]
         return Table(f"Validation loss at size {sizes[0]}", header, rows)
     rows = [
         [size, *(f"{cells[name].loss[size]:.4f}" if size in cells[name].index else "-" for name in variants)]
@@ -85,9 +77,7 @@ def _scores(findings: Findings) -> Table:
     if scores.empty:
         return Table(title, [], [])
     table = scores.pivot_table("value", ["size", "score"], "variant", sort=False)
-    rows = [
-        [*place, *(Estimate(value).show(".4f") for value in values)] for place, values in table.iterrows()
-    ]
+    rows = [[*place, *(Estimate(value).show(".4f") for value in values)] for place, values in table.iterrows()]
     return Table(title, ["size", "score", *table], rows)
 
 
@@ -106,11 +96,7 @@ def _fits(findings: Findings) -> Table:
     for variant, fit in findings.fits.items():
         held_out = f"{fit.held_out.predicted - fit.held_out.measured:+.4f}" if fit.held_out else "-"
         rows.append(
-            [
-                variant,
-                *(fit.parameters[name].show("#.5g" if name == "A" else "#.4g") for name in parameters),
-                held_out,
-            ]
+            [variant, *(fit.parameters[name].show("#.5g" if name == "A" else "#.4g") for name in parameters), held_out]
         )
     title = f"{FORMULAS[findings.form]} (FLOPs: {findings.selection.convention}; 95% intervals)"
     return Table(title, ["variant", *parameters, "held-out error"], rows)
@@ -122,9 +108,7 @@ def _allocation(findings: Findings) -> Table:
         for variant, fit in findings.fits.items()
         if fit.allocation
     ]
-    return Table(
-        f"Compute-optimal allocation at {findings.at:.3g} FLOPs", ["variant", "params", "tokens"], rows
-    )
+    return Table(f"Compute-optimal allocation at {findings.at:.3g} FLOPs", ["variant", "params", "tokens"], rows)
 
 
 def _per_size(findings: Findings) -> Table:
@@ -147,14 +131,7 @@ def _multipliers(findings: Findings) -> Table:
         clock = [f"{seconds.estimate.show('.3f')} {seconds.verdict}" if seconds else "-"] if timed else []
         pooled = [multiplier.estimate.show(".3f"), multiplier.verdict]
         rows.append([variant, *pooled, at_text, *clock, _remarks(multiplier, comparison)])
-    header = [
-        "variant",
-        "pooled, FLOPs",
-        "verdict",
-        f"at {findings.at:.3g} FLOPs",
-        *["wall-clock"] * timed,
-        "notes",
-    ]
+    header = ["variant", "pooled, FLOPs", "verdict", f"at {findings.at:.3g} FLOPs", *["wall-clock"] * timed, "notes"]
     return Table(f"Effective compute multiplier over {findings.baseline} (95% intervals)", header, rows)
 
 

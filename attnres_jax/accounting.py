@@ -54,9 +54,7 @@ def account(config: RunConfig, vocab_size: int) -> Account:
     steps = _steps(config, params["backbone"], sum(flops.values()) - flops["depth_mixing"])
     total = sum(math.prod(param.shape) for param in parameters(model).values())
     tokens = steps * config.train.batch * config.data.context
-    return Account(
-        params, total, vocab_size, flops, steps, tokens, getattr(model.residual, "block_size", None)
-    )
+    return Account(params, total, vocab_size, flops, steps, tokens, getattr(model.residual, "block_size", None))
 
 
 def _activated(params: Sequence[nnx.Param]) -> int:

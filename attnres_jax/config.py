@@ -251,9 +251,7 @@ class RunConfig(Settings):
     def _check_pipeline(self) -> None:
         stages, chunks = self.mesh.stage, self.mesh.stage * self.pipeline.virtual_stages
         if stages == 1 and self.pipeline != PipelineConfig():
-            raise ValueError(
-                "the pipeline settings need mesh.stage above 1. Without stages, see train.accumulate."
-            )
+            raise ValueError("the pipeline settings need mesh.stage above 1. Without stages, see train.accumulate.")
         if stages > 1 and self.mesh.tensor * self.mesh.expert > 1:
             raise ValueError("mesh.stage combines with data and fsdp, but not with tensor or expert.")
         if chunks > self.model.blocks:

@@ -14,9 +14,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise UserError(
-            f"This needs {module}. In the project's folder, run: pip install '.[{extra}]'"
-        ) from None
+        raise UserError(f"This needs {module}. In the project's folder, run: pip install '.[{extra}]'") from None
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -49,10 +49,7 @@ class Decoder(nnx.Module):
         return constrain(output, "batch", "sequence"), stats
 
     def hidden(
-        self,
-        tokens: Int[Array, "batch time"],
-        schedule: Schedule | None = None,
-        observe: Observer | None = None,
+        self, tokens: Int[Array, "batch time"], schedule: Schedule | None = None, observe: Observer | None = None
     ) -> tuple[Hidden, list[Stats]]:
         """The head's input, and each sublayer's stats. With a `schedule`, the sublayers run as a pipeline."""
         embedded, remat = self.embed(tokens), self.config.remat
@@ -66,10 +63,7 @@ class Decoder(nnx.Module):
         return self.head(self.hidden(tokens)[0])
 
     def losses(
-        self,
-        batch: Int[Array, "batch time+1"],
-        schedule: Schedule | None = None,
-        observe: Observer | None = None,
+        self, batch: Int[Array, "batch time+1"], schedule: Schedule | None = None, observe: Observer | None = None
     ) -> tuple[Float[Array, "batch time"], list[Stats]]:
         """Next-token cross-entropy in nats."""
         hidden, stats = self.hidden(batch[:, :-1], schedule, observe)

@@ -69,9 +69,7 @@ def _transform(rule: Rule, config: OptimizerConfig) -> optax.GradientTransformat
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
     return optax.chain(
         optax.contrib.scale_by_muon(weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: axes, tree)),
-        optax.stateless_with_tree_map(
-            lambda update, _: update * MUON_RMS * math.sqrt(max(update.shape[-2:]))
-        ),
+        optax.stateless_with_tree_map(lambda update, _: update * MUON_RMS * math.sqrt(max(update.shape[-2:]))),
         optax.add_decayed_weights(rule.weight_decay),
         optax.scale(-rule.lr_scale),
     )

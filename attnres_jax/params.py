@@ -92,9 +92,9 @@ def initialize[M: nnx.Module](module: M, seed: int) -> M:
 
 def bind[M: nnx.Module](module: M, weights: Mapping[str, Any]) -> M:
     """A copy of `module` that holds `weights`."""
-    graph, params, rest = nnx.split(module, nnx.Param, ...)
+    graph, params, *rest = nnx.split(module, nnx.Param, ...)
     filled = [(path, param.replace(weights[_name(path)])) for path, param in nnx.to_flat_state(params)]
-    return nnx.merge(graph, nnx.from_flat_state(filled), rest)
+    return nnx.merge(graph, nnx.from_flat_state(filled), *rest)
 
 
 def _name(path: tuple[Any, ...]) -> str:

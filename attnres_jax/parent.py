@@ -28,13 +28,9 @@ def find_parent(config: RunConfig) -> Parent | None:
     folder = records.locate(config.train.init_from)
     if study := records.read(folder / records.STUDY):
         wanted = (config.size_name, config.variant, config.seed)
-        names = [
-            run["folder"] for run in study["runs"] if (run["size"], run["variant"], run["seed"]) == wanted
-        ]
+        names = [run["folder"] for run in study["runs"] if (run["size"], run["variant"], run["seed"]) == wanted]
         if not any(names):
-            raise UserError(
-                "train.init_from: {} has no run of size {}, variant {}, seed {}.".format(folder, *wanted)
-            )
+            raise UserError("train.init_from: {} has no run of size {}, variant {}, seed {}.".format(folder, *wanted))
         folder = folder / records.RUNS / names[0]
     result = records.read(folder / records.RESULT)
     if result is None or result["status"] != "finished":

@@ -28,9 +28,7 @@ class Predictor:
             best = jax.lax.map(lambda row: bound.head(row)[:, :vocab_size].argmax(axis=-1), hidden)
             return -bound.head.cross_entropy(hidden, targets), best == targets
 
-        def next_token(
-            weights: Weights, rows: Int[Array, "batch time"], lengths: Int[Array, " batch"]
-        ) -> Array:
+        def next_token(weights: Weights, rows: Int[Array, "batch time"], lengths: Int[Array, " batch"]) -> Array:
             bound = bind(model, weights)
             last = bound.hidden(rows)[0][jnp.arange(len(rows)), lengths - 1]
             return bound.head(last)[:, :vocab_size].argmax(axis=-1)
@@ -53,9 +51,7 @@ class Predictor:
         totals, greedy = [0.0] * len(pairs), [True] * len(pairs)
         for first in range(0, len(windows), self.batch):
             group = windows[first : first + self.batch]
-            scores = jax.device_get(
-                self._score(self.weights, self._padded([ids for _, ids, _ in group], extra=1))
-            )
+            scores = jax.device_get(self._score(self.weights, self._padded([ids for _, ids, _ in group], extra=1)))
             for (number, ids, count), log_probabilities, is_best in zip(group, *scores, strict=False):
                 scored = slice(len(ids) - 1 - count, len(ids) - 1)
                 totals[number] += float(log_probabilities[scored].sum(dtype=np.float64))
@@ -73,9 +69,7 @@ class Predictor:
             tokens = self._next_token(self.weights, self._padded(seen, extra=0), lengths).tolist()
             for number, token in zip(active, tokens, strict=False):
                 new[number].append(token)
-            waiting = [number for number in active if not is_complete(number, new[number])] + waiting[
-                self.batch :
-            ]
+            waiting = [number for number in active if not is_complete(number, new[number])] + waiting[self.batch :]
         return new
 
     def _padded(self, sequences: Sequence[Ids], extra: int) -> Int[np.ndarray, "batch time"]:

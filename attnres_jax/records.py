@@ -102,19 +102,14 @@ def claim(folder: Path, marker: str) -> Record | None:
     record = read(folder / marker)
     others = sorted(name for name in names if name not in _LITTER and not name.endswith(PARTIAL_SUFFIX))
     if record is None and others:
-        raise UserError(
-            f"{folder} holds something else ({', '.join(others[:3])}). Choose a new or empty folder."
-        )
+        raise UserError(f"{folder} holds something else ({', '.join(others[:3])}). Choose a new or empty folder.")
     return record
 
 
 def read_outcomes(folder: Path) -> dict[str, Record | None]:
     """The status and loss of each run in a study's folder, by folder name; None while it has no result."""
     results = {run.parent.name: read(run.parent / RESULT) for run in (folder / RUNS).glob(f"*/{RUN}")}
-    return {
-        name: result and {key: result[key] for key in ("status", "val_loss")}
-        for name, result in results.items()
-    }
+    return {name: result and {key: result[key] for key in ("status", "val_loss")} for name, result in results.items()}
 
 
 def last_checkpoint(folder: Path) -> int | None:
@@ -127,14 +122,8 @@ def flat_scores(scores: Record) -> dict[str, float]:
     """A run's scores by name. The name tells how they were taken, so that unlike scores never share a row."""
     flat = {"bits per byte": scores["bits_per_byte"]} if scores["bits_per_byte"] else {}
     for task, found in scores["tasks"].items():
-        settings = "".join(
-            f", {key} {found[key]}" for key in ("num_fewshot", "limit") if found[key] is not None
-        )
-        flat |= {
-            f"{task} {name}{settings}": value
-            for name, value in found["metrics"].items()
-            if "stderr" not in name
-        }
+        settings = "".join(f", {key} {found[key]}" for key in ("num_fewshot", "limit") if found[key] is not None)
+        flat |= {f"{task} {name}{settings}": value for name, value in found["metrics"].items() if "stderr" not in name}
     return flat
 
 

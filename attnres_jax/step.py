@@ -65,24 +65,20 @@ class Program:
             (loss, stats), grads = one_part(batch)
             return loss, grads, stats
 
-        def add_part(total: Weights, rows: Batch) -> tuple[Weights, tuple[Scalar, list[Stats]]]:
+        def add_part(total: Weights, rows: Batch) -> tuple[Weights, Any]:
             measured, grads = one_part(rows)
             return optax.tree.add(total, grads), measured
 
         # A part takes every n-th row, so that it stays spread over all devices.
         microbatches = batch.reshape(-1, parts, batch.shape[1]).swapaxes(0, 1)
         grads, (losses, stacked) = jax.lax.scan(add_part, optax.tree.zeros_like(weights), microbatches)
-        stats = [
-            {k: v.max(0) if k.startswith("max_") else v.sum(0) for k, v in one.items()} for one in stacked
-        ]
+        stats = [{k: v.max(0) if k.startswith("max_") else v.sum(0) for k, v in one.items()} for one in stacked]
         return losses.sum(), grads, stats
 
     def train_step(self, state: State, batch: Batch, lr: Scalar) -> tuple[State, dict[str, Scalar]]:
         loss, grads, stats = self.loss_and_gradient(state.weights, batch)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.weights)
-        model = bind(
-            self.model, {path: weight + lr * updates[path] for path, weight in state.weights.items()}
-        )
+        model = bind(self.model, {path: weight + lr * updates[path] for path, weight in state.weights.items()})
         for sublayer, own in zip(model.sublayers, stats, strict=True):
             sublayer.after_update(own, self.config.optimizer.qk_clip)
         metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
@@ -119,9 +115,7 @@ class Program:
             return step.lower(self.abstract_state.weights, self._abstract_batch(rows), real)
 
     def _abstract_batch(self, rows: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (rows, self.config.data.context + 1), jnp.int32, sharding=self.batch_sharding
-        )
+        return jax.ShapeDtypeStruct((rows, self.config.data.context + 1), jnp.int32, sharding=self.batch_sharding)
 
     def _abstract_state(self) -> State:
         weights = {path: param.get_value() for path, param in self.params.items()}

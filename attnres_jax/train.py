@@ -54,9 +54,7 @@ def train(
     should_stop: Callable[[int], bool],
 ) -> records.Record | None:
     """Trains from the last checkpoint in `folder`. Returns what was measured, or None if it was stopped."""
-    program = Program(
-        config, account.vocab_size, make_mesh(mesh_shape(config, jax.device_count()), jax.devices())
-    )
+    program = Program(config, account.vocab_size, make_mesh(mesh_shape(config, jax.device_count()), jax.devices()))
     with Checkpoints(folder, config.checkpoint.keep) as checkpoints:
         step = hosts.from_leader(checkpoints.latest_step) or 0
         with (
@@ -81,9 +79,7 @@ class _Loop:
         program, config = self.program, self.program.config
         self.config, self.steps, self.resumed_from = config, self.account.steps, self.step
         self.tokens_per_step = config.train.batch * config.data.context
-        self.windows = batches.training_windows(
-            self.store, config.data.context, config.train.batch, config.seed
-        )
+        self.windows = batches.training_windows(self.store, config.data.context, config.train.batch, config.seed)
         self.state, self.clock = self._first_state()
         self.saved_step, self.is_stopping = self.step, False
         with self.clock.charge("compile"):
@@ -99,9 +95,7 @@ class _Loop:
             with self._profiler():
                 if not self._train_until(self._next_pause()):
                     return self._measured("diverged")
-            if logging.diagnostics_every and (
-                self.step % logging.diagnostics_every == 0 or self.step == self.steps
-            ):
+            if logging.diagnostics_every and (self.step % logging.diagnostics_every == 0 or self.step == self.steps):
                 self._diagnose()
             if logging.eval_every and self.step % logging.eval_every == 0 and self.step < self.steps:
                 self._validate()
@@ -118,23 +112,14 @@ class _Loop:
             state, progress = self.checkpoints.restore(self.step, program.abstract_state)
             return state, Clock(**progress["clock"])
         parent = find_parent(self.config)
-        weights = (
-            load_weights(parent.folder, program.abstract_state.weights)
-            if parent
-            else program.initial_weights()
-        )
+        weights = load_weights(parent.folder, program.abstract_state.weights) if parent else program.initial_weights()
         return program.initial_state(weights), Clock()
 
     def _next_pause(self) -> int:
         if self.step == self.resumed_from:
             return self.step + 1  # A process's first step warms up, and is timed apart.
         logging = self.config.logging
-        intervals = [
-            logging.every,
-            logging.eval_every,
-            logging.diagnostics_every,
-            self.config.checkpoint.every,
-        ]
+        intervals = [logging.every, logging.eval_every, logging.diagnostics_every, self.config.checkpoint.every]
         pauses = [(self.step // every + 1) * every for every in intervals if every]
         if logging.profile_step and logging.profile_step > self.step:
             pauses.append(logging.profile_step)
@@ -142,20 +127,14 @@ class _Loop:
 
     def _profiler(self) -> contextlib.AbstractContextManager[object]:
         is_wanted = self.step == self.config.logging.profile_step
-        return (
-            jax.profiler.trace(str(self.monitor.folder / "profile"))
-            if is_wanted
-            else contextlib.nullcontext()
-        )
+        return jax.profiler.trace(str(self.monitor.folder / "profile")) if is_wanted else contextlib.nullcontext()
 
     def _train_until(self, pause: int) -> bool:
         """Trains up to step `pause` and logs the means. False if a loss or gradient was not finite."""
         start, first, context = time.perf_counter(), self.step, self.config.data.context
         metrics = []
         while self.step < pause and not self.is_stopping:
-            batch = batches.load(
-                self.store, "train", self.windows[self.step], context, self.program.batch_sharding
-            )
+            batch = batches.load(self.store, "train", self.windows[self.step], context, self.program.batch_sharding)
             self.step += 1
             lr = learning_rate(self.config.optimizer, self.step, self.steps)
             self.state, latest = self.train_step(self.state, batch, np.float32(lr))
@@ -187,9 +166,7 @@ class _Loop:
             left = datetime.timedelta(
                 seconds=round((self.steps - self.step) * self.clock.steady / self.clock.steady_steps)
             )
-            text = (
-                f"step {self.step}/{self.steps}  loss {values['loss']:.4f}  {tokens_per_second:,.0f} tokens/s"
-            )
+            text = f"step {self.step}/{self.steps}  loss {values['loss']:.4f}  {tokens_per_second:,.0f} tokens/s"
             self.bar.show(self.step, f"{text}  {left} left")
 
     def _validation_passes(self) -> Iterator[tuple[jax.Array, dict[str, jax.Array], int]]:
@@ -203,9 +180,7 @@ class _Loop:
 
     def _diagnose(self) -> None:
         with self.clock.charge("diagnostics"):
-            found = jax.device_get(next(self._validation_passes())[1]) | {
-                dynamics.GRADIENT: self.gradient_norms
-            }
+            found = jax.device_get(next(self._validation_passes())[1]) | {dynamics.GRADIENT: self.gradient_norms}
             self._log(**{key: values.tolist() for key, values in found.items() if np.isfinite(values).all()})
 
     def _validate(self) -> float | None:

@@ -42,14 +42,10 @@ class TrainedRun:
         if result["status"] != "finished":
             raise UserError(f"{folder} has no final checkpoint: the run {result['status']}.")
         if step != result["steps"]:
-            raise UserError(
-                f"The final checkpoint of {folder}, step {result['steps']}, is missing or incomplete."
-            )
+            raise UserError(f"The final checkpoint of {folder}, step {result['steps']}, is missing or incomplete.")
         stored = result["config"]
         model = {**stored["model"], "dtype": "float32", "remat": False}
-        return cls(
-            folder, result, validate(RunConfig, {**stored, "model": model, "mesh": {}, "pipeline": {}})
-        )
+        return cls(folder, result, validate(RunConfig, {**stored, "model": model, "mesh": {}, "pipeline": {}}))
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -65,17 +61,10 @@ class TrainedRun:
         try:
             return load_weights(self.folder, self.program.abstract_state.weights)
         except (ValueError, FileNotFoundError) as error:
-            raise UserError(
-                f"The checkpoint of {self.folder} is damaged: {str(error).splitlines()[0][:200]}"
-            ) from None
+            raise UserError(f"The checkpoint of {self.folder} is damaged: {str(error).splitlines()[0][:200]}") from None
 
     def corpus(self) -> TokenStore:
         store = open_corpus(self.config.data.corpus)
-        if (
-            packing.fingerprints(store, self.config.data)["eval_set"]
-            != self.result["fingerprints"]["eval_set"]
-        ):
-            raise UserError(
-                f"The corpus {self.config.data.corpus} is no longer the one that {self.folder} used."
-            )
+        if packing.fingerprints(store, self.config.data)["eval_set"] != self.result["fingerprints"]["eval_set"]:
+            raise UserError(f"The corpus {self.config.data.corpus} is no longer the one that {self.folder} used.")
         return store

@@ -27,9 +27,7 @@ class Measurement:
     seconds: list[float]
 
 
-def measure(
-    configs: Mapping[str, RunConfig], repeats: int, report: Callable[[str], None]
-) -> dict[str, Measurement]:
+def measure(configs: Mapping[str, RunConfig], repeats: int, report: Callable[[str], None]) -> dict[str, Measurement]:
     """Each round times every variant once, in rotating order, so that a machine's drift hits all alike."""
     calls, results = {}, {}
     for name, config in configs.items():
@@ -51,9 +49,7 @@ def summarize(results: Mapping[str, Measurement]) -> dict[str, dict[str, object]
     ratios = {name: np.divide(one.seconds, base.seconds).tolist() for name, one in results.items()}
     return {
         "step_ratio": {name: statistics.median(values) for name, values in ratios.items()},
-        "step_ratio_quartiles": {
-            name: np.quantile(values, [0.25, 0.75]).tolist() for name, values in ratios.items()
-        },
+        "step_ratio_quartiles": {name: np.quantile(values, [0.25, 0.75]).tolist() for name, values in ratios.items()},
         "memory_ratio": {name: one.temporary_bytes / base.temporary_bytes for name, one in results.items()},
         "step_seconds": {name: statistics.median(one.seconds) for name, one in results.items()},
         "compile_seconds": {name: one.compile_seconds for name, one in results.items()},
@@ -71,9 +67,7 @@ def _prepare(config: RunConfig) -> tuple[Callable[[], object], Measurement]:
     batch = jax.device_put(tokens.astype(np.int32), program.batch_sharding)
     start = time.perf_counter()
     with jax.set_mesh(mesh):
-        compiled = program.compile(
-            jax.jit(lambda *args: program.loss_and_gradient(*args)[:2]).lower(weights, batch)
-        )
+        compiled = program.compile(jax.jit(lambda *args: program.loss_and_gradient(*args)[:2]).lower(weights, batch))
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
     assert memory is not None
 

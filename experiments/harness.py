@@ -51,9 +51,7 @@ class HarnessModel(LM):
             is_full = len(ids) >= options[number].get("max_gen_toks", MAX_NEW_TOKENS)
             return is_full or self.separator in ids[-1:] or text_before_stop(number, ids)[1]
 
-        generated = self.predictor.generate(
-            [self._encode(request.args[0]) for request in requests], is_complete
-        )
+        generated = self.predictor.generate([self._encode(request.args[0]) for request in requests], is_complete)
         return [text_before_stop(number, ids)[0] for number, ids in enumerate(generated)]
 
     def _encode(self, text: str) -> list[int]:
@@ -79,9 +77,7 @@ class Harness:
 
     def score(self, model: HarnessModel, task: str) -> records.Record:
         try:
-            found = simple_evaluate(
-                model, tasks=[task], task_manager=self.manager, log_samples=False, **self.options
-            )
+            found = simple_evaluate(model, tasks=[task], task_manager=self.manager, log_samples=False, **self.options)
         except UserError:
             raise
         except (OSError, ValueError) as error:  # Data that cannot be fetched, or code that may not run.
@@ -95,7 +91,5 @@ class Harness:
 def _metrics(values: Any) -> dict[str, float]:
     numbers = {key.removesuffix(",none"): value for key, value in values.items() if "," in key}
     return {
-        key: float(value)
-        for key, value in numbers.items()
-        if isinstance(value, int | float) and abs(value) < 1e300
+        key: float(value) for key, value in numbers.items() if isinstance(value, int | float) and abs(value) < 1e300
     }

@@ -82,9 +82,7 @@ class Network:
         for layer, state in zip(self.layers, self.states("skip"), strict=False):
             maps, nothing = self.maps(layer, state), np.zeros_like(state)
             longer = [self.attend(layer, term, maps) for term in terms]
-            terms = [
-                skipped + taken for skipped, taken in zip([*terms, nothing], [nothing, *longer], strict=True)
-            ]
+            terms = [skipped + taken for skipped, taken in zip([*terms, nothing], [nothing, *longer], strict=True)]
         return np.stack(terms)
 
     def scheme_states(self, name: str, query_std: float = 0.0) -> Float[np.ndarray, "depth seeds time d"]:
@@ -101,9 +99,7 @@ class Network:
         def inputs(weights: Any, layers: list[Layer], tokens: Any) -> jax.Array:
             return jnp.stack(
                 trace_depth(
-                    bind(scheme, weights),
-                    lambda i, x: (scale * jnp.asarray(self.attend(layers[i], x)), {}),
-                    tokens,
+                    bind(scheme, weights), lambda i, x: (scale * jnp.asarray(self.attend(layers[i], x)), {}), tokens
                 ).inputs
             )
 

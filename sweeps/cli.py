@@ -43,9 +43,7 @@ def train(
     run: Preset,
     out: Out,
     assignments: Assignments = None,
-    cpu_devices: Annotated[
-        int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")
-    ] = None,
+    cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")] = None,
 ) -> None:
     """Train one run, or resume it."""
     from sweeps.commands.train import train
@@ -60,9 +58,7 @@ def fit(
     as_json: Json = False,
     form: Annotated[str | None, typer.Option(help="power, floor, chinchilla or isoflop.")] = None,
     baseline: Annotated[str | None, typer.Option(metavar="NAME", help="By default prenorm.")] = None,
-    at: Annotated[
-        float | None, typer.Option(metavar="FLOPS", help="Read the curves at this compute.")
-    ] = None,
+    at: Annotated[float | None, typer.Option(metavar="FLOPS", help="Read the curves at this compute.")] = None,
     column: Annotated[list[str] | None, typer.Option(metavar="ROLE=HEADER", help="Repeatable.")] = None,
     unit: Annotated[list[str] | None, typer.Option(metavar="ROLE=UNIT", help="Such as flops=GFLOPs.")] = None,
     where: Annotated[list[str] | None, typer.Option(metavar="EXPR", help="Such as 'loss < 3.44'.")] = None,
@@ -75,13 +71,7 @@ def fit(
     """Fit scaling laws and compute multipliers."""
     from sweeps.commands.fit import fit
 
-    options = {
-        "form": form,
-        "baseline": baseline,
-        "at": at,
-        "perplexity": perplexity,
-        "convention": convention,
-    }
+    options = {"form": form, "baseline": baseline, "at": at, "perplexity": perplexity, "convention": convention}
     lists = {"where": where or [], "allow_mismatch": allow_mismatch or []}
     raise typer.Exit(fit(source, out, as_json, column or [], unit or [], **options, **lists))
 
@@ -94,9 +84,7 @@ def plan(
     target: Annotated[
         str | None, typer.Option(metavar="SLICE", help="Compile for a TPU slice, such as v5e-256.")
     ] = None,
-    utilisation: Annotated[
-        float, typer.Option(help="The share of peak FLOP/s that chip-hours assume.")
-    ] = 0.4,
+    utilisation: Annotated[float, typer.Option(help="The share of peak FLOP/s that chip-hours assume.")] = 0.4,
 ) -> None:
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
     from sweeps.commands.plan import plan
@@ -105,9 +93,7 @@ def plan(
 
 
 @app.command()
-def status(
-    folder: Annotated[str, typer.Argument(help="A study's or a run's folder.")], as_json: Json = False
-) -> None:
+def status(folder: Annotated[str, typer.Argument(help="A study's or a run's folder.")], as_json: Json = False) -> None:
     """Show how far each run has come."""
     from sweeps.commands.status import status
 
@@ -116,13 +102,9 @@ def status(
 
 @app.command()
 def prepare(
-    sources: Annotated[
-        list[str], typer.Argument(help="Text, JSON Lines or Parquet files, folders, or tfds:NAME.")
-    ],
+    sources: Annotated[list[str], typer.Argument(help="Text, JSON Lines or Parquet files, folders, or tfds:NAME.")],
     out: Out,
-    tokenizer: Annotated[
-        str | None, typer.Option(help="bytes (the default), or a Hugging Face name or file.")
-    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="bytes (the default), or a Hugging Face name or file.")] = None,
     separator: Annotated[str | None, typer.Option(metavar="TOKEN", help="Ends each document.")] = None,
     field: Annotated[str, typer.Option(help="The field of a record that holds its text.")] = "text",
     validation_share: Annotated[float, typer.Option(help="Of the documents.")] = 0.01,
@@ -139,9 +121,7 @@ def prepare(
 @app.command()
 def inspect(
     runs: RunFolders,
-    out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="By default inspection/ in the first run.")
-    ] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="By default inspection/ in the first run.")] = None,
     tokens: Annotated[int, typer.Option(min=1, help="Validation tokens for the losses.")] = 16_384,
     as_json: Json = False,
 ) -> None:
@@ -155,9 +135,7 @@ def inspect(
 def collapse(
     seeds: Annotated[int, typer.Option(min=1, max=500)] = 20,
     layers: Annotated[int, typer.Option(min=1, max=48)] = 12,
-    variant: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Schemes to measure. Repeatable.")
-    ] = None,
+    variant: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Schemes to measure. Repeatable.")] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Write figures and JSON here.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -170,18 +148,12 @@ def collapse(
 @app.command()
 def evaluate(
     runs: RunFolders,
-    tasks: Annotated[
-        str, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness, or `paper`.")
-    ] = "",
-    include_path: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A folder of your own tasks.")
-    ] = None,
+    tasks: Annotated[str, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness, or `paper`.")] = "",
+    include_path: Annotated[str | None, typer.Option(metavar="DIR", help="A folder of your own tasks.")] = None,
     num_fewshot: Annotated[int | None, typer.Option(min=0, help="By default each task's own.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Examples per task.")] = None,
     batch: Annotated[int, typer.Option(min=1)] = 8,
-    run_code: Annotated[
-        bool, typer.Option("--run-code", help="Let tasks execute what the model writes.")
-    ] = False,
+    run_code: Annotated[bool, typer.Option("--run-code", help="Let tasks execute what the model writes.")] = False,
     as_json: Json = False,
 ) -> None:
     """Bits per byte and downstream scores of finished runs."""

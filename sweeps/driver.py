@@ -75,11 +75,7 @@ class Driver:
     def _train_all(self, runs: Sequence[Run], kind: str) -> None:
         """Runs that another driver holds are passed over, then waited for."""
         self._tried |= {run.identity for run in runs}
-        waiting = [
-            (f"[{kind} {n}/{len(runs)}]", run)
-            for n, run in enumerate(runs, 1)
-            if not self.ledger.is_done(run)
-        ]
+        waiting = [(f"[{kind} {n}/{len(runs)}]", run) for n, run in enumerate(runs, 1) if not self.ledger.is_done(run)]
         if len(waiting) < len(runs):
             note(f"{len(runs) - len(waiting)} of {len(runs)} {kind}s are already done.")
         if not waiting:
@@ -98,10 +94,7 @@ class Driver:
             raise StoppedError
         folder = self.ledger.folder_of(run)
         if self.is_leader:
-            is_locked, is_done = (
-                locks.is_locked(folder),
-                execution.is_done(records.read(folder / records.RESULT)),
-            )
+            is_locked, is_done = (locks.is_locked(folder), execution.is_done(records.read(folder / records.RESULT)))
             if (is_done or is_locked) and not hosts.in_group():
                 return is_done
             if not (is_done or is_locked):

@@ -55,7 +55,7 @@ def execute(run: Run, folder: Path, stop: StopRequest) -> tuple[records.Record |
 
 
 def record_failure(run: Run, folder: Path, error: str) -> records.Record:
-    unknown = {"val_loss": None, "seconds": None, "resumed_from_step": 0, "mesh": {}}
+    unknown: records.Record = {"val_loss": None, "seconds": None, "resumed_from_step": 0, "mesh": {}}
     return _write_result(run, folder, {"status": "failed", "error": error, **unknown})
 
 

@@ -76,9 +76,7 @@ class Run:
             },
             "total_params": account.total_params,
             "params_by_part": account.params_by_part,
-            "flops_by_part": {
-                part: count * account.tokens for part, count in account.flops_per_token.items()
-            },
+            "flops_by_part": {part: count * account.tokens for part, count in account.flops_per_token.items()},
         }
 
 

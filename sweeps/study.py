@@ -108,16 +108,12 @@ class Study:
     def run(self, size: str, variant: str, seed: int, lr: float | None = None) -> Run:
         cell = self.cells[size, variant]
         optimizer = cell.config.optimizer.model_copy(update={} if lr is None else {"lr": lr})
-        return dataclasses.replace(
-            cell, config=cell.config.model_copy(update={"seed": seed, "optimizer": optimizer})
-        )
+        return dataclasses.replace(cell, config=cell.config.model_copy(update={"seed": seed, "optimizer": optimizer}))
 
     def reported_runs(self) -> list[Run]:
         """Arms of one size and seed stand together, so a sweep that is cut short leaves whole pairs."""
         seeds, variants = self.config.seeds, self.config.variants
-        return [
-            self.run(size, variant, seed) for seed in seeds for size in self.sizes for variant in variants
-        ]
+        return [self.run(size, variant, seed) for seed in seeds for size in self.sizes for variant in variants]
 
 
 def load_study(document: Document, assignments: Sequence[str], need_corpus: bool = True) -> Study:
@@ -153,9 +149,7 @@ def _override(values: Tree, overrides: Tree) -> Tree:
     return merge(values, overrides)
 
 
-def _expand(
-    config: StudyConfig, folder: Path, overrides: Tree, need_corpus: bool
-) -> dict[tuple[str, str], Run]:
+def _expand(config: StudyConfig, folder: Path, overrides: Tree, need_corpus: bool) -> dict[tuple[str, str], Run]:
     sizes = {name: run_layer(layer, folder) for name, layer in config.sizes.items()}
     if config.budgets:
         sizes = {
@@ -210,13 +204,9 @@ def _check_fairness(study: Study) -> None:
     first = study.cells[study.sizes[0], baseline]
     for (size, _), run in study.cells.items():
         facts, partner = run.describe(), study.cells[size, baseline]
-        differences = [
-            (key, first) for key, value in run.fingerprints.items() if first.fingerprints.get(key) != value
-        ]
+        differences = [(key, first) for key, value in run.fingerprints.items() if first.fingerprints.get(key) != value]
         differences += [
-            (key, partner)
-            for key in ("tokens", "schedule", "warmup")
-            if facts[key] != partner.describe()[key]
+            (key, partner) for key in ("tokens", "schedule", "warmup") if facts[key] != partner.describe()[key]
         ]
         for key, other in differences:
             if key not in study.config.allow_mismatch:

@@ -21,14 +21,10 @@ def slice_devices(target: str) -> Sequence[jax.Device]:
     match = re.fullmatch(r"(v4|v5e|v5p|v6e)-(\d+)", target.lower().replace("v5litepod", "v5e"))
     chips = match and int(match[2]) // (2 if match[1] in ("v4", "v5p") else 1)
     if not match or not chips or chips < 4 or chips.bit_count() != 1:
-        raise UserError(
-            f"--target '{target}': give v4, v5e, v5p or v6e, with 4, 8, 16, ... chips, as in v5e-256."
-        )
+        raise UserError(f"--target '{target}': give v4, v5e, v5p or v6e, with 4, 8, 16, ... chips, as in v5e-256.")
     # Only the compiler is wanted: no chip, no metadata server, no telemetry.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
-    os.environ.update(
-        ALLOW_MULTIPLE_LIBTPU_LOAD="1", TPU_ACCELERATOR_TYPE=target, TPU_WORKER_HOSTNAMES="localhost"
-    )
+    os.environ.update(ALLOW_MULTIPLE_LIBTPU_LOAD="1", TPU_ACCELERATOR_TYPE=target, TPU_WORKER_HOSTNAMES="localhost")
     jax.config.update("jax_platforms", "cpu")
     import_extra("libtpu", "tpu")
     from jax.experimental import topologies
@@ -55,8 +51,7 @@ def check_fit(run: Run, devices: Sequence[jax.Device], utilisation: float) -> re
         "pipeline": _pipeline(program, shape),
     }
     state = sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        for x in jax.tree.leaves(program.abstract_state)
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(program.abstract_state)
     )
     found |= {"state_bytes": state, "bytes_per_chip": None, "kernels": None, "fits": False}
     if state < chip.memory:
@@ -86,17 +81,10 @@ def _pipeline(program: Program, shape: dict[str, int]) -> records.Record | None:
     rows = config.train.rows_per_pass // (schedule.microbatches * shape["data"] * shape["fsdp"])
     hidden = jax.ShapeDtypeStruct((rows, config.data.context, config.model.width), config.model.dtype)
     carry = sum(
-        x.size * x.dtype.itemsize
-        for x in jax.tree.leaves(jax.eval_shape(program.model.residual.start, hidden))
+        x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(program.model.residual.start, hidden))
     )
-    sent = (
-        2 * config.train.accumulate * schedule.ticks * (1 + schedule.window) * carry
-    )  # Forward and backward.
-    return {
-        "tensors_per_tick": 1 + schedule.window,
-        "bytes_per_chip_and_step": sent,
-        "bubble": schedule.bubble,
-    }
+    sent = 2 * config.train.accumulate * schedule.ticks * (1 + schedule.window) * carry  # Forward and backward.
+    return {"tensors_per_tick": 1 + schedule.window, "bytes_per_chip_and_step": sent, "bubble": schedule.bubble}
 
 
 def _advice(run: Run, shape: dict[str, int], state_bytes: int, memory: float) -> str:
@@ -104,17 +92,13 @@ def _advice(run: Run, shape: dict[str, int], state_bytes: int, memory: float) ->
     if state_bytes > memory / 3:
         can_shard_more = shape["data"] > 1
         changes.append(
-            "move devices from mesh.data to mesh.fsdp or mesh.expert"
-            if can_shard_more
-            else "take a larger slice"
+            "move devices from mesh.data to mesh.fsdp or mesh.expert" if can_shard_more else "take a larger slice"
         )
     if not config.model.remat:
         changes.append("set model.remat=true")
     if config.model.dtype == "float32":
         changes.append("set model.dtype=bfloat16")
-    rows = config.train.rows_per_pass // (
-        config.microbatches * shape["data"] * shape["fsdp"] * shape["expert"]
-    )
+    rows = config.train.rows_per_pass // (config.microbatches * shape["data"] * shape["fsdp"] * shape["expert"])
     if rows > 1:
         changes.append(f"raise train.accumulate, up to {rows * config.train.accumulate}")
     if shape["stage"] > 1:

@@ -46,9 +46,7 @@ def tune(study: Study, loss_of: LossOf) -> Tuning:
     choices: dict[tuple[str, str], Choice] = {}
     for size in tuned_sizes:
         grid, best = _search(study, config, size, tuned, loss_of)
-        trials += [
-            study.run(size, variant, seed, lr) for lr in grid for variant in tuned for seed in config.seeds
-        ]
+        trials += [study.run(size, variant, seed, lr) for lr in grid for variant in tuned for seed in config.seeds]
         for variant, lr in best.items():
             choices[size, variant] = Choice(lr, "edge" if lr in (min(grid), max(grid)) else "tuned")
     for variant in tuned:

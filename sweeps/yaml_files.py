@@ -16,24 +16,23 @@ class _Loader(yaml.SafeLoader):
             if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
                 key.tag = "tag:yaml.org,2002:str"
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"duplicate key '{key.value}'", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f"duplicate key '{key.value}'", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 would read 010 as 8 and 1:30 as 90."""
-        text = node.value.replace("_", "")
-        return int(text) if re.fullmatch(r"[-+]?\d+", text) else node.value
+
+def _decimal(loader: _Loader, node: yaml.Node) -> int | str:
+    """YAML 1.1 would read 010 as 8 and 1:30 as 90."""
+    text = node.value.replace("_", "")
+    return int(text) if re.fullmatch(r"[-+]?\d+", text) else node.value
 
 
 # PyYAML takes 3e-3 and 38.7e9 for text: it wants a dot and a signed exponent.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def parse_yaml(content: bytes | str, source: str) -> Any:

@@ -3,9 +3,7 @@ import shutil
 import tempfile
 
 # Before JAX loads, and for every child process: no accelerator, and no look-ups of cloud metadata.
-os.environ.update(
-    JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", ENABLE_RUNTIME_UPTIME_TELEMETRY="0"
-)
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
 # The programs here are tiny, and compiling them takes longer than running them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_DATASETS_OFFLINE="1")
@@ -17,9 +15,7 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
 

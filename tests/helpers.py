@@ -101,9 +101,7 @@ def counting_batches(config, steps):
 
 def train_steps(program, batches, lr, weights=None):
     layout = jax.tree.map(lambda leaf: leaf.sharding, program.abstract_state.weights)
-    state = program.initial_state(
-        program.initial_weights() if weights is None else jax.device_put(weights, layout)
-    )
+    state = program.initial_state(program.initial_weights() if weights is None else jax.device_put(weights, layout))
     step, metrics = program.compile(program.lower_train_step()), []
     for batch in batches:
         state, latest = step(state, jax.device_put(batch, program.batch_sharding), np.float32(lr))
@@ -117,9 +115,7 @@ def write_yaml(path, *layers):
 
 
 def attnres(*arguments, expect=0, **options):
-    done = subprocess.run(
-        [*ATTNRES, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options
-    )
+    done = subprocess.run([*ATTNRES, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options)
     assert done.returncode == expect, done.stderr
     assert "Traceback" not in done.stderr
     return done

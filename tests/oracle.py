@@ -44,9 +44,7 @@ def grouped_heads(w, x, model):
         turned = (a[..., : size // 2] + 1j * a[..., size // 2 :]) * np.exp(1j * angle)[:, None]
         return np.concatenate([turned.real, turned.imag], -1)
 
-    q, k, v = (
-        (x @ w[f"{name}.weight"]).reshape(*x.shape[:2], -1, size) for name in ("query", "key", "value")
-    )
+    q, k, v = ((x @ w[f"{name}.weight"]).reshape(*x.shape[:2], -1, size) for name in ("query", "key", "value"))
     repeats = q.shape[2] // k.shape[2]
     return rope(q), np.repeat(rope(k), repeats, 2), np.repeat(v, repeats, 2)
 
@@ -75,18 +73,13 @@ def kda(w, x, model):
 
     def convolved(name):
         projected, taps = x @ w[f"{name}.projection.weight"], w[f"{name}.taps"]
-        rows = [
-            sum(taps[3 - lag] * projected[:, t - lag] for lag in range(min(t + 1, 4)))
-            for t in range(x.shape[1])
-        ]
+        rows = [sum(taps[3 - lag] * projected[:, t - lag] for lag in range(min(t + 1, 4))) for t in range(x.shape[1])]
         return silu(np.stack(rows, 1)).reshape(by_head)
 
     q, k, v = map(convolved, ("query", "key", "value"))
     q = q / np.sqrt((q**2).sum(-1, keepdims=True) + 1e-6) / np.sqrt(model.head_size)
     k = k / np.sqrt((k**2).sum(-1, keepdims=True) + 1e-6)
-    step = np.logaddexp(0, x @ w["decay_down.weight"] @ w["decay_up.weight"] + w["step_bias"]).reshape(
-        by_head
-    )
+    step = np.logaddexp(0, x @ w["decay_down.weight"] @ w["decay_up.weight"] + w["step_bias"]).reshape(by_head)
     o = delta_recurrence(q, k, v, -np.exp(w["log_rate"])[:, None] * step, sigmoid(x @ w["beta.weight"]))
     gate = sigmoid(x @ w["gate_down.weight"] @ w["gate_up.weight"])
     return ((rms(o, model.norm_eps) * w["norm.gain"]).reshape(gate.shape) * gate) @ w["output.weight"]
@@ -99,9 +92,7 @@ def moe(w, x, model):
     shares = model.kimi.route_scale * picked / picked.sum(-1, keepdims=True)
     output = swiglu(x, w["shared.gate.weight"], w["shared.up.weight"], w["shared.down.weight"])
     for expert in range(model.kimi.experts):
-        output = output + shares[..., [expert]] * swiglu(
-            x, w["gate"][expert], w["up"][expert], w["down"][expert]
-        )
+        output = output + shares[..., [expert]] * swiglu(x, w["gate"][expert], w["up"][expert], w["down"][expert])
     return output
 
 
@@ -187,15 +178,9 @@ class Residuals:
         if kind == "none":
             scores = self.w[f"logits.{i}"][:, None, None, :]
         else:
-            keys = (
-                rms(sources, self.eps) * self.w["key_gains"][i]
-                if self.settings.get("key_norm", True)
-                else sources
-            )
+            keys = rms(sources, self.eps) * self.w["key_gains"][i] if self.settings.get("key_norm", True) else sources
             query = (
-                self.w["queries"][i]
-                if kind == "learned"
-                else rms(sources[-1], self.eps) @ self.w[f"projections.{i}"]
+                self.w["queries"][i] if kind == "learned" else rms(sources[-1], self.eps) @ self.w[f"projections.{i}"]
             )
             scores = (keys * query).reshape(grouped.shape).sum(-1)
         weights = sigmoid(scores) if self.settings.get("activation") == "sigmoid" else softmax(scores, axis=0)
@@ -223,10 +208,7 @@ class Residuals:
         def coefficients(i, x, n, w):
             t = rms(x.reshape(*x.shape[:2], -1), self.eps) @ w["projection"].T
             a, b = w["scales"], w["bias"]
-            pre, post = (
-                sigmoid(a[0] * t[..., :n] + b[:n]),
-                2 * sigmoid(a[1] * t[..., n : 2 * n] + b[n : 2 * n]),
-            )
+            pre, post = (sigmoid(a[0] * t[..., :n] + b[:n]), 2 * sigmoid(a[1] * t[..., n : 2 * n] + b[n : 2 * n]))
             return pre, post, make_res(a[2] * t[..., 2 * n :] + b[2 * n :], n)
 
         return self._streams(embedding, coefficients)
@@ -261,8 +243,7 @@ class Residuals:
 
         for i in range(self.L + 1):
             terms = [
-                (sigmoid(conv(i, 0)) * sigmoid(conv(j, 1))).sum(-1, keepdims=True) * conv(j, 2)
-                for j in range(i + 1)
+                (sigmoid(conv(i, 0)) * sigmoid(conv(j, 1))).sum(-1, keepdims=True) * conv(j, 2) for j in range(i + 1)
             ]
             x = self.norm(i, sum(terms).reshape(embedding.shape) / np.sqrt(size))
             if i == self.L:

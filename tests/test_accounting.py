@@ -15,12 +15,7 @@ def test_a_hand_count():
     model = {"blocks": 2, "width": 8, "heads": 4, "kv_heads": 2, "mlp_width": 16}
     found = account(make_config({"variant": "block", "model": model, "residual.sublayers_per_block": 3}), 100)
     matrices = 2 * ((8 * 8 + 8 * 4 + 8 * 4 + 8 * 8) + 3 * 8 * 16)
-    assert found.params_by_part == {
-        "backbone": matrices,
-        "residual": 3 * 5 * 8,
-        "embedding": 800,
-        "head": 800,
-    }
+    assert found.params_by_part == {"backbone": matrices, "residual": 3 * 5 * 8, "embedding": 800, "head": 800}
     assert found.params == matrices + 120
     assert found.total_params == matrices + 120 + 1600
     visible_pairs, sources = 1 + 2 + 3 + 4 + 5 + 6, 1 + 2 + 2 + 2 + 3
@@ -75,9 +70,7 @@ def trace(config, vocab, differentiate):
 
 
 def test_dense_flops_agree_with_the_traced_forward_and_backward_pass():
-    config = make_config(
-        {"model": {"width": 64, "heads": 4, "kv_heads": 2, "mlp_width": 160}, "data.context": 128}
-    )
+    config = make_config({"model": {"width": 64, "heads": 4, "kv_heads": 2, "mlp_width": 160}, "data.context": 128})
     counted, traced = account(config, 1000).flops_per_token, trace(config, 1000, differentiate=True)
     assert traced(lambda name: "scores" not in name) == counted["matmuls"] + counted["head"]
     # The program multiplies the whole square and masks it; the convention counts the causal part.
@@ -86,13 +79,7 @@ def test_dense_flops_agree_with_the_traced_forward_and_backward_pass():
 
 def test_kimi_linear_flops_agree_with_the_traced_program(monkeypatch):
     monkeypatch.setattr(experts, "tiled", experts.ragged)  # The tiles' padding is not part of the model.
-    shape = {
-        "blocks": 5,
-        "width": 256,
-        "head_dim": 32,
-        "mlp_width": 112,
-        "kimi": {"experts": 64, "active_experts": 8},
-    }
+    shape = {"blocks": 5, "width": 256, "head_dim": 32, "mlp_width": 112, "kimi": {"experts": 64, "active_experts": 8}}
     config = make_config(KIMI, {"model": shape, "data.context": 32})
     counted, traced = account(config, 20_480).flops_per_token, trace(config, 20_480, differentiate=False)
     assert 3 * traced(lambda name: "sublayer" in name and "scores" not in name) == pytest.approx(
@@ -104,6 +91,4 @@ def test_kimi_linear_flops_agree_with_the_traced_program(monkeypatch):
 def test_highways_gates_are_counted():
     config = make_config({"variant": "highway"})
     traced = trace(config, VOCAB, differentiate=True)
-    assert (
-        traced(lambda name: "residual_" in name) == account(config, VOCAB).flops_per_token["depth_mixing"] > 0
-    )
+    assert traced(lambda name: "residual_" in name) == account(config, VOCAB).flops_per_token["depth_mixing"] > 0

@@ -18,9 +18,7 @@ from attnres_jax.residuals.stack import run_depth
 
 def logits_of(config, weights):
     model = make_model(config)
-    return np.asarray(
-        jax.jit(lambda w, tokens: bind(model, w)(tokens))(weights, random_batch(config)[:, :-1])
-    )
+    return np.asarray(jax.jit(lambda w, tokens: bind(model, w)(tokens))(weights, random_batch(config)[:, :-1]))
 
 
 def formula(query, sources, gain, eps):
@@ -46,16 +44,10 @@ def test_both_forms_of_the_operator_follow_the_formula(count, tokens, scale, see
 
 def test_the_operator_has_the_formulas_gradient(x64):
     random = np.random.default_rng(0)
-    inputs = {
-        "query": random.normal(size=8),
-        "gain": random.normal(size=8),
-        "sources": random.normal(size=(4, 3, 8)),
-    }
+    inputs = {"query": random.normal(size=8), "gain": random.normal(size=8), "sources": random.normal(size=(4, 3, 8))}
 
     def total(function, xp):
-        return lambda given: xp.sin(
-            function(given["query"], list(given["sources"]), given["gain"], 1e-6)
-        ).sum()
+        return lambda given: xp.sin(function(given["query"], list(given["sources"]), given["gain"], 1e-6)).sum()
 
     oracle.assert_gradient(
         total(formula, np), inputs, jax.jit(jax.grad(total(attnres_jax.depth_attention, jnp)))(inputs)
@@ -72,9 +64,7 @@ def test_the_operator_mixes_bfloat16_in_float32():
 
 def test_the_operator_stays_finite_on_zero_sources_and_huge_scores():
     sources = [jnp.zeros((2, 4)), jnp.ones((2, 4))]
-    gradient = jax.grad(lambda *args: attnres_jax.depth_attention(*args).sum(), (0, 1))(
-        jnp.full(4, 1e6), sources
-    )
+    gradient = jax.grad(lambda *args: attnres_jax.depth_attention(*args).sum(), (0, 1))(jnp.full(4, 1e6), sources)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
 
 
@@ -147,17 +137,13 @@ def test_the_default_is_about_eight_blocks_and_never_full(blocks, size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("remat", [False, True])
-@pytest.mark.parametrize(
-    ("variant", "dtype"), [("block", "float32"), ("full", "float32"), ("full", "bfloat16")]
-)
+@pytest.mark.parametrize(("variant", "dtype"), [("block", "float32"), ("full", "float32"), ("full", "bfloat16")])
 def test_compiled_memory_grows_linearly_with_depth(variant, dtype, remat):
     def temporary_bytes(blocks):
         shape = {"blocks": blocks, "width": 128, "mlp_width": 128, "remat": remat, "dtype": dtype}
         config = make_config({"variant": variant, "model": shape, "data.context": 16, "train.batch": 64})
         program = make_program(config)
-        lowered = jax.jit(program.loss_and_gradient).lower(
-            program.abstract_state.weights, random_batch(config)
-        )
+        lowered = jax.jit(program.loss_and_gradient).lower(program.abstract_state.weights, random_batch(config))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     small, medium, large = map(temporary_bytes, (2, 4, 8))

@@ -70,9 +70,7 @@ def test_a_sorted_corpus_gives_mixed_batches(tmp_path):
 @pytest.mark.parametrize("batch", [1, 7, 64])
 def test_validation_is_one_set_at_any_batch_size(tmp_path, batch):
     data = DataConfig(context=CONTEXT, eval_tokens=10 * CONTEXT)
-    found = np.concatenate(
-        [ids[real] for ids, real in validation_windows(counting_store(tmp_path), data, batch)]
-    )
+    found = np.concatenate([ids[real] for ids, real in validation_windows(counting_store(tmp_path), data, batch)])
     assert found.tolist() == list(range(0, 50, 5))
 
 
@@ -101,17 +99,13 @@ def test_no_document_is_on_both_sides_and_order_does_not_matter(documents, rando
 
 def test_the_built_in_corpus_is_whole_files_of_the_standard_library():
     corpus, files = open_corpus("stdlib"), stdlib_files()
-    parts = itertools.chain.from_iterable(
-        path.relative_to(sysconfig.get_path("stdlib")).parts for path in files
-    )
+    parts = itertools.chain.from_iterable(path.relative_to(sysconfig.get_path("stdlib")).parts for path in files)
     assert not {"test", "site-packages"} & set(parts)
     assert 5e6 < corpus.lengths["train"] < 2e7
     assert corpus.lengths["validation"] / corpus.lengths["train"] == pytest.approx(0.05 / 0.95, rel=0.02)
     tokens = corpus.tokens("validation")
     documents = np.split(tokens, np.flatnonzero(tokens == 256) + 1)[:-1]
-    assert {document[:-1].astype("u1").tobytes() for document in documents} <= {
-        path.read_bytes() for path in files
-    }
+    assert {document[:-1].astype("u1").tobytes() for document in documents} <= {path.read_bytes() for path in files}
 
 
 def test_a_lone_text_file_holds_out_its_end(tmp_path):

@@ -72,16 +72,11 @@ def test_the_magnitudes_logged_in_training(monkeypatch):
     partial_sums = [sum(outputs[i - i % 3 : i + 1]) for i in range(6)]
     for key, arrays in (("output_rms", outputs), ("hidden_rms", partial_sums)):
         assert found[key] == pytest.approx([np.sqrt(np.mean(x**2)) for x in arrays], rel=1e-4)
-    assert found["depth_entropy"] == pytest.approx(
-        [stats.entropy(np.ones(n)) for n in (1, 2, 2, 2, 3, 3)], abs=1e-6
-    )
+    assert found["depth_entropy"] == pytest.approx([stats.entropy(np.ones(n)) for n in (1, 2, 2, 2, 3, 3)], abs=1e-6)
 
     gradient = jax.jit(program.loss_and_gradient)(weights, batch)[1]
     _, metrics = jax.jit(program.train_step)(program.initial_state(weights), batch, 0.0)
-    norms = [
-        np.sqrt(sum(np.sum(g**2) for g in oracle.under(gradient, f"sublayers.{i}.").values()))
-        for i in range(6)
-    ]
+    norms = [np.sqrt(sum(np.sum(g**2) for g in oracle.under(gradient, f"sublayers.{i}.").values())) for i in range(6)]
     assert metrics["sublayer_grad_norm"] == pytest.approx(norms, rel=1e-4)
 
 
@@ -96,17 +91,13 @@ def test_the_collapse_measures_by_hand():
 
 
 def test_collapse_falls_in_the_reference_ranges(tmp_path):
-    found = json.loads(
-        attnres("collapse", "--json", "--variant=prenorm", "--variant=block", "--out", tmp_path).stdout
-    )
+    found = json.loads(attnres("collapse", "--json", "--variant=prenorm", "--variant=block", "--out", tmp_path).stdout)
     residual = found["relative_residual"]
     assert max(residual["san"][-1], residual["mlp"][-1]) < 5e-16
     assert residual["san"][6] < 1e-14 and residual["norm"][-1] < 1e-14
     assert 0.22 < residual["skip"][-1] < 0.87 and 0.039 < residual["full"][-1] < 0.29
     assert found["paths"]["sum_error"] < 1e-10
-    assert found["paths"]["relative_residual"][:5] == sorted(
-        found["paths"]["relative_residual"][:5], reverse=True
-    )
+    assert found["paths"]["relative_residual"][:5] == sorted(found["paths"]["relative_residual"][:5], reverse=True)
     schemes = {name: one["relative_residual"] for name, one in found["schemes"].items()}
     assert schemes["block"] == pytest.approx(schemes["prenorm"], rel=1e-6)
     assert schemes["block, random queries"] != pytest.approx(schemes["prenorm"], rel=1e-2)
@@ -120,9 +111,7 @@ def test_the_paths_one_by_one_sum_to_the_output():
         x = network.tokens[0]
         for head, layer, state in zip(path, network.layers, states[:, 0], strict=False):
             if head is not None:
-                query, key, value = (
-                    layer[name][0][:, 2 * head : 2 * head + 2] for name in ("query", "key", "value")
-                )
+                query, key, value = (layer[name][0][:, 2 * head : 2 * head + 2] for name in ("query", "key", "value"))
                 weights = oracle.softmax(state @ query @ (state @ key).T / 2**0.5, axis=-1)
                 x = weights @ x @ value @ layer["output"][0][2 * head : 2 * head + 2]
         by_length[3 - path.count(None)] += x
@@ -146,9 +135,7 @@ def test_inspect_gives_json_and_figures(sample_run, tmp_path):
         (lambda run: next(run.glob("checkpoints/*/commit_success.txt")).unlink(), "is missing or incomplete"),
         (lambda run: shutil.rmtree(next(run.glob("checkpoints/*/weights"))), "is damaged"),
         (
-            lambda run: records.write(
-                run / "result.json", read_json(run / "result.json") | {"status": "diverged"}
-            ),
+            lambda run: records.write(run / "result.json", read_json(run / "result.json") | {"status": "diverged"}),
             "diverged",
         ),
         (lambda run: (run / "run.json").unlink(), "not a run's folder"),

@@ -32,9 +32,7 @@ class Direct:
         return oracle.log_softmax(oracle.logits(self.weights, np.array([seen]), self.config)[0, -1])
 
     def log_likelihood(self, prompt, continuation):
-        return sum(
-            self.next_scores([*prompt, *continuation[:i]])[token] for i, token in enumerate(continuation)
-        )
+        return sum(self.next_scores([*prompt, *continuation[:i]])[token] for i, token in enumerate(continuation))
 
     def greedy(self, prompt, count):
         seen = [256, *prompt.encode()]
@@ -45,9 +43,7 @@ class Direct:
     def harness_model(self):
         from experiments.harness import HarnessModel
 
-        return HarnessModel(
-            Predictor(self.run.program.model, self.run.weights, 16, 257, batch=3), ByteTokenizer()
-        )
+        return HarnessModel(Predictor(self.run.program.model, self.run.weights, 16, 257, batch=3), ByteTokenizer())
 
 
 def requests(*arguments):
@@ -73,16 +69,12 @@ def test_the_adapter_equals_a_direct_computation(sample_run):
     assert [is_greedy for _, is_greedy in found[2:]] == [False, True]
 
     text = [256, *long.encode()]  # Windows of 16, 16 and 11 tokens; the last has 6 more before it.
-    rolling = sum(
-        direct.log_likelihood(text[a:b], text[b:c]) for a, b, c in ((0, 1, 17), (16, 17, 33), (27, 33, 44))
-    )
+    rolling = sum(direct.log_likelihood(text[a:b], text[b:c]) for a, b, c in ((0, 1, 17), (16, 17, 33), (27, 33, 44)))
     assert model.loglikelihood_rolling(requests((long,), ("",))) == pytest.approx([rolling, 0], abs=1e-4)
 
     expected = [direct.greedy(prompt, 20) for prompt in ("the qu", long)]
     stop = expected[0][5:7]
-    asked = requests(
-        ("the qu", {"until": [stop], "max_gen_toks": 20}), (long, {"until": [], "max_gen_toks": 20})
-    )
+    asked = requests(("the qu", {"until": [stop], "max_gen_toks": 20}), (long, {"until": [], "max_gen_toks": 20}))
     assert model.generate_until(asked) == [expected[0].partition(stop)[0], expected[1]]
 
 
@@ -119,9 +111,7 @@ def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
     def is_right(row):
         prompt = row["text"].rstrip()
         rest = [(row["text"] + one)[len(prompt) :].encode() for one in row["choices"]]
-        return (
-            np.argmax([direct.log_likelihood([256, *prompt.encode()], one) for one in rest]) == row["label"]
-        )
+        return np.argmax([direct.log_likelihood([256, *prompt.encode()], one) for one in rest]) == row["label"]
 
     scores = read_json(sample_run / "scores.json")
     assert scores["tasks"]["pick"]["metrics"]["acc"] == np.mean([is_right(row) for row in CHOICES])

@@ -44,9 +44,9 @@ def test_the_records_and_the_results_table_give_the_stored_fit():
         assert [found[key] for key in ("value", "low", "high")] == pytest.approx(
             [stored[key] for key in ("value", "low", "high")]
         )
-    assert {
-        run["status"] for run in json.loads(attnres("status", SAMPLES / "study", "--json").stdout)["runs"]
-    } == {"finished"}
+    assert {run["status"] for run in json.loads(attnres("status", SAMPLES / "study", "--json").stdout)["runs"]} == {
+        "finished"
+    }
 
 
 def test_the_checkpoint_and_the_token_store_give_the_recorded_loss(sample_run):

@@ -14,15 +14,9 @@ RUN = {"variant": "block", "train": {"steps": 120}, "checkpoint": {"every": 30},
 
 
 def start_group(*arguments):
-    group = {
-        "ATTNRES_COORDINATOR": f"127.0.0.1:{free_port()}",
-        "ATTNRES_PROCESSES": "2",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
+    group = {"ATTNRES_COORDINATOR": f"127.0.0.1:{free_port()}", "ATTNRES_PROCESSES": "2", "GLOO_SOCKET_IFNAME": "lo"}
     environments = [{**os.environ, **group, "ATTNRES_PROCESS_ID": rank} for rank in "01"]
-    return [
-        start(*arguments, "--set", "mesh.fsdp=2", env=env, start_new_session=True) for env in environments
-    ]
+    return [start(*arguments, "--set", "mesh.fsdp=2", env=env, start_new_session=True) for env in environments]
 
 
 def finish(group, expect):
@@ -36,9 +30,7 @@ def study(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
     base = {key: value for key, value in RUN.items() if key != "variant"}
     path = write_yaml(
-        folder / "study.yaml",
-        {"base": MICRO},
-        {"base": base, "sizes": ["a"], "variants": ["prenorm", "block"]},
+        folder / "study.yaml", {"base": MICRO}, {"base": base, "sizes": ["a"], "variants": ["prenorm", "block"]}
     )
     attnres("sweep", path, "--out", folder / "undisturbed")
     return path
@@ -61,9 +53,7 @@ def test_a_host_killed_during_a_save_loses_nothing_and_one_host_finishes(study, 
     group[0].communicate()
 
     attnres("sweep", study, "--out", tmp_path)
-    found, expected = (
-        pd.read_csv(folder / "results.csv") for folder in (tmp_path, study.parent / "undisturbed")
-    )
+    found, expected = (pd.read_csv(folder / "results.csv") for folder in (tmp_path, study.parent / "undisturbed"))
     assert found.folder.tolist() == expected.folder.tolist()
     assert found.loss.tolist() == pytest.approx(expected.loss.tolist(), abs=1e-4)
     first, second = (read_json(tmp_path / "runs" / name / "result.json") for name in found.folder)
@@ -72,16 +62,7 @@ def test_a_host_killed_during_a_save_loses_nothing_and_one_host_finishes(study, 
 
 
 def test_sigterm_to_one_host_saves_on_both_and_the_group_resumes(study, tmp_path):
-    arguments = [
-        "sweep",
-        study,
-        "--out",
-        tmp_path,
-        "--set",
-        "checkpoint.every=1000",
-        "--set",
-        "variants=[block]",
-    ]
+    arguments = ["sweep", study, "--out", tmp_path, "--set", "checkpoint.every=1000", "--set", "variants=[block]"]
     group = start_group(*arguments)
     wait_for(lambda: any(records.read_metrics(run) for run in tmp_path.glob("runs/*")), group[0])
     group[1].terminate()

@@ -16,7 +16,8 @@ AWKWARD = "it's a $(touch pwned) `name`; 100%"
 RECORDER = """#!{python}
 import json, os, sys
 with open({log!r}, "a") as log:
-    print(json.dumps([os.environ.get("ATTNRES_COORDINATOR"), os.environ.get("ATTNRES_PROCESS_ID"), *sys.argv[1:]]), file=log)
+    group = [os.environ.get("ATTNRES_" + name) for name in ("COORDINATOR", "PROCESS_ID")]
+    print(json.dumps(group + sys.argv[1:]), file=log)
 """
 
 
@@ -34,9 +35,7 @@ def recorder(path):
 
 
 def study_file(tmp_path, **settings):
-    return write_yaml(
-        tmp_path / "study.yaml", {"base": MICRO, "sizes": ["a"], "variants": ["prenorm"]}, settings
-    )
+    return write_yaml(tmp_path / "study.yaml", {"base": MICRO, "sizes": ["a"], "variants": ["prenorm"]}, settings)
 
 
 def test_the_tpu_launcher_gets_awkward_arguments_to_the_workers_unchanged(tmp_path):
@@ -60,12 +59,8 @@ def test_the_tpu_launcher_gets_awkward_arguments_to_the_workers_unchanged(tmp_pa
     copy, ssh = (call[5:] for call in gcloud_calls())
     assert copy == ["scp", str(study), "pod:", "--worker=all", "--zone=z"]
     assert ssh[:2] + ssh[3:] == ["ssh", "pod", "--worker=all", "--zone=z"]
-    subprocess.run(
-        ["bash", "-c", ssh[2].removeprefix("--command=") + " wait"], cwd=tmp_path, env=env, check=True
-    )
-    assert worker_calls() == [
-        ["auto", None, "sweep", "./study.yaml", f"--out=gs://b/{AWKWARD}", f"--set={setting}"]
-    ]
+    subprocess.run(["bash", "-c", ssh[2].removeprefix("--command=") + " wait"], cwd=tmp_path, env=env, check=True)
+    assert worker_calls() == [["auto", None, "sweep", "./study.yaml", f"--out=gs://b/{AWKWARD}", f"--set={setting}"]]
     assert not (tmp_path / "pwned").exists()
 
 
@@ -82,18 +77,12 @@ def test_a_slurm_dry_run_changes_nothing_and_its_script_starts_each_node(tmp_pat
         "--dry-run",
     ).stdout
     assert not out.exists()
-    assert (
-        shown.count("sbatch --parsable") == 3
-        and shown.count("--requeue") == 2
-        and "afterany:JOB1:JOB2" in shown
-    )
+    assert shown.count("sbatch --parsable") == 3 and shown.count("--requeue") == 2 and "afterany:JOB1:JOB2" in shown
 
     _, calls = recorder(tmp_path / "python")
     stand_in(tmp_path / "scontrol", "#!/bin/sh\nprintf 'node1\\nnode2\\n'")
     env = stand_in(tmp_path / "srun", '#!/bin/sh\nSLURM_PROCID=0 "$@" && SLURM_PROCID=1 "$@"')
-    script = (
-        shown.split("END_OF_SCRIPT")[1].removeprefix("'\n").replace(sys.executable, str(tmp_path / "python"))
-    )
+    script = shown.split("END_OF_SCRIPT")[1].removeprefix("'\n").replace(sys.executable, str(tmp_path / "python"))
     subprocess.run(["bash", "-c", script], cwd=tmp_path, env={**env, "SLURM_JOB_ID": "7"}, check=True)
     assert [call[:2] for call in calls()] == [["node1:20007", "0"], ["node1:20007", "1"]]
     assert os.path.dirname(calls()[0][-1]) == str(out / "runs")
@@ -103,9 +92,7 @@ def test_a_slurm_dry_run_changes_nothing_and_its_script_starts_each_node(tmp_pat
 @pytest.fixture
 def slurm(tmp_path):
     """A one-node Slurm of its own, in a network namespace that has nothing but loopback."""
-    if os.geteuid() or not all(
-        map(shutil.which, ("slurmctld", "slurmd", "munged", "unshare", "nsenter", "ip"))
-    ):
+    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "unshare", "nsenter", "ip"))):
         pytest.skip("needs root, Slurm and iproute2")
     (state := tmp_path / "slurm").mkdir()
     host, user = socket.gethostname().partition(".")[0], getpass.getuser()
@@ -121,22 +108,14 @@ def slurm(tmp_path):
     env = {**os.environ, "SLURM_CONF": str(state / "slurm.conf")}
     munge = " ".join(
         f"--{name}={state}/{file}"
-        for name, file in (
-            ("socket", "munge"),
-            ("key-file", "key"),
-            ("pid-file", "m.pid"),
-            ("seed-file", "seed"),
-        )
+        for name, file in (("socket", "munge"), ("key-file", "key"), ("pid-file", "m.pid"), ("seed-file", "seed"))
     )
     # The resolver returns no address unless the machine has one besides 127.0.0.1.
-    script = f"ip link set lo up; ip addr add 127.0.0.2/8 dev lo; munged -F -f {munge} & sleep 1; slurmctld -D & slurmd -D & wait"
+    script = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; "
+    script += f"munged -F -f {munge} & sleep 1; slurmctld -D & slurmd -D & wait"
     with (state / "log").open("w") as log:
         daemons = subprocess.Popen(
-            ["unshare", "--net", "bash", "-c", script],
-            env=env,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
+            ["unshare", "--net", "bash", "-c", script], env=env, stdout=log, stderr=log, start_new_session=True
         )
 
     def inside(*command):

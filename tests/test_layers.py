@@ -40,9 +40,7 @@ def test_attention_in_query_blocks_is_the_same_attention(monkeypatch, x64):
     mixed, largest = jax.jit(softmax_attention.causal_attention)(*inputs.values())
     np.testing.assert_allclose(mixed.reshape(2, 10, -1), oracle.attend(**inputs), atol=1e-12)
     np.testing.assert_allclose(largest, oracle.attention_logits(inputs["q"], inputs["k"]).max((0, 2, 3)))
-    gradient = jax.jit(
-        jax.grad(lambda a: jnp.sin(softmax_attention.causal_attention(a["q"], a["k"], a["v"])[0]).sum())
-    )
+    gradient = jax.jit(jax.grad(lambda a: jnp.sin(softmax_attention.causal_attention(a["q"], a["k"], a["v"])[0]).sum()))
     oracle.assert_gradient(lambda a: np.sin(oracle.attend(**a)).sum(), inputs, gradient(inputs))
 
 
@@ -105,19 +103,14 @@ def test_grouped_experts_equal_a_loop_whatever_the_loads(form, cuts):
     rows = random.normal(size=(96, 5))
     weights = experts.ExpertWeights(*random.normal(size=(2, 4, 5, 3)), random.normal(size=(4, 3, 5)))
     owners = np.repeat(range(4), sizes)
-    expected = [
-        oracle.swiglu(row, *(w[owner] for w in weights)) for row, owner in zip(rows, owners, strict=True)
-    ]
+    expected = [oracle.swiglu(row, *(w[owner] for w in weights)) for row, owner in zip(rows, owners, strict=True)]
     np.testing.assert_allclose(jax.jit(form)(rows, sizes, weights), expected, atol=1e-4)
 
 
 def test_expert_work_follows_the_active_experts():
     def flops(count):
         weights = experts.ExpertWeights(*(jax.ShapeDtypeStruct((count, 256, 256), jnp.float32),) * 3)
-        rows, sizes = (
-            jax.ShapeDtypeStruct((16384, 256), jnp.float32),
-            jax.ShapeDtypeStruct((count,), jnp.int32),
-        )
+        rows, sizes = (jax.ShapeDtypeStruct((16384, 256), jnp.float32), jax.ShapeDtypeStruct((count,), jnp.int32))
         return jax.jit(experts.tiled).lower(rows, sizes, weights).cost_analysis()["flops"]
 
     needed = 16384 * 3 * 2 * 256 * 256
@@ -147,10 +140,7 @@ def test_the_bias_evens_out_the_load_in_training():
 )
 def test_qk_clip_caps_the_offending_head_alone(settings, heads_of):
     config = make_config(settings, {"model.blocks": 1})
-    layer, x = (
-        make_model(config).sublayers[0],
-        np.random.default_rng(0).normal(size=(2, 6, 8)).astype(np.float32),
-    )
+    layer, x = (make_model(config).sublayers[0], np.random.default_rng(0).normal(size=(2, 6, 8)).astype(np.float32))
     weights = random_weights(layer, np.float32)
 
     def largest(weights):
@@ -174,10 +164,7 @@ def test_qk_clip_is_part_of_the_step():
 
 def test_the_chunked_loss_is_the_plain_loss():
     head, random = Head(4, 20_001), np.random.default_rng(0)
-    inputs = {
-        "weight": random.normal(size=(20_001, 4)).astype("f"),
-        "x": random.normal(size=(1, 5, 4)).astype("f"),
-    }
+    inputs = {"weight": random.normal(size=(20_001, 4)).astype("f"), "x": random.normal(size=(1, 5, 4)).astype("f")}
     targets = np.array([[0, 6783, 6784, 13_568, 20_000]])
 
     def plain(a, log_softmax):
@@ -190,10 +177,7 @@ def test_the_chunked_loss_is_the_plain_loss():
 
 def test_the_loss_never_holds_all_logits_of_a_large_vocabulary():
     head, tokens, vocab = Head(16, 163_840), 2048, 163_840
-    inputs = {
-        "weight": jax.ShapeDtypeStruct((vocab, 16), "f"),
-        "x": jax.ShapeDtypeStruct((2, tokens // 2, 16), "f"),
-    }
+    inputs = {"weight": jax.ShapeDtypeStruct((vocab, 16), "f"), "x": jax.ShapeDtypeStruct((2, tokens // 2, 16), "f")}
     gradient = jax.jit(jax.grad(lambda a, targets: bind(head, a).cross_entropy(a["x"], targets).sum()))
     memory = gradient.lower(inputs, np.zeros((2, tokens // 2), np.int32)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 0.25 * 4 * tokens * vocab

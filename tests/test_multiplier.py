@@ -37,10 +37,7 @@ def test_fit_paper_gives_the_refit_of_table_2():
         "mhc_lite": (1.8384, 0.05495),
     }
     assert {
-        name: [
-            *(round(value, 3) for value in (m["value"], m["low"], m["high"], m["at"]["value"])),
-            m["verdict"],
-        ]
+        name: [*(round(value, 3) for value in (m["value"], m["low"], m["high"], m["at"]["value"])), m["verdict"]]
         for name, m in found["multipliers"].items()
     } == {
         "block": [1.239, 1.184, 1.297, 1.283, "better"],
@@ -83,9 +80,7 @@ def test_row_order_does_not_matter_and_more_seeds_are_not_more_sizes(fit):
     tripled = fit(pd.concat(study.assign(seed=seed) for seed in "abc").sample(frac=1, random_state=0))
     for key in ("value", "low", "high"):
         assert tripled["multipliers"]["block"][key] == pytest.approx(once["multipliers"]["block"][key])
-    assert tripled["fits"]["block"]["intervals"]["alpha"] == pytest.approx(
-        once["fits"]["block"]["intervals"]["alpha"]
-    )
+    assert tripled["fits"]["block"]["intervals"]["alpha"] == pytest.approx(once["fits"]["block"]["intervals"]["alpha"])
 
 
 @pytest.mark.parametrize(("planted", "verdict"), [(1.5, "better"), (0.6, "worse"), (1.0, "inconclusive")])
@@ -107,18 +102,14 @@ def test_the_seeds_asked_for_settle_most_such_studies(fit):
     for _ in range(300):
         means = np.log(simulate(random, 1.05, seeds, size_noise=0).pivot_table("loss", "flops", "variant"))
         verdicts.append(
-            pool_matched(
-                *(Arm(np.log(FLOPS), means[name].to_numpy()) for name in ("prenorm", "block"))
-            ).verdict
+            pool_matched(*(Arm(np.log(FLOPS), means[name].to_numpy()) for name in ("prenorm", "block"))).verdict
         )
     assert 0.68 < verdicts.count("better") / 300 < 0.92
 
 
 def test_arms_that_cannot_be_paired_are_named_so(fit):
     base = exact().query("variant == 'prenorm'")
-    other_sizes = (
-        exact(flops=2 * FLOPS).query("variant == 'block'").assign(size=lambda rows: rows["size"] + "x")
-    )
+    other_sizes = exact(flops=2 * FLOPS).query("variant == 'block'").assign(size=lambda rows: rows["size"] + "x")
     other_seeds = exact().query("variant == 'block'").assign(seed="7")
     for variant in (other_sizes, other_seeds):
         found = fit(pd.concat([base, variant]))
@@ -129,9 +120,7 @@ def test_arms_that_cannot_be_paired_are_named_so(fit):
 
 def test_ignoring_the_papers_pairing_widens_its_interval(fit):
     runs = analysis.fit("paper").runs
-    found = fit(runs.assign(size=runs["size"] + runs.variant)[["variant", "size", "flops", "loss"]])[
-        "multipliers"
-    ]
+    found = fit(runs.assign(size=runs["size"] + runs.variant)[["variant", "size", "flops", "loss"]])["multipliers"]
     assert (found["block"]["low"], found["block"]["high"]) == pytest.approx((1.145, 1.341), abs=1e-3)
 
 
@@ -182,12 +171,9 @@ def test_an_unfair_comparison_is_refused_by_name_unless_allowed(fit, field, usua
 
 
 def test_peak_rates_may_differ_and_trials_are_not_seeds(fit):
-    best = (
-        exact().drop(columns="seed").assign(lr=lambda rows: np.where(rows.variant == "block", 0.002, 0.001))
-    )
+    best = exact().drop(columns="seed").assign(lr=lambda rows: np.where(rows.variant == "block", 0.002, 0.001))
     worse = [
-        best.assign(lr=best.lr * factor, loss=best.loss + 0.1 * (best.variant == "block") + 0.01)
-        for factor in (0.5, 2)
+        best.assign(lr=best.lr * factor, loss=best.loss + 0.1 * (best.variant == "block") + 0.01) for factor in (0.5, 2)
     ]
     found = fit(pd.concat([*worse, best]))
     assert found["multipliers"]["block"]["value"] == pytest.approx(1.25)
@@ -196,7 +182,4 @@ def test_peak_rates_may_differ_and_trials_are_not_seeds(fit):
 
 def test_a_loss_that_does_not_fall_has_no_multiplier(fit):
     found = fit(exact().assign(loss=lambda rows: 5 - rows.loss))
-    assert (found["multipliers"]["block"]["value"], found["multipliers"]["block"]["verdict"]) == (
-        None,
-        "inconclusive",
-    )
+    assert (found["multipliers"]["block"]["value"], found["multipliers"]["block"]["verdict"]) == (None, "inconclusive")

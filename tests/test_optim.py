@@ -62,19 +62,14 @@ def test_each_parameter_gets_its_optimiser_decay_and_rate(column, name):
     weights, grads = ({p: random_weights(model, np.float32, seed)[p] for p in TABLE} for seed in (0, 1))
     transform = make_optimizer(config.optimizer, params)
     updates, _ = jax.jit(transform.update)(grads, transform.init(weights), weights)
-    expected = {
-        path: first_update(np.float64(grads[path]), weights[path], *TABLE[path][column]) for path in TABLE
-    }
+    expected = {path: first_update(np.float64(grads[path]), weights[path], *TABLE[path][column]) for path in TABLE}
     assert_trees_close(updates, expected, 1e-3)
 
 
 def test_gradients_are_clipped_by_their_global_norm():
     config = make_config({"optimizer": {"clip": 0.5, "b1": 0.0}})
     model = make_model(config)
-    weights, transform = (
-        random_weights(model, np.float32),
-        make_optimizer(config.optimizer, parameters(model)),
-    )
+    weights, transform = (random_weights(model, np.float32), make_optimizer(config.optimizer, parameters(model)))
     _, state = jax.jit(transform.update)(weights, transform.init(weights), weights)
     moments = [moment for _, moment in optax.tree.get_all_with_path(state, "mu")]
     assert optax.tree.norm(moments) == pytest.approx(0.5, rel=1e-5)
@@ -84,9 +79,7 @@ def test_gradients_are_clipped_by_their_global_norm():
 def test_cosine_matches_optax_at_any_length(steps, place):
     step = max(round(place * steps), 1)
     expected = optax.warmup_cosine_decay_schedule(0, 0.02, round(0.1 * steps), steps, 0.002)(step)
-    assert learning_rate(OptimizerConfig(lr=0.02), step, steps) == pytest.approx(
-        float(expected), rel=1e-5, abs=1e-8
-    )
+    assert learning_rate(OptimizerConfig(lr=0.02), step, steps) == pytest.approx(float(expected), rel=1e-5, abs=1e-8)
 
 
 def test_warmup_stable_decay_by_hand():

@@ -5,15 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from helpers import (
-    KIMI,
-    assert_trees_close,
-    loss_and_gradient,
-    make_config,
-    make_program,
-    random_batch,
-    random_weights,
-)
+from helpers import KIMI, assert_trees_close, loss_and_gradient, make_config, make_program, random_batch, random_weights
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -29,14 +21,7 @@ def schedule_of(blocks, size, ranks, virtual, cache, rounds=1):
     return Schedule(2 * blocks, tuple(range(0, 2 * blocks, size)), ranks, virtual, rounds * ranks, cache)
 
 
-@given(
-    st.integers(2, 20),
-    st.integers(1, 7),
-    st.integers(2, 4),
-    st.integers(1, 4),
-    st.booleans(),
-    st.integers(1, 3),
-)
+@given(st.integers(2, 20), st.integers(1, 7), st.integers(2, 4), st.integers(1, 4), st.booleans(), st.integers(1, 3))
 def test_every_chunk_gets_its_own_microbatchs_whole_history(blocks, size, ranks, virtual, cache, rounds):
     assume(ranks * virtual <= blocks)
     schedule, done = schedule_of(blocks, size, ranks, virtual, cache, rounds), []
@@ -52,9 +37,7 @@ def test_every_chunk_gets_its_own_microbatchs_whole_history(blocks, size, ranks,
             if chunk:
                 cached = kept.get((rank, slot), [])[: schedule.window_start(chunk - 1)]
                 assert inbox[rank][0] == (microbatch, chunk - 1)
-                assert cached + inbox[rank][1] == [
-                    entry for entry in history if entry[1] < schedule.sites[chunk].start
-                ]
+                assert cached + inbox[rank][1] == [entry for entry in history if entry[1] < schedule.sites[chunk].start]
             outbox[(rank + 1) % ranks] = (
                 (microbatch, chunk),
                 history[schedule.window_start(chunk) :][: schedule.window],
@@ -94,13 +77,7 @@ def test_uneven_interleaved_stages_give_every_gradient_of_one_device(cache):
 
 @pytest.mark.slow
 def test_four_ranks_with_remat_and_accumulation():
-    model = {
-        "variant": "block",
-        "model.blocks": 9,
-        "model.remat": True,
-        "train.batch": 32,
-        "train.accumulate": 2,
-    }
+    model = {"variant": "block", "model.blocks": 9, "model.remat": True, "train.batch": 32, "train.accumulate": 2}
     check(model, {"stage": 4}, {"virtual_stages": 2, "microbatches": 8})
 
 
@@ -120,33 +97,18 @@ def test_kimi_linear_runs_in_the_pipeline():
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize(("blocks", "size", "ranks", "virtual", "uncached", "cached"), TRAFFIC)
-def test_the_compiled_permutes_have_those_sizes(
-    blocks, size, ranks, virtual, uncached, cached, cache, monkeypatch
-):
+def test_the_compiled_permutes_have_those_sizes(blocks, size, ranks, virtual, uncached, cached, cache, monkeypatch):
     # Traffic does not depend on what the sublayers compute, and plain MLPs compile much faster.
-    monkeypatch.setattr(
-        "attnres_jax.layers.attention.Attention.__call__", lambda self, x: (self.query(x), {})
-    )
+    monkeypatch.setattr("attnres_jax.layers.attention.Attention.__call__", lambda self, x: (self.query(x), {}))
     monkeypatch.setattr("attnres_jax.layers.mlp.SwiGLU.__call__", lambda self, x: (jax.numpy.sin(x), {}))
-    settings = {
-        "variant": "block",
-        "model.blocks": blocks,
-        "residual.sublayers_per_block": size,
-        "train.batch": 4,
-    }
-    config = make_config(
-        settings, {"mesh.stage": ranks, "pipeline": {"virtual_stages": virtual, "cache": cache}}
-    )
+    settings = {"variant": "block", "model.blocks": blocks, "residual.sublayers_per_block": size, "train.batch": 4}
+    config = make_config(settings, {"mesh.stage": ranks, "pipeline": {"virtual_stages": virtual, "cache": cache}})
     program = make_program(config, ranks)
     with jax.set_mesh(program.mesh):
-        lowered = jax.jit(program.loss_and_gradient).lower(
-            program.abstract_state.weights, random_batch(config)
-        )
+        lowered = jax.jit(program.loss_and_gradient).lower(program.abstract_state.weights, random_batch(config))
     sent = {"forward": 0, "backward": 0}
     for line in lowered.compile().as_text().splitlines():
         if (match := re.search(r"= (.*) collective-permute(-start)?\(", line)) and "/ppermute" in line:
-            numbers = sum(
-                math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", match[1])
-            )
+            numbers = sum(math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", match[1]))
             sent["backward" if "transpose(" in line else "forward"] += numbers / (6 * 8)
     assert sent == dict.fromkeys(sent, cached if cache else uncached)

@@ -28,8 +28,7 @@ def make(sources, folder, report=lambda *_: None, share=0.2):
 def documents(store, split):
     tokens = store.tokens(split)
     return [
-        part[:-1].astype("u1").tobytes().decode()
-        for part in np.split(tokens, np.flatnonzero(tokens == 256) + 1)[:-1]
+        part[:-1].astype("u1").tobytes().decode() for part in np.split(tokens, np.flatnonzero(tokens == 256) + 1)[:-1]
     ]
 
 
@@ -57,9 +56,7 @@ def test_json_lines_in_any_wrapping(tmp_path, name, content):
 
 def test_parquet_and_a_folder_of_text(tmp_path):
     (folder := tmp_path / "in").mkdir()
-    pyarrow.parquet.write_table(
-        pyarrow.table({"text": DOCUMENTS[:150]}), folder / "a.parquet", row_group_size=40
-    )
+    pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS[:150]}), folder / "a.parquet", row_group_size=40)
     for number, text in enumerate(DOCUMENTS[150:]):
         (folder / f"{number}.txt").write_text(text)
     (folder / ".DS_Store").write_bytes(b"\0")
@@ -98,9 +95,7 @@ def test_a_tfds_dataset_built_here(tmp_path, monkeypatch, file_format):
     for shard in list(tmp_path.glob("*/1.0.0/*-train.*")) if file_format == "tfrecord" else ():
         # Only TensorFlow writes TFRecord: a length, its checksum, the record, its checksum.
         examples = ArrayRecordReader(str(shard)).read_all()
-        shard.write_bytes(
-            b"".join(len(one).to_bytes(8, "little") + bytes(4) + one + bytes(4) for one in examples)
-        )
+        shard.write_bytes(b"".join(len(one).to_bytes(8, "little") + bytes(4) + one + bytes(4) for one in examples))
         shard.rename(shard.with_name(shard.name.replace(".array_record", ".tfrecord")))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     assert_holds_the_documents(make([f"tfds:{Notes.name}"], tmp_path / "store"))
@@ -148,9 +143,7 @@ def test_a_bad_record_is_reported_with_its_place(tmp_path, name, content, messag
 
 @pytest.mark.parametrize("edit", [False, True])
 @pytest.mark.parametrize("stop_after", [2, 9, 12])
-def test_resumes_to_the_same_store_even_if_the_unfinished_file_was_mended(
-    tmp_path, monkeypatch, stop_after, edit
-):
+def test_resumes_to_the_same_store_even_if_the_unfinished_file_was_mended(tmp_path, monkeypatch, stop_after, edit):
     monkeypatch.setattr(prepare, "BATCH_BYTES", 1000)
     monkeypatch.setattr(prepare, "SAVE_EVERY_BYTES", 2000)
     files, calls = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"], []

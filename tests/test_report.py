@@ -34,24 +34,16 @@ class Page(html.parser.HTMLParser):
 def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
     study = simulate(np.random.default_rng(0), seeds=2)
     block = study[study.variant == "block"]
-    pd.concat([study, *(block.assign(variant=name) for name in NAMES)]).to_csv(
-        tmp_path / "runs.csv", index=False
-    )
+    pd.concat([study, *(block.assign(variant=name) for name in NAMES)]).to_csv(tmp_path / "runs.csv", index=False)
     result = analysis.fit(tmp_path / "runs.csv")
     folder = result.save(tmp_path / "report").parent
 
     for page in (Page((folder / "index.html").read_text()), Page(result._repr_html_())):
         assert all(name in page.text for name in NAMES)
         assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
-    images = [
-        attributes["src"]
-        for tag, attributes in Page((folder / "index.html").read_text()).tags
-        if tag == "img"
-    ]
+    images = [attributes["src"] for tag, attributes in Page((folder / "index.html").read_text()).tags if tag == "img"]
     assert len(images) == 4 and all(image.startswith("data:image/png") for image in images)
-    assert sorted(path.stem for path in folder.glob("*.pdf")) == sorted(
-        path.stem for path in folder.glob("*.png")
-    )
+    assert sorted(path.stem for path in folder.glob("*.pdf")) == sorted(path.stem for path in folder.glob("*.png"))
     assert json.loads((folder / "fit.json").read_text()) == result.to_dict()
     for name in ("fits", "multipliers", "gaps", "residuals"):
         assert "'=HYPERLINK(1)" in [
@@ -68,10 +60,7 @@ def test_the_arrow_spans_the_multiplier_at_equal_loss(tmp_path):
 
 
 def test_a_variant_keeps_its_colour_and_no_two_look_alike():
-    few, many = (
-        Palette(["prenorm", "full"], "prenorm"),
-        Palette([*"abcdefghijkl", "full", "prenorm"], "prenorm"),
-    )
+    few, many = (Palette(["prenorm", "full"], "prenorm"), Palette([*"abcdefghijkl", "full", "prenorm"], "prenorm"))
     assert few.marks("full") == many.marks("full")
     assert len({tuple(many.marks(name).values()) for name in [*"abcdefghijkl", "full", "prenorm"]}) == 14
 
@@ -95,13 +84,7 @@ def fake_study(folder, report, losses, blocks=None):
             "flops": 6e11,
             "lr": 0.01,
         }
-        facts |= {
-            "schedule": "cosine",
-            "warmup": 0.1,
-            "epochs": 0.1,
-            "fingerprints": {},
-            "folder": str(number),
-        }
+        facts |= {"schedule": "cosine", "warmup": 0.1, "epochs": 0.1, "fingerprints": {}, "folder": str(number)}
         runs.append(facts | {"steps": 1, "shape": {"sublayers_per_block": (blocks or {}).get(variant)}})
         (folder / "runs" / str(number)).mkdir(parents=True)
         records.write(folder / "runs" / str(number) / "result.json", {"status": "finished", "val_loss": loss})
@@ -111,12 +94,7 @@ def fake_study(folder, report, losses, blocks=None):
 
 
 def test_the_ablation_table_gives_paired_gaps(tmp_path):
-    losses = {
-        ("a", "prenorm", 0): 2.0,
-        ("a", "prenorm", 1): 2.5,
-        ("a", "full", 0): 1.9,
-        ("a", "full", 1): 2.38,
-    }
+    losses = {("a", "prenorm", 0): 2.0, ("a", "prenorm", 1): 2.5, ("a", "full", 0): 1.9, ("a", "full", 1): 2.38}
     result = fake_study(tmp_path, "ablation", losses)
     assert "-0.1100 (-0.2371 to +0.0171)" in repr(result)  # The t quantile at 1 degree of freedom is 12.706.
     assert list(result.figures()) == ["ablation"]
@@ -139,13 +117,6 @@ def test_the_grid_figure_puts_each_shape_in_its_cell(tmp_path):
 def test_the_notebook_runs_and_shows_tables_and_figures(path, sample_study, monkeypatch):
     monkeypatch.setenv("ATTNRES_SOURCE", str(sample_study))
     notebook = nbformat.read(path, as_version=4)
-    nbclient.NotebookClient(
-        notebook, timeout=300, resources={"metadata": {"path": sample_study.parent}}
-    ).execute()
-    shown = {
-        kind
-        for cell in notebook.cells
-        for output in cell.get("outputs", [])
-        for kind in output.get("data", {})
-    }
+    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": sample_study.parent}}).execute()
+    shown = {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
     assert {"text/html", "image/png"} <= shown

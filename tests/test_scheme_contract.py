@@ -91,9 +91,7 @@ def test_shares_the_backbone_init_up_to_its_declared_scale(case):
     assert backbone == [path for path in own if not path.startswith("residual.")]
     for path in backbone:
         is_scaled = path.startswith("sublayers.") and path.split(".")[2] not in ("query", "key")
-        np.testing.assert_allclose(
-            own[path], base[path] * (scale if is_scaled else 1), rtol=1e-6, err_msg=path
-        )
+        np.testing.assert_allclose(own[path], base[path] * (scale if is_scaled else 1), rtol=1e-6, err_msg=path)
 
 
 @every_case

@@ -53,9 +53,7 @@ def on_one_device(model):
         pytest.param("kimi", {"mesh.expert": 2, "mesh.tensor": 2, "mesh.fsdp": 2}, 8, marks=pytest.mark.slow),
         ("full", {"mesh.fsdp": 2, "model.remat": True}, 8),
         pytest.param("mhc", {"mesh.fsdp": 2}, 4, marks=pytest.mark.slow),
-        pytest.param(
-            "kimi", {"mesh.fsdp": 2, "model.remat": True, "train.accumulate": 2}, 4, marks=pytest.mark.slow
-        ),
+        pytest.param("kimi", {"mesh.fsdp": 2, "model.remat": True, "train.accumulate": 2}, 4, marks=pytest.mark.slow),
     ],
 )
 def test_mesh_remat_and_accumulation_change_no_gradient(model, settings, devices):
@@ -90,11 +88,7 @@ def test_a_checkpoint_from_eight_devices_loads_on_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "devices", "message"),
-    [
-        ({"mesh.fsdp": 4}, 6, "but there are 6"),
-        ({"mesh.data": 2}, 1, "needs 2 devices"),
-        ({}, 3, "train.batch"),
-    ],
+    [({"mesh.fsdp": 4}, 6, "but there are 6"), ({"mesh.data": 2}, 1, "needs 2 devices"), ({}, 3, "train.batch")],
 )
 def test_a_mesh_that_does_not_fit_is_refused(settings, devices, message):
     with pytest.raises(UserError, match=message):
@@ -105,9 +99,7 @@ def test_the_history_is_split_along_the_sequence_under_tensor_parallelism(monkey
     layouts, seal = [], BlockAttnRes.seal
 
     def watched(self, index, carry):
-        jax.debug.inspect_array_sharding(
-            carry, callback=lambda found: layouts.append(found.shard_shape(carry.shape))
-        )
+        jax.debug.inspect_array_sharding(carry, callback=lambda found: layouts.append(found.shard_shape(carry.shape)))
         return seal(self, index, carry)
 
     monkeypatch.setattr(BlockAttnRes, "seal", watched)

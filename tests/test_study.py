@@ -49,15 +49,15 @@ def test_a_study_expands_to_sizes_by_variants_by_seeds(tmp_path):
     assert len(runs) == len({run.identity for run in runs.values()}) == 12
     assert runs["1.50 block seed 10"].config.optimizer.lr == 0.003
     assert runs["off mine seed 0"].account.steps == 100
-    assert [
-        runs[f"off {name} seed 0"].account.sublayers_per_block for name in ("prenorm", "block", "mine")
-    ] == [None, 3, 4]
+    assert [runs[f"off {name} seed 0"].account.sublayers_per_block for name in ("prenorm", "block", "mine")] == [
+        None,
+        3,
+        4,
+    ]
 
 
 def test_set_wins_over_every_layer_and_picks_entries(tmp_path):
-    study = study_of(
-        tmp_path, assignments=["train.steps=7", "variants=[prenorm,mine]", "sizes=['1.50']", "seeds=[5]"]
-    )
+    study = study_of(tmp_path, assignments=["train.steps=7", "variants=[prenorm,mine]", "sizes=['1.50']", "seeds=[5]"])
     assert [(run.name, run.account.steps) for run in study.reported_runs()] == [
         ("1.50 prenorm seed 5", 7),
         ("1.50 mine seed 5", 7),
@@ -95,11 +95,7 @@ def test_budgets_make_an_isoflop_grid(tmp_path):
         ("  block:", "  block: {train: {steps: 3}}", "differ in tokens"),
         ("  block:", "  block: {optimizer: {warmup: 0.3}}", "differ in warmup"),
         ("  block:", "  block: {data: {eval_tokens: 640}}", "differ in eval_set"),
-        (
-            "base:",
-            "tuning: {protocol: equal, lrs: [1, 2, 3], seeds: [0]}\nbase:",
-            "must differ from the reported",
-        ),
+        ("base:", "tuning: {protocol: equal, lrs: [1, 2, 3], seeds: [0]}\nbase:", "must differ from the reported"),
     ],
 )
 def test_a_fault_in_a_study_gets_a_message_that_names_it(tmp_path, old, new, message):
@@ -156,19 +152,8 @@ def test_identity_ignores_labels_mesh_checkpoints_logging_and_spelled_out_defaul
 
 
 def test_identity_follows_every_setting_that_matters(monkeypatch):
-    changes = [
-        "seed=1",
-        "variant=full",
-        "variant=block",
-        "optimizer.lr=0.011",
-        "train.steps=61",
-        "data.eval_tokens=64",
-    ]
-    changes += [
-        "model.dtype=bfloat16",
-        "optimizer.queries.lr_scale=2",
-        "variant=block residual.sublayers_per_block=3",
-    ]
+    changes = ["seed=1", "variant=full", "variant=block", "optimizer.lr=0.011", "train.steps=61", "data.eval_tokens=64"]
+    changes += ["model.dtype=bfloat16", "optimizer.queries.lr_scale=2", "variant=block residual.sublayers_per_block=3"]
     identities = {tiny(*change.split()).identity for change in ["", *changes]}
     monkeypatch.setattr(identity, "NUMERICS_VERSION", 0)
     assert len(identities | {tiny().identity}) == len(changes) + 2
@@ -213,10 +198,7 @@ def test_editing_a_plugin_changes_its_runs_and_not_the_baselines(tmp_path):
     study = study_of(tmp_path, (ROOT / "examples/own_scheme.yaml").read_text())
     before = [run.identity for run in study.reported_runs()]
     plugin.write_text(plugin.read_text().replace("carry + output", "carry - output"))
-    assert [run.identity == old for run, old in zip(study.reported_runs(), before, strict=True)] == [
-        True,
-        False,
-    ]
+    assert [run.identity == old for run, old in zip(study.reported_runs(), before, strict=True)] == [True, False]
 
 
 @pytest.mark.parametrize("name", sorted(presets("studies")))

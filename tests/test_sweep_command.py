@@ -35,9 +35,7 @@ register_scheme("fragile", Fragile)
 
 
 def study_file(tmp_path, **settings):
-    return write_yaml(
-        tmp_path / "study.yaml", {"base": MICRO, "variants": ["prenorm"]}, {"sizes": SIZES, **settings}
-    )
+    return write_yaml(tmp_path / "study.yaml", {"base": MICRO, "variants": ["prenorm"]}, {"sizes": SIZES, **settings})
 
 
 def trained(stderr):
@@ -52,9 +50,7 @@ def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
     assert [driver.returncode for driver in drivers] == [0, 0], outputs
     first, second = (trained(stderr) for _, stderr in outputs)
     assert first and second
-    assert sorted(first + second) == sorted(
-        f"{size} {name} seed 0" for size in SIZES for name in ("prenorm", "block")
-    )
+    assert sorted(first + second) == sorted(f"{size} {name} seed 0" for size in SIZES for name in ("prenorm", "block"))
 
     table = pd.read_csv(out / "results.csv")
     assert table.loss.tolist() == pytest.approx(
@@ -84,8 +80,7 @@ def test_a_changed_setting_trains_anew_and_keeps_the_old_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("how", "message"),
-    [("raise", "out of luck"), pytest.param("die", "killed by signal 9", marks=pytest.mark.slow)],
+    ("how", "message"), [("raise", "out of luck"), pytest.param("die", "killed by signal 9", marks=pytest.mark.slow)]
 )
 def test_failed_and_diverged_runs_stop_no_other_and_only_failed_ones_are_retried(tmp_path, how, message):
     (tmp_path / "fragile.py").write_text(BROKEN_PLUGIN)
@@ -96,15 +91,10 @@ def test_failed_and_diverged_runs_stop_no_other_and_only_failed_ones_are_retried
     }
     study = study_file(tmp_path, sizes=["one"], variants=variants, base={"plugins": ["fragile.py"]})
     out = tmp_path / "out"
-    assert (
-        message in attnres("sweep", study, "--out", out, expect=1, env={**os.environ, "FRAGILE": how}).stderr
-    )
+    assert message in attnres("sweep", study, "--out", out, expect=1, env={**os.environ, "FRAGILE": how}).stderr
     statuses = [run["status"] for run in json.loads(attnres("status", out, "--json").stdout)["runs"]]
     assert statuses == ["failed", "diverged", "finished"]
-    assert [run["status"] for run in read_json(out / "report/fit.json")["lost_runs"]] == [
-        "failed",
-        "diverged",
-    ]
+    assert [run["status"] for run in read_json(out / "report/fit.json")["lost_runs"]] == ["failed", "diverged"]
     assert trained(attnres("sweep", study, "--out", out, expect=1).stderr) == ["one fragile seed 0"]
 
 
@@ -130,10 +120,7 @@ def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
 @pytest.mark.slow
 def test_trials_choose_the_rate_and_stay_out_of_the_results(tmp_path):
     tuning = {"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}
-    study, out = (
-        study_file(tmp_path, sizes=["one"], variants=["prenorm", "block"], tuning=tuning),
-        tmp_path / "out",
-    )
+    study, out = (study_file(tmp_path, sizes=["one"], variants=["prenorm", "block"], tuning=tuning), tmp_path / "out")
     attnres("sweep", study, "--out", out)
     results, trials = pd.read_csv(out / "results.csv"), pd.read_csv(out / "tuning.csv")
     assert results[["variant", "seed", "lr"]].values.tolist() == [["prenorm", 0, 0.03], ["block", 0, 0.03]]
@@ -150,9 +137,7 @@ def test_mid_training_pairs_each_run_with_its_own_parent(tmp_path):
         sorted(map(read_json, tmp_path.glob(f"{name}/runs/*/run.json")), key=lambda run: run["seed"])
         for name in ("first", "second")
     )
-    assert [run["defining_settings"]["train.init_from"] for run in second] == [
-        run["identity"] for run in first
-    ]
+    assert [run["defining_settings"]["train.init_from"] for run in second] == [run["identity"] for run in first]
 
 
 def test_a_mesh_that_cannot_fit_stops_the_sweep_before_any_run(tmp_path):
@@ -194,13 +179,7 @@ def test_the_example_sublayers_learn():
 
 
 def test_bench_mixing_measures_each_variant_against_prenorm():
-    shape = [
-        "--set=model.blocks=2",
-        "--set=model.width=16",
-        "--set=data.context=8",
-        "--repeats=3",
-        "--variant=full",
-    ]
+    shape = ["--set=model.blocks=2", "--set=model.width=16", "--set=data.context=8", "--repeats=3", "--variant=full"]
     found = json.loads(attnres("bench", "mixing", "--json", *shape).stdout)
     assert found["step_ratio"]["prenorm"] == found["memory_ratio"]["prenorm"] == 1
     assert found["step_ratio"]["full"] > 0 and found["memory_ratio"]["full"] != 1

@@ -15,12 +15,7 @@ import analysis
 from analysis.tables import numbers
 from attnres_jax import UserError
 
-SIZES = [
-    (194, 38.7, 1.931, 1.909),
-    (241, 45.4, 1.895, 1.875),
-    (296, 62.1, 1.829, 1.809),
-    (1436, 87.9, 1.766, 1.746),
-]
+SIZES = [(194, 38.7, 1.931, 1.909), (241, 45.4, 1.895, 1.875), (296, 62.1, 1.829, 1.809), (1436, 87.9, 1.766, 1.746)]
 ROWS = [
     {"variant": variant, "params": params * 10**6, "tokens": round(tokens * 1e9), "loss": loss}
     for params, tokens, *losses in SIZES
@@ -31,9 +26,7 @@ CLEAN = FRAME.to_csv(index=False)
 
 
 def long(header, line):
-    return "\n".join(
-        [header, *(line.format(**row, m=row["params"] / 1e6, b=row["tokens"] / 1e9) for row in ROWS)]
-    )
+    return "\n".join([header, *(line.format(**row, m=row["params"] / 1e6, b=row["tokens"] / 1e9) for row in ROWS)])
 
 
 def wide(header, line):
@@ -72,9 +65,7 @@ FILES = {
     "suffixes.csv": long("Method,N,D,Val Loss", "{variant},{m:g}M,{b} B,{loss}"),
     "thousands.csv": long("variant,params,tokens,loss", '{variant},"{params:,}","{tokens:_}",{loss}'),
     "german.csv": "sep=;\n" + german(long("variant;params;tokens;loss", "{variant};{params:,};{b}B;{loss}")),
-    "german-units.csv": german(
-        long("variant;Params (M);Tokens [billions];loss", "{variant};{m:,.0f};{b:.3f};{loss}")
-    ),
+    "german-units.csv": german(long("variant;Params (M);Tokens [billions];loss", "{variant};{m:,.0f};{b:.3f};{loss}")),
     "units.csv": long("variant,params_m,tokens (B),loss", '{variant},"{m:,.0f}",{b:.3f},{loss}'),
     "aligned.txt": FRAME.to_string(index=False),
     "model-column.csv": CLEAN.replace("variant", "Model"),
@@ -94,8 +85,7 @@ FILES = {
     "columns.json": FRAME.to_json(),
     "split.json": FRAME.to_json(orient="split"),
     "nested.jsonl": "\n\n".join(
-        json.dumps({"config": row | {"loss": None}, "val": {"loss": row["loss"], "tokens": 5}})
-        for row in ROWS
+        json.dumps({"config": row | {"loss": None}, "val": {"loss": row["loss"], "tokens": 5}}) for row in ROWS
     ),
     "book.xlsx": workbook(),
 }
@@ -129,13 +119,7 @@ def test_columns_units_and_perplexity_on_request(tmp_path):
 
 def test_the_command_line_passes_its_options_on(tmp_path):
     (tmp_path / "t.csv").write_text(wide("n,c,old,new", "{},{},{},{}"))
-    options = [
-        "--column=loss=old",
-        "--column=loss=new",
-        "--unit=flops=PF-days",
-        "--unit=params=1e6",
-        "--baseline=OLD",
-    ]
+    options = ["--column=loss=old", "--column=loss=new", "--unit=flops=PF-days", "--unit=params=1e6", "--baseline=OLD"]
     found = json.loads(attnres("fit", tmp_path / "t.csv", *options, "--where=params < 1B", "--json").stdout)
     assert [row["flops"] for row in found["fits"]["new"]["residuals"]] == pytest.approx(
         [size[1] * 8.64e19 for size in SIZES[:3]]
@@ -144,11 +128,7 @@ def test_the_command_line_passes_its_options_on(tmp_path):
 
 
 def test_a_column_of_run_names_is_not_a_variant(tmp_path):
-    table = (
-        FRAME.query("variant == 'block'")
-        .drop(columns="variant")
-        .assign(name=list("abcd"), model=list("wxyz"))
-    )
+    table = FRAME.query("variant == 'block'").drop(columns="variant").assign(name=list("abcd"), model=list("wxyz"))
     result = read(tmp_path, table.to_csv())
     assert list(result.fits.index) == ["all"]
     assert any("C = 6ND" in warning for warning in result.warnings)
@@ -165,9 +145,7 @@ def test_a_column_of_run_names_is_not_a_variant(tmp_path):
     ],
 )
 def test_filters(tmp_path, where, rows):
-    assert (
-        len(read(tmp_path, FRAME.assign(**{"my note": list("aaaaaabb")}).to_csv(), where=where).runs) == rows
-    )
+    assert len(read(tmp_path, FRAME.assign(**{"my note": list("aaaaaabb")}).to_csv(), where=where).runs) == rows
 
 
 @pytest.mark.parametrize(

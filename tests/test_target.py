@@ -9,14 +9,7 @@ from helpers import attnres, write_yaml
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
 KIMI = {
     "variant": "block",
-    "model": {
-        "backbone": "kimi_linear",
-        "blocks": 2,
-        "width": 256,
-        "heads": 2,
-        "mlp_width": 128,
-        "dtype": "bfloat16",
-    },
+    "model": {"backbone": "kimi_linear", "blocks": 2, "width": 256, "heads": 2, "mlp_width": 128, "dtype": "bfloat16"},
     "data": {"context": 256},
     "train": {"batch": 16, "steps": 1000},
 }
@@ -31,11 +24,7 @@ def plan(source, target, *settings):
 @needs_libtpu
 def test_a_small_model_compiles_with_real_kernels(tmp_path):
     run = plan(
-        write_yaml(tmp_path / "run.yaml", KIMI),
-        "v5e-8",
-        "model.kimi.experts=8",
-        "mesh.expert=2",
-        "mesh.tensor=2",
+        write_yaml(tmp_path / "run.yaml", KIMI), "v5e-8", "model.kimi.experts=8", "mesh.expert=2", "mesh.tensor=2"
     )
     found = run["target"]
     assert found["fits"] and found["state_bytes"] < found["bytes_per_chip"] < 2**30

@@ -19,12 +19,7 @@ from attnres_jax.data.corpus import open_corpus
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.step import Program
 
-RUN = {
-    "variant": "block",
-    "train": {"steps": 600},
-    "checkpoint": {"every": 100},
-    "data": {"eval_tokens": 16 * 21},
-}
+RUN = {"variant": "block", "train": {"steps": 600}, "checkpoint": {"every": 100}, "data": {"eval_tokens": 16 * 21}}
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +51,7 @@ def assert_resumes_exactly(run_file, folder, undisturbed):
 
 
 def test_the_recorded_loss_is_the_oracles_on_the_final_checkpoint(undisturbed):
-    result, config = (
-        read_json(undisturbed / "result.json"),
-        make_config({"model.mlp_width": None}, MICRO, RUN),
-    )
+    result, config = (read_json(undisturbed / "result.json"), make_config({"model.mlp_width": None}, MICRO, RUN))
     program = Program(config, 257, make_mesh({}, jax.devices()[:1]))
     weights = jax.tree.map(np.float64, load_weights(undisturbed, program.abstract_state.weights))
     tokens = open_corpus("stdlib").tokens("validation")
@@ -130,9 +122,7 @@ def test_mid_training_starts_from_the_other_runs_weights(run_file, undisturbed, 
     settings = [f"--set={one}" for one in ("train.init_from=parent", "data.context=32", "train.steps=5")]
     attnres("train", run_file, "--out", "child", *settings, cwd=tmp_path)
     assert curve(undisturbed)[1] > 5 and curve(tmp_path / "child")[1] < 3.3
-    wrong = attnres(
-        "train", run_file, "--out", "other", *settings, "--set=variant=full", cwd=tmp_path, expect=2
-    )
+    wrong = attnres("train", run_file, "--out", "other", *settings, "--set=variant=full", cwd=tmp_path, expect=2)
     assert "scheme is full here, but block" in wrong.stderr
 
 
@@ -155,30 +145,19 @@ def test_a_terminal_gets_a_bar(run_file, tmp_path):
 def test_monitoring_leaves_the_result_alone(run_file, undisturbed, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
-    logging = "logging={tensorboard: true, wandb_project: test, profile_step: 25, peak_flops: 1e12, eval_every: 300, diagnostics_every: null}"
-    attnres(
-        "train",
-        run_file,
-        "--out",
-        tmp_path,
-        "--set",
-        logging,
-        env={**os.environ, "HOME": str(run_file.parent)},
-    )
+    logging = "logging={tensorboard: true, wandb_project: test, profile_step: 25, peak_flops: 1e12,"
+    logging += " eval_every: 300, diagnostics_every: null}"
+    attnres("train", run_file, "--out", tmp_path, "--set", logging, env={**os.environ, "HOME": str(run_file.parent)})
     result, lines = read_json(tmp_path / "result.json"), records.read_metrics(tmp_path)
     assert result["val_loss"] == read_json(undisturbed / "result.json")["val_loss"]
     assert [line["step"] for line in lines if "val_loss" in line] == [300, 600]
-    assert lines[3]["mfu"] == pytest.approx(
-        lines[3]["tokens_per_second"] * result["flops"] / result["tokens"] / 1e12
-    )
+    assert lines[3]["mfu"] == pytest.approx(lines[3]["tokens_per_second"] * result["flops"] / result["tokens"] / 1e12)
 
     events, logged = next(tmp_path.glob("tensorboard/events*")).read_bytes(), {}
     while events:
         length = int.from_bytes(events[:8], "little")
         event, events = Event.FromString(events[12 : 12 + length]), events[16 + length :]
-        logged.update(
-            (event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"
-        )
+        logged.update((event.step, value.simple_value) for value in event.summary.value if value.tag == "loss")
     assert logged == pytest.approx(curve(tmp_path))
     assert b"val_loss" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
     assert list(tmp_path.glob("profile/**/*.xplane.pb"))

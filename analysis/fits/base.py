@@ -71,10 +71,7 @@ class Allocation:
 
     def at(self, flops: float) -> dict[str, float]:
         laws = dataclasses.asdict(self).items()
-        return {
-            name: float(np.exp(intercept + exponent * math.log(flops)))
-            for name, (intercept, exponent) in laws
-        }
+        return {name: float(np.exp(intercept + exponent * math.log(flops))) for name, (intercept, exponent) in laws}
 
 
 def cell_means(runs: pd.DataFrame) -> pd.DataFrame:
@@ -87,9 +84,7 @@ def cell_means(runs: pd.DataFrame) -> pd.DataFrame:
 
 def require(count: int, least: int, form: str, what: str) -> None:
     if count < least:
-        raise TooFewError(
-            f"too few sizes for the form {form}: it needs at least {least} {what}, and has {count}"
-        )
+        raise TooFewError(f"too few sizes for the form {form}: it needs at least {least} {what}, and has {count}")
 
 
 def distinct(values: pd.Series) -> int:

@@ -96,9 +96,7 @@ def fit_chinchilla(runs: pd.DataFrame) -> Fit:
     parameters = _bootstrap(problem, terms)
     curve, allocation = _frontier(best)
     cells = cells.assign(predicted=_predict(best, cells))
-    return Fit(
-        parameters, curve, cells, cells, _hold_out(runs), _warnings(parameters, cells), allocation=allocation
-    )
+    return Fit(parameters, curve, cells, cells, _hold_out(runs), _warnings(parameters, cells), allocation=allocation)
 
 
 def _bootstrap(problem: _Problem, terms: Terms) -> dict[str, Estimate]:
@@ -109,7 +107,7 @@ def _bootstrap(problem: _Problem, terms: Terms) -> dict[str, Estimate]:
     samples = pd.DataFrame(map(problem.parameters, refits))
     tails = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
     return {
-        name: Estimate(value, *samples[name].quantile(tails).tolist(), float(samples[name].std()))
+        name: Estimate._make([value, *samples[name].quantile(tails).tolist(), float(samples[name].std())])
         for name, value in problem.parameters(terms).items()
     }
 

@@ -6,16 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from analysis.fits.base import (
-    Curve,
-    Fit,
-    HeldOut,
-    cell_means,
-    distinct,
-    exponent_warnings,
-    floor_warnings,
-    require,
-)
+from analysis.fits.base import Curve, Fit, HeldOut, cell_means, distinct, exponent_warnings, floor_warnings, require
 from analysis.stats import Estimate, Line, Vector
 from analysis.tables.numbers import PFLOPS_DAY
 

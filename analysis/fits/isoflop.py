@@ -41,8 +41,7 @@ def fit_isoflop(runs: pd.DataFrame) -> Fit:
     fit = fit_power(pd.DataFrame(minima))
     ladder = fit.ladder
     laws = {
-        name: Line(np.log(ladder.flops.to_numpy()), np.log(ladder[name].to_numpy()))
-        for name in ("params", "tokens")
+        name: Line(np.log(ladder.flops.to_numpy()), np.log(ladder[name].to_numpy())) for name in ("params", "tokens")
     }
     for name, law in laws.items():
         fit.parameters[f"{name}_exponent"] = law.slope
@@ -50,8 +49,6 @@ def fit_isoflop(runs: pd.DataFrame) -> Fit:
     if unusable:
         fit.warnings.append(f"left out the budgets without 3 sizes or without a minimum: {listing(unusable)}")
     if unbracketed:
-        fit.warnings.append(
-            f"the minimum lies outside the measured sizes at the budgets {listing(unbracketed)}"
-        )
+        fit.warnings.append(f"the minimum lies outside the measured sizes at the budgets {listing(unbracketed)}")
     allocation = Allocation(**{name: (law.at(0).value, law.slope.value) for name, law in laws.items()})
     return dataclasses.replace(fit, cells=cells, allocation=allocation)

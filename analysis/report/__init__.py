@@ -39,9 +39,7 @@ def write_report(findings: Findings, folder: Path) -> Path:
     return folder / PAGE
 
 
-def save_figures(
-    draw: Callable[[], Mapping[str, Any]], folder: Path, possible: Iterable[str]
-) -> dict[str, bytes]:
+def save_figures(draw: Callable[[], Mapping[str, Any]], folder: Path, possible: Iterable[str]) -> dict[str, bytes]:
     """Writes each figure as PNG and PDF, and returns the PNGs. `possible` names all that `draw` can give."""
     import matplotlib  # Slow to import, and a notebook's summary needs none of it.
 

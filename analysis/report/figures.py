@@ -26,7 +26,7 @@ CAPTIONS: dict[Callable[[Findings, Palette], Figure | None], str] = {
         "The multiplier from the two fitted curves, with its pointwise 95% band. "
         "The dashed, paler part is extrapolated. Points are the multipliers by size."
     ),
-    scaling_figures.residuals: "What the fit misses at each size. A bend that all variants share means the form is off.",
+    scaling_figures.residuals: "What the fit misses at each size. A shared bend means that the form is off.",
     training_figures.training_curves: "Training loss by size, a line per run, lightly smoothed.",
     training_figures.dynamics: "By sublayer, at the end of training the largest size; means over seeds.",
     training_figures.lr_grids: "Learning-rate trials. Rings mark the best rate; crosses mark trials without a loss.",

@@ -29,9 +29,7 @@ def of_runs(runs: list[Record]) -> dict[str, Figure]:
         figures["mixing_matrix"] = _mixing_matrices(linear)
 
     figure, pair = panels(2)
-    for first, (axes, title) in enumerate(
-        zip(pair, ("Without one attention", "Without one MLP"), strict=True)
-    ):
+    for first, (axes, title) in enumerate(zip(pair, ("Without one attention", "Without one MLP"), strict=True)):
         for run in runs:
             rise = np.array(run["loss_without_sublayer"][first::2]) - run["loss"]
             axes.plot(range(1, len(rise) + 1), rise, **palette.marks(run["variant"]))
@@ -44,9 +42,7 @@ def of_runs(runs: list[Record]) -> dict[str, Figure]:
     for axes, (key, title) in zip(all_axes, _MEASURES.items(), strict=True):
         for run in runs:
             axes.plot(_numbers(run["collapse"]["initial"][key]), ":", color=palette.colour(run["variant"]))
-            axes.plot(
-                _numbers(run["collapse"]["trained"][key]), markersize=3.5, **palette.marks(run["variant"])
-            )
+            axes.plot(_numbers(run["collapse"]["trained"][key]), markersize=3.5, **palette.marks(run["variant"]))
         _label(axes, title, "Site")
     figure.suptitle("Trained (solid) and at initialisation (dotted)", fontsize="medium")
     palette.legend(figure, variants)
@@ -57,10 +53,7 @@ def of_collapse(found: Record) -> dict[str, Figure]:
     modes = {mode: {key: found[key][mode] for key in _MEASURES} for mode in found["relative_residual"]}
     figure, pair = panels(2)
     for axes, key, title in zip(
-        pair,
-        ("relative_residual", "norm"),
-        ("Relative residual", "Norm, relative to the output"),
-        strict=True,
+        pair, ("relative_residual", "norm"), ("Relative residual", "Norm, relative to the output"), strict=True
     ):
         axes.semilogy(found["paths"][key], "o-", color="#222222")
         _label(axes, title, "Path length (heads on the path)")

@@ -13,9 +13,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def render_summary(findings: Findings) -> str:
-    return _TEMPLATES.get_template("summary.html").render(
-        tables=tables(findings)[::-1], warnings=findings.warnings
-    )
+    return _TEMPLATES.get_template("summary.html").render(tables=tables(findings)[::-1], warnings=findings.warnings)
 
 
 def render_page(findings: Findings, figures: list[tuple[str, str, bytes]]) -> str:

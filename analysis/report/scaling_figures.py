@@ -1,6 +1,7 @@
 """Figures of the fits and the multipliers. Each returns None when the data do not allow it."""
 
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -25,7 +26,7 @@ def loss_vs_compute(findings: Findings, palette: Palette) -> Figure | None:
     notes = {}
     for variant in findings.variants:
         arm, crowded = runs[runs.variant == variant], len(runs) > 60
-        look = {"markersize": 3, "alpha": 0.5} if crowded else {}
+        look: dict[str, Any] = {"markersize": 3, "alpha": 0.5} if crowded else {}
         axes.plot(arm.flops, arm.loss, linestyle="", **palette.marks(variant), **look)
         notes[variant] = ""
         if fit := findings.fits.get(variant):
@@ -36,9 +37,10 @@ def loss_vs_compute(findings: Findings, palette: Palette) -> Figure | None:
     log_x(axes, _compute_axis(findings))
     log_y_in_plain_numbers(axes)
     axes.set_ylabel("Validation loss")
-    top = axes.secondary_xaxis("top", functions=(lambda c: c / PFLOPS_DAY, lambda c: c * PFLOPS_DAY))
-    top.set_xlabel("C (PFLOP/s-days)")
-    log_x(top, top.get_xlabel())  # type: ignore[arg-type]
+    top = axes.secondary_xaxis(
+        "top", functions=(lambda c: np.divide(c, PFLOPS_DAY), lambda c: np.multiply(c, PFLOPS_DAY))
+    )
+    log_x(top, "C (PFLOP/s-days)")  # type: ignore[arg-type]
     _draw_multiplier(axes, findings, palette)
     palette.legend(figure, notes, columns=1)
     return figure
@@ -112,9 +114,7 @@ def multiplier_vs_compute(findings: Findings, palette: Palette) -> Figure | None
         axes.plot(band.flops, band.value, "--", color=colour, linewidth=1)
         axes.plot(inside.flops, inside.value, color=colour)
         sizes = findings.fits[variant].ladder.flops.reindex(list(multiplier.per_size))
-        axes.plot(
-            sizes, [one.value for one in multiplier.per_size.values()], linestyle="", **palette.marks(variant)
-        )
+        axes.plot(sizes, [one.value for one in multiplier.per_size.values()], linestyle="", **palette.marks(variant))
         axes.set_title(plain(variant))
         log_x(axes, "FLOPs")
     limits = [axes.get_ylim() for axes in all_axes]
@@ -158,9 +158,7 @@ def isoflop_profiles(findings: Findings, palette: Palette) -> Figure | None:
             parabola = np.polynomial.Polynomial.fit(np.log(profile.tokens), profile.predicted, 2)
             log_tokens, loss = parabola.linspace()
             axes.plot(np.exp(log_tokens), loss, color=colour, linewidth=0.9)
-        axes.plot(
-            fit.ladder.tokens, fit.ladder.loss, "*", color=colour, markersize=11, markeredgecolor="white"
-        )
+        axes.plot(fit.ladder.tokens, fit.ladder.loss, "*", color=colour, markersize=11, markeredgecolor="white")
     log_x(axes, "Training tokens")
     axes.set_ylabel("Validation loss")
     palette.legend(figure, list(findings.fits))

@@ -54,9 +54,7 @@ class Palette:
     def legend(self, figure: Figure, labels: dict[str, str] | Sequence[str], columns: int = 4) -> None:
         """Below the axes, where it hides no data. A dict gives each variant a note after its name."""
         notes = labels if isinstance(labels, dict) else dict.fromkeys(labels, "")
-        handles = [
-            Line2D([], [], **self.marks(name), label=plain(name) + note) for name, note in notes.items()
-        ]
+        handles = [Line2D([], [], **self.marks(name), label=plain(name) + note) for name, note in notes.items()]
         figure.legend(handles=handles, loc="outside lower center", ncols=columns)
         figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(handles) // columns))
 

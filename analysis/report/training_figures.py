@@ -20,9 +20,7 @@ def training_curves(findings: Findings, palette: Palette) -> Figure | None:
     metrics = findings.source.metrics
     if metrics.empty:
         return None
-    metrics = metrics[
-        metrics.variant.isin(findings.variants) & metrics["size"].isin(findings.selection.runs["size"])
-    ]
+    metrics = metrics[metrics.variant.isin(findings.variants) & metrics["size"].isin(findings.selection.runs["size"])]
     sizes = list(metrics.groupby("size", sort=False))[:_MOST_PANELS]
     if not sizes:
         return None
@@ -49,9 +47,7 @@ def dynamics(findings: Findings, palette: Palette) -> Figure | None:
     sizes = [size for size in runs["size"].unique() if not lines.empty and size in set(lines["size"])]
     if not sizes:
         return None
-    lines = lines[(lines["size"] == sizes[-1]) & lines.variant.isin(findings.variants)].dropna(
-        axis=1, how="all"
-    )
+    lines = lines[(lines["size"] == sizes[-1]) & lines.variant.isin(findings.variants)].dropna(axis=1, how="all")
     shown = {key: title for key, title in _DYNAMICS.items() if key in lines}
     figure, all_axes = panels(len(shown), columns=2)
     for axes, (key, title) in zip(all_axes, shown.items(), strict=True):

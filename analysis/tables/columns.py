@@ -40,9 +40,7 @@ def assign(sheet: Sheet, given: ColumnMap, perplexity: bool) -> Layout:
     headers = chosen.get("loss") or _find_losses(sheet, layout, free, perplexity)
     if len(headers) > 1 and "variant" in layout.headers:
         raise _tie(sheet, "loss", headers)
-    layout.losses = (
-        {None: headers[0]} if len(headers) == 1 else dict(zip(_stems(headers), headers, strict=True))
-    )
+    layout.losses = {None: headers[0]} if len(headers) == 1 else dict(zip(_stems(headers), headers, strict=True))
     return layout
 
 
@@ -74,9 +72,7 @@ def _choose(sheet: Sheet, layout: Layout, role: str, free: Sequence[str]) -> Non
     if len(headers) > 1 and role in ("variant", "seed", "params", "tokens", "flops"):
         raise _tie(sheet, role, headers)
     if len(headers) > 1:
-        layout.warnings.append(
-            f"Ignored {role}, which could be {names.listing(headers)}. Choose with --column."
-        )
+        layout.warnings.append(f"Ignored {role}, which could be {names.listing(headers)}. Choose with --column.")
     elif headers:
         layout.headers[role] = headers[0]
 
@@ -99,9 +95,7 @@ def _holds_counts(sheet: Sheet, header: str | None) -> bool:
 
 def _find_variant(sheet: Sheet, layout: Layout, free: Sequence[str]) -> None:
     """A column such as `model` holds variants if each of its names stands at several sizes."""
-    scale = next(
-        (layout.headers[role] for role in ("size", "params", "flops") if role in layout.headers), None
-    )
+    scale = next((layout.headers[role] for role in ("size", "params", "flops") if role in layout.headers), None)
     for header in free if scale else ():
         sizes: dict[str, set[object]] = {}
         for name, size in zip(sheet.columns[header], sheet.columns[scale or ""], strict=True):
@@ -128,9 +122,7 @@ def _find_losses(sheet: Sheet, layout: Layout, free: Sequence[str], perplexity: 
             layout.warnings.append(f"'{best[0]}' looks like a training loss, not a validation loss.")
         return best[:1]
     if hinted := roles.candidates(free, "perplexity"):
-        raise UserError(
-            f"{sheet.path} has no loss, but '{hinted[0]}' looks like a perplexity. Add --perplexity."
-        )
+        raise UserError(f"{sheet.path} has no loss, but '{hinted[0]}' looks like a perplexity. Add --perplexity.")
     wide = [] if "variant" in layout.headers else _wide_columns(sheet, free, perplexity)
     if len(wide) < 2:
         raise UserError(
@@ -149,10 +141,7 @@ def _wide_columns(sheet: Sheet, free: Sequence[str], perplexity: bool) -> list[s
     """The columns whose level is near the baseline's. Without a known baseline, all must be near."""
     levels = {h: statistics.median(_values(sheet, h, "loss")) for h in free if _could_be_losses(sheet, h)}
     baseline = next((h for h in levels if names.variant_name(h) in names.BASELINES), None)
-    reference, spread = (
-        levels[baseline] if baseline else min(levels.values(), default=1),
-        10 if perplexity else 2,
-    )
+    reference, spread = (levels[baseline] if baseline else min(levels.values(), default=1), 10 if perplexity else 2)
     near = [header for header, level in levels.items() if 1 / spread < level / reference < spread]
     named = [header for header in free if names.variant_name(header) in names.SCHEMES]
     return [header for header in free if header in near + named] if baseline or near == list(levels) else []

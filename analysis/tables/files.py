@@ -87,9 +87,7 @@ def _markdown_grids(lines: list[str]) -> Iterator[Grid]:
         return Row(index + 1, [_without_markup(cell) for cell in cells])
 
     for rule in (index for index, line in enumerate(lines) if index and _MARKDOWN_RULE.match(line)):
-        end = next(
-            (i for i in range(rule, len(lines)) if lines[i].strip() and "|" not in lines[i]), len(lines)
-        )
+        end = next((i for i in range(rule, len(lines)) if lines[i].strip() and "|" not in lines[i]), len(lines))
         rules = [i for i in range(rule + 1, end) if _MARKDOWN_RULE.match(lines[i])]
         body = range(rule + 1, rules[0] - 1 if rules else end)
         yield Grid(f"the table at line {rule}", [row(rule - 1), *map(row, body)])

@@ -56,11 +56,7 @@ def _documents(path: Path, text: str) -> list[tuple[int, Any]]:
 
 def _records(path: Path, value: Any) -> list[Any]:
     """Accepts a list of records, alone or under a key; lists by variant; and the layouts of pandas."""
-    if (
-        isinstance(value, dict)
-        and isinstance(value.get("columns"), list)
-        and isinstance(value.get("data"), list)
-    ):
+    if isinstance(value, dict) and isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         value = [value["columns"], *value["data"]]
     if isinstance(value, list):
         if value and all(isinstance(row, list) for row in value):

@@ -24,18 +24,10 @@ _PREFIX_NAMES = {"giga": 1e9, "tera": 1e12, "peta": 1e15, "exa": 1e18, "zetta": 
 _COUNTS = {"k": 1e3, "m": 1e6, "mn": 1e6, "mio": 1e6, "b": 1e9, "bn": 1e9, "g": 1e9, "t": 1e12}
 _COUNTS |= {"thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12}
 _FLOPS = {f"{prefix}flop": factor for prefix, factor in (_PREFIXES | _PREFIX_NAMES).items()}
-_FLOPS |= dict.fromkeys(
-    ["pfday", "pfsday", "pflopday", "pflopsday", "petaflopday", "petaflopsday"], PFLOPS_DAY
-)
+_FLOPS |= dict.fromkeys(["pfday", "pfsday", "pflopday", "pflopsday", "petaflopday", "petaflopsday"], PFLOPS_DAY)
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0, "second": 1.0, "m": 60.0, "min": 60.0, "minute": 60.0}
 _SECONDS |= {"h": 3600.0, "hr": 3600.0, "hour": 3600.0, "d": 86400.0, "day": 86400.0}
-_UNITS = {
-    "params": _COUNTS,
-    "tokens": _COUNTS,
-    "flops": _COUNTS | _FLOPS,
-    "seconds": _SECONDS,
-    "loss": {"nat": 1.0},
-}
+_UNITS = {"params": _COUNTS, "tokens": _COUNTS, "flops": _COUNTS | _FLOPS, "seconds": _SECONDS, "loss": {"nat": 1.0}}
 
 
 class AmbiguousError(ValueError):
@@ -88,17 +80,13 @@ def parse(cell: Cell, role: str, mark: Mark | None = None, unit: float = 1.0, sm
         if mark is None:
             raise AmbiguousError(f"could be {digits.replace(',', '.')} or {re.sub('[.,]', '', digits)}")
     whole, _, fraction = digits.partition(own_mark or mark or ".")
-    if not re.fullmatch(r"\d*|[1-9]\d{0,2}([.,'_ ]\d{2,3})*[.,'_ ]\d{3}", whole) or re.search(
-        "[.,]", fraction
-    ):
+    if not re.fullmatch(r"\d*|[1-9]\d{0,2}([.,'_ ]\d{2,3})*[.,'_ ]\d{3}", whole) or re.search("[.,]", fraction):
         raise ValueError("is not a number")
     exponent = int(match["exponent"] or 0)
     # A power of ten goes into the exponent, so that 38.7B is exactly 38700000000.
     if factor == 10.0 ** (power := round(math.log10(factor))):
         exponent, factor = exponent + power, 1.0
-    return (
-        float(f"{match['sign']}0{re.sub(r'\D', '', whole)}.{re.sub(r'\D', '', fraction)}e{exponent}") * factor
-    )
+    return float(f"{match['sign']}0{re.sub(r'\D', '', whole)}.{re.sub(r'\D', '', fraction)}e{exponent}") * factor
 
 
 def _normalize(text: str) -> str:

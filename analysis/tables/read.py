@@ -39,18 +39,13 @@ def read_table(
             )
         sheet.keep(test.matches(sheet.columns[header]))
     if not sheet.row_numbers:
-        raise UserError(
-            f"{path}: no row passes the filters." if filters else f"{path} has a header but no rows."
-        )
+        raise UserError(f"{path}: no row passes the filters." if filters else f"{path} has a header but no rows.")
     layout = assign(sheet, columns, perplexity)
     frame = _tidy(sheet, layout, factors, perplexity)
     if sheet.skipped:
         warnings.append(f"Skipped rows that hold a note or a total: {names.listing(sheet.skipped)}.")
     used = {**layout.headers, "loss": ", ".join(layout.losses.values())}
-    provenance = {
-        "source": str(path),
-        "columns": "; ".join(f"{role} = {header}" for role, header in used.items()),
-    }
+    provenance = {"source": str(path), "columns": "; ".join(f"{role} = {header}" for role, header in used.items())}
     return Runs(str(path), frame, [*warnings, *layout.warnings], provenance), by_role
 
 
@@ -62,9 +57,7 @@ def _unit(role: str, unit: str | float) -> float:
     except ValueError:
         factor = math.nan
     if not 0 < factor < math.inf:
-        raise UserError(
-            f"--unit {role}={unit}: give a factor such as 1e6, or a name such as M, GFLOPs or hours."
-        )
+        raise UserError(f"--unit {role}={unit}: give a factor such as 1e6, or a name such as M, GFLOPs or hours.")
     return factor
 
 
@@ -85,9 +78,7 @@ def _find_sheet(path: Path, columns: ColumnMap) -> tuple[Sheet, list[str]]:
 
     found: list[tuple[int, Grid, int]] = []
     for grid in read_grids(path):
-        filled = [
-            index for index, row in enumerate(grid.rows) if any(cell not in ("", None) for cell in row.cells)
-        ]
+        filled = [index for index, row in enumerate(grid.rows) if any(cell not in ("", None) for cell in row.cells)]
         scores = {index: score(header_of(grid.rows[index])) for index in filled[:_HEADER_SEARCH_ROWS]}
         if scores:
             # A title can name roles too, but then the rows below it are wider or narrower.
@@ -100,9 +91,7 @@ def _find_sheet(path: Path, columns: ColumnMap) -> tuple[Sheet, list[str]]:
     if not found:
         raise UserError(f"{path} holds no table.")
     top, grid, index = max(found, key=lambda entry: entry[0])
-    others = [
-        other.name for value, other, _ in found if other.name and other is not grid and value >= min(top, 10)
-    ]
+    others = [other.name for value, other, _ in found if other.name and other is not grid and value >= min(top, 10)]
     warnings = [f"Read {grid.name}, and ignored {names.listing(others)}."] if others else []
     return make_sheet(path, grid, index), warnings
 
@@ -115,16 +104,12 @@ def _check_own_format(sheet: Sheet) -> None:
 
 def _tidy(sheet: Sheet, layout: Layout, factors: Mapping[str, float], perplexity: bool) -> pd.DataFrame:
     loss_cells = [cell for header in layout.losses.values() for cell in sheet.columns[header]]
-    other_cells = [
-        cell for role, h in layout.headers.items() if role in roles.NUMERIC for cell in sheet.columns[h]
-    ]
+    other_cells = [cell for role, h in layout.headers.items() if role in roles.NUMERIC for cell in sheet.columns[h]]
     mark = numbers.decimal_mark(loss_cells, small=not perplexity) or numbers.decimal_mark(other_cells)
 
     def column(role: str, header: str) -> list[float]:
         unit = factors.get(role) or roles.split_unit(header, role)[1]
-        return _numbers(
-            sheet, header, role, mark, unit, small=role == "lr" or (role == "loss" and not perplexity)
-        )
+        return _numbers(sheet, header, role, mark, unit, small=role == "lr" or (role == "loss" and not perplexity))
 
     shared = pd.DataFrame({"row": sheet.row_numbers})
     for role, header in layout.headers.items():
@@ -139,9 +124,7 @@ def _tidy(sheet: Sheet, layout: Layout, factors: Mapping[str, float], perplexity
             raise UserError(f"{sheet.path}, row {row}: a perplexity must be above 1.")
         frame["loss"] = np.log(frame.loss)
     if "status" in frame:
-        frame["status"] = [
-            status if status in _UNFINISHED else "finished" for status in frame.status.map(names.fold)
-        ]
+        frame["status"] = [status if status in _UNFINISHED else "finished" for status in frame.status.map(names.fold)]
     return frame
 
 
@@ -156,9 +139,7 @@ def _numbers(
             values.append(numbers.parse(cell, role, mark, unit, small))
         except ValueError as error:
             fix = " Write it without grouping." if isinstance(error, numbers.AmbiguousError) else ""
-            raise sheet.error(
-                index, f"'{as_text(cell)[:60]}' in the column '{header}' {error}.{fix}"
-            ) from None
+            raise sheet.error(index, f"'{as_text(cell)[:60]}' in the column '{header}' {error}.{fix}") from None
     return values
 
 

@@ -52,11 +52,7 @@ def too_large(path: Path, limit: str) -> UserError:
 def clean(value: Any) -> Cell:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return float(value) if abs(value) < 1e308 else float("nan")
-    text = (
-        ""
-        if value is None
-        else " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", str(value))).split())
-    )
+    text = "" if value is None else " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", str(value))).split())
     return spreadsheet_plain(text[2:-1] if re.fullmatch(r'="[^"]*"', text) else text)
 
 

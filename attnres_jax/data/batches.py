@@ -36,8 +36,6 @@ def load(
     """Each host reads only the rows that its own devices hold."""
 
     def rows(index: tuple[slice, ...] | None) -> Int[np.ndarray, "rows context+1"]:
-        return store.read(
-            split, windows[index[0] if index else slice(None)].astype(np.int64) * context, context + 1
-        )
+        return store.read(split, windows[index[0] if index else slice(None)].astype(np.int64) * context, context + 1)
 
     return jax.make_array_from_callback((len(windows), context + 1), sharding, rows)

@@ -34,11 +34,7 @@ def open_corpus(corpus: str) -> TokenStore:
     path = records.locate(corpus)
     if not path.exists():
         raise MissingCorpusError(f"data.corpus: {path} does not exist. Make it with `attnres prepare`.")
-    if (
-        (path / store.MANIFEST).exists()
-        or store.split_path(path, "train").exists()
-        or records.is_remote(path)
-    ):
+    if (path / store.MANIFEST).exists() or store.split_path(path, "train").exists() or records.is_remote(path):
         return TokenStore.open(path)
     return _cached_store([path] if path.is_file() else list(_walk(path, skip=(".",))), f"data.corpus: {path}")
 
@@ -82,9 +78,7 @@ def _read_text(files: list[Path], source: str) -> list[bytes]:
     documents = []
     for path in files:
         if path.suffix.lower() in (".jsonl", ".ndjson", ".parquet", ".gz", ".zst"):
-            raise UserError(
-                f"{source}: {path.name} is not plain text. Make a token store with `attnres prepare`."
-            )
+            raise UserError(f"{source}: {path.name} is not plain text. Make a token store with `attnres prepare`.")
         document = path.read_bytes()
         if b"\0" in document:
             raise UserError(f"{source}: {path.name} is binary or UTF-16. A text corpus must be UTF-8.")

@@ -23,11 +23,7 @@ SAVE_EVERY_BYTES = 2**26
 
 def split_of(document: bytes, validation_share: float) -> Split:
     """Decided by content, so that copies of a document never end up on both sides."""
-    return (
-        "validation"
-        if int.from_bytes(hashlib.sha256(document).digest()[:8]) < validation_share * 2**64
-        else "train"
-    )
+    return "validation" if int.from_bytes(hashlib.sha256(document).digest()[:8]) < validation_share * 2**64 else "train"
 
 
 def prepare(
@@ -39,11 +35,7 @@ def prepare(
     report: Callable[[int, int], None],
 ) -> TokenStore:
     """Goes on from where an earlier call stopped. `report` gets the files done and the tokens written."""
-    recipe = {
-        "tokenizer": tokenizer.vocabulary.fingerprint,
-        "field": field,
-        "validation_share": validation_share,
-    }
+    recipe = {"tokenizer": tokenizer.vocabulary.fingerprint, "field": field, "validation_share": validation_share}
     stamps = [[str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files]
     state = _resume(folder, recipe, stamps)
     if (folder / store.MANIFEST).exists():
@@ -76,9 +68,7 @@ def prepare(
         for path in (*(store.split_path(folder, split) for split in SPLITS), folder / STATE):
             path.unlink()
         advice = "Give more documents, or change --validation-share."
-        raise UserError(
-            "The corpus is empty." if len(empty) == 2 else f"No document fell into {empty[0]}. {advice}"
-        )
+        raise UserError("The corpus is empty." if len(empty) == 2 else f"No document fell into {empty[0]}. {advice}")
     store.write_manifest(folder, tokenizer.vocabulary)
     return TokenStore.open(folder)
 
@@ -103,14 +93,7 @@ def adopt(train: Path, validation: Path, folder: Path, vocabulary: Vocabulary) -
 def _resume(folder: Path, recipe: records.Record, stamps: list[list[object]]) -> records.Record:
     """A file that was not finished may have changed, as when a bad record was mended; it is read anew."""
     nothing = dict.fromkeys(SPLITS, 0)
-    fresh = {
-        "recipe": recipe,
-        "files": stamps,
-        "file": 0,
-        "documents": 0,
-        "bytes": nothing,
-        "file_start": nothing,
-    }
+    fresh = {"recipe": recipe, "files": stamps, "file": 0, "documents": 0, "bytes": nothing, "file_start": nothing}
     state = records.claim(folder, STATE)
     is_whole = (folder / store.MANIFEST).exists()
     if state is not None and (is_whole or any(state["bytes"].values())):
@@ -118,16 +101,12 @@ def _resume(folder: Path, recipe: records.Record, stamps: list[list[object]]) ->
         if state["recipe"] != recipe or state["files"][:finished] != stamps[:finished]:
             raise UserError(f"{folder} was made from other files or settings. Choose a new folder.")
         is_unchanged = state["files"][: finished + 1] == stamps[: finished + 1]
-        return {**state, "files": stamps} | (
-            {} if is_unchanged else {"documents": 0, "bytes": state["file_start"]}
-        )
+        return {**state, "files": stamps} | ({} if is_unchanged else {"documents": 0, "bytes": state["file_start"]})
     records.write(folder / STATE, fresh)
     return fresh
 
 
-def _batches(
-    files: Sequence[Path], field: str, first_file: int, skip: int
-) -> Iterator[tuple[int, int, list[bytes]]]:
+def _batches(files: Sequence[Path], field: str, first_file: int, skip: int) -> Iterator[tuple[int, int, list[bytes]]]:
     """The file's index, how many of its documents are read with this batch, and the batch."""
     for index in range(first_file, len(files)):
         done = skip if index == first_file else 0

@@ -26,9 +26,7 @@ def list_files(sources: Sequence[str]) -> list[Path]:
     """Folders are searched; of a TFDS dataset, the shards of its train split count."""
     files: list[Path] = []
     for source in sources:
-        path = (
-            _tfds_folder(source.removeprefix(TFDS_PREFIX)) if source.startswith(TFDS_PREFIX) else Path(source)
-        )
+        path = _tfds_folder(source.removeprefix(TFDS_PREFIX)) if source.startswith(TFDS_PREFIX) else Path(source)
         if not path.exists():
             raise UserError(f"{path} does not exist.")
         if (path / TFDS_MARKER).exists() and (path / "features.json").exists():
@@ -38,9 +36,7 @@ def list_files(sources: Sequence[str]) -> list[Path]:
         else:
             inside = (file for file in path.rglob("*") if file.is_file())
             visible = (
-                file
-                for file in inside
-                if not any(part.startswith(".") for part in file.relative_to(path).parts)
+                file for file in inside if not any(part.startswith(".") for part in file.relative_to(path).parts)
             )
             found = [path] if path.is_file() else sorted(visible)
         if not found:
@@ -79,9 +75,7 @@ def _reader(path: Path) -> Callable[[Path, str], Records]:
 def _open(path: Path) -> IO[bytes]:
     suffix = path.suffix.lower()
     if suffix in (".zst", ".zstd"):
-        return import_extra(
-            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "data"
-        ).open(path)
+        return import_extra("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "data").open(path)
     openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
     return openers.get(suffix, open)(path, "rb")
 
@@ -135,19 +129,14 @@ def _tfds_shard(path: Path, field: str) -> Records:
     """Reads the shard itself, with no dataset builder, which would look for the dataset on the network."""
     import grain
 
-    features = import_extra("tensorflow_datasets", "tfds").features.FeatureConnector.from_config(
-        str(path.parent)
-    )
+    features = import_extra("tensorflow_datasets", "tfds").features.FeatureConnector.from_config(str(path.parent))
     if ".array_record" in path.name:
         source = grain.sources.ArrayRecordDataSource([str(path)])
         examples: Any = (source[index] for index in range(len(source)))
     else:
         examples = grain.experimental.TFRecordIterDataset(str(path))
     for number, example in enumerate(examples, 1):
-        yield (
-            f"record {number}",
-            _field(features.deserialize_example_np(example), field, f"{path}, record {number}"),
-        )
+        yield (f"record {number}", _field(features.deserialize_example_np(example), field, f"{path}, record {number}"))
 
 
 def _field(record: Any, field: str, place: str) -> Any:

@@ -61,14 +61,10 @@ class TokenStore:
         """Of a local store."""
         return self._mapped[split]
 
-    def read(
-        self, split: Split, starts: Int[np.ndarray, " rows"], length: int
-    ) -> Int[np.ndarray, "rows length"]:
+    def read(self, split: Split, starts: Int[np.ndarray, " rows"], length: int) -> Int[np.ndarray, "rows length"]:
         """From an object store, only the ranges that are asked for are fetched, side by side."""
         if not records.is_remote(self.folder):
-            return np.lib.stride_tricks.sliding_window_view(self.tokens(split), length)[starts].astype(
-                np.int32
-            )
+            return np.lib.stride_tricks.sliding_window_view(self.tokens(split), length)[starts].astype(np.int32)
         path: Any = split_path(self.folder, split)
         dtype = self.vocabulary.numpy_dtype
         ranges = [(bound * dtype.itemsize).tolist() for bound in (starts, starts + length)]

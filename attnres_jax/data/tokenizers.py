@@ -36,10 +36,7 @@ class ByteTokenizer:
 
     def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
         separator = np.array([self.vocabulary.separator], "<u2")
-        return [
-            np.concatenate([np.frombuffer(document, np.uint8), separator], dtype="<u2")
-            for document in documents
-        ]
+        return [np.concatenate([np.frombuffer(document, np.uint8), separator], dtype="<u2") for document in documents]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
@@ -54,18 +51,14 @@ class HuggingFaceTokenizer:
         path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
         try:
             is_file = path.is_file() or path.suffix == ".json"
-            loaded = (
-                library.Tokenizer.from_file(str(path)) if is_file else library.Tokenizer.from_pretrained(name)
-            )
+            loaded = library.Tokenizer.from_file(str(path)) if is_file else library.Tokenizer.from_pretrained(name)
             self._compiled = loaded.compile()
         except Exception as error:  # The library and the hub's client raise errors of many kinds.
             raise UserError(f"Cannot load the tokenizer '{name}': {str(error).splitlines()[0]}") from None
         if isinstance(separator, int):
             separator = self._compiled.id_to_token(separator)
         name = str(path.absolute()) if is_file else name
-        ids = [
-            self._compiled.token_to_id(token) for token in ([separator] if separator else _USUAL_SEPARATORS)
-        ]
+        ids = [self._compiled.token_to_id(token) for token in ([separator] if separator else _USUAL_SEPARATORS)]
         separator_id = next((one for one in ids if one is not None), None)
         if separator_id is None:
             raise UserError(
@@ -74,13 +67,10 @@ class HuggingFaceTokenizer:
         vocab = sorted(self._compiled.get_vocab().items())
         # Of what it does and not of its file, whose layout changes between versions of the library.
         rules = {key: json.loads(loaded.to_str()).get(key) for key in ("normalizer", "pre_tokenizer")}
-        fingerprint = hashlib.sha256(
-            json.dumps([vocab, rules, separator_id], sort_keys=True).encode()
-        ).hexdigest()
+        fingerprint = hashlib.sha256(json.dumps([vocab, rules, separator_id], sort_keys=True).encode()).hexdigest()
+        self._separator: int = separator_id
         size = max(token_id for _, token_id in vocab) + 1
-        self.vocabulary = Vocabulary(
-            name, size, separator_id, fingerprint, "uint16" if size <= 2**16 else "uint32"
-        )
+        self.vocabulary = Vocabulary(name, size, separator_id, fingerprint, "uint16" if size <= 2**16 else "uint32")
 
     def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
         """Runs on all cores. A document that spells out a special token gets plain tokens for it."""
@@ -88,13 +78,10 @@ class HuggingFaceTokenizer:
         encodings = self._compiled.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
         )
-        return [
-            np.append(one.ids, self.vocabulary.separator).astype(self.vocabulary.numpy_dtype)
-            for one in encodings
-        ]
+        return [np.append(one.ids, self._separator).astype(self.vocabulary.numpy_dtype) for one in encodings]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._compiled.decode([token for token in tokens if token != self.vocabulary.separator])
+        return self._compiled.decode([token for token in tokens if token != self._separator])
 
     def count_bytes(self, tokens: Sequence[int]) -> int:
         # A character that is cut in two decodes to U+FFFD, which is longer than the piece it stands for.
@@ -104,13 +91,9 @@ class HuggingFaceTokenizer:
 def tokenizer_of(vocabulary: Vocabulary) -> Tokenizer:
     """The tokenizer that made a store."""
     if vocabulary.separator is None:
-        raise UserError(
-            "The run's token files came without a tokenizer. Give `attnres prepare` their --tokenizer."
-        )
+        raise UserError("The run's token files came without a tokenizer. Give `attnres prepare` their --tokenizer.")
     is_bytes = vocabulary.name == "bytes"
-    tokenizer: Tokenizer = (
-        ByteTokenizer() if is_bytes else HuggingFaceTokenizer(vocabulary.name, vocabulary.separator)
-    )
+    tokenizer: Tokenizer = ByteTokenizer() if is_bytes else HuggingFaceTokenizer(vocabulary.name, vocabulary.separator)
     if tokenizer.vocabulary.fingerprint != vocabulary.fingerprint:
         raise UserError(f"The tokenizer '{vocabulary.name}' has changed since the corpus was prepared.")
     return tokenizer

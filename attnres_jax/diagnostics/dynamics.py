@@ -31,9 +31,7 @@ def by_sublayer(stats: list[Stats]) -> dict[str, Float[Array, " sublayers"]]:
 
 def gradient_norms(grads: Weights, sublayers: int) -> Float[Array, " sublayers"]:
     """Of each sublayer's own weights, before clipping."""
-    own = (
-        [grad for path, grad in grads.items() if path.startswith(f"sublayers.{i}.")] for i in range(sublayers)
-    )
+    own = ([grad for path, grad in grads.items() if path.startswith(f"sublayers.{i}.")] for i in range(sublayers))
     return jnp.stack([optax.tree.norm(group) for group in own])
 
 

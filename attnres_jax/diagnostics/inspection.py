@@ -1,6 +1,7 @@
 """All that `attnres inspect` measures on one run."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -28,10 +29,8 @@ def inspect_run(run: TrainedRun, tokens: int) -> records.Record:
     rows = store.read("validation", packing.evaluation_windows(store, data) * context, context + 1)
     traced = rows[:, :-1][:, :TRACED_CONTEXT]
     traced = traced[:: -(-traced.size // TRACED_TOKENS)]
-    tracer = jax.jit(lambda weights: trace_model(bind(model, weights), traced))
-    trained, initial = (
-        jax.device_get(tracer(weights)) for weights in (run.weights, run.program.initial_weights())
-    )
+    tracer = jax.jit(lambda weights: trace_model(bind(model, weights), jnp.asarray(traced)))
+    trained, initial = (jax.device_get(tracer(weights)) for weights in (run.weights, run.program.initial_weights()))
     scheme = bind(model, run.weights).residual
     loss, *dropped = losses_without_each_sublayer(model, run.weights, rows)
     return {
@@ -58,9 +57,7 @@ def losses_without_each_sublayer(
     """The plain loss, then the loss with each sublayer's output set to zero in turn."""
 
     @jax.jit
-    def total(
-        weights: Weights, batch: Int[Array, "batch time+1"], dropped: Int[Array, ""]
-    ) -> Float[Array, ""]:
+    def total(weights: Weights, batch: Int[Array, "batch time+1"], dropped: Int[Array, ""]) -> Float[Array, ""]:
         bound = bind(model, weights)
 
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:

@@ -5,7 +5,8 @@ coefficients instead of states, with the gates and weights that the real pass us
 """
 
 import collections
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,10 @@ def depth_weights(scheme: attnres.BlockAttnRes, trace: Trace) -> list[list[float
     return table.tolist()
 
 
+def _add(rows: Iterable[Row]) -> Row:
+    return functools.reduce(np.add, rows)
+
+
 def _blocks_read(scheme: attnres.BlockAttnRes, index: int) -> list[int]:
     sealed = index // scheme.block_size + 1
     return [*scheme.reads(index, sealed), *([] if scheme.seals(index) else [sealed])]
@@ -72,11 +77,9 @@ def _blocks_read(scheme: attnres.BlockAttnRes, index: int) -> list[int]:
 def _attnres(scheme: attnres.BlockAttnRes, trace: Trace, unit: Any) -> Iterator[Row]:
     for index, memo in enumerate(trace.memos):
         weights, heads = np.asarray(memo, np.float64), scheme.settings.heads
-        weights = (
-            weights[..., None] if heads == 1 else np.repeat(weights, scheme.shape.width // heads, axis=-1)
-        )
+        weights = weights[..., None] if heads == 1 else np.repeat(weights, scheme.shape.width // heads, axis=-1)
         by_block = collections.defaultdict(float, zip(_blocks_read(scheme, index), weights, strict=True))
-        yield sum(unit[source] * by_block[-(-source // scheme.block_size)] for source in range(index + 1))
+        yield _add(unit[source] * by_block[-(-source // scheme.block_size)] for source in range(index + 1))
 
 
 def _one_state(factors: Callable[[Any, Trace, int], tuple[Any, Any]]) -> Callable[..., Iterator[Row]]:
@@ -118,10 +121,10 @@ def _streams(scheme: Scheme, trace: Trace, unit: Any) -> Iterator[Row]:
     streams = [unit[0]] * scheme.settings.streams
     for index, memo in enumerate(trace.memos):
         pre, post, res = (np.asarray(part, np.float64)[..., None] for part in memo)
-        yield sum(share * stream for share, stream in zip(pre, streams, strict=True))
-        mixed = (sum(share * stream for share, stream in zip(row, streams, strict=True)) for row in res)
+        yield _add(share * stream for share, stream in zip(pre, streams, strict=True))
+        mixed = (_add(share * stream for share, stream in zip(row, streams, strict=True)) for row in res)
         streams = [stream + share * unit[index + 1] for stream, share in zip(mixed, post, strict=True)]
-    yield sum(streams)
+    yield _add(streams)
 
 
 _RULES: dict[type[Scheme], Callable[..., Iterator[Row]]] = {

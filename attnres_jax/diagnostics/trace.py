@@ -32,9 +32,7 @@ def trace_depth(scheme: Scheme, branch: Branch, embedding: Hidden) -> Trace:
         carry, _ = loop.step(index, carry)
     final, memos = loop.read_out(carry), [site.memo for site in sites]
     if isinstance(scheme, BlockAttnRes):
-        memos.append(
-            scheme.read(last, carry, [loop.history[i] for i in scheme.reads(last, len(loop.history))])[1]
-        )
+        memos.append(scheme.read(last, carry, [loop.history[i] for i in scheme.reads(last, len(loop.history))])[1])
     return Trace(
         [embedding, *(site.output for site in sites)],
         [*(site.input for site in sites), final],

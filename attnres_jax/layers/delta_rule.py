@@ -17,12 +17,7 @@ type Chunks = Float[Array, "... chunk size"]
 
 
 def delta_rule(
-    query: Heads,
-    key: Heads,
-    value: Heads,
-    log_decay: Heads,
-    beta: Float[Array, "batch time heads"],
-    chunk: int,
+    query: Heads, key: Heads, value: Heads, log_decay: Heads, beta: Float[Array, "batch time heads"], chunk: int
 ) -> Heads:
     """All inputs are float32 or wider. `chunk` is a power of two and need not divide the length."""
     batch, time, heads, _ = value.shape
@@ -36,9 +31,7 @@ def delta_rule(
     total = jnp.cumsum(g, axis=-2)
     key_key, query_key = _decayed_products(jnp.stack([k, q]), k, total)
     right = b * jnp.concatenate([v, k * jnp.exp(total)], axis=-1)
-    solved = jax.scipy.linalg.solve_triangular(
-        jnp.tril(b * key_key, -1), right, lower=True, unit_diagonal=True
-    )
+    solved = jax.scipy.linalg.solve_triangular(jnp.tril(b * key_key, -1), right, lower=True, unit_diagonal=True)
     u, w = jnp.split(solved, [v.shape[-1]], axis=-1)
     last = total[..., -1:, :]
 

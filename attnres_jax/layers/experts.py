@@ -93,9 +93,7 @@ def tiled(rows: Rows, sizes: Sizes, weights: ExpertWeights) -> Rows:
     tiles_each = -(-sizes // tile)
     padding = tiles_each * tile - sizes
     place = jnp.arange(count) + jnp.repeat(jnp.cumsum(padding) - padding, sizes, total_repeat_length=count)
-    padded = (
-        jnp.zeros_like(rows, shape=(tiles * tile, rows.shape[1])).at[place].set(rows, unique_indices=True)
-    )
+    padded = jnp.zeros_like(rows, shape=(tiles * tile, rows.shape[1])).at[place].set(rows, unique_indices=True)
     owner = jnp.repeat(jnp.arange(experts), tiles_each, total_repeat_length=tiles)
     # Recomputed in the backward pass, so that the copies of the weights are not kept.
     matmul = jax.checkpoint(lambda x, matrices: x @ matrices[owner])

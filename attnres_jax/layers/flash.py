@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +35,10 @@ def splash(query: Heads, key: Heads, value: Heads, interpret: bool = False) -> H
 
     _, time, heads, _ = query.shape
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    blocks: dict[str, Any] = {f"block_{name}": math.gcd(time, 512) for name in names}
     kernel = library.make_splash_mha_single_device(
         library.MultiHeadMask([library.CausalMask((time, time))] * heads),
-        block_sizes=library.BlockSizes(**{f"block_{name}": math.gcd(time, 512) for name in names}),
+        block_sizes=library.BlockSizes(**blocks),
         interpret=interpret,
     )
     return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (query, key, value))).swapaxes(1, 2)
@@ -45,7 +47,5 @@ def splash(query: Heads, key: Heads, value: Heads, interpret: bool = False) -> H
 def _cudnn(query: Heads, key: Heads, value: Heads) -> Heads:
     size = value.shape[-1]
     padded = jnp.pad(value, ((0, 0), (0, 0), (0, 0), (0, key.shape[-1] - size)))
-    attend = functools.partial(
-        jax.nn.dot_product_attention, scale=1.0, is_causal=True, implementation="cudnn"
-    )
+    attend = functools.partial(jax.nn.dot_product_attention, scale=1.0, is_causal=True, implementation="cudnn")
     return attend(query, key, padded)[..., :size]

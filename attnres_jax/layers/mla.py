@@ -36,9 +36,7 @@ class MLA(Sublayer):
         latent = self.norm(latent)
         shared = jnp.broadcast_to(shared[:, :, None], (*heads[:3], self.shared_size))
         key = jnp.concatenate([self.key(latent).reshape(heads), shared], axis=-1)
-        mixed, largest = causal_attention(
-            self.query(x).reshape(heads), key, self.value(latent).reshape(heads)
-        )
+        mixed, largest = causal_attention(self.query(x).reshape(heads), key, self.value(latent).reshape(heads))
         return self.output(mixed.reshape(*x.shape[:2], -1)), {"max_logit": largest}
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
@@ -47,7 +45,5 @@ class MLA(Sublayer):
         factor = clip_factor(stats["max_logit"], max_logit)[:, None]
         own = jnp.repeat(jnp.sqrt(factor), self.size, axis=1)
         # The shared key serves the other heads too, so there the query takes the whole factor.
-        self.query.weight[...] *= jnp.concatenate(
-            [own, jnp.repeat(factor, self.shared_size, axis=1)], 1
-        ).ravel()
+        self.query.weight[...] *= jnp.concatenate([own, jnp.repeat(factor, self.shared_size, axis=1)], 1).ravel()
         self.key.weight[...] *= own.ravel()

@@ -22,9 +22,7 @@ class MoE(Sublayer):
 
         def stacked(inputs: int, outputs: int, axes: tuple[str, str]) -> nnx.Param:
             init, share = Normal(init_scale * inputs**-0.5), kimi.active_experts / kimi.experts
-            return declare(
-                (kimi.experts, inputs, outputs), init, "matrix", axes=("experts", *axes), active=share
-            )
+            return declare((kimi.experts, inputs, outputs), init, "matrix", axes=("experts", *axes), active=share)
 
         self.router = Linear(width, kimi.experts, ("width", None))
         self.bias = declare((kimi.experts,), 0.0, "state", active=0.0)
@@ -39,9 +37,7 @@ class MoE(Sublayer):
         is_chosen = chosen[..., None] == jnp.arange(self.config.experts)
         picked = jnp.sum(scores[..., None, :] * is_chosen, axis=-1)
         shares = self.config.route_scale * picked / (picked.sum(axis=-1, keepdims=True) + 1e-20)
-        weights = ExpertWeights(
-            *(matrices[...].astype(x.dtype) for matrices in (self.gate, self.up, self.down))
-        )
+        weights = ExpertWeights(*(matrices[...].astype(x.dtype) for matrices in (self.gate, self.up, self.down)))
         routed = mix_sharded_experts(x, chosen, shares, weights)
         load = jnp.sum(is_chosen, axis=(0, 1, 2))
         return routed + self.shared(x)[0], {"load": load}

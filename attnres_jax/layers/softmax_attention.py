@@ -49,9 +49,7 @@ def clip_factor(largest: PerHead, max_logit: float) -> PerHead:
     return max_logit / jnp.maximum(largest, max_logit)
 
 
-def _attend(
-    query: Float[Array, "batch last groups heads size"], key: Heads, value: Heads
-) -> tuple[Array, PerHead]:
+def _attend(query: Float[Array, "batch last groups heads size"], key: Heads, value: Heads) -> tuple[Array, PerHead]:
     """The queries are the last positions of the keys."""
     wide = jnp.promote_types(query.dtype, jnp.float32)
     logits = jnp.einsum("btghk,bsgk->bghts", query, key, preferred_element_type=wide)

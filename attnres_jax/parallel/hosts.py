@@ -31,9 +31,7 @@ def group_options() -> dict[str, Any]:
     host, _, port = address.rpartition(":")
     count, index = os.environ.get(PROCESSES, ""), os.environ.get(PROCESS_ID, "")
     if not (host and port.isdigit() and count.isdigit() and index.isdigit() and int(index) < int(count)):
-        raise UserError(
-            f"Set {COORDINATOR} to HOST:PORT, {PROCESSES} to their number, and {PROCESS_ID} from 0 up."
-        )
+        raise UserError(f"Set {COORDINATOR} to HOST:PORT, {PROCESSES} to their number, and {PROCESS_ID} from 0 up.")
     return {
         "coordinator_address": address,
         "num_processes": int(count),

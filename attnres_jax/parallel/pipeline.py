@@ -9,7 +9,7 @@ the gradient of a replicated value, so every operand is cast to varying first.
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -46,17 +46,13 @@ def run_pipeline(
     inputs = embedding.reshape(-1, schedule.microbatches, *embedding.shape[1:]).swapaxes(0, 1)
 
     def on_rank(slots: Slots, scheme_weights: dict[str, Array], inputs: Array) -> tuple[Array, list[Stats]]:
-        slots, scheme_weights, inputs = _varying(
-            (jax.tree.map(lambda slot: slot[0], slots), scheme_weights, inputs)
-        )
+        slots, scheme_weights, inputs = _varying((jax.tree.map(lambda slot: slot[0], slots), scheme_weights, inputs))
         bound = [
             bind(layer, {path: slots[name] for path, name in own.items()})
             for layer, own in zip(sublayers, slot_of, strict=True)
         ]
         outputs, stats = _Rank(schedule, bind(scheme, scheme_weights), bound, inputs, remat).run()
-        return outputs[None], [
-            {key: _across_devices(key, value) for key, value in own.items()} for own in stats
-        ]
+        return outputs[None], [{key: _across_devices(key, value) for key, value in own.items()} for own in stats]
 
     outputs, stats = jax.shard_map(
         on_rank,
@@ -86,7 +82,10 @@ class _Rank:
 
     def run(self) -> tuple[Array, list[Stats]]:
         schedule, rank = self.schedule, jax.lax.axis_index("stage")
-        branches = [*(functools.partial(self._chunk, chunk) for chunk in range(schedule.chunks)), self._idle]
+        branches: list[Callable[..., Any]] = [
+            *(functools.partial(self._chunk, chunk) for chunk in range(schedule.chunks)),
+            self._idle,
+        ]
         ring = [(sender, (sender + 1) % schedule.ranks) for sender in range(schedule.ranks)]
 
         def tick(state: PyTree[Array], number: Array) -> tuple[PyTree[Array], Any]:
@@ -98,9 +97,7 @@ class _Rank:
             work = jax.checkpoint(
                 lambda index, *operands: jax.lax.switch(index, branches, *operands), prevent_cse=False
             )
-            message, kept, output, stats = work(
-                jnp.where(is_active, chunk, schedule.chunks), embedding, message, kept
-            )
+            message, kept, output, stats = work(jnp.where(is_active, chunk, schedule.chunks), embedding, message, kept)
             cache = jax.tree.map(lambda entries, new: entries.at[slot].set(new), cache, kept)
             return (jax.lax.ppermute(message, "stage", ring), cache), (output, stats)
 
@@ -109,17 +106,13 @@ class _Rank:
         _, (outputs, stats) = jax.lax.scan(tick, start, jnp.arange(schedule.ticks))
         last = schedule.ranks - 1
         places = [schedule.place(number, last) for number in range(schedule.ticks)]
-        finishing = [
-            number for number, (on, chunk, _, _) in enumerate(places) if on and chunk == schedule.chunks - 1
-        ]
+        finishing = [number for number, (on, chunk, _, _) in enumerate(places) if on and chunk == schedule.chunks - 1]
         return outputs[jnp.array(finishing)], stats
 
     def _idle(self, embedding: Hidden, message: Any, kept: list[Carry]) -> Any:
         return message, kept, self.no_output, self.no_stats
 
-    def _chunk(
-        self, chunk: int, embedding: Hidden, message: tuple[Carry, list[Carry]], kept: list[Carry]
-    ) -> Any:
+    def _chunk(self, chunk: int, embedding: Hidden, message: tuple[Carry, list[Carry]], kept: list[Carry]) -> Any:
         schedule, (carry, window) = self.schedule, message
 
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
@@ -140,9 +133,7 @@ class _Rank:
             return message, kept, loop.read_out(carry).astype(embedding.dtype), _varying(stats)
         padded = [*loop.sealed, *[self.no_carry] * (schedule.window + schedule.cached)]
         window = padded[schedule.window_start(chunk) :][: schedule.window]
-        return _varying(
-            ((_like(carry, self.no_carry), window), padded[: schedule.cached], self.no_output, stats)
-        )
+        return _varying(((_like(carry, self.no_carry), window), padded[: schedule.cached], self.no_output, stats))
 
 
 def _pack(schedule: Schedule, sublayers: Sequence[Sublayer]) -> tuple[Slots, list[dict[str, str]]]:
@@ -172,9 +163,7 @@ def _pack(schedule: Schedule, sublayers: Sequence[Sublayer]) -> tuple[Slots, lis
 
 def _varying(tree: PyTree[Array]) -> PyTree[Array]:
     def cast(x: Array) -> Array:
-        return jax.lax.pcast(
-            x, tuple(axis for axis in AXES if axis not in jax.typeof(x).mat.varying), to="varying"
-        )
+        return jax.lax.pcast(x, tuple(axis for axis in AXES if axis not in jax.typeof(x).mat.varying), to="varying")
 
     return jax.tree.map(cast, tree)
 
@@ -193,6 +182,4 @@ def _nothing(key: str, like: Any) -> Array:
 
 def _across_devices(key: str, by_tick: Array) -> Array:
     by_tick = jax.lax.stop_gradient(by_tick)
-    return (
-        jax.lax.pmax(by_tick.max(0), AXES) if key.startswith("max_") else jax.lax.psum(by_tick.sum(0), AXES)
-    )
+    return jax.lax.pmax(by_tick.max(0), AXES) if key.startswith("max_") else jax.lax.psum(by_tick.sum(0), AXES)

@@ -47,9 +47,7 @@ class Schedule:
         """History entries sent per tick, beside the carry. Every tick must send the same shape."""
         if not self.cache:
             return self.history_after(self.chunks - 2)
-        return max(
-            self.history_after(c) - self.history_after(c + 1 - self.ranks) for c in range(self.chunks - 1)
-        )
+        return max(self.history_after(c) - self.history_after(c + 1 - self.ranks) for c in range(self.chunks - 1))
 
     def window_start(self, chunk: int) -> int:
         """The first entry that `chunk` sends on."""

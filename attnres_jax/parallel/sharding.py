@@ -55,9 +55,7 @@ def per_device(
     """Runs `function` on each device's own part, for kernels and sorts that the compiler cannot split."""
     if not is_partitioned():
         return function
-    return jax.shard_map(
-        function, in_specs=tuple(map(partition, inputs)), out_specs=partition(output), **options
-    )
+    return jax.shard_map(function, in_specs=tuple(map(partition, inputs)), out_specs=partition(output), **options)
 
 
 def _dividing(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:

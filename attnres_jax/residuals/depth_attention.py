@@ -25,10 +25,7 @@ EXACT = jax.lax.Precision.HIGHEST
 
 
 def depth_attention(
-    query: Float[Array, " d"],
-    sources: Sequence[Source],
-    gain: Float[Array, " d"] | None = None,
-    eps: float = 1e-6,
+    query: Float[Array, " d"], sources: Sequence[Source], gain: Float[Array, " d"] | None = None, eps: float = 1e-6
 ) -> Source:
     """Mixes `sources` per token. Computes in float32 or wider and returns the sources' dtype.
 
@@ -43,17 +40,12 @@ def depth_attention(
     dtype = jnp.result_type(*values, float)
     values = tuple(value.astype(dtype) for value in values)
     folded = widen(jnp.asarray(query)) * (1.0 if gain is None else jnp.asarray(gain))
-    scores = jnp.concatenate(
-        [score(folded[None], value) * inverse_rms(value, eps)[..., 0] for value in values]
-    )
+    scores = jnp.concatenate([score(folded[None], value) * inverse_rms(value, eps)[..., 0] for value in values])
     return weighted_sum(jax.nn.softmax(scores, axis=0), values)
 
 
 def stacked_depth_attention(
-    query: Float[Array, " d"],
-    sources: Sequence[Source],
-    gain: Float[Array, " d"] | None = None,
-    eps: float = 1e-6,
+    query: Float[Array, " d"], sources: Sequence[Source], gain: Float[Array, " d"] | None = None, eps: float = 1e-6
 ) -> Source:
     """The formula as it is written: the reference for tests and benchmarks."""
     values = widen(jnp.stack(sources))
@@ -74,9 +66,7 @@ def weighted_sum(weights: Weights, sources: tuple[Source, ...]) -> Source:
     return functools.reduce(operator.add, terms).astype(sources[0].dtype)
 
 
-def _forward(
-    weights: Weights, sources: tuple[Source, ...]
-) -> tuple[Source, tuple[Weights, tuple[Source, ...]]]:
+def _forward(weights: Weights, sources: tuple[Source, ...]) -> tuple[Source, tuple[Weights, tuple[Source, ...]]]:
     return weighted_sum(weights, sources), (weights, sources)
 
 
@@ -84,9 +74,7 @@ def _backward(saved: tuple[Weights, tuple[Source, ...]], grad: Source) -> tuple[
     weights, sources = saved
     wide = grad.astype(weights.dtype)
     weight_grads = jnp.stack([jnp.sum(wide * source, axis=-1) for source in sources])
-    return weight_grads, tuple(
-        (weight[..., None] * wide).astype(grad.dtype) for weight in jnp.unstack(weights)
-    )
+    return weight_grads, tuple((weight[..., None] * wide).astype(grad.dtype) for weight in jnp.unstack(weights))
 
 
 weighted_sum.defvjp(_forward, _backward)

@@ -42,9 +42,7 @@ class ResidualStack(nnx.Module):
     def __call__(self, x: Hidden, *args: Any, **kwargs: Any) -> Hidden:
         """Further arguments, such as a mask, go to every sublayer."""
         if x.ndim != 3 or x.shape[-1] != self.residual.shape.width:
-            raise UserError(
-                f"ResidualStack expects [batch, time, {self.residual.shape.width}], got {x.shape}."
-            )
+            raise UserError(f"ResidualStack expects [batch, time, {self.residual.shape.width}], got {x.shape}.")
 
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
             return self.sublayers[index](x, *args, **kwargs).astype(x.dtype), {}

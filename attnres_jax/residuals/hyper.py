@@ -52,9 +52,7 @@ class _Generator(nnx.Module):
 
     def __call__(self, dynamic: Float[Array, "2n+res batch time"], n: int) -> list[Array]:
         kinds = np.minimum(np.arange(len(dynamic)) // n, 2)
-        return jnp.split(
-            self.scales[...][kinds, None, None] * dynamic + self.bias[...][:, None, None], [n, 2 * n]
-        )
+        return jnp.split(self.scales[...][kinds, None, None] * dynamic + self.bias[...][:, None, None], [n, 2 * n])
 
 
 class _Streams(Scheme):
@@ -63,9 +61,7 @@ class _Streams(Scheme):
     def __init__(self, shape: StackShape, settings: HyperSettings) -> None:
         super().__init__(shape, settings)
         self.norms = shape.norms(shape.sublayers + 1)
-        self.generators = nnx.List(
-            self.generator(index % settings.streams) for index in range(shape.sublayers)
-        )
+        self.generators = nnx.List(self.generator(index % settings.streams) for index in range(shape.sublayers))
 
     def generator(self, own_stream: int) -> _Generator:
         raise NotImplementedError
@@ -92,9 +88,7 @@ class _Streams(Scheme):
         return tuple(weighted_sum(row, (*carry, output)) for row in jnp.unstack(rows))
 
     def read_out(self, carry: Streams, sources: Sequence[Entry]) -> Hidden:
-        return self.norms[self.shape.sublayers](sum(map(widen, carry[1:]), widen(carry[0]))).astype(
-            carry[0].dtype
-        )
+        return self.norms[self.shape.sublayers](sum(map(widen, carry[1:]), widen(carry[0]))).astype(carry[0].dtype)
 
 
 class HC(_Streams):

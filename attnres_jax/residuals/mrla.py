@@ -36,9 +36,7 @@ class CausalMRLA(Scheme):
     def __init__(self, shape: StackShape, settings: MRLASettings) -> None:
         super().__init__(shape, settings)
         if shape.width % settings.head_size:
-            raise UserError(
-                f"residual.head_size ({settings.head_size}) must divide the width ({shape.width})."
-            )
+            raise UserError(f"residual.head_size ({settings.head_size}) must divide the width ({shape.width}).")
         self.norms = shape.norms(shape.sublayers + 1)
         self.kernels = declare((shape.sublayers + 1, 3, 3), (0.0, 1.0, 0.0), "scalar")  # Site, q k v, tap.
 
@@ -54,7 +52,7 @@ class CausalMRLA(Scheme):
         x, width = carry.last_output, self.shape.width
         padded = jnp.pad(widen(x), ((0, 0), (0, 0), (1, 1)))
         query, key, value = (
-            sum(taps[i] * padded[..., i : i + width] for i in range(3)).reshape(carry.memory.shape[:-1])
+            jnp.reshape(sum(taps[i] * padded[..., i : i + width] for i in range(3)), carry.memory.shape[:-1])
             for taps in self.kernels[index]
         )
         memory = carry.memory + jax.nn.sigmoid(key)[..., None] * value[..., None, :]

@@ -47,9 +47,7 @@ class DepthLoop:
             output, stats = self.branch(index, x)
             with jax.named_scope("residual_write"):
                 after = self.scheme.write(index, carry, output, memo)
-            return after, stats | (
-                self.observe(index, Site(carry, x, memo, output, after)) if self.observe else {}
-            )
+            return after, stats | (self.observe(index, Site(carry, x, memo, output, after)) if self.observe else {})
 
         with jax.named_scope(f"sublayer_{index}"):
             return (jax.checkpoint(site) if self.remat else site)(carry, self._sources(index, carry))

@@ -28,9 +28,7 @@ def mixing(assignments: Sequence[str], variants: Sequence[str], repeats: int, as
     rows = [
         [
             name,
-            "{:.3f} ({:.3f} to {:.3f})".format(
-                found["step_ratio"][name], *found["step_ratio_quartiles"][name]
-            ),
+            "{:.3f} ({:.3f} to {:.3f})".format(found["step_ratio"][name], *found["step_ratio_quartiles"][name]),
             *(f"{found[key][name]:.3f}" for key in ("memory_ratio", "step_seconds", "compile_seconds")),
         ]
         for name in configs

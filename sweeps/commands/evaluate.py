@@ -15,12 +15,7 @@ from sweeps.output import print_json, print_table, warn
 
 
 def evaluate(
-    folders: Sequence[str],
-    tasks: Sequence[str],
-    task_folder: str | None,
-    batch: int,
-    as_json: bool,
-    **options: Any,
+    folders: Sequence[str], tasks: Sequence[str], task_folder: str | None, batch: int, as_json: bool, **options: Any
 ) -> int:
     runs = [TrainedRun.open(records.locate(folder)) for folder in folders]
     tokenizers = [tokenizer_of(run.vocabulary) for run in runs]
@@ -37,9 +32,7 @@ def evaluate(
         scores["bits_per_byte"] = scores["bits_per_byte"] or _bits_per_byte(run, tokenizer)
         records.write(path, scores)
         if tasks:
-            predictor = Predictor(
-                run.program.model, run.weights, run.config.data.context, run.vocabulary.size, batch
-            )
+            predictor = Predictor(run.program.model, run.weights, run.config.data.context, run.vocabulary.size, batch)
             for task in harness.tasks:  # Saved one by one, so that a task that fails loses no other.
                 scores["tasks"] |= harness.score(HarnessModel(predictor, tokenizer), task)
                 records.write(path, scores)
@@ -59,9 +52,7 @@ def _bits_per_byte(run: TrainedRun, tokenizer: Tokenizer) -> float | None:
     except MissingCorpusError as error:
         warn(f"No bits per byte: {error}")
         return None
-    targets = store.read(
-        "validation", packing.evaluation_windows(store, data) * data.context + 1, data.context
-    )
+    targets = store.read("validation", packing.evaluation_windows(store, data) * data.context + 1, data.context)
     return (
         run.result["val_loss"]
         * targets.size

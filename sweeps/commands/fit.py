@@ -21,9 +21,7 @@ def fit(
         if role in headers and role != "loss":
             raise UserError(f"--column names {role} twice.")
         headers.setdefault(role, []).append(header)
-    result = analysis.fit(
-        source, columns=headers, units=dict(_pairs("--unit", "ROLE=UNIT", units)), **options
-    )
+    result = analysis.fit(source, columns=headers, units=dict(_pairs("--unit", "ROLE=UNIT", units)), **options)
     folder = records.locate(out) if out else None
     if folder and (folder / records.STUDY).exists():
         folder /= REPORT

@@ -26,19 +26,8 @@ def inspect(sources: Sequence[str], out: str | None, tokens: int, as_json: bool)
     if as_json:
         print_json({"runs": found})
     else:
-        header = [
-            "run",
-            "locality",
-            "embedding's share",
-            "rank of M",
-            "worst drop",
-            "final relative residual",
-        ]
-        print_table(
-            "Inspection",
-            header,
-            ([run.config.name, *_row(one)] for run, one in zip(runs, found, strict=True)),
-        )
+        header = ["run", "locality", "embedding's share", "rank of M", "worst drop", "final relative residual"]
+        print_table("Inspection", header, ([run.config.name, *_row(one)] for run, one in zip(runs, found, strict=True)))
     note(f"Figures and JSON: {folder}")
     return 0
 
@@ -65,10 +54,7 @@ def collapse(seeds: int, layers: int, schemes: Sequence[str], out: str | None, a
 
 
 def _row(found: records.Record) -> list[str]:
-    weights, residual = (
-        found["depth_weights"],
-        [one["relative_residual"][-1] for one in found["collapse"].values()],
-    )
+    weights, residual = (found["depth_weights"], [one["relative_residual"][-1] for one in found["collapse"].values()])
     return [
         *(f"{weights[key]:.3f}" if weights else "-" for key in ("locality", "embedding_share")),
         str(found["mixing"]["semiseparable_rank"]) if found["mixing"] else "-",

@@ -35,17 +35,7 @@ def slurm(source: str, out: str, assignments: Sequence[str], cluster: Slurm, is_
     if not runs:
         note("There is nothing to submit.")
         return 0 if cluster.dry_run else conclude(ledger, is_leader=True)
-    again = [
-        sys.executable,
-        "-P",
-        "-m",
-        "sweeps",
-        "launch",
-        "slurm",
-        source,
-        f"--out={folder}",
-        "--follow-up",
-    ]
+    again = [sys.executable, "-P", "-m", "sweeps", "launch", "slurm", source, f"--out={folder}", "--follow-up"]
     options = [f"--nodes={cluster.nodes}", *(f"--sbatch={option}" for option in cluster.options)]
     cluster.submit(ledger, runs, [*again, *options, *(f"--set={one}" for one in assignments)])
     return 0

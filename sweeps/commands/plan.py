@@ -13,9 +13,7 @@ from sweeps.target import check_fit, slice_devices
 from sweeps.tuning import tune
 
 
-def plan(
-    source: str, assignments: Sequence[str], as_json: bool, target: str | None, utilisation: float
-) -> int:
+def plan(source: str, assignments: Sequence[str], as_json: bool, target: str | None, utilisation: float) -> int:
     document = read_document(source, ["studies", "runs"])
     trials: list[Run] = []
     description = ""
@@ -40,18 +38,8 @@ def plan(
     header = ["size", "variant", "seed", "params", "all params", "tokens", "steps", "FLOPs", "epochs"]
     print_table("Runs", header, map(_row, runs))
     if fits:
-        header = [
-            "size",
-            "variant",
-            "mesh",
-            "GiB per chip",
-            "fits",
-            "pipeline",
-            f"chip-hours at {utilisation:.0%}",
-        ]
-        print_table(
-            f"Compiled for {target}, not run", header, ([*cell, *_fit_row(one)] for cell, one in fits.items())
-        )
+        header = ["size", "variant", "mesh", "GiB per chip", "fits", "pipeline", f"chip-hours at {utilisation:.0%}"]
+        print_table(f"Compiled for {target}, not run", header, ([*cell, *_fit_row(one)] for cell, one in fits.items()))
     tuning = f" and at least {len(trials)} LR trials" if trials else ""
     print(f"{len(runs)} runs{tuning}: {flops:.3g} FLOPs. params: activated, without embedding and head.")
     return 0
@@ -68,9 +56,7 @@ def _cell(run: Run) -> tuple[str, str]:
     return run.config.size_name, run.config.variant
 
 
-def _check_target(
-    runs: Sequence[Run], target: str, utilisation: float
-) -> dict[tuple[str, str], records.Record]:
+def _check_target(runs: Sequence[Run], target: str, utilisation: float) -> dict[tuple[str, str], records.Record]:
     if not 0 < utilisation <= 1:
         raise UserError(f"--utilisation must be a share between 0 and 1, got {utilisation}.")
     devices, fits = slice_devices(target), {}
@@ -85,11 +71,7 @@ def _check_target(
 
 def _fit_row(fit: records.Record) -> list[str]:
     needed, pipeline = fit["bytes_per_chip"], fit["pipeline"]
-    memory = (
-        f"{needed / 2**30:.1f}"
-        if needed
-        else f"over {max(fit['state_bytes'], fit['chip_bytes']) / 2**30:.1f}"
-    )
+    memory = f"{needed / 2**30:.1f}" if needed else f"over {max(fit['state_bytes'], fit['chip_bytes']) / 2**30:.1f}"
     return [
         ", ".join(f"{axis} {size}" for axis, size in fit["mesh"].items() if size > 1),
         f"{memory} of {fit['chip_bytes'] / 2**30:.0f}",

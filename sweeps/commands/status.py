@@ -46,9 +46,7 @@ def _progress(entry: records.Record, kind: str, folder: Path | None) -> records.
     if folder is not None and (folder / records.RUN).exists():
         result = records.read(folder / records.RESULT) or {}
         step = max((line["step"] for line in records.read_metrics(folder)), default=0)
-        state = result.get("status") or (
-            "running" if locks.is_locked(folder) else "interrupted" if step else "pending"
-        )
+        state = result.get("status") or ("running" if locks.is_locked(folder) else "interrupted" if step else "pending")
     known = {key: entry[key] for key in ("size", "variant", "seed", "lr", "steps", "flops")}
     outcome = {key: result.get(key) for key in ("val_loss", "error")}
     return {"kind": kind, **known, "status": state, "step": step, **outcome}

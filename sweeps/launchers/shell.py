@@ -18,9 +18,7 @@ def run(command: Sequence[str], dry_run: bool, script: str | None = None) -> str
     if dry_run:
         print(shlex.join(command) + ("" if script is None else f" <<'END_OF_SCRIPT'\n{script}END_OF_SCRIPT"))
         return ""
-    done = subprocess.run(
-        command, input=script, stdout=subprocess.PIPE if script else None, text=True, check=False
-    )
+    done = subprocess.run(command, input=script, stdout=subprocess.PIPE if script else None, text=True, check=False)
     if done.returncode:
         raise OSError(f"{command[0]} ended with status {done.returncode}.")
     return done.stdout or ""

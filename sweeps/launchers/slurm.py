@@ -24,20 +24,13 @@ class Slurm:
 
     def submit(self, ledger: Ledger, runs: Sequence[Run], follow_up: Sequence[str]) -> None:
         logs = Path.cwd() if "://" in str(ledger.folder) else ledger.folder
-        jobs = []
+        jobs: list[str] = []
         for run in runs:
             folder = ledger.folder_of(run)
             if not self.dry_run and not locks.is_locked(folder):
                 execution.announce(run, folder)
-            options = [
-                f"--nodes={self.nodes}",
-                "--ntasks-per-node=1",
-                "--requeue",
-                f"--signal=TERM@{SECONDS_TO_SAVE}",
-            ]
-            jobs.append(
-                self._sbatch(folder.name, logs, options, self._script(folder)) or f"JOB{len(jobs) + 1}"
-            )
+            options = [f"--nodes={self.nodes}", "--ntasks-per-node=1", "--requeue", f"--signal=TERM@{SECONDS_TO_SAVE}"]
+            jobs.append(self._sbatch(folder.name, logs, options, self._script(folder)) or f"JOB{len(jobs) + 1}")
             note(f"{jobs[-1]}: {run.name}, lr {run.config.optimizer.lr:g}")
         self._sbatch(
             "attnres-follow-up",

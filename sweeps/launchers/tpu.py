@@ -31,6 +31,4 @@ class TpuVm:
 
     def _gcloud(self, verb: str, *arguments: str) -> None:
         place = [f"--zone={self.zone}", *([f"--project={self.project}"] if self.project else [])]
-        shell.run(
-            ["gcloud", "compute", "tpus", "tpu-vm", verb, *arguments, "--worker=all", *place], self.dry_run
-        )
+        shell.run(["gcloud", "compute", "tpus", "tpu-vm", verb, *arguments, "--worker=all", *place], self.dry_run)
