@@ -11,6 +11,7 @@ from analysis import multiplier, names
 from analysis.findings import Comparison, Findings
 from analysis.fits import FORMS
 from analysis.fits.base import Fit, TooFewError
+from analysis.fits.isoflop import name_budgets_like
 from analysis.result import Analysis
 from analysis.runs import Runs
 from analysis.selection import MISMATCHES, Selection, select
@@ -167,6 +168,7 @@ def _compare(
     if baseline not in fits or name not in fits:
         return comparison
     if use_minima:
+        name_budgets_like(fits[name], fits[baseline])
         base, arm = (fits[one].ladder.reset_index().assign(seed="") for one in (baseline, name))
     comparison.flops = multiplier.compare(base, arm, "flops")
     comparison.seconds = multiplier.compare(base, arm, "seconds") if "seconds" in base else None

@@ -13,7 +13,7 @@ from attnres_jax.config import Label, RunConfig
 from attnres_jax.errors import UserError, suggest
 from attnres_jax.residuals import registry
 from attnres_jax.settings import Positive, Seed, Settings, validate
-from sweeps.layering import Document, Tree, merge, parse_overrides, run_layer
+from sweeps.layering import Document, Tree, flatten, merge, parse_overrides, run_layer
 from sweeps.runs import Run, plan_run
 
 # The study decides these for each run, so no layer may.
@@ -164,6 +164,8 @@ def _expand(config: StudyConfig, folder: Path, overrides: Tree, need_corpus: boo
         for variant, variant_layer in config.variants.items():
             own = run_layer(variant_layer, folder)
             try:
+                if config.tuning and "optimizer.lr" in flatten(merge(own, overrides)):
+                    raise UserError("tuning chooses optimizer.lr. To set it yourself, add --set tuning=null.")
                 values = _run_values(merge(shared, own, overrides), _residual_keys(own), size, variant)
                 values["seed"] = config.seeds[0]
                 cells[size, variant] = plan_run(validate(RunConfig, values), need_corpus)

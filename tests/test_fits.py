@@ -91,6 +91,13 @@ def test_isoflop_finds_the_allocation_and_compares_the_minima(tmp_path):
     assert found["multipliers"]["block"]["value"] == pytest.approx(1.25, abs=0.01)
 
 
+def test_isoflop_pairs_budgets_that_differ_by_a_schemes_overhead(tmp_path):
+    costlier = isoflop_grid("block", 1.25).assign(flops=lambda runs: 1.08 * runs.flops)
+    found = fit(tmp_path, pd.concat([isoflop_grid("prenorm", 1), costlier]), form="isoflop")["multipliers"]["block"]
+    assert found["method"] == "paired by size"
+    assert found["value"] == pytest.approx(1.25 / 1.08, abs=0.01)
+
+
 @pytest.mark.parametrize(("form", "sizes"), [("power", 2), ("floor", 3), ("chinchilla", 5), ("isoflop", 5)])
 def test_too_few_sizes_is_a_refusal_however_many_seeds(tmp_path, form, sizes):
     runs = simulate(np.random.default_rng(0), seeds=4).assign(params=lambda rows: rows.flops**0.5 / 30)

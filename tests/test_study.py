@@ -139,6 +139,12 @@ def test_a_combination_that_cannot_work_is_refused_when_read(assignments, messag
         tiny(*assignments.split())
 
 
+def test_a_rate_that_tuning_would_override_is_refused():
+    with pytest.raises(UserError, match="tuning chooses"):
+        preset("gpu", "optimizer.lr=0.001")
+    assert preset("gpu", "optimizer.lr=0.001", "tuning=null").reported_runs()[0].config.optimizer.lr == 0.001
+
+
 def test_identity_ignores_labels_mesh_checkpoints_logging_and_spelled_out_defaults():
     same = [
         "size=other",

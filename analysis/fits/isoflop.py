@@ -12,6 +12,7 @@ from analysis.names import listing
 from analysis.stats import Line
 
 SAME_BUDGET = 0.1  # A step in ln C below this does not start a new budget.
+_PAIRED_BUDGET = 0.25
 
 
 def fit_isoflop(runs: pd.DataFrame) -> Fit:
@@ -52,3 +53,14 @@ def fit_isoflop(runs: pd.DataFrame) -> Fit:
         fit.warnings.append(f"the minimum lies outside the measured sizes at the budgets {listing(unbracketed)}")
     allocation = Allocation(**{name: (law.at(0).value, law.slope.value) for name, law in laws.items()})
     return dataclasses.replace(fit, cells=cells, allocation=allocation)
+
+
+def name_budgets_like(fit: Fit, baseline: Fit) -> None:
+    """A costlier scheme spends a little more on the same budget. Giving it the baseline's name pairs the two."""
+    distances = np.abs(np.log(fit.ladder.flops.to_numpy()[:, None] / baseline.ladder.flops.to_numpy()))
+    names = [
+        baseline.ladder.index[row.argmin()] if row.min() < _PAIRED_BUDGET else own
+        for own, row in zip(fit.ladder.index, distances, strict=True)
+    ]
+    if len(set(names)) == len(names):
+        fit.ladder = fit.ladder.set_axis(pd.Index(names, name="cell"))

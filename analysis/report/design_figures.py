@@ -11,7 +11,7 @@ from attnres_jax.records import GRID_SIZE
 
 
 def _kind(findings: Findings) -> str | None:
-    return findings.source.study and findings.source.study["report"]  # type: ignore[return-value]
+    return (findings.source.study or {}).get("report")
 
 
 def ablation(findings: Findings, palette: Palette) -> Figure | None:

@@ -40,7 +40,7 @@ def loss_vs_compute(findings: Findings, palette: Palette) -> Figure | None:
     top = axes.secondary_xaxis(
         "top", functions=(lambda c: np.divide(c, PFLOPS_DAY), lambda c: np.multiply(c, PFLOPS_DAY))
     )
-    log_x(top, "C (PFLOP/s-days)")  # type: ignore[arg-type]
+    log_x(top, "C (PFLOP/s-days)", like=axes)
     _draw_multiplier(axes, findings, palette)
     palette.legend(figure, notes, columns=1)
     return figure
@@ -158,7 +158,15 @@ def isoflop_profiles(findings: Findings, palette: Palette) -> Figure | None:
             parabola = np.polynomial.Polynomial.fit(np.log(profile.tokens), profile.predicted, 2)
             log_tokens, loss = parabola.linspace()
             axes.plot(np.exp(log_tokens), loss, color=colour, linewidth=0.9)
-        axes.plot(fit.ladder.tokens, fit.ladder.loss, "*", color=colour, markersize=11, markeredgecolor="white")
+        axes.plot(
+            fit.ladder.tokens,
+            fit.ladder.loss,
+            "*",
+            color=colour,
+            markersize=11,
+            markeredgecolor="black",
+            markeredgewidth=0.6,
+        )
     log_x(axes, "Training tokens")
     axes.set_ylabel("Validation loss")
     palette.legend(figure, list(findings.fits))

@@ -79,10 +79,11 @@ def log_y_in_plain_numbers(axes: Axes) -> None:
     axes.yaxis.set_minor_locator(matplotlib.ticker.NullLocator())
 
 
-def log_x(axes: Axes, label: str) -> None:
+def log_x(axes: Any, label: str, like: Axes | None = None) -> None:
+    """A secondary axis has no limits until it is drawn, so it goes by the axes that it is `like`."""
     axes.set_xscale("log")
     axes.set_xlabel(label)
-    low, high = axes.get_xlim()
+    low, high = (like or axes).get_xlim()
     if high / low < 40:
         axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter(matplotlib.ticker.LogFormatterSciNotation(minor_thresholds=(9, 9)))

@@ -41,7 +41,9 @@ def plan(source: str, assignments: Sequence[str], as_json: bool, target: str | N
         header = ["size", "variant", "mesh", "GiB per chip", "fits", "pipeline", f"chip-hours at {utilisation:.0%}"]
         print_table(f"Compiled for {target}, not run", header, ([*cell, *_fit_row(one)] for cell, one in fits.items()))
     tuning = f" and at least {len(trials)} LR trials" if trials else ""
-    print(f"{len(runs)} runs{tuning}: {flops:.3g} FLOPs. params: activated, without embedding and head.")
+    print(
+        f"{len(runs)} run{'s' * (len(runs) > 1)}{tuning}: {flops:.3g} FLOPs. params: activated, without embedding and head."
+    )
     return 0
 
 
