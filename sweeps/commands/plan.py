@@ -41,9 +41,8 @@ def plan(source: str, assignments: Sequence[str], as_json: bool, target: str | N
         header = ["size", "variant", "mesh", "GiB per chip", "fits", "pipeline", f"chip-hours at {utilisation:.0%}"]
         print_table(f"Compiled for {target}, not run", header, ([*cell, *_fit_row(one)] for cell, one in fits.items()))
     tuning = f" and at least {len(trials)} LR trials" if trials else ""
-    print(
-        f"{len(runs)} run{'s' * (len(runs) > 1)}{tuning}: {flops:.3g} FLOPs. params: activated, without embedding and head."
-    )
+    count = "1 run" if len(runs) == 1 else f"{len(runs)} runs"
+    print(f"{count}{tuning}: {flops:.3g} FLOPs. params: activated, without embedding and head.")
     return 0
 
 
