@@ -1,5 +1,6 @@
 """Process-wide JAX settings for the command line. The library itself changes none."""
 
+import logging
 import os
 
 import jax
@@ -15,6 +16,8 @@ def configure(cpu_devices: int | None = None) -> None:
     os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
     if not _has_tpu() and os.environ.get(hosts.COORDINATOR) != "auto":
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    # Orbax logs a traceback from each thread of a failed save, and then raises the error, which we report.
+    logging.getLogger("absl").addFilter(lambda record: record.levelno != logging.ERROR)
     if cpu_devices is not None:
         if cpu_devices < 1:
             raise UserError(f"--cpu-devices must be at least 1, got {cpu_devices}.")
