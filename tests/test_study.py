@@ -240,7 +240,7 @@ def test_planning_starts_no_backend(tmp_path):
     )
     script = (
         "from sweeps.commands import plan, sweep; from jax._src import xla_bridge;"
-        f"plan.plan('kimi_48b', [], False); plan.plan({str(study)!r}, [], True);"
+        f"plan.plan('kimi_48b', [], False, None, 0.4); plan.plan({str(study)!r}, [], True, None, 0.4);"
         "assert not xla_bridge.backends_are_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
