@@ -32,8 +32,10 @@ def slice_devices(target: str) -> Sequence[jax.Device]:
     sides = [1, 1] if match[1] in ("v5e", "v6e") else [2, 2, 1]
     while math.prod(sides) < chips:
         sides[len(sides) - 1 - sides[::-1].index(min(sides))] *= 2
+    # A v4 runs as one device per chip, but its description defaults to one per core.
+    options = {"chip_config_name": "megacore"} if match[1] == "v4" else {}
     try:
-        return topologies.get_topology_desc(f"{match[1]}:{'x'.join(map(str, sides))}", "tpu").devices
+        return topologies.get_topology_desc(f"{match[1]}:{'x'.join(map(str, sides))}", "tpu", **options).devices
     except RuntimeError as error:
         raise UserError(f"--target '{target}': the TPU compiler knows no such slice ({error}).") from None
 
