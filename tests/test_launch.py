@@ -138,7 +138,7 @@ def slurm(tmp_path):
 @pytest.mark.slow
 def test_a_real_slurm_tunes_requeues_and_reports(slurm, tmp_path):
     study = study_file(
-        tmp_path, tuning={"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}, base={"train": {"steps": 600}}
+        tmp_path, tuning={"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}, base={"train": {"steps": 2000}}
     )
     out = tmp_path / "my study"
     submitted = slurm(sys.executable, "-m", "sweeps", "launch", "slurm", study, "--out", out)
