@@ -129,6 +129,8 @@ def slurm(tmp_path):
     try:
         wait_for(lambda: (state / "d.pid").exists() and "idle" in inside("sinfo").stdout, daemons, timeout=60)
         yield inside
+        # A job's own daemon would outlive the others, waiting to report to them.
+        wait_for(lambda: not inside("squeue", "-h").stdout, daemons, timeout=60)
     finally:
         inside("scancel", "--me")
         os.killpg(daemons.pid, 9)
