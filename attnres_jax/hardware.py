@@ -1,4 +1,4 @@
-"""Published figures of accelerators, from the makers' data sheets."""
+"""Nominal figures of accelerators, for estimates. None is measured; `logging.peak_flops` overrides the peak."""
 
 from typing import NamedTuple
 

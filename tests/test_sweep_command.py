@@ -14,6 +14,7 @@ from helpers import MICRO, ROOT, attnres, read_json, start, wait_for, write_yaml
 import analysis
 from attnres_jax import records
 from attnres_jax.errors import UserError
+from experiments.bench_mixing import Measurement, summarize
 from sweeps import locks
 
 SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
@@ -183,3 +184,10 @@ def test_bench_mixing_measures_each_variant_against_prenorm():
     found = json.loads(attnres("bench", "mixing", "--json", *shape).stdout)
     assert found["step_ratio"]["prenorm"] == found["memory_ratio"]["prenorm"] == 1
     assert found["step_ratio"]["full"] > 0 and found["memory_ratio"]["full"] != 1
+
+
+def test_a_step_ratio_is_the_median_of_the_ratios_within_rounds():
+    found = summarize({"prenorm": Measurement(1, 100, [1, 2, 4]), "block": Measurement(1, 110, [3, 3, 4])})
+    assert (found["step_ratio"]["block"], found["memory_ratio"]["block"]) == (1.5, 1.1)
+    found = summarize({"prenorm": Measurement(1, 1, [1, 2, 4]), "block": Measurement(1, 1, [4, 2, 4])})
+    assert found["step_ratio"]["block"] == 1  # The ratio of the medians would be 2.
