@@ -45,6 +45,7 @@ class ModelConfig(Settings):
     vocab_size: Count | None = None  # None takes the corpus's.
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: bool = False
+    depth_backend: Literal["auto", "direct", "xla", "pallas_tpu", "pallas_gpu"] = "auto"
     # Averaging n sources multiplies the effect of eps by n^2, which small embeddings would feel.
     embedding_scale: Positive = 1.0
     norm_eps: Positive = 1e-6

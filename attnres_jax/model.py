@@ -17,8 +17,9 @@ from attnres_jax.parallel.schedule import Schedule
 from attnres_jax.parallel.sharding import constrain
 from attnres_jax.params import Normal, declare, parameters
 from attnres_jax.residuals import registry
+from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.scheme import Hidden, StackShape
-from attnres_jax.residuals.stack import Observer, Stats, run_depth
+from attnres_jax.residuals.stack import Observer, Stats
 
 MLA_EVERY = 4
 
@@ -52,11 +53,11 @@ class Decoder(nnx.Module):
         self, tokens: Int[Array, "batch time"], schedule: Schedule | None = None, observe: Observer | None = None
     ) -> tuple[Hidden, list[Stats]]:
         """The head's input, and each sublayer's stats. With a `schedule`, the sublayers run as a pipeline."""
-        embedded, remat = self.embed(tokens), self.config.remat
+        embedded, remat, backend = self.embed(tokens), self.config.remat, self.config.depth_backend
         if schedule is None:
-            hidden, stats = run_depth(self.residual, self.branch, embedded, remat, observe)
+            hidden, stats = run_depth(self.residual, self.branch, embedded, remat, backend, observe)
         else:
-            hidden, stats = run_pipeline(schedule, self.residual, list(self.sublayers), embedded, remat)
+            hidden, stats = run_pipeline(schedule, self.residual, list(self.sublayers), embedded, remat, backend)
         return constrain(hidden.astype(self.config.dtype), "batch", "sequence"), stats
 
     def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:

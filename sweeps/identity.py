@@ -14,13 +14,14 @@ NUMERICS_VERSION = 1
 
 # Labels, paths, and settings that change how a result is computed or recorded but not the result.
 _LEFT_OUT = {"variant", "size", "plugins", "residual", "mesh", "pipeline", "checkpoint", "logging"}
-_REPLACED = {"data.corpus", "train.accumulate", "train.init_from", *(f"train.{key}" for key in BUDGET_KEYS)}
+_KEYS_LEFT_OUT = {"model.depth_backend", "train.accumulate"}
+_REPLACED = {"data.corpus", "train.init_from", *(f"train.{key}" for key in BUDGET_KEYS)}
 
 
 def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, str]) -> Tree:
     """Settings at their default are omitted, so a setting that a later version adds changes no identity."""
     settings = flatten(config.model_dump(exclude_defaults=True, exclude=_LEFT_OUT))
-    settings = {key: value for key, value in settings.items() if key not in _REPLACED}
+    settings = {key: value for key, value in settings.items() if key not in _KEYS_LEFT_OUT | _REPLACED}
     settings |= flatten(config.scheme_settings.model_dump(mode="json", exclude_defaults=True), "residual.")
     settings |= flatten(dict(fingerprints), "fingerprint.")
     settings |= {"residual.scheme": config.scheme, "train.steps": steps, "numerics": NUMERICS_VERSION}

@@ -13,7 +13,8 @@ from attnres_jax.model import Decoder
 from attnres_jax.params import Weights, bind
 from attnres_jax.residuals.attnres import BlockAttnRes
 from attnres_jax.residuals.scheme import Hidden
-from attnres_jax.residuals.stack import Stats, run_depth
+from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.stack import Stats
 from attnres_jax.trained import TrainedRun
 
 # The traces hold every sublayer's activations, so they take fewer and shorter sequences than the losses.
@@ -63,7 +64,7 @@ def losses_without_each_sublayer(
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
             return bound.branch(index, x)[0] * (index != dropped), {}
 
-        hidden, _ = run_depth(bound.residual, branch, bound.embed(batch[:, :-1]), remat=False)
+        hidden, _ = run_depth(bound.residual, branch, bound.embed(batch[:, :-1]))
         return bound.head.cross_entropy(hidden, batch[:, 1:]).sum()
 
     batches = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))

@@ -23,13 +23,8 @@ def trace_depth(scheme: Scheme, branch: Branch, embedding: Hidden) -> Trace:
         sites.append(site)
         return {}
 
-    loop, carry, last = (
-        DepthLoop(scheme, branch, remat=False, observe=keep),
-        scheme.start(embedding),
-        scheme.shape.sublayers,
-    )
-    for index in range(last):
-        carry, _ = loop.step(index, carry)
+    loop, last = DepthLoop(scheme, branch, remat=False, observe=keep), scheme.shape.sublayers
+    carry, _ = loop.run(range(last), scheme.start(embedding))
     final, memos = loop.read_out(carry), [site.memo for site in sites]
     if isinstance(scheme, BlockAttnRes):
         memos.append(scheme.read(last, carry, [loop.history[i] for i in scheme.reads(last, len(loop.history))])[1])

@@ -8,6 +8,7 @@ the gradient of a replicated value, so every operand is cast to varying first.
 """
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,8 +25,9 @@ from attnres_jax.parallel.mesh import AXES
 from attnres_jax.parallel.schedule import Schedule
 from attnres_jax.parallel.sharding import RULES, constrain
 from attnres_jax.params import bind, parameters
+from attnres_jax.residuals.evaluation import make_loop
 from attnres_jax.residuals.scheme import Carry, Hidden, Scheme
-from attnres_jax.residuals.stack import DepthLoop, Stats
+from attnres_jax.residuals.stack import Stats
 
 type Slots = dict[str, Float[Array, "ranks ..."]]
 
@@ -37,7 +39,7 @@ def make_schedule(config: RunConfig, scheme: Scheme) -> Schedule:
 
 
 def run_pipeline(
-    schedule: Schedule, scheme: Scheme, sublayers: Sequence[Sublayer], embedding: Hidden, remat: bool
+    schedule: Schedule, scheme: Scheme, sublayers: Sequence[Sublayer], embedding: Hidden, remat: bool, backend: str
 ) -> tuple[Hidden, list[Stats]]:
     """Gives what `run_depth` gives."""
     slots, slot_of = _pack(schedule, sublayers)
@@ -51,7 +53,7 @@ def run_pipeline(
             bind(layer, {path: slots[name] for path, name in own.items()})
             for layer, own in zip(sublayers, slot_of, strict=True)
         ]
-        outputs, stats = _Rank(schedule, bind(scheme, scheme_weights), bound, inputs, remat).run()
+        outputs, stats = _Rank(schedule, bind(scheme, scheme_weights), bound, inputs, remat, backend).run()
         return outputs[None], [{key: _across_devices(key, value) for key, value in own.items()} for own in stats]
 
     outputs, stats = jax.shard_map(
@@ -62,22 +64,22 @@ def run_pipeline(
     return outputs[-1].swapaxes(0, 1).reshape(embedding.shape), stats
 
 
+@dataclasses.dataclass
 class _Rank:
     """What one device does."""
 
-    def __init__(
-        self, schedule: Schedule, scheme: Scheme, sublayers: Sequence[nnx.Module], inputs: Array, remat: bool
-    ) -> None:
-        self.schedule, self.scheme, self.sublayers, self.inputs, self.remat = (
-            schedule,
-            scheme,
-            sublayers,
-            inputs,
-            remat,
-        )
-        self.no_output = _zeros(inputs[0])
-        self.no_carry = _zeros(jax.eval_shape(scheme.start, inputs[0]))
-        stats = [jax.eval_shape(layer, inputs[0])[1] for layer in sublayers]
+    schedule: Schedule
+    scheme: Scheme
+    sublayers: Sequence[nnx.Module]
+    inputs: Float[Array, "microbatches batch time width"]
+    remat: bool
+    backend: str
+
+    def __post_init__(self) -> None:
+        first = self.inputs[0]
+        self.no_output = _zeros(first)
+        self.no_carry = _zeros(jax.eval_shape(self.scheme.start, first))
+        stats = [jax.eval_shape(layer, first)[1] for layer in self.sublayers]
         self.no_stats = [{key: _nothing(key, shape) for key, shape in own.items()} for own in stats]
 
     def run(self) -> tuple[Array, list[Stats]]:
@@ -119,18 +121,18 @@ class _Rank:
             output, stats = self.sublayers[index](x.astype(embedding.dtype))
             return output, jax.lax.stop_gradient(stats)
 
-        loop = DepthLoop(self.scheme, branch, self.remat)
+        loop = make_loop(self.scheme, branch, self.remat, self.backend)
         if chunk == 0:
             carry = self.scheme.start(embedding)
         else:
             known = [*kept[: schedule.window_start(chunk - 1)], *window][: schedule.history_after(chunk - 1)]
             for site, sealed in zip(schedule.sealed_at, known, strict=False):
                 loop.seal(site, sealed)
-        stats = list(self.no_stats)
-        for site in schedule.sites[chunk]:
-            carry, stats[site] = loop.step(site, carry)
+        sites, stats = schedule.sites[chunk], list(self.no_stats)
         if chunk == schedule.chunks - 1:
-            return message, kept, loop.read_out(carry).astype(embedding.dtype), _varying(stats)
+            hidden, stats[sites.start :] = loop.finish(sites, carry)
+            return message, kept, hidden.astype(embedding.dtype), _varying(stats)
+        carry, stats[sites.start : sites.stop] = loop.run(sites, carry)
         padded = [*loop.sealed, *[self.no_carry] * (schedule.window + schedule.cached)]
         window = padded[schedule.window_start(chunk) :][: schedule.window]
         return _varying(((_like(carry, self.no_carry), window), padded[: schedule.cached], self.no_output, stats))

@@ -8,8 +8,9 @@ from flax import nnx
 from attnres_jax.errors import UserError
 from attnres_jax.params import initialize
 from attnres_jax.residuals import registry
+from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.scheme import Hidden, StackShape
-from attnres_jax.residuals.stack import Stats, run_depth
+from attnres_jax.residuals.stack import Stats
 from attnres_jax.settings import validate
 
 
@@ -47,4 +48,5 @@ class ResidualStack(nnx.Module):
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
             return self.sublayers[index](x, *args, **kwargs).astype(x.dtype), {}
 
-        return run_depth(self.residual, branch, x, remat=False)[0]
+        # The direct loop needs no mesh of ours, and under `jax.vmap` or another sharding it behaves as any JAX code.
+        return run_depth(self.residual, branch, x)[0]

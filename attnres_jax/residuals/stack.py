@@ -1,4 +1,4 @@
-"""The one depth loop: a list of sublayers, joined by any residual scheme."""
+"""The direct depth loop: a list of sublayers, joined by any residual scheme."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -40,7 +40,20 @@ class DepthLoop:
         with jax.named_scope("residual_seal"):
             self.history.append(self.scheme.seal(index, carry))
 
-    def step(self, index: int, carry: Carry) -> tuple[Carry, Stats]:
+    def run(self, sites: range, carry: Carry) -> tuple[Carry, list[Stats]]:
+        """The carry after these sublayers, and the stats of each."""
+        all_stats = []
+        for index in sites:
+            carry, stats = self._step(index, carry)
+            all_stats.append(stats)
+        return carry, all_stats
+
+    def finish(self, sites: range, carry: Carry) -> tuple[Hidden, list[Stats]]:
+        """The same for the last sublayers, with the read-out in place of the carry."""
+        carry, stats = self.run(sites, carry)
+        return self.read_out(carry), stats
+
+    def _step(self, index: int, carry: Carry) -> tuple[Carry, Stats]:
         def site(carry: Carry, sources: list[Entry]) -> tuple[Carry, Stats]:
             with jax.named_scope("residual_read"):
                 x, memo = self.scheme.read(index, carry, sources)
@@ -60,14 +73,3 @@ class DepthLoop:
         if self.scheme.seals(index):
             self.seal(index, carry)
         return [self.history[position] for position in self.scheme.reads(index, len(self.history))]
-
-
-def run_depth(
-    scheme: Scheme, branch: Branch, embedding: Hidden, remat: bool, observe: Observer | None = None
-) -> tuple[Hidden, list[Stats]]:
-    """The read-out, and each sublayer's stats."""
-    loop, carry, all_stats = DepthLoop(scheme, branch, remat, observe), scheme.start(embedding), []
-    for index in range(scheme.shape.sublayers):
-        carry, stats = loop.step(index, carry)
-        all_stats.append(stats)
-    return loop.read_out(carry), all_stats

@@ -1,0 +1,145 @@
+"""Depth attention and its gradient, token by token.
+
+A formula takes `(vectors, rows, eps)` and gives `(rows, vectors)`. Vectors are weights, or their gradients summed
+over tokens. Rows hold a vector or a scalar per token. The same code runs on whole arrays, on a TPU's tile of
+tokens, and on a GPU's single token, whose scalars have no axis. All arrays are float32 or wider.
+
+The backward formulas recompute the weights, and add to the gradient that later sites left for each source.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+type Vector = Float[Array, " d"]
+type Row = Float[Array, "*tokens d"]
+type Scalar = Float[Array, "*tokens 1"]
+type Formula = Callable[[Any, Any, float], tuple[PyTree[Array], PyTree[Array]]]
+
+
+class Partial(NamedTuple):
+    """Attention over some of a site's sources. It merges with the rest as one source whose score is `log_total`."""
+
+    mix: Row
+    log_total: Scalar
+
+
+def attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> tuple[list[Partial], tuple[()]]:
+    """Phase 1: several sites' attention over the same sources."""
+    scales = [_inverse_rms(source, eps) for source in sources]
+    softmaxes = [softmax(_scores(query, sources, scales)) for query in queries]
+    return [Partial(combine(weights, sources), log_total) for weights, log_total in softmaxes], ()
+
+
+def attend_backward(
+    queries: Sequence[Vector], rows: tuple[Sequence[Row], Any, Sequence[Partial], Sequence[Row]], eps: float
+) -> tuple[list[Row], list[Vector]]:
+    sources, _, partial_grads, source_grads = rows
+    scales, query_grads = [_inverse_rms(source, eps) for source in sources], []
+    for query, grad in zip(queries, partial_grads, strict=True):
+        scores = _scores(query, sources, scales)
+        weights, _ = softmax(scores)
+        weight_grads = [_dot(grad.mix, source) for source in sources]
+        shift = combine(weights, weight_grads) - grad.log_total
+        score_grads = [weight * (own - shift) for weight, own in zip(weights, weight_grads, strict=True)]
+        source_grads, query_grad = _pull_back(query, grad.mix, sources, scales, scores, weights, score_grads, source_grads)
+        query_grads.append(query_grad)
+    return list(source_grads), query_grads
+
+
+def merge(
+    vectors: tuple[Vector, Vector], rows: tuple[Partial | None, Sequence[Row]], eps: float
+) -> tuple[Row, tuple[()]]:
+    """Phase 2: one site's attention over phase 1's result and the newer sources, and the RMSNorm after it."""
+    (query, gain), (prior, sources) = vectors, rows
+    scores = _scores(query, sources, [_inverse_rms(source, eps) for source in sources])
+    mix = combine(*weigh(prior, sources, scores))
+    return mix * _inverse_rms(mix, eps) * gain, ()
+
+
+def merge_backward(
+    vectors: tuple[Vector, Vector], rows: tuple[Partial | None, Sequence[Row], Any, Row, Sequence[Row]], eps: float
+) -> tuple[tuple[Partial | None, list[Row]], tuple[Vector, Vector]]:
+    (query, gain), (prior, sources, _, output_grad, source_grads) = vectors, rows
+    scales, count = [_inverse_rms(source, eps) for source in sources], len(sources)
+    scores = _scores(query, sources, scales)
+    weights, values = weigh(prior, sources, scores)
+    mix = combine(weights, values)
+    scale, normed_grad = _inverse_rms(mix, eps), output_grad * gain
+    grad = normed_grad * scale - mix * (_dot(normed_grad, mix) * scale**3 / mix.shape[-1])
+    weight_grads = [_dot(grad, value) for value in values]
+    shift = combine(weights, weight_grads)
+    score_grads = [weight * (own - shift) for weight, own in zip(weights, weight_grads, strict=True)]
+    source_grads, query_grad = _pull_back(
+        query, grad, sources, scales, scores, weights[:count], score_grads[:count], source_grads
+    )
+    prior_grad = None if prior is None else Partial(weights[count] * grad, score_grads[count])
+    return (prior_grad, source_grads), (query_grad, _over_tokens(output_grad * mix * scale))
+
+
+def _pull_back(
+    query: Vector,
+    mix_grad: Row,
+    sources: Sequence[Row],
+    scales: Sequence[Scalar],
+    scores: Sequence[Scalar],
+    weights: Sequence[Scalar],
+    score_grads: Sequence[Scalar],
+    source_grads: Sequence[Row],
+) -> tuple[list[Row], Vector]:
+    """One site's part of the sources' gradients, added to `source_grads`; and its query's gradient.
+
+    A score is s = r q.v with r = 1 / rms(v), so ds/dv = r q - s r^2 v / d.
+    """
+    pulls = [grad * scale for grad, scale in zip(score_grads, scales, strict=True)]
+    totals = [
+        total + weight * mix_grad + pull * query - (pull * score * scale / source.shape[-1]) * source
+        for total, weight, pull, score, scale, source in zip(
+            source_grads, weights, pulls, scores, scales, sources, strict=True
+        )
+    ]
+    return totals, _over_tokens(combine(pulls, sources))
+
+
+def weigh(prior: Partial | None, sources: Sequence[Row], scores: Sequence[Scalar]) -> tuple[list[Scalar], list[Row]]:
+    """The weights and what they weigh, with the prior last."""
+    if prior is None:
+        return softmax(scores)[0], list(sources)
+    return softmax([*scores, prior.log_total])[0], [*sources, prior.mix]
+
+
+def _scores(query: Vector, sources: Sequence[Row], scales: Sequence[Scalar]) -> list[Scalar]:
+    return [_dot(source, query) * scale for source, scale in zip(sources, scales, strict=True)]
+
+
+def softmax(scores: Sequence[Scalar]) -> tuple[list[Scalar], Scalar]:
+    """The weights, and the log of the sum of the exponentials."""
+    largest = functools.reduce(jnp.maximum, scores)
+    terms = [jnp.exp(score - largest) for score in scores]
+    total = _add(terms)
+    return [term / total for term in terms], largest + jnp.log(total)
+
+
+def _inverse_rms(row: Row, eps: float) -> Scalar:
+    return jax.lax.rsqrt(_dot(row, row) / row.shape[-1] + eps)
+
+
+def combine(weights: Sequence[Scalar], values: Sequence[Array]) -> Array:
+    return _add(weight * value for weight, value in zip(weights, values, strict=True))
+
+
+def _add(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _dot(row: Row, other: Row | Vector) -> Scalar:
+    return jnp.sum(row * other, axis=-1, keepdims=row.ndim > 1)
+
+
+def _over_tokens(row: Row) -> Vector:
+    return row if row.ndim == 1 else jnp.sum(row, axis=tuple(range(row.ndim - 1)))

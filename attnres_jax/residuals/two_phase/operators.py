@@ -1,0 +1,66 @@
+"""The two phases as differentiable operators.
+
+Both hand their sources back, and later sites must read those. The backward pass then receives each source's gradient
+so far and adds to it in the same sweep. Otherwise every site's share would be written out and summed later.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+import jax
+
+from attnres_jax.residuals.two_phase import formulas
+from attnres_jax.residuals.two_phase.formulas import Formula, Partial, Row, Vector
+
+_MODULES = {"xla": "xla", "pallas_tpu": "tpu", "pallas_gpu": "gpu"}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def attend(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> tuple[list[Partial], list[Row]]:
+    """Phase 1. The keys' gain is folded into the queries."""
+    return _run(formulas.attend, backend, eps, queries, sources)[0], sources
+
+
+def _attend_forward(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> Any:
+    partials, kept = _run(formulas.attend, backend, eps, queries, sources)
+    return (partials, sources), (queries, sources, kept)
+
+
+def _attend_backward(backend: str, eps: float, saved: Any, grads: Any) -> Any:
+    queries, *rows = saved
+    source_grads, query_grads = _run(formulas.attend_backward, backend, eps, queries, (*rows, *grads))
+    return query_grads, source_grads
+
+
+attend.defvjp(_attend_forward, _attend_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def merge(
+    backend: str, eps: float, query_and_gain: tuple[Vector, Vector], prior: Partial | None, sources: list[Row]
+) -> tuple[Row, list[Row]]:
+    """Phase 2, and the sublayer's RMSNorm, whose gain this takes."""
+    return _run(formulas.merge, backend, eps, query_and_gain, (prior, sources))[0], sources
+
+
+def _merge_forward(backend: str, eps: float, vectors: Any, prior: Partial | None, sources: list[Row]) -> Any:
+    output, kept = _run(formulas.merge, backend, eps, vectors, (prior, sources))
+    return (output, sources), (vectors, prior, sources, kept)
+
+
+def _merge_backward(backend: str, eps: float, saved: Any, grads: Any) -> Any:
+    vectors, *rows = saved
+    row_grads, vector_grads = _run(formulas.merge_backward, backend, eps, vectors, (*rows, *grads))
+    return vector_grads, *row_grads
+
+
+merge.defvjp(_merge_forward, _merge_backward)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=jax.Inline.XLA_LATE)  # Sites of one shape are traced and lowered once.
+def _run(formula: Formula, backend: str, eps: float, vectors: Any, rows: Any) -> Any:
+    module = importlib.import_module(f"{__package__}.{_MODULES[backend]}")  # Pallas is slow to import.
+    new_rows, sums = module.run(formula, vectors, rows, eps)
+    like = jax.tree.leaves(rows)[0]
+    return jax.tree.map(lambda row: row.astype(like.dtype) if row.shape == like.shape else row, new_rows), sums
