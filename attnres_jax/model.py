@@ -1,5 +1,6 @@
 """The decoder: an embedding, sublayers joined by a residual scheme, and a head."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -11,7 +12,7 @@ from attnres_jax.layers.kda import KDA
 from attnres_jax.layers.mla import MLA
 from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.moe import MoE
-from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.layers.sublayer import Cache, Span, Sublayer
 from attnres_jax.parallel.pipeline import run_pipeline
 from attnres_jax.parallel.schedule import Schedule
 from attnres_jax.parallel.sharding import constrain
@@ -62,6 +63,21 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:
         return self.head(self.hidden(tokens)[0])
+
+    def new_caches(self, batch: int, slots: int) -> list[Cache]:
+        return [sublayer.new_cache(batch, slots, self.config.dtype) for sublayer in self.sublayers]
+
+    def decode(self, tokens: Int[Array, "batch new"], caches: list[Cache], span: Span) -> tuple[Hidden, list[Cache]]:
+        """The head's input for tokens that follow those in the caches. A scheme's history is per token, and not kept."""
+        caches, is_text = list(caches), span.positions(tokens.shape[1])[..., None] >= 0
+
+        def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
+            x = constrain(jnp.where(is_text, x, 0).astype(self.config.dtype), "batch")
+            output, caches[index] = self.sublayers[index].decode(x, caches[index], span)
+            return constrain(output, "batch", "sequence"), {}
+
+        hidden, _ = run_depth(self.residual, branch, self.embed(tokens), backend=self.config.depth_backend)
+        return hidden.astype(self.config.dtype), caches
 
     def losses(
         self, batch: Int[Array, "batch time+1"], schedule: Schedule | None = None, observe: Observer | None = None

@@ -29,8 +29,8 @@ class TrainedRun:
     config: RunConfig
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        """Checks the folder, and loads nothing yet."""
+    def open(cls, folder: Path, devices: int = 1) -> Self:
+        """Checks the folder, and loads nothing yet. Several devices form a `tensor` axis."""
         if (folder / records.STUDY).exists():
             raise UserError(f"{folder} is a study. Name its runs: {folder / records.RUNS}/*")
         if records.read(folder / records.RUN) is None:
@@ -45,7 +45,9 @@ class TrainedRun:
             raise UserError(f"The final checkpoint of {folder}, step {result['steps']}, is missing or incomplete.")
         stored = result["config"]
         model = {**stored["model"], "dtype": "float32", "remat": False, "depth_backend": "xla"}
-        return cls(folder, result, validate(RunConfig, {**stored, "model": model, "mesh": {}, "pipeline": {}}))
+        return cls(
+            folder, result, validate(RunConfig, {**stored, "model": model, "mesh": {"tensor": devices}, "pipeline": {}})
+        )
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -54,7 +56,10 @@ class TrainedRun:
     @functools.cached_property
     def program(self) -> Program:
         vocab_size = self.config.model.vocab_size or self.vocabulary.size
-        return Program(self.config, vocab_size, make_mesh({}, jax.devices()[:1]))
+        devices, count = jax.devices(), self.config.mesh.tensor
+        if count > len(devices):
+            raise UserError(f"{count} devices were asked for, but there are {len(devices)}.")
+        return Program(self.config, vocab_size, make_mesh({"tensor": count}, devices[:count]))
 
     @functools.cached_property
     def weights(self) -> Weights:

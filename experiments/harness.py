@@ -9,9 +9,10 @@ from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
 
 from attnres_jax import records
-from attnres_jax.data.tokenizers import Tokenizer
+from attnres_jax.data.tokenizers import Tokenizer, encode_prompt
 from attnres_jax.errors import UserError, suggest
-from attnres_jax.predict import Ids, Predictor
+from attnres_jax.generation import Ids
+from attnres_jax.predict import Predictor
 
 # The paper's benchmarks by their names in the harness. It has no CMath.
 PAPER_TASKS = (
@@ -22,12 +23,10 @@ MAX_NEW_TOKENS = 256
 
 
 class HarnessModel(LM):
-    """Every text starts after a separator, as documents do in training."""
-
     def __init__(self, predictor: Predictor, tokenizer: Tokenizer) -> None:
         super().__init__()
         self.predictor, self.tokenizer = predictor, tokenizer
-        self.separator = int(tokenizer.encode([b""])[0][-1])
+        self.separator = tokenizer.vocabulary.separator
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         return self.predictor.log_likelihoods([self._pair(*request.args) for request in requests])
@@ -51,15 +50,13 @@ class HarnessModel(LM):
             is_full = len(ids) >= options[number].get("max_gen_toks", MAX_NEW_TOKENS)
             return is_full or self.separator in ids[-1:] or text_before_stop(number, ids)[1]
 
-        generated = self.predictor.generate([self._encode(request.args[0]) for request in requests], is_complete)
+        prompts = [encode_prompt(self.tokenizer, request.args[0]) for request in requests]
+        generated = self.predictor.generate(prompts, is_complete)
         return [text_before_stop(number, ids)[0] for number, ids in enumerate(generated)]
-
-    def _encode(self, text: str) -> list[int]:
-        return [self.separator, *self.tokenizer.encode([text.encode()])[0][:-1].tolist()]
 
     def _pair(self, prompt: str, continuation: str) -> tuple[Ids, Ids]:
         """As in the harness's own models: spaces at the prompt's end belong to the continuation."""
-        start, whole = self._encode(prompt.rstrip()), self._encode(prompt + continuation)
+        start, whole = (encode_prompt(self.tokenizer, text) for text in (prompt.rstrip(), prompt + continuation))
         return start, whole[len(start) :]
 
 

@@ -43,7 +43,7 @@ class Direct:
     def harness_model(self):
         from experiments.harness import HarnessModel
 
-        return HarnessModel(Predictor(self.run.program.model, self.run.weights, 16, 257, batch=3), ByteTokenizer())
+        return HarnessModel(Predictor(self.run.program, self.run.weights, 257, batch=3), ByteTokenizer())
 
 
 def requests(*arguments):

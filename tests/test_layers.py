@@ -59,7 +59,7 @@ def delta_inputs(length, decay, dtype):
 
 def chunked_with_gradient(inputs, chunk):
     def total(a):
-        output = delta_rule(a["q"], a["k"], a["v"], a["g"], a["beta"], chunk)
+        output, _ = delta_rule(a["q"], a["k"], a["v"], a["g"], a["beta"], chunk)
         return jnp.sin(output).sum(), output
 
     return jax.jit(jax.grad(total, has_aux=True))(inputs)

@@ -88,6 +88,15 @@ class HuggingFaceTokenizer:
         return len(self.decode(tokens).replace("\ufffd", "?").encode())
 
 
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A prompt starts after a separator, as documents do in training."""
+    try:
+        *tokens, separator = tokenizer.encode([text.encode()])[0].tolist()
+    except UnicodeEncodeError:
+        raise UserError(f"The prompt {text[:40]!r} is not valid UTF-8.") from None
+    return [separator, *tokens]
+
+
 def tokenizer_of(vocabulary: Vocabulary) -> Tokenizer:
     """The tokenizer that made a store."""
     if vocabulary.separator is None:

@@ -1,24 +1,36 @@
 """Causal grouped-query attention with rotary positions."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from attnres_jax.config import ModelConfig
 from attnres_jax.layers.linear import WRITES, Linear
 from attnres_jax.layers.norm import widen
-from attnres_jax.layers.softmax_attention import Heads, causal_attention, causal_score_flops, clip_factor
-from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.layers.softmax_attention import (
+    Heads,
+    Slots,
+    cached_attention,
+    causal_attention,
+    causal_score_flops,
+    clip_factor,
+    store,
+)
+from attnres_jax.layers.sublayer import Span, Sublayer
 from attnres_jax.residuals.stack import Stats
 
 
-def rotate(x: Heads, base: float) -> Heads:
-    """RoPE. Channel i pairs with channel i + size / 2."""
-    time, half = x.shape[1], x.shape[-1] // 2
+def rotate(x: Heads, base: float, positions: Int[Array, "batch time"] | None = None, limit: int = 0) -> Heads:
+    """RoPE. Channel i pairs with channel i + size / 2. Positions count from 0, or are given and lie below `limit`."""
+    half = x.shape[-1] // 2
     # Float64 on the host: a float32 angle is off by 2e-3 at position 32,768.
-    angles = np.arange(time)[:, None, None] * base ** (-np.arange(half) / half)
+    angles = np.arange(limit or x.shape[1])[:, None, None] * base ** (-np.arange(half) / half)
     first, second = jnp.split(widen(x), 2, axis=-1)
     cos, sin = np.cos(angles).astype(first.dtype), np.sin(angles).astype(first.dtype)
+    if positions is not None:
+        cos, sin = (jnp.take(table, positions, axis=0, mode="clip") for table in (cos, sin))
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
@@ -40,6 +52,19 @@ class Attention(Sublayer):
         key = rotate(self.key(x).reshape(heads), self.rope_base)
         mixed, largest = causal_attention(query, key, self.value(x).reshape(heads))
         return self.output(mixed.reshape(*x.shape[:2], -1)), {"max_logit": largest}
+
+    def new_cache(self, batch: int, slots: int, dtype: Any) -> tuple[Slots, Slots]:
+        shape = (batch, self.kv_heads, slots, self.size)
+        return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
+
+    def decode(
+        self, x: Float[Array, "batch new d"], cache: tuple[Slots, Slots], span: Span
+    ) -> tuple[Float[Array, "batch new d"], tuple[Slots, Slots]]:
+        heads, where = (*x.shape[:2], -1, self.size), (span.positions(x.shape[1]), cache[0].shape[2])
+        query = rotate(self.query(x).reshape(heads), self.rope_base, *where) * self.size**-0.5
+        keys = store(cache[0], rotate(self.key(x).reshape(heads), self.rope_base, *where), span)
+        values = store(cache[1], self.value(x).reshape(heads), span)
+        return self.output(cached_attention(query, keys, values, span).reshape(*x.shape[:2], -1)), (keys, values)
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
         if max_logit is None:

@@ -14,13 +14,27 @@ from attnres_jax.layers.softmax_attention import Heads
 _DIRECT_SIZE = 8
 
 type Chunks = Float[Array, "... chunk size"]
+type State = Float[Array, "batch heads key value"]
 
 
 def delta_rule(
-    query: Heads, key: Heads, value: Heads, log_decay: Heads, beta: Float[Array, "batch time heads"], chunk: int
-) -> Heads:
-    """All inputs are float32 or wider. `chunk` is a power of two and need not divide the length."""
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    log_decay: Heads,
+    beta: Float[Array, "batch time heads"],
+    chunk: int,
+    state: State | None = None,
+) -> tuple[Heads, State]:
+    """The outputs and the last state. Inputs are float32 or wider. `chunk` is a power of two, of any size."""
     batch, time, heads, _ = value.shape
+    if state is None:
+        state = jnp.zeros_like(value, shape=(batch, heads, key.shape[-1], value.shape[-1]))
+    if time == 1:
+        q, k, g = (x[:, 0, :, :, None] for x in (query, key, log_decay))
+        state *= jnp.exp(g)
+        state += k * (beta[:, 0, :, None] * (value[:, 0] - jnp.sum(k * state, axis=-2)))[:, :, None]
+        return jnp.sum(q * state, axis=-2)[:, None], state
 
     def in_chunks(x: Heads) -> Float[Array, "chunks batch heads chunk size"]:
         # A padded position has no key and no decay, so it leaves the state as it is.
@@ -40,10 +54,9 @@ def delta_rule(
         written = u - w @ state
         return kept.mT * state + decayed_k.mT @ written, decayed_q @ state + query_key @ written
 
-    state = jnp.zeros_like(v, shape=(batch, heads, k.shape[-1], v.shape[-1]))
     inputs = (u, w, q * jnp.exp(total), query_key, k * jnp.exp(last - total), jnp.exp(last))
-    _, output = jax.lax.scan(one_chunk, state, inputs)
-    return output.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, v.shape[-1])[:, :time]
+    state, output = jax.lax.scan(one_chunk, state, inputs)
+    return output.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, v.shape[-1])[:, :time], state
 
 
 def _decayed_products(rows: Chunks, keys: Chunks, total: Chunks) -> Float[Array, "... chunk chunk"]:

@@ -1,6 +1,7 @@
 """Kimi Delta Attention (Moonshot AI, "Kimi Linear", 2025): linear attention with a decay per channel."""
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +9,23 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.delta_rule import delta_rule
+from attnres_jax.layers.delta_rule import State, delta_rule
 from attnres_jax.layers.linear import WRITES, Linear
 from attnres_jax.layers.norm import RMSNorm, widen
-from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.layers.sublayer import Span, Sublayer
 from attnres_jax.params import Normal, Shape, declare
 from attnres_jax.residuals.stack import Stats
 
 CONV_WIDTH = 4
+
+type Tail = Float[Array, "batch conv_width-1 channels"]
+
+
+class Memory(NamedTuple):
+    """The last inputs of the three convolutions, and the delta rule's state. None stands for zeros."""
+
+    tails: tuple[Tail | None, ...]
+    state: State | None
 
 
 class ShortConv(nnx.Module):
@@ -25,9 +35,15 @@ class ShortConv(nnx.Module):
         self.projection = Linear(inputs, outputs, scale=scale)
         self.taps = declare((CONV_WIDTH, outputs), Normal(CONV_WIDTH**-0.5), "filter", axes=(None, "hidden"))
 
-    def __call__(self, x: Float[Array, "batch time d"]) -> Float[Array, "batch time outputs"]:
-        padded = jnp.pad(self.projection(x), ((0, 0), (CONV_WIDTH - 1, 0), (0, 0)))
-        return jax.nn.silu(sum(self.taps[i] * padded[:, i : i + x.shape[1]] for i in range(CONV_WIDTH)))
+    def __call__(
+        self, x: Float[Array, "batch time d"], tail: Tail | None
+    ) -> tuple[Float[Array, "batch time outputs"], Tail]:
+        new = self.projection(x)
+        padded = (
+            jnp.pad(new, ((0, 0), (CONV_WIDTH - 1, 0), (0, 0))) if tail is None else jnp.concatenate([tail, new], 1)
+        )
+        output = jax.nn.silu(sum(self.taps[i] * padded[:, i : i + x.shape[1]] for i in range(CONV_WIDTH)))
+        return output, padded[:, x.shape[1] :]
 
 
 class KDA(Sublayer):
@@ -51,16 +67,31 @@ class KDA(Sublayer):
         return 2.0 * 3 * self.heads * self.size**2
 
     def __call__(self, x: Float[Array, "batch time d"]) -> tuple[Float[Array, "batch time d"], Stats]:
+        return self._continue(x, Memory((None, None, None), None))[0], {}
+
+    def new_cache(self, batch: int, slots: int, dtype: Any) -> Memory:
+        tails = tuple(jnp.zeros((batch, CONV_WIDTH - 1, self.heads * self.size), dtype) for _ in range(3))
+        return Memory(tails, widen(jnp.zeros((batch, self.heads, self.size, self.size), dtype)))
+
+    def decode(
+        self, x: Float[Array, "batch new d"], cache: Memory, span: Span
+    ) -> tuple[Float[Array, "batch new d"], Memory]:
+        """Zeros before a prompt give no key, and so leave the memory empty."""
+        return self._continue(x, cache)
+
+    def _continue(self, x: Float[Array, "batch time d"], memory: Memory) -> tuple[Float[Array, "batch time d"], Memory]:
         heads = (*x.shape[:2], self.heads, self.size)
-        query = _unit(self.query(x).reshape(heads)) * self.size**-0.5
-        key, value = _unit(self.key(x).reshape(heads)), self.value(x).reshape(heads)
+        found = [conv(x, tail) for conv, tail in zip((self.query, self.key, self.value), memory.tails, strict=True)]
+        query, key, value = (output.reshape(heads) for output, _ in found)
         step = jax.nn.softplus(self.decay_up(self.decay_down(x)) + self.step_bias[...]).reshape(heads)
         log_decay = -jnp.exp(self.log_rate[...])[:, None] * step
         beta = jax.nn.sigmoid(widen(self.beta(x)))
         with jax.named_scope("scores"):
-            mixed = delta_rule(query, key, value, log_decay, beta, self.chunk)
+            mixed, state = delta_rule(
+                _unit(query) * self.size**-0.5, _unit(key), value, log_decay, beta, self.chunk, memory.state
+            )
         gated = self.norm(mixed).reshape(*x.shape[:2], -1) * jax.nn.sigmoid(self.gate_up(self.gate_down(x)))
-        return self.output(gated.astype(x.dtype)), {}
+        return self.output(gated.astype(x.dtype)), Memory(tuple(tail for _, tail in found), state)
 
 
 def _unit(x: Float[Array, "... size"]) -> Float[Array, "... size"]:

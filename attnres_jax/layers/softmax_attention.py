@@ -5,10 +5,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from attnres_jax.layers.flash import Heads, flash_attention
+from attnres_jax.layers.sublayer import Span
 
 QUERY_BLOCK = 1024
 
 type PerHead = Float[Array, " heads"]
+type Slots = Float[Array, "batch groups slots size"]
 
 
 def causal_attention(query: Heads, key: Heads, value: Heads) -> tuple[Heads, PerHead]:
@@ -37,6 +39,21 @@ def _in_blocks(query: Heads, key: Heads, value: Heads) -> tuple[Heads, PerHead]:
         ]
     mixed = jnp.concatenate([mixed for mixed, _ in blocks], axis=1).reshape(batch, time, heads, -1)
     return mixed, jnp.stack([largest for _, largest in blocks]).max(axis=0)
+
+
+def store(slots: Slots, new: Heads, span: Span) -> Slots:
+    return jax.lax.dynamic_update_slice_in_dim(slots, new.swapaxes(1, 2), span.start, axis=2)
+
+
+def cached_attention(query: Heads, keys: Slots, values: Slots, span: Span) -> Heads:
+    """The queries are scaled already, and their own keys are stored. A token of padding sees only itself."""
+    batch, time, heads, size = query.shape
+    own, slots = span.start + jnp.arange(time)[:, None], jnp.arange(keys.shape[2])
+    is_seen = (slots <= own) & (slots >= jnp.minimum(span.padding[:, None, None], own))
+    query, wide = query.reshape(batch, time, keys.shape[1], -1, size), jnp.promote_types(query.dtype, jnp.float32)
+    logits = jnp.einsum("btghk,bgsk->bghts", query, keys, preferred_element_type=wide)
+    weights = jax.nn.softmax(jnp.where(is_seen[:, None, None], logits, -jnp.inf))
+    return jnp.einsum("bghts,bgsv->btghv", weights.astype(values.dtype), values).reshape(batch, time, heads, -1)
 
 
 def causal_score_flops(heads: int, key_size: int, value_size: int, context: int) -> float:

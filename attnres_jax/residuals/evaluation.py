@@ -6,9 +6,7 @@ from attnres_jax.residuals.stack import Branch, DepthLoop, Observer, Stats
 from attnres_jax.residuals.two_phase import loop as two_phase
 
 
-def make_loop(
-    scheme: Scheme, branch: Branch, remat: bool, backend: str, observe: Observer | None = None
-) -> DepthLoop:
+def make_loop(scheme: Scheme, branch: Branch, remat: bool, backend: str, observe: Observer | None = None) -> DepthLoop:
     """An observer is shown each site's depth weights, which only the direct loop has."""
     if backend == "direct" or observe or not two_phase.applies_to(scheme):
         return DepthLoop(scheme, branch, remat, observe)

@@ -32,7 +32,7 @@ def evaluate(
         scores["bits_per_byte"] = scores["bits_per_byte"] or _bits_per_byte(run, tokenizer)
         records.write(path, scores)
         if tasks:
-            predictor = Predictor(run.program.model, run.weights, run.config.data.context, run.vocabulary.size, batch)
+            predictor = Predictor(run.program, run.weights, run.vocabulary.size, batch)
             for task in harness.tasks:  # Saved one by one, so that a task that fails loses no other.
                 scores["tasks"] |= harness.score(HarnessModel(predictor, tokenizer), task)
                 records.write(path, scores)

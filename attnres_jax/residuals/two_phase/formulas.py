@@ -4,7 +4,8 @@ A formula takes `(vectors, rows, eps)` and gives `(rows, vectors)`. Vectors are 
 over tokens. Rows hold a vector or a scalar per token. The same code runs on whole arrays, on a TPU's tile of
 tokens, and on a GPU's single token, whose scalars have no axis. All arrays are float32 or wider.
 
-The backward formulas recompute the weights, and add to the gradient that later sites left for each source.
+A forward formula's rows are its result and what it keeps for the backward one. The backward formulas recompute the
+weights, and add to the gradient that later sites left for each source.
 """
 
 import functools
@@ -29,57 +30,62 @@ class Partial(NamedTuple):
     log_total: Scalar
 
 
-def attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> tuple[list[Partial], tuple[()]]:
+def attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> tuple[tuple[list[Partial], None], None]:
     """Phase 1: several sites' attention over the same sources."""
     scales = [_inverse_rms(source, eps) for source in sources]
-    softmaxes = [softmax(_scores(query, sources, scales)) for query in queries]
-    return [Partial(combine(weights, sources), log_total) for weights, log_total in softmaxes], ()
+    softmaxes = [_softmax(_scores(query, sources, scales)) for query in queries]
+    return ([Partial(combine(weights, sources), log_total) for weights, log_total in softmaxes], None), None
 
 
 def attend_backward(
-    queries: Sequence[Vector], rows: tuple[Sequence[Row], Any, Sequence[Partial], Sequence[Row]], eps: float
+    queries: Sequence[Vector], rows: tuple[Sequence[Row], None, Sequence[Partial], Sequence[Row]], eps: float
 ) -> tuple[list[Row], list[Vector]]:
     sources, _, partial_grads, source_grads = rows
     scales, query_grads = [_inverse_rms(source, eps) for source in sources], []
     for query, grad in zip(queries, partial_grads, strict=True):
         scores = _scores(query, sources, scales)
-        weights, _ = softmax(scores)
+        weights, _ = _softmax(scores)
         weight_grads = [_dot(grad.mix, source) for source in sources]
         shift = combine(weights, weight_grads) - grad.log_total
         score_grads = [weight * (own - shift) for weight, own in zip(weights, weight_grads, strict=True)]
-        source_grads, query_grad = _pull_back(query, grad.mix, sources, scales, scores, weights, score_grads, source_grads)
+        source_grads, query_grad = _pull_back(
+            query, grad.mix, sources, scales, scores, weights, score_grads, source_grads
+        )
         query_grads.append(query_grad)
     return list(source_grads), query_grads
 
 
-def merge(
-    vectors: tuple[Vector, Vector], rows: tuple[Partial | None, Sequence[Row]], eps: float
-) -> tuple[Row, tuple[()]]:
-    """Phase 2: one site's attention over phase 1's result and the newer sources, and the RMSNorm after it."""
-    (query, gain), (prior, sources) = vectors, rows
+def merge(query: Vector, rows: tuple[Sequence[Row], Partial | None], eps: float) -> tuple[tuple[Row, Scalar], None]:
+    """Phase 2: one site's attention over the newer sources and phase 1's result, divided by its RMS."""
+    sources, prior = rows
     scores = _scores(query, sources, [_inverse_rms(source, eps) for source in sources])
-    mix = combine(*weigh(prior, sources, scores))
-    return mix * _inverse_rms(mix, eps) * gain, ()
+    weights, _ = _softmax(scores if prior is None else [*scores, prior.log_total])
+    mix = combine(weights, sources if prior is None else [*sources, prior.mix])
+    scale = _inverse_rms(mix, eps)
+    return (mix * scale, scale), None
 
 
 def merge_backward(
-    vectors: tuple[Vector, Vector], rows: tuple[Partial | None, Sequence[Row], Any, Row, Sequence[Row]], eps: float
+    vectors: tuple[Vector, Vector],
+    rows: tuple[Sequence[Row], Scalar | None, Row, Scalar, Row, Sequence[Row]],
+    eps: float,
 ) -> tuple[tuple[Partial | None, list[Row]], tuple[Vector, Vector]]:
-    (query, gain), (prior, sources, _, output_grad, source_grads) = vectors, rows
-    scales, count = [_inverse_rms(source, eps) for source in sources], len(sources)
+    """Through the norm's gain too. Of the prior it needs only `log_total`, so phase 1's mixes are not kept."""
+    (query, gain), (sources, log_total, normed, scale, output_grad, source_grads) = vectors, rows
+    scales = [_inverse_rms(source, eps) for source in sources]
     scores = _scores(query, sources, scales)
-    weights, values = weigh(prior, sources, scores)
-    mix = combine(weights, values)
-    scale, normed_grad = _inverse_rms(mix, eps), output_grad * gain
-    grad = normed_grad * scale - mix * (_dot(normed_grad, mix) * scale**3 / mix.shape[-1])
-    weight_grads = [_dot(grad, value) for value in values]
-    shift = combine(weights, weight_grads)
-    score_grads = [weight * (own - shift) for weight, own in zip(weights, weight_grads, strict=True)]
+    weights, _ = _softmax(scores if log_total is None else [*scores, log_total])
+    product = output_grad * normed
+    along = _dot(product, gain)
+    grad = (output_grad * gain - normed * (along / normed.shape[-1])) * scale
+    shift = along * scale * scale * eps  # Equals grad . mix: but for eps, the norm ignores the length of the mix.
+    score_grads = [weight * (_dot(grad, source) - shift) for weight, source in zip(weights, sources, strict=False)]
     source_grads, query_grad = _pull_back(
-        query, grad, sources, scales, scores, weights[:count], score_grads[:count], source_grads
+        query, grad, sources, scales, scores, weights[: len(sources)], score_grads, source_grads
     )
-    prior_grad = None if prior is None else Partial(weights[count] * grad, score_grads[count])
-    return (prior_grad, source_grads), (query_grad, _over_tokens(output_grad * mix * scale))
+    # The gradients of a softmax's scores add up to zero.
+    prior_grad = None if log_total is None else Partial(weights[-1] * grad, -_add(score_grads))
+    return (prior_grad, source_grads), (query_grad, _over_tokens(product))
 
 
 def _pull_back(
@@ -106,18 +112,11 @@ def _pull_back(
     return totals, _over_tokens(combine(pulls, sources))
 
 
-def weigh(prior: Partial | None, sources: Sequence[Row], scores: Sequence[Scalar]) -> tuple[list[Scalar], list[Row]]:
-    """The weights and what they weigh, with the prior last."""
-    if prior is None:
-        return softmax(scores)[0], list(sources)
-    return softmax([*scores, prior.log_total])[0], [*sources, prior.mix]
-
-
 def _scores(query: Vector, sources: Sequence[Row], scales: Sequence[Scalar]) -> list[Scalar]:
     return [_dot(source, query) * scale for source, scale in zip(sources, scales, strict=True)]
 
 
-def softmax(scores: Sequence[Scalar]) -> tuple[list[Scalar], Scalar]:
+def _softmax(scores: Sequence[Scalar]) -> tuple[list[Scalar], Scalar]:
     """The weights, and the log of the sum of the exponentials."""
     largest = functools.reduce(jnp.maximum, scores)
     terms = [jnp.exp(score - largest) for score in scores]

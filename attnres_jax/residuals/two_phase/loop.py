@@ -47,7 +47,11 @@ class TwoPhaseLoop(DepthLoop):
         self.sealed.append(carry)
 
     def run(self, sites: range, carry: Hidden) -> tuple[Hidden, list[Stats]]:
-        size, sources, stats = group_size(self.scheme.shape.sublayers, self.scheme.block_size), [*self.sealed, carry], []
+        size, sources, stats = (
+            group_size(self.scheme.shape.sublayers, self.scheme.block_size),
+            [*self.sealed, carry],
+            [],
+        )
         for _, members in itertools.groupby(sites, lambda index: index // size):
             group = functools.partial(self._group, list(members))
             if self.remat:  # Keeps one array per site, as PreNorm does: phase 1 is recomputed too.

@@ -19,11 +19,11 @@ _MODULES = {"xla": "xla", "pallas_tpu": "tpu", "pallas_gpu": "gpu"}
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def attend(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> tuple[list[Partial], list[Row]]:
     """Phase 1. The keys' gain is folded into the queries."""
-    return _run(formulas.attend, backend, eps, queries, sources)[0], sources
+    return _attend_forward(backend, eps, queries, sources)[0]
 
 
 def _attend_forward(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> Any:
-    partials, kept = _run(formulas.attend, backend, eps, queries, sources)
+    (partials, kept), _ = _run(formulas.attend, backend, eps, queries, sources)
     return (partials, sources), (queries, sources, kept)
 
 
@@ -41,12 +41,15 @@ def merge(
     backend: str, eps: float, query_and_gain: tuple[Vector, Vector], prior: Partial | None, sources: list[Row]
 ) -> tuple[Row, list[Row]]:
     """Phase 2, and the sublayer's RMSNorm, whose gain this takes."""
-    return _run(formulas.merge, backend, eps, query_and_gain, (prior, sources))[0], sources
+    return _merge_forward(backend, eps, query_and_gain, prior, sources)[0]
 
 
 def _merge_forward(backend: str, eps: float, vectors: Any, prior: Partial | None, sources: list[Row]) -> Any:
-    output, kept = _run(formulas.merge, backend, eps, vectors, (prior, sources))
-    return (output, sources), (vectors, prior, sources, kept)
+    query, gain = vectors
+    (normed, kept), _ = _run(formulas.merge, backend, eps, query, (sources, prior))
+    # The gain is left to XLA. It can apply it inside the sublayer's matmuls, and keep only `normed`.
+    output = (normed * gain).astype(normed.dtype)
+    return (output, sources), (vectors, sources, prior and prior.log_total, normed, kept)
 
 
 def _merge_backward(backend: str, eps: float, saved: Any, grads: Any) -> Any:
@@ -58,9 +61,9 @@ def _merge_backward(backend: str, eps: float, saved: Any, grads: Any) -> Any:
 merge.defvjp(_merge_forward, _merge_backward)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=jax.Inline.XLA_LATE)  # Sites of one shape are traced and lowered once.
+@functools.partial(
+    jax.jit, static_argnums=(0, 1, 2), inline=jax.Inline.XLA_LATE
+)  # Sites of one shape are traced and lowered once.
 def _run(formula: Formula, backend: str, eps: float, vectors: Any, rows: Any) -> Any:
     module = importlib.import_module(f"{__package__}.{_MODULES[backend]}")  # Pallas is slow to import.
-    new_rows, sums = module.run(formula, vectors, rows, eps)
-    like = jax.tree.leaves(rows)[0]
-    return jax.tree.map(lambda row: row.astype(like.dtype) if row.shape == like.shape else row, new_rows), sums
+    return module.run(formula, vectors, rows, eps)

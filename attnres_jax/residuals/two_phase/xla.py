@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float
@@ -30,13 +29,16 @@ class Softmax(NamedTuple):
 
 
 def run(formula: Formula, vectors: Any, rows: Any, eps: float) -> Any:
-    return _REARRANGED[formula](vectors, jax.tree.map(widen, rows), eps)
+    return _REARRANGED[formula](vectors, rows, eps)
 
 
-def _attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> tuple[list[Partial], Softmax]:
+def _attend(
+    queries: Sequence[Vector], sources: Sequence[Row], eps: float
+) -> tuple[tuple[list[Partial], Softmax], None]:
     kept, log_totals = _softmax(jnp.stack(queries), sources, None, eps)
-    mixes = barrier(combine([w[..., None] for w in kept.weights], [source[..., None, :] for source in sources]))
-    return list(map(Partial, jnp.unstack(mixes, axis=-2), jnp.split(log_totals, len(queries), -1))), kept
+    mixes = combine([weight[..., None] for weight in kept.weights], [source[..., None, :] for source in sources])
+    by_site = jnp.unstack(barrier(mixes.astype(sources[0].dtype)), axis=-2)
+    return (list(map(Partial, by_site, jnp.split(log_totals, len(queries), axis=-1))), kept), None
 
 
 def _attend_backward(
@@ -44,7 +46,7 @@ def _attend_backward(
 ) -> tuple[list[Row], list[Vector]]:
     sources, kept, partial_grads, source_grads = rows
     mix_grads = barrier(jnp.stack([grad.mix for grad in partial_grads], axis=-2))
-    weight_grads = [jnp.einsum("...sd,...d->...s", mix_grads, source, precision=EXACT) for source in sources]
+    weight_grads = [jnp.einsum("...sd,...d->...s", mix_grads, widen(source), precision=EXACT) for source in sources]
     shift = barrier(-jnp.concatenate([grad.log_total for grad in partial_grads], axis=-1))
     for weight, weight_grad in zip(kept.weights, weight_grads, strict=True):
         shift = barrier(shift + weight * weight_grad)
@@ -53,36 +55,32 @@ def _attend_backward(
 
 
 def _merge(
-    vectors: tuple[Vector, Vector], rows: tuple[Partial | None, Sequence[Row]], eps: float
-) -> tuple[Row, tuple[Softmax, Scalar]]:
-    (query, gain), (prior, sources) = vectors, rows
+    query: Vector, rows: tuple[Sequence[Row], Partial | None], eps: float
+) -> tuple[tuple[Row, tuple[Softmax, Scalar]], None]:
+    sources, prior = rows
     kept, _ = _softmax(query[None], sources, prior, eps)
-    mix = _mix(kept, prior, sources)
+    mix = barrier(combine(kept.weights, sources if prior is None else [*sources, prior.mix]))
     scale = barrier(inverse_rms(mix, eps))
-    return mix * scale * gain, (kept, scale)
+    return ((mix * scale).astype(sources[0].dtype), (kept, scale)), None
 
 
 def _merge_backward(
     vectors: tuple[Vector, Vector],
-    rows: tuple[Partial | None, Sequence[Row], tuple[Softmax, Scalar], Row, Sequence[Row]],
+    rows: tuple[Sequence[Row], Scalar | None, Row, tuple[Softmax, Scalar], Row, Sequence[Row]],
     eps: float,
 ) -> tuple[tuple[Partial | None, list[Row]], tuple[Vector, Vector]]:
-    (query, gain), (prior, sources, (kept, scale), output_grad, source_grads) = vectors, rows
-    # Tied to the gradient, the mix is recomputed now, and not held since the forward pass.
-    kept, output_grad = barrier((kept, output_grad))
-    mix = _mix(kept, prior, sources)
-    product = output_grad * mix
-    along = barrier(_project(product, gain[None]) * scale**3)
-    grad = barrier(output_grad * gain * scale - mix * (along / mix.shape[-1]))
+    (query, gain), (sources, log_total, normed, (kept, scale), output_grad, source_grads) = vectors, rows
+    product = barrier(widen(output_grad) * normed)
+    along = _project(product, gain[None])
+    grad = barrier((output_grad * gain - normed * (along / normed.shape[-1])) * scale)
     weight_grads = [jnp.sum(grad * source, axis=-1, keepdims=True) for source in sources]
-    shift = barrier(along * eps)  # Equals grad . mix: but for eps, the norm ignores the length of the mix.
+    shift = barrier(along * scale * scale * eps)
     totals, query_grads = _pull_back(query[None], grad[..., None, :], sources, kept, weight_grads, shift, source_grads)
-    vector_grads = query_grads[0], _over_tokens(scale, product)[0]
-    if prior is None:
+    vector_grads = query_grads[0], _over_tokens(jnp.ones_like(scale), product)[0]
+    if log_total is None:
         return (None, totals), vector_grads
-    # The gradients of a softmax's scores add up to zero, which saves a pass over the prior.
     log_total_grad = combine(kept.weights[:-1], [shift - own for own in weight_grads])
-    return (Partial(kept.weights[-1] * grad, log_total_grad), totals), vector_grads
+    return (Partial((kept.weights[-1] * grad).astype(normed.dtype), log_total_grad), totals), vector_grads
 
 
 def _pull_back(
@@ -95,12 +93,14 @@ def _pull_back(
     source_grads: Sequence[Row],
 ) -> tuple[list[Row], Float[Array, "sites d"]]:
     queries, totals, query_grads = barrier(queries), [], []
-    for source, total, weight_grad, scale, scores, weights in zip(sources, source_grads, weight_grads, *kept, strict=False):
+    for source, total, weight_grad, scale, scores, weights in zip(
+        sources, source_grads, weight_grads, *kept, strict=False
+    ):
         pulls = barrier(scale * weights * (weight_grad - shift))
         total -= jnp.sum(pulls * scores, axis=-1, keepdims=True) * (scale / source.shape[-1]) * source
         for s, query in enumerate(queries):
             total += weights[..., s, None] * mix_grads[..., s, :] + pulls[..., s, None] * query
-        totals.append(barrier(total))
+        totals.append(barrier(total.astype(source.dtype)))
         query_grads.append(_over_tokens(pulls, source))
     return totals, _fold(jnp.add, query_grads)
 
@@ -116,10 +116,6 @@ def _softmax(
     terms = [barrier(jnp.exp(logit - largest)) for logit in logits]
     total = _fold(jnp.add, terms)
     return Softmax(scales, scores, [barrier(term / total) for term in terms]), largest + jnp.log(total)
-
-
-def _mix(kept: Softmax, prior: Partial | None, sources: Sequence[Row]) -> Row:
-    return barrier(combine(kept.weights, sources if prior is None else [*sources, prior.mix]))
 
 
 def _fold(function: Callable[[Array, Array], Array], arrays: Sequence[Array]) -> Array:
