@@ -1,4 +1,4 @@
-"""Parameters, FLOPs and token budgets, from shapes alone. docs/accounting.md states the convention."""
+"""Parameters, FLOPs and token budgets, from shapes alone. docs/models.md states the convention."""
 
 import dataclasses
 import math

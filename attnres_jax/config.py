@@ -75,11 +75,13 @@ class ModelConfig(Settings):
         return self
 
     @pydantic.model_validator(mode="after")
-    def _check_heads(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.backbone == "dense" and self.head_dim is None and self.width % self.heads:
             raise ValueError(f"heads ({self.heads}) must divide width ({self.width}), or set head_dim.")
         if self.heads % (self.kv_heads or 1):
             raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads}).")
+        if self.depth_backend == "pallas_gpu" and self.width % 128:
+            raise ValueError(f"depth_backend pallas_gpu needs a width that is a multiple of 128, got {self.width}.")
         if self.head_size % 2:
             raise ValueError(f"the head size must be even, got {self.head_size}. Change heads or head_dim.")
         return self

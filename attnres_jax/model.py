@@ -46,8 +46,7 @@ class Decoder(nnx.Module):
         return constrain(self.embedding[...][tokens].astype(self.config.dtype), "batch", "sequence")
 
     def branch(self, index: int, x: Hidden) -> tuple[Hidden, Stats]:
-        # A scheme that computes in float32 must not turn the backbone's matmuls into float32 too.
-        output, stats = self.sublayers[index](constrain(x.astype(self.config.dtype), "batch"))
+        output, stats = self.sublayers[index](self._whole_sequences(x))
         return constrain(output, "batch", "sequence"), stats
 
     def hidden(
@@ -68,16 +67,19 @@ class Decoder(nnx.Module):
         return [sublayer.new_cache(batch, slots, self.config.dtype) for sublayer in self.sublayers]
 
     def decode(self, tokens: Int[Array, "batch new"], caches: list[Cache], span: Span) -> tuple[Hidden, list[Cache]]:
-        """The head's input for tokens that follow those in the caches. A scheme's history is per token, and not kept."""
+        """The head's input for tokens that follow those in the caches. A scheme's history needs no cache."""
         caches, is_text = list(caches), span.positions(tokens.shape[1])[..., None] >= 0
 
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            x = constrain(jnp.where(is_text, x, 0).astype(self.config.dtype), "batch")
+            x = self._whole_sequences(jnp.where(is_text, x, 0))
             output, caches[index] = self.sublayers[index].decode(x, caches[index], span)
             return constrain(output, "batch", "sequence"), {}
 
-        hidden, _ = run_depth(self.residual, branch, self.embed(tokens), backend=self.config.depth_backend)
-        return hidden.astype(self.config.dtype), caches
+        backend: str = self.config.depth_backend
+        if tokens.shape[1] == 1 and backend != "direct":
+            backend = "one_token"
+        hidden, _ = run_depth(self.residual, branch, self.embed(tokens), backend=backend)
+        return constrain(hidden.astype(self.config.dtype), "batch", "sequence"), caches
 
     def losses(
         self, batch: Int[Array, "batch time+1"], schedule: Schedule | None = None, observe: Observer | None = None
@@ -85,6 +87,11 @@ class Decoder(nnx.Module):
         """Next-token cross-entropy in nats."""
         hidden, stats = self.hidden(batch[:, :-1], schedule, observe)
         return self.head.cross_entropy(hidden, batch[:, 1:]), stats
+
+    def _whole_sequences(self, x: Hidden) -> Hidden:
+        """A sublayer's input. It is pinned before it is gathered, or the compiler would gather the scheme's history."""
+        # A scheme that computes in float32 must not turn the backbone's matmuls into float32 too.
+        return constrain(constrain(x.astype(self.config.dtype), "batch", "sequence"), "batch")
 
 
 def build_sublayers(model: ModelConfig, init_scale: float) -> list[Sublayer]:

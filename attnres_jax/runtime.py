@@ -1,7 +1,9 @@
 """Process-wide JAX settings for the command line. The library itself changes none."""
 
+import ctypes
 import logging
 import os
+import platform
 
 import jax
 
@@ -23,6 +25,8 @@ def configure(cpu_devices: int | None = None) -> None:
             raise UserError(f"--cpu-devices must be at least 1, got {cpu_devices}.")
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if jax.config.jax_platforms == "cpu" or not (_has_tpu() or _has_gpu()):
+        _keep_freed_memory()
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -30,6 +34,18 @@ def configure(cpu_devices: int | None = None) -> None:
     if hosts.in_group() and jax.default_backend() == "cpu":
         # CPU hosts can hang in their first collective when a program comes from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _keep_freed_memory() -> None:
+    """XLA allocates a CPU step's temporaries anew each time. glibc would unmap them, and every page would fault."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def _has_gpu() -> bool:
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
 
 
 def _has_tpu() -> bool:

@@ -21,6 +21,9 @@ from attnres_jax.residuals.stack import Stats
 type Scalar = Float[Array, ""]
 type Batch = Int[Array, "batch time+1"]
 
+_PROGRAMS_KEPT = 32
+_compiled: dict[tuple[Any, ...], tuple[jax.stages.Compiled, jax.stages.Compiled]] = {}
+
 
 class State(NamedTuple):
     weights: Weights
@@ -92,13 +95,24 @@ class Program:
         is_tpu = self.mesh.devices.flat[0].platform == "tpu"
         return lowered.compile({"xla_tpu_enable_ragged_dot_kernel": "true"} if is_tpu else None)
 
+    def compiled_steps(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
+        """The train and evaluation steps. A process that trains several seeds or rates traces them once."""
+        unused: dict[str, Any] = dict.fromkeys(("variant", "size", "seed", "checkpoint", "logging"), True)
+        settings = self.config.model_dump_json(exclude=unused | {"optimizer": {"lr"}})
+        key = (type(self.model.residual), settings, self.params["embedding"].shape, self.mesh)
+        if key not in _compiled:
+            if len(_compiled) == _PROGRAMS_KEPT:
+                del _compiled[next(iter(_compiled))]
+            _compiled[key] = self.compile(self.lower_train_step()), self.compile(self.lower_eval_step())
+        return _compiled[key]
+
     def lower_train_step(self) -> jax.stages.Lowered:
         """The state is donated."""
         replicated = sharding(self.mesh)
         step = jax.jit(self.train_step, donate_argnums=0, out_shardings=(self._state_shardings, replicated))
         lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
         with jax.set_mesh(self.mesh):
-            return step.lower(self.abstract_state, self._abstract_batch(self.config.train.batch), lr)
+            return step.lower(self.abstract_state, self.abstract_batch(self.config.train.batch), lr)
 
     def lower_eval_step(self) -> jax.stages.Lowered:
         """(weights, batch, mask of real rows) -> the summed loss of their tokens, and magnitudes by sublayer."""
@@ -112,9 +126,9 @@ class Program:
         real = jax.ShapeDtypeStruct((rows,), bool, sharding=self.batch_sharding)
         with jax.set_mesh(self.mesh):
             step = jax.jit(eval_step, out_shardings=sharding(self.mesh))
-            return step.lower(self.abstract_state.weights, self._abstract_batch(rows), real)
+            return step.lower(self.abstract_state.weights, self.abstract_batch(rows), real)
 
-    def _abstract_batch(self, rows: int) -> jax.ShapeDtypeStruct:
+    def abstract_batch(self, rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, self.config.data.context + 1), jnp.int32, sharding=self.batch_sharding)
 
     def _abstract_state(self) -> State:

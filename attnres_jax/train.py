@@ -83,8 +83,7 @@ class _Loop:
         self.state, self.clock = self._first_state()
         self.saved_step, self.is_stopping = self.step, False
         with self.clock.charge("compile"):
-            self.train_step = program.compile(program.lower_train_step())
-            self.eval_step = program.compile(program.lower_eval_step())
+            self.train_step, self.eval_step = program.compiled_steps()
 
     def run(self) -> records.Record | None:
         logging = self.config.logging

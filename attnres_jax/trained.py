@@ -44,7 +44,7 @@ class TrainedRun:
         if step != result["steps"]:
             raise UserError(f"The final checkpoint of {folder}, step {result['steps']}, is missing or incomplete.")
         stored = result["config"]
-        model = {**stored["model"], "dtype": "float32", "remat": False, "depth_backend": "xla"}
+        model = {**stored["model"], "dtype": "float32", "remat": False, "depth_backend": "auto"}
         return cls(
             folder, result, validate(RunConfig, {**stored, "model": model, "mesh": {"tensor": devices}, "pipeline": {}})
         )

@@ -27,6 +27,8 @@ Assignments = Annotated[
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands and change nothing.")]
 RunFolders = Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Folders of finished runs.")]
+Variants = Annotated[list[str] | None, typer.Option("--variant", metavar="NAME", help="Instead of those. Repeatable.")]
+Rounds = Annotated[int, typer.Option("--repeats", min=1, help="Timed rounds over all variants.")]
 Preset = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
 
 
@@ -222,16 +224,52 @@ def tpu(
 @bench.command()
 def mixing(
     assignments: Assignments = None,
-    variant: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Instead of block and full. Repeatable.")
+    variant: Variants = None,
+    sublayers: Annotated[list[int] | None, typer.Option(min=2, help="Measure at this depth. Repeatable.")] = None,
+    repeats: Rounds = 9,
+    target: Annotated[
+        str | None, typer.Option(metavar="SLICE", help="Run nothing: estimate for one chip of a slice like v5e-4.")
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds over all variants.")] = 9,
     as_json: Json = False,
 ) -> None:
-    """Time the loss and gradient of each variant against prenorm."""
-    from sweeps.commands.bench import mixing
+    """Time the loss and gradient of block, full and block_stacked against prenorm."""
+    from sweeps.commands.bench import estimate, mixing
 
-    raise typer.Exit(mixing(assignments or [], variant or ["block", "full"], repeats, as_json))
+    if target and sublayers:
+        raise UserError("--target takes one depth. Give it as --set model.blocks=N.")
+    if target:
+        raise typer.Exit(estimate(assignments or [], variant or ["block"], target, as_json))
+    variants = variant or ["block", "full", "block_stacked"]
+    raise typer.Exit(mixing(assignments or [], variants, sublayers or [], repeats, as_json))
+
+
+@bench.command()
+def decode(
+    assignments: Assignments = None,
+    variant: Variants = None,
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="Instead of 1 and 16. Repeatable.")] = None,
+    repeats: Rounds = 101,
+    as_json: Json = False,
+) -> None:
+    """Time a decoded token of block, full and block_stacked against prenorm."""
+    from sweeps.commands.bench import decode
+
+    variants = variant or ["block", "full", "block_stacked"]
+    raise typer.Exit(decode(assignments or [], variants, batch or [1, 16], repeats, as_json))
+
+
+@bench.command("sweep")
+def bench_sweep(
+    study: Preset = "quickstart",
+    assignments: Assignments = None,
+    steps: Annotated[int, typer.Option(min=2, help="Of each run.")] = 10,
+    repeats: Annotated[int, typer.Option(min=1, help="Sweeps with a warm compilation cache.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Time what a sweep does around its training steps."""
+    from sweeps.commands.bench_sweep import bench_sweep
+
+    raise typer.Exit(bench_sweep(study, assignments or [], steps, repeats, as_json))
 
 
 def main() -> None:

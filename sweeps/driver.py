@@ -1,9 +1,10 @@
-"""Trains what a study's folder lacks, one child process per run.
+"""Trains what a study's folder lacks, in child processes.
 
 The driver never starts a JAX backend, which would hold the accelerator that its runs need. The drivers of
 a multi-host job stay in step by acting only on what their children agreed on: surveys and exit statuses.
 """
 
+import contextlib
 import json
 import subprocess
 import time
@@ -14,6 +15,7 @@ from attnres_jax.errors import UserError
 from attnres_jax.parallel import hosts
 from attnres_jax.parallel.mesh import mesh_shape
 from sweeps import execution, locks, worker
+from sweeps.child import Child
 from sweeps.ledger import Ledger
 from sweeps.output import note
 from sweeps.runs import Run
@@ -32,8 +34,13 @@ class Driver:
         self.is_leader = True
         self._devices: int | None = None
         self._tried: set[str] = set()
+        self._child = Child()
 
     def sweep(self) -> None:
+        with contextlib.closing(self._child):
+            self._sweep()
+
+    def _sweep(self) -> None:
         ledger = self.ledger
         ledger.claim()
         self._refresh()
@@ -99,17 +106,14 @@ class Driver:
                 return is_done
             if not (is_done or is_locked):
                 execution.announce(run, folder)
-        # Leaving the block closes the child's stdin, which makes it save and stop, and waits for it.
-        with subprocess.Popen([*worker.COMMAND, "child", str(folder)], stdin=subprocess.PIPE) as child:
-            while child.poll() is None and not self.stop():
-                time.sleep(0.05)
-        if child.returncode == worker.BUSY:
+        status = self._child.train(folder, self.stop)
+        if status == worker.BUSY:
             return False
-        if child.returncode in _STOPPED_STATUSES or (child.returncode and self.stop()):
+        if status in _STOPPED_STATUSES or (status and self.stop()):
             raise StoppedError
         if self.is_leader:
-            self._report(label, run, child.returncode)
-        if child.returncode and hosts.in_group():
+            self._report(label, run, status)
+        if status and hosts.in_group():
             self._survey()  # Waits until every host's child has ended, and finds out if a host is gone.
         return True
 

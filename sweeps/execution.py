@@ -9,9 +9,12 @@ import platform
 import traceback
 from pathlib import Path
 
+import jax
+
 from attnres_jax import records
 from attnres_jax.errors import UserError
 from attnres_jax.parallel import hosts
+from attnres_jax.residuals.evaluation import check_backend
 from sweeps import locks
 from sweeps.output import note
 from sweeps.runs import Run
@@ -39,6 +42,7 @@ def execute(run: Run, folder: Path, stop: StopRequest) -> tuple[records.Record |
     """The result, or None if the run was stopped and can resume; and whether this call trained."""
     from attnres_jax.train import train  # The driver uses this module and needs no Orbax or Grain.
 
+    check_backend(run.config.model.depth_backend, jax.devices()[0])
     with contextlib.ExitStack() as held:
         # One host decides, so that none can wait in a collective for another that saw a different folder.
         begun = hosts.from_leader(lambda: _begin(run, folder, held))

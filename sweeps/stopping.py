@@ -1,9 +1,13 @@
 """Turns Ctrl-C and SIGTERM into a request to save and stop."""
 
+import io
+import json
 import os
+import queue
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 
 
 class StopRequest:
@@ -33,14 +37,19 @@ class StopRequest:
     def exit_status(self) -> int:
         return 128 + (self.signal or signal.SIGTERM)
 
-    def follow_parent(self) -> None:
-        """Stops when the parent closes our stdin, as it also does by dying."""
+    def orders(self) -> Iterator[str]:
+        """The lines on stdin. When the parent closes it, as it also does by dying, that is a request to stop."""
+        lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
         def watch() -> None:
-            os.read(sys.stdin.fileno(), 1)
+            # Unbuffered: a thread that holds the lock of sys.stdin would abort the interpreter's exit.
+            for line in io.FileIO(sys.stdin.fileno(), closefd=False):
+                lines.put(line)
             self.signal = self.signal or signal.SIGTERM
+            lines.put(b"")
 
         threading.Thread(target=watch, daemon=True).start()
+        return map(json.loads, iter(lines.get, b""))
 
     def _note(self, number: int, _: object) -> None:
         self.signal = number

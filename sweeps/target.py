@@ -72,7 +72,8 @@ def _compile(program: Program) -> records.Record:
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
     assert memory is not None
     calls = [line for line in text.splitlines() if "tpu_custom_call" in line]
-    kernels = {name: sum(name in line for line in calls) for name in ("splash", "ragged")}
+    patterns = {"splash": "splash", "ragged": "ragged", "depth_attention": r"%depth_\S+ = "}
+    kernels = {name: sum(bool(re.search(pattern, line)) for line in calls) for name, pattern in patterns.items()}
     return {"fits": True, "bytes_per_chip": memory.peak_memory_in_bytes, "kernels": kernels}
 
 

@@ -12,8 +12,8 @@ import attnres_jax
 from attnres_jax.params import bind
 from attnres_jax.residuals.attnres import BlockAttnRes, BlockSettings
 from attnres_jax.residuals.depth_attention import stacked_depth_attention
-from attnres_jax.residuals.scheme import StackShape
 from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.scheme import StackShape
 
 
 def logits_of(config, weights):

@@ -14,7 +14,6 @@ from helpers import MICRO, ROOT, attnres, read_json, start, wait_for, write_yaml
 import analysis
 from attnres_jax import records
 from attnres_jax.errors import UserError
-from experiments.bench_mixing import Measurement, summarize
 from sweeps import locks
 
 SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
@@ -177,17 +176,3 @@ def test_the_example_sublayers_learn():
     )
     first, last = map(float, re.findall(r"[\d.]+", done.stdout))
     assert last < 0.2 * first
-
-
-def test_bench_mixing_measures_each_variant_against_prenorm():
-    shape = ["--set=model.blocks=2", "--set=model.width=16", "--set=data.context=8", "--repeats=3", "--variant=full"]
-    found = json.loads(attnres("bench", "mixing", "--json", *shape).stdout)
-    assert found["step_ratio"]["prenorm"] == found["memory_ratio"]["prenorm"] == 1
-    assert found["step_ratio"]["full"] > 0 and found["memory_ratio"]["full"] != 1
-
-
-def test_a_step_ratio_is_the_median_of_the_ratios_within_rounds():
-    found = summarize({"prenorm": Measurement(1, 100, [1, 2, 4]), "block": Measurement(1, 110, [3, 3, 4])})
-    assert (found["step_ratio"]["block"], found["memory_ratio"]["block"]) == (1.5, 1.1)
-    found = summarize({"prenorm": Measurement(1, 1, [1, 2, 4]), "block": Measurement(1, 1, [4, 2, 4])})
-    assert found["step_ratio"]["block"] == 1  # The ratio of the medians would be 2.

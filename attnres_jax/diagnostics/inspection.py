@@ -12,8 +12,8 @@ from attnres_jax.diagnostics.trace import Trace, trace_depth
 from attnres_jax.model import Decoder
 from attnres_jax.params import Weights, bind
 from attnres_jax.residuals.attnres import BlockAttnRes
-from attnres_jax.residuals.scheme import Hidden
 from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.scheme import Hidden
 from attnres_jax.residuals.stack import Stats
 from attnres_jax.trained import TrainedRun
 

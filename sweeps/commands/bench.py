@@ -1,4 +1,4 @@
-"""`attnres bench`."""
+"""`attnres bench mixing` and `attnres bench decode`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,32 +7,107 @@ from typing import Any
 import jax
 
 from attnres_jax import runtime
-from experiments import bench_mixing
+from attnres_jax.config import RunConfig
+from attnres_jax.errors import UserError
+from experiments import bench
+from experiments.bench import decode as decode_bench
+from experiments.bench import mixing as mixing_bench
+from experiments.bench import stacked, traffic
 from sweeps.layering import Document
 from sweeps.output import note, print_json, print_table
 from sweeps.study import load_study
+from sweeps.target import slice_devices
 
 
-def mixing(assignments: Sequence[str], variants: Sequence[str], repeats: int, as_json: bool) -> int:
-    names = list(dict.fromkeys([bench_mixing.BASELINE, *variants]))
-    values = {"base": bench_mixing.SHAPE, "sizes": ["bench"], "variants": names}
-    study = load_study(Document("bench mixing", values, Path.cwd()), assignments)
-    runtime.configure()
-    jax.config.update("jax_enable_compilation_cache", False)  # Compile times must be real.
-    configs = {variant: run.config for (_, variant), run in study.cells.items()}
-    found: dict[str, Any] = bench_mixing.summarize(bench_mixing.measure(configs, repeats, note))
-    device = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+def mixing(
+    assignments: Sequence[str], variants: Sequence[str], depths: Sequence[int], repeats: int, as_json: bool
+) -> int:
+    if odd := [depth for depth in depths if depth % 2]:
+        raise UserError(f"--sublayers must be even, as a transformer block has two; got {odd[0]}.")
+    layers = [[f"model.blocks={depth // 2}"] for depth in depths] or [[]]
+    shapes = [_configs([*assignments, *layer], variants) for layer in layers]
+    _start()
+    found = {one[bench.BASELINE].model.sublayers: mixing_bench.measure(one, repeats, note) for one in shapes}
     if as_json:
-        print_json({**found, "device": device, "repeats": repeats})
+        last = found[max(found)]
+        print_json({**last, "by_sublayers": found, "traffic": traffic.table(), "device": _device(), "repeats": repeats})
+        return 0
+    title = f"Forward traffic per token and sublayer, in widths, at L = {traffic.SUBLAYERS} and N = {traffic.BLOCKS}"
+    rows = [[name, one["paper"], f"{one['ours']:.1f}" if one["ours"] else "-"] for name, one in traffic.table().items()]
+    print_table(title, ["variant", "the paper's", "ours, counted"], rows)
+    columns = {"temporary memory ratio": "memory_ratio", "compile ratio": "compile_ratio"}
+    _print_times(f"Loss and gradient on {_device()}", "sublayers", found, repeats, columns)
+    for depth, one in found.items():
+        rate = one["matmul_flops_per_second"] / 1e9
+        print(
+            f"At {depth} sublayers, prenorm reaches {one['matmul_share']:.0%} of a plain matmul's {rate:,.0f} GFLOP/s."
+        )
+    return 0
+
+
+def estimate(assignments: Sequence[str], variants: Sequence[str], target: str, as_json: bool) -> int:
+    configs, chip = _configs(assignments, variants), slice_devices(target)[0]
+    found = mixing_bench.estimate(configs, chip, note)
+    if as_json:
+        print_json({**found, "estimated_for": chip.device_kind})
         return 0
     rows = [
         [
             name,
-            "{:.3f} ({:.3f} to {:.3f})".format(found["step_ratio"][name], *found["step_ratio_quartiles"][name]),
-            *(f"{found[key][name]:.3f}" for key in ("memory_ratio", "step_seconds", "compile_seconds")),
+            f"{found['traffic_bytes'][name] / 1e9:.2f}",
+            *(f"{found[k][name]:.3f}" for k in ("traffic_ratio", "memory_ratio")),
         ]
         for name in configs
     ]
-    header = ["variant", "time ratio (quartiles)", "temporary memory ratio", "seconds", "compile seconds"]
-    print_table(f"Loss and gradient on {device}, median of {repeats} interleaved rounds", header, rows)
+    title = f"The compiler's estimate for loss and gradient on one {chip.device_kind}. Nothing ran."
+    print_table(title, ["variant", "GB accessed", "traffic ratio", "temporary memory ratio"], rows)
     return 0
+
+
+def decode(
+    assignments: Sequence[str], variants: Sequence[str], batches: Sequence[int], repeats: int, as_json: bool
+) -> int:
+    configs = _configs(assignments, variants)
+    _start()
+    found = {batch: decode_bench.measure(configs, batch, repeats, note) for batch in batches}
+    device = jax.devices()[0].device_kind
+    if as_json:
+        print_json({"by_batch": found, "device": device, "repeats": repeats})
+    else:
+        _print_times(f"One token on one {device}", "batch", found, repeats, {})
+    return 0
+
+
+def _configs(assignments: Sequence[str], variants: Sequence[str]) -> dict[str, RunConfig]:
+    stacked.register()
+    values = {"base": bench.SHAPE, "sizes": ["bench"], "variants": list(dict.fromkeys([bench.BASELINE, *variants]))}
+    study = load_study(Document("bench", values, Path.cwd()), assignments)
+    configs = {variant: run.config for (_, variant), run in study.cells.items()}
+    if bench.BASELINE not in configs or any(config.model.vocab_size is None for config in configs.values()):
+        raise UserError(f"A benchmark needs the variant {bench.BASELINE}, and model.vocab_size.")
+    return configs
+
+
+def _start() -> None:
+    runtime.configure()
+    jax.config.update("jax_enable_compilation_cache", False)  # Compile times must be real.
+
+
+def _device() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+
+
+def _print_times(title: str, axis: str, found: dict[int, dict[str, Any]], repeats: int, more: dict[str, str]) -> None:
+    columns = {"seconds": "step_seconds", "compile seconds": "compile_seconds"} | more
+    rows = [
+        [
+            place,
+            name,
+            "{:.3f} ({:.3f} to {:.3f})".format(ratio, *one["step_ratio_quartiles"][name]),
+            *(f"{one[key][name]:#.4g}" for key in columns.values()),
+        ]
+        for place, one in found.items()
+        for name, ratio in one["step_ratio"].items()
+    ]
+    header = [axis, "variant", "time ratio (quartiles)", *columns]
+    print_table(f"{title}, median of {repeats} interleaved rounds", header, rows)

@@ -38,9 +38,9 @@ def _kernel(job: Job, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | Non
         for i, total in enumerate(jax.lax.fori_loop(0, length, one_token, [zeros] * job.sums)):
             refs[-1][block, i] = total
 
-    results = [kernels.result_type((tokens, size), dtype, like) for size, dtype in job.results]
+    results = [jax.ShapeDtypeStruct((tokens, size), dtype) for size, dtype in job.results]
     if job.sums:
-        results.append(kernels.result_type((tokens // length, job.sums, width), vectors.dtype, like))
+        results.append(jax.ShapeDtypeStruct((tokens // length, job.sums, width), vectors.dtype))
     found = plgpu.kernel(
         one_block,
         out_type=results,
@@ -50,6 +50,8 @@ def _kernel(job: Job, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | Non
         cost_estimate=kernels.cost([vectors, *rows], results),
         interpret=None if platform() in ("gpu", "cuda") else InterpretGPUParams(),
     )(vectors, *rows)
+    # In the pipeline: unlike the TPU's call, this one drops the mesh axes over which its results vary.
+    found = jax.lax.pcast(list(found), tuple(jax.typeof(like).mat.varying), to="varying")
     return found[: len(job.results)], found[-1].sum(0) if job.sums else None
 
 

@@ -61,11 +61,6 @@ def pad_tokens(rows: Rows, multiple: int) -> Rows:
     return [jnp.pad(row, ((0, -len(row) % multiple), (0, 0))) for row in rows]
 
 
-def result_type(shape: tuple[int, ...], dtype: Any, like: Array) -> jax.ShapeDtypeStruct:
-    """In the pipeline, a result must say over which mesh axes it varies."""
-    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.typeof(like).mat)
-
-
 def cost(operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]) -> pl.CostEstimate:
     """A kernel reads each operand once and writes each result once. The compiler adds this to its own count."""
     traffic = sum(x.size * x.dtype.itemsize for x in (*operands, *results))

@@ -6,14 +6,16 @@ so far and adds to it in the same sweep. Otherwise every site's share would be w
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from attnres_jax.parallel.sharding import is_partitioned
 from attnres_jax.residuals.two_phase import formulas
 from attnres_jax.residuals.two_phase.formulas import Formula, Partial, Row, Vector
 
-_MODULES = {"xla": "xla", "pallas_tpu": "tpu", "pallas_gpu": "gpu"}
+_MODULES = {"xla": "xla", "pallas_tpu": "tpu", "pallas_gpu": "gpu", "one_token": "one_token"}
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -61,9 +63,14 @@ def _merge_backward(backend: str, eps: float, saved: Any, grads: Any) -> Any:
 merge.defvjp(_merge_forward, _merge_backward)
 
 
-@functools.partial(
-    jax.jit, static_argnums=(0, 1, 2), inline=jax.Inline.XLA_LATE
-)  # Sites of one shape are traced and lowered once.
 def _run(formula: Formula, backend: str, eps: float, vectors: Any, rows: Any) -> Any:
-    module = importlib.import_module(f"{__package__}.{_MODULES[backend]}")  # Pallas is slow to import.
-    return module.run(formula, vectors, rows, eps)
+    # As a call of its own, a phase frees its temporaries at once, and compiles alike wherever it stands.
+    # XLA aborts on some such calls after partitioning them.
+    return _jitted(backend, backend == "xla" and not is_partitioned())(formula, vectors, rows, eps)
+
+
+@functools.cache
+def _jitted(backend: str, stays_a_call: bool) -> Callable[..., Any]:
+    """Imported on first use, as Pallas is slow to load. Under `jit`, sites of one shape are traced once."""
+    run = importlib.import_module(f"{__package__}.{_MODULES[backend]}").run
+    return jax.jit(run, static_argnums=(0, 3), inline=jax.Inline.XLA_LATE if stays_a_call else jax.Inline.AUTO)

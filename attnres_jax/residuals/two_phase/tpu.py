@@ -35,11 +35,13 @@ def _kernel(job: Job, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | Non
             return pl.BlockSpec((None, 1, tile), lambda core, step: (core * steps + step, 0, 0))
         return pl.BlockSpec((tile, size), lambda core, step: (core * steps + step, 0))
 
+    # In the pipeline, a result must say over which mesh axes it varies.
+    result = functools.partial(jax.ShapeDtypeStruct, manual_axis_type=jax.typeof(like).mat)
     operands = [vectors, *(row.reshape(stored(row.shape[1])) for row in rows)]
-    results = [kernels.result_type(stored(size), dtype, like) for size, dtype in job.results]
+    results = [result(stored(size), dtype) for size, dtype in job.results]
     result_blocks = [block(size) for size, _ in job.results]
     if job.sums:
-        results.append(kernels.result_type((_CORES, job.sums, width), vectors.dtype, like))
+        results.append(result((_CORES, job.sums, width), vectors.dtype))
         result_blocks.append(pl.BlockSpec((None, job.sums, width), lambda core, step: (core, 0, 0)))
     found = pl.pallas_call(
         functools.partial(_one_tile, job, len(rows)),

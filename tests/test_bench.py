@@ -1,0 +1,99 @@
+import importlib.util
+import json
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from helpers import MICRO, attnres, make_config, make_model, random_batch, random_weights, write_yaml
+
+from attnres_jax.params import bind
+from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.two_phase import operators
+from experiments.bench import stacked, traffic
+from experiments.bench.timing import compare, interleave
+
+SHAPE = ["--set=model.width=16", "--set=data.context=8", "--repeats=3", "--variant=full", "--json"]
+
+
+def test_a_step_ratio_is_the_median_of_the_ratios_within_rounds():
+    assert compare({"prenorm": [1, 2, 4], "block": [3, 3, 4]})["step_ratio"]["block"] == 1.5
+    assert compare({"prenorm": [1, 2, 4], "block": [4, 2, 4]})["step_ratio"]["block"] == 1  # Not 4 / 2.
+
+
+def test_every_round_makes_every_call_and_the_first_is_not_timed():
+    made = []
+    seconds = interleave({name: lambda name=name: made.append(name) for name in "abc"}, 5)
+    rounds = ["".join(made[start : start + 3]) for start in range(0, len(made), 3)]
+    assert [sorted(one) for one in rounds] == [list("abc")] * 6 and len(set(rounds)) > 1
+    assert [len(values) for values in seconds.values()] == [5] * 3
+
+
+@pytest.mark.parametrize("variant", ["block", "full"])
+def test_the_stacked_baseline_is_the_same_model(variant):
+    stacked.register()
+    model = make_model(make_config({"variant": f"{variant}_stacked"}))
+    config = make_config({"variant": variant, "residual": {"sublayers_per_block": 2} if variant == "block" else {}})
+    weights, tokens = random_weights(model, np.float32), random_batch(config)[:, :-1]
+    expected = oracle.logits(jax.tree.map(np.float64, weights), tokens, config)
+    np.testing.assert_allclose(jax.jit(lambda w: bind(model, w)(tokens))(weights), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("blocks", "size"), [(8, 1), (8, 4), (7, 3)])
+def test_the_counted_traffic_is_what_the_operators_move(blocks, size, monkeypatch):
+    moved, run = [], operators._run
+
+    def counting(formula, backend, eps, vectors, rows):
+        found = run(formula, backend, eps, vectors, rows)
+        moved.extend(leaf for leaf in jax.tree.leaves((rows, found)) if leaf.shape[-1] == 8)
+        return found
+
+    monkeypatch.setattr(operators, "_run", counting)
+    scheme = make_model(
+        make_config({"variant": "block", "model.blocks": blocks, "residual.sublayers_per_block": size})
+    ).residual
+    scheme = bind(scheme, random_weights(scheme, np.float32))
+    jax.eval_shape(
+        lambda x: run_depth(scheme, lambda _, x: (x, {}), x, backend="one_token"), np.ones((1, 1, 8), np.float32)
+    )
+    additions = sum(site % size > 0 for site in range(2 * blocks))
+    assert traffic.rows_moved(2 * blocks, size) * 2 * blocks == pytest.approx(len(moved) + 3 * additions)
+
+
+def test_mixing_measures_each_variant_and_depth_against_prenorm():
+    found = json.loads(attnres("bench", "mixing", *SHAPE, "--sublayers=2", "--sublayers=4").stdout)
+    assert found["step_ratio"]["prenorm"] == found["memory_ratio"]["prenorm"] == 1
+    assert found["step_ratio"]["full"] > 0 and found["memory_ratio"]["full"] != 1
+    assert found["by_sublayers"]["2"]["temporary_bytes"]["full"] < found["temporary_bytes"]["full"]
+    assert 0 < found["matmul_share"] < 1
+
+
+def test_decode_measures_each_batch():
+    found = json.loads(attnres("bench", "decode", *SHAPE, "--set=model.blocks=1", "--batch=3").stdout)["by_batch"]
+    assert list(found) == ["3"] and found["3"]["step_ratio"]["prenorm"] == 1 != found["3"]["step_ratio"]["full"]
+
+
+@pytest.mark.slow
+def test_sweep_does_not_count_the_pass_that_fills_the_cache(tmp_path):
+    study = write_yaml(
+        tmp_path / "study.yaml", {"base": MICRO, "variants": ["rezero"], "sizes": {"a": {"model.width": 6}}}
+    )
+    done = attnres("bench", "sweep", study, "--repeats=1", "--json")
+    assert done.stderr.count("Sweep 1 of 1") == 2
+    for parts in (json.loads(done.stdout)[case] for case in ("in_sweep", "alone")):
+        assert all(0 < part["median"] <= parts["total"]["median"] for part in parts.values())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
+def test_the_compilers_traffic_includes_the_kernels_bytes():
+    from attnres_jax.parallel.mesh import make_mesh
+    from attnres_jax.parallel.sharding import sharding
+    from sweeps.target import slice_devices
+
+    mesh = make_mesh({}, slice_devices("v5e-4")[:1])
+    query = jax.ShapeDtypeStruct((1024,), "float32", sharding=sharding(mesh))
+    row = jax.ShapeDtypeStruct((8, 512, 1024), "bfloat16", sharding=sharding(mesh))
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(lambda *args: operators.attend("pallas_tpu", 1e-6, *args)[0]).lower([query] * 4, [row] * 5)
+    assert lowered.compile().cost_analysis()["bytes accessed"] == pytest.approx(9 * 2 * row.size, rel=0.01)
