@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from attnres_jax.layers.norm import inverse_rms, widen
+from attnres_jax.layers.norm import widen
 from attnres_jax.residuals.depth_attention import EXACT
 from attnres_jax.residuals.two_phase import formulas
 from attnres_jax.residuals.two_phase.formulas import Formula, Partial, Row, Scalar, Vector, combine
@@ -19,7 +19,7 @@ def run(formula: Formula, vectors: Any, rows: Any, eps: float) -> Any:
 
 def _attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> list[Partial]:
     values = widen(jnp.stack(sources, axis=-2))
-    scores = jnp.einsum("...nd,sd->...ns", values, jnp.stack(queries), precision=EXACT) * inverse_rms(values, eps)
+    scores = jnp.einsum("...nd,sd->...ns", values, jnp.stack(queries), precision=EXACT) * _inverse_rms(values, eps)
     largest = scores.max(axis=-2, keepdims=True)
     terms = jnp.exp(scores - largest)
     totals = terms.sum(axis=-2, keepdims=True)
@@ -34,10 +34,18 @@ def _merge(query: Vector, rows: tuple[Sequence[Row], Partial | None], eps: float
     # A softmax with no separate maximum or sum. An overflow gives the right weight, zero.
     weights = [1 / sum(jnp.exp(other - score) for other in scores) for score in scores]
     mix = combine(weights, [*sources, prior.mix] if prior else sources)
-    return (mix * inverse_rms(mix, eps)).astype(sources[0].dtype)
+    return (mix * _inverse_rms(mix, eps)).astype(sources[0].dtype)
 
 
 def _score(query: Vector, source: Row, eps: float) -> Scalar:
-    pair = jnp.stack([jnp.broadcast_to(query, source.shape), source], axis=-2)
-    product, square = jnp.split(jnp.einsum("...kd,...d->...k", pair, source, precision=EXACT), 2, axis=-1)
-    return product * jax.lax.rsqrt(square / source.shape[-1] + eps)
+    product, squares = jnp.unstack(_sum(jnp.stack([query * source, source * source], axis=-2)), axis=-2)
+    return product * jax.lax.rsqrt(squares / source.shape[-1] + eps)
+
+
+def _inverse_rms(row: Row, eps: float) -> Scalar:
+    return jax.lax.rsqrt(_sum(row * row) / row.shape[-1] + eps)
+
+
+def _sum(row: Row) -> Scalar:
+    """As a product it is one operation. XLA would split a reduction into three."""
+    return jnp.matmul(row, jnp.ones((row.shape[-1], 1), row.dtype), precision=EXACT)
