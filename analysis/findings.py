@@ -40,6 +40,15 @@ class Findings:
     def multipliers(self) -> dict[str, Multiplier]:
         return {name: comparison.flops for name, comparison in self.comparisons.items() if comparison.flops}
 
+    @property
+    def dynamics(self) -> pd.DataFrame:
+        """The magnitudes by sublayer at the largest size that has them."""
+        lines = self.source.dynamics
+        if lines.empty:
+            return lines
+        sizes = [size for size in self.selection.runs["size"].unique() if size in set(lines["size"])]
+        return lines[lines["size"].isin(sizes[-1:]) & lines.variant.isin(self.variants)].dropna(axis=1, how="all")
+
     def along_compute(self, variant: str, flops: Any) -> pd.DataFrame:
         return along_compute(self.fits[self.baseline or ""], self.fits[variant], np.atleast_1d(flops).astype(float))
 

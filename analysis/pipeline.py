@@ -12,14 +12,15 @@ from analysis.findings import Comparison, Findings
 from analysis.fits import FORMS
 from analysis.fits.base import Fit, TooFewError
 from analysis.fits.isoflop import name_budgets_like
+from analysis.published import read_published
 from analysis.result import Analysis
 from analysis.runs import Runs
 from analysis.selection import MISMATCHES, Selection, select
-from analysis.study_folder import read_study
+from analysis.study_folder import RESULTS, read_study
 from analysis.tables.columns import ColumnMap
 from analysis.tables.filters import Filter, parse_filters
 from analysis.tables.read import read_table
-from attnres_jax.records import UserError, locate
+from attnres_jax.records import STUDY, UserError, locate
 
 PAPER = "paper"
 MAX_VARIANTS = 200
@@ -45,7 +46,7 @@ def fit(
     """Fits a scaling law per variant and compares each variant with the baseline.
 
     Args:
-        source: A study's folder, a table, or `"paper"`.
+        source: A study's folder or a copy of its tables; any table; or `"paper"`.
         form: `power`, `floor`, `chinchilla` or `isoflop`. By default `power`, or a study's own form.
         baseline: By default `prenorm`, or a study's own baseline.
         at: The FLOPs at which to read the multiplier off the curves. By default the baseline's largest.
@@ -91,6 +92,8 @@ def _read(
         return read_table(path, columns, units, filters, perplexity)
     if columns or units or perplexity:
         raise UserError("--column, --unit and --perplexity are for tables, not for a study's folder.")
+    if (path / RESULTS).exists() and not (path / STUDY).exists():
+        return read_published(path, filters)
     return read_study(path), filters
 
 

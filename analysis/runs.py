@@ -6,6 +6,8 @@ import pandas as pd
 
 from attnres_jax.records import Record
 
+MAGNITUDES = ("hidden_rms", "output_rms", "sublayer_grad_norm", "depth_entropy")
+
 
 @dataclasses.dataclass
 class Runs:
@@ -18,8 +20,9 @@ class Runs:
     trials: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # Learning-rate trials.
     study: Record | None = None  # The manifest, when the source is a study's folder.
     metrics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # Training curves.
-    dynamics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # The last magnitudes by sublayer.
+    dynamics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # The last magnitudes, a row per sublayer.
     scores: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # From `attnres evaluate`.
+    is_ours: bool = False  # From a sweep, whose FLOPs are the full count.
 
     def place(self, run: pd.Series) -> str:
         return f"row {run['row']}" if "row" in run else f"{run['size']} {run['variant']} seed {run['seed']}"

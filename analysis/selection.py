@@ -39,7 +39,8 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     frame, convention = _with_scale(source, frame, convention, warnings)
     frame = _filter(source, frame, [f for f in filters if names.fold(f.column) not in source.frame], False)
     frame = _with_cells(source, frame)
-    frame, trials = _best_rates(frame, warnings) if source.study is None else (frame, source.trials)
+    frame, trials = _best_rates(frame, warnings) if source.study is None else (frame, pd.DataFrame())
+    trials = source.trials if source.is_ours else trials
     finished = _without_repeats(source, frame[frame.status == "finished"], warnings)
     lost = frame[frame.status != "finished"]
     if len(lost):
@@ -95,13 +96,13 @@ def _with_scale(source: Runs, frame: pd.DataFrame, convention: str, warnings: li
     elif len(present) == 3 and not 0.1 < (ratio := (frame.flops / (6.0 * frame.params * frame.tokens)).median()) < 30:
         warnings.append(f"The flops are {ratio:.3g} times 6ND. Check the units, and set them with --unit.")
     for role in (role for role in present if frame[role].max() < (1e6 if role == "flops" else 1e4)):
-        if source.study is None:
+        if not source.is_ours:
             warnings.append(f"The largest {role} value is {frame[role].max():g}. If it has a unit, give --unit.")
     for role in present:
         for _, run in frame[(frame.status == "finished") & ~np.isfinite(frame[role])].head(1).iterrows():
             raise UserError(f"{source.source}, {source.place(run)}: the run has a loss but no {role}.")
     is_6nd = convention == "6nd" or "flops" not in present
-    return frame, "6ND" if is_6nd else "full count" if source.study else "as in the table"
+    return frame, "6ND" if is_6nd else "full count" if source.is_ours else "as in the table"
 
 
 def _with_cells(source: Runs, frame: pd.DataFrame) -> pd.DataFrame:

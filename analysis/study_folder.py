@@ -1,14 +1,16 @@
-"""Reading a study's folder from its records, and writing its results.csv."""
+"""Reading a study's folder from its records, and writing its tables."""
 
+import math
 from pathlib import Path
 
 import pandas as pd
 
 from analysis.names import listing, spreadsheet_safe
-from analysis.runs import Runs
+from analysis.runs import MAGNITUDES, Runs
 from attnres_jax import records
 from attnres_jax.records import Record, UserError
 
+RESULTS, TUNING, DYNAMICS = "results.csv", "tuning.csv", "dynamics.csv"
 _PLANNED = ("variant", "size", "seed", "params", "tokens", "flops", "lr", "schedule", "warmup", "epochs")
 _CSV_COLUMNS = [
     *("variant", "size", "seed", "params", "tokens", "flops", "loss", "lr", "seconds", "status"),
@@ -20,7 +22,7 @@ _CURVE_POINTS = 400
 def read_study(folder: Path) -> Runs:
     study = records.read(folder / records.STUDY)
     if study is None:
-        raise UserError(f"{folder} is not a study's folder: it has no {records.STUDY}.")
+        raise UserError(f"{folder} is not a study's folder: it has no {records.STUDY} and no {RESULTS}.")
     results = [_result(folder, entry) for entry in study["runs"]]
     frame = _frame(study["runs"], results)
     trials = _frame(study["trials"], [_result(folder, entry) for entry in study["trials"]])
@@ -32,13 +34,15 @@ def read_study(folder: Path) -> Runs:
     if untuned := dict.fromkeys(f"{run['size']} {run['variant']}" for run in study["runs"] if not run["folder"]):
         warnings.append(f"No LR is settled, as trials are missing, failed or all diverged, for: {listing(untuned)}.")
     provenance = _provenance(folder, study, [result for result in results if "versions" in result])
-    return Runs(str(folder), frame, warnings, provenance, trials, study, *_details(folder, study["runs"]))
+    curves, dynamics, scores = _details(folder, study["runs"])
+    return Runs(str(folder), frame, warnings, provenance, trials, study, curves, dynamics, scores, is_ours=True)
 
 
 def write_results(runs: Runs, folder: Path) -> None:
-    """Reported runs in results.csv; learning-rate trials apart, in tuning.csv."""
-    for name, frame in (("results.csv", runs.frame), ("tuning.csv", runs.trials)):
+    """Learning-rate trials stay apart from the reported runs."""
+    for name, frame in ((RESULTS, runs.frame), (TUNING, runs.trials)):
         write_csv(frame.reindex(columns=_CSV_COLUMNS), folder / name)
+    write_csv(runs.dynamics, folder / DYNAMICS)
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
@@ -83,7 +87,10 @@ def _details(folder: Path, entries: list[Record]) -> list[pd.DataFrame]:
         lines = records.read_metrics(run)
         losses = [labels | line for line in lines if "loss" in line]
         curves += losses[:: len(losses) // _CURVE_POINTS + 1]
-        dynamics += [labels | line for line in lines if "output_rms" in line and line["step"] == entry["steps"]]
+        for line in [line for line in lines if "output_rms" in line and line["step"] == entry["steps"]][-1:]:
+            for index in range(len(line["output_rms"])):
+                magnitudes = {key: line[key][index] if key in line else math.nan for key in MAGNITUDES}
+                dynamics.append({**labels, "sublayer": index + 1, **magnitudes})
         if found := records.read(run / records.SCORES):
             scores += [{**labels, "score": name, "value": value} for name, value in records.flat_scores(found).items()]
     return [pd.DataFrame(rows) for rows in (curves, dynamics, scores)]

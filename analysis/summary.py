@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from analysis.findings import Comparison, Findings
@@ -25,6 +26,7 @@ def tables(findings: Findings) -> list[Table]:
     every = [
         _losses(findings),
         _scores(findings),
+        _growth(findings),
         _fits(findings),
         _allocation(findings),
         _per_size(findings),
@@ -79,6 +81,28 @@ def _scores(findings: Findings) -> Table:
     table = scores.pivot_table("value", ["size", "score"], "variant", sort=False)
     rows = [[*place, *(Estimate(value).show(".4f") for value in values)] for place, values in table.iterrows()]
     return Table(title, ["size", "score", *table], rows)
+
+
+def _growth(findings: Findings) -> Table:
+    """The paper's claims on dynamics, as numbers: PreNorm's states grow with depth, and its gradients fall."""
+    lines, keys = (
+        findings.dynamics,
+        {"hidden state": "hidden_rms", "outputs": "output_rms", "gradients": "sublayer_grad_norm"},
+    )
+    if lines.empty or lines.sublayer.max() < 4:
+        return Table("", [], [])
+
+    def growth(arm: pd.DataFrame, key: str) -> str:
+        if key not in arm:
+            return "-"
+        ends = arm.sublayer > arm.sublayer.max() - 2, arm.sublayer <= 2
+        last, first = (arm[end].groupby("seed")[key].mean() for end in ends)
+        logs = np.log((last / first).where((last > 0) & (first > 0)))
+        return Estimate.student(logs.mean(), logs.sem(), logs.count() - 1).exp().show(".2f")
+
+    rows = [[name, *(growth(arm, key) for key in keys.values())] for name, arm in lines.groupby("variant", sort=False)]
+    title = f"Last transformer block over the first, at size {lines['size'].iloc[0]} (95% over seeds)"
+    return Table(title, ["variant", *keys], rows)
 
 
 def _gap(findings: Findings, variant: str) -> str:

@@ -113,10 +113,19 @@ def test_the_grid_figure_puts_each_shape_in_its_cell(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebook_runs_and_shows_tables_and_figures(path, sample_study, monkeypatch):
-    monkeypatch.setenv("ATTNRES_SOURCE", str(sample_study))
+@pytest.mark.parametrize(
+    ("name", "on_own_study"),
+    [
+        *((path.name, False) for path in sorted((ROOT / "notebooks").glob("*.ipynb"))),
+        ("dynamics_and_collapse.ipynb", True),
+    ],
+)
+def test_the_notebook_runs_and_shows_tables_and_figures(name, on_own_study, sample_study, monkeypatch):
+    path = ROOT / "notebooks" / name
+    if on_own_study:
+        monkeypatch.setenv("ATTNRES_SOURCE", str(sample_study))
+    folder = sample_study.parent if on_own_study else path.parent
     notebook = nbformat.read(path, as_version=4)
-    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": sample_study.parent}}).execute()
+    nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
     shown = {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
     assert {"text/html", "image/png"} <= shown

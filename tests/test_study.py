@@ -222,6 +222,14 @@ def test_quickstart_has_fifteen_runs_and_block_is_never_full():
     assert all(run.account.sublayers_per_block >= 2 for run in runs if run.config.variant == "block")
 
 
+def test_the_cpu_study_spans_a_hundredfold_and_repeats_no_data():
+    runs = load_study(read_document("cpu", ["studies"]), []).reported_runs()
+    for variant in {run.config.variant for run in runs}:
+        flops = [run.account.flops for run in runs if run.config.variant == variant]
+        assert len(flops) == 15 and max(flops) > 100 * min(flops)
+    assert max(run.epochs for run in runs) < 1
+
+
 def test_the_paper_presets_have_the_published_parameter_counts():
     for run in preset("paper").reported_runs():
         assert run.account.params == pytest.approx(float(run.config.size.removesuffix("M")) * 1e6, rel=0.02)

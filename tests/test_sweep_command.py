@@ -70,6 +70,16 @@ def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
     assert list(analysis.fit(out).multipliers.index) == ["ours"]
 
 
+def test_a_worker_that_reuses_its_programs_gives_each_run_the_loss_of_a_fresh_process(tmp_path):
+    sizes = {"a": {}, "rate": {"optimizer.lr": 0.05}, "clip": {"optimizer": {"lr": 0.05, "clip": 0.01}}}
+    attnres("sweep", study_file(tmp_path, sizes=sizes, seeds=[0, 1]), "--out", tmp_path / "out")
+    losses = pd.read_csv(tmp_path / "out/results.csv", float_precision="round_trip").set_index(["size", "seed"]).loss
+    assert losses.nunique() == 6
+    run = write_yaml(tmp_path / "run.yaml", MICRO, {"seed": 1, "optimizer": {"lr": 0.05}})
+    attnres("train", run, "--out", tmp_path / "alone")
+    assert read_json(tmp_path / "alone/result.json")["val_loss"] == losses["rate", 1]
+
+
 @pytest.mark.slow
 def test_a_changed_setting_trains_anew_and_keeps_the_old_run(tmp_path):
     study, out = study_file(tmp_path, sizes=["one"]), tmp_path / "out"

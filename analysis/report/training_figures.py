@@ -1,6 +1,5 @@
 """Figures of how the runs were trained."""
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from analysis.findings import Findings
@@ -43,20 +42,18 @@ def training_curves(findings: Findings, palette: Palette) -> Figure | None:
 
 def dynamics(findings: Findings, palette: Palette) -> Figure | None:
     """After the paper's Figure 5."""
-    lines, runs = findings.source.dynamics, findings.selection.runs
-    sizes = [size for size in runs["size"].unique() if not lines.empty and size in set(lines["size"])]
-    if not sizes:
+    lines = findings.dynamics
+    if lines.empty:
         return None
-    lines = lines[(lines["size"] == sizes[-1]) & lines.variant.isin(findings.variants)].dropna(axis=1, how="all")
     shown = {key: title for key, title in _DYNAMICS.items() if key in lines}
     figure, all_axes = panels(len(shown), columns=2)
     for axes, (key, title) in zip(all_axes, shown.items(), strict=True):
         for variant, arm in lines.dropna(subset=key).groupby("variant"):
-            values = np.mean(arm[key].tolist(), axis=0)
-            axes.plot(range(1, len(values) + 1), values, markersize=3.5, **palette.marks(variant))
+            means = arm.groupby("sublayer")[key].mean()
+            axes.plot(means.index, means, markersize=3.5, **palette.marks(variant))
         axes.set(title=title, xlabel="Sublayer", ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
-    figure.suptitle(plain(sizes[-1]), fontsize="medium")
+    figure.suptitle(plain(lines["size"].iloc[0]), fontsize="medium")
     palette.legend(figure, [name for name in findings.variants if name in set(lines.variant)])
     return figure
 

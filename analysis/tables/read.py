@@ -49,6 +49,20 @@ def read_table(
     return Runs(str(path), frame, [*warnings, *layout.warnings], provenance), by_role
 
 
+def read_numbers(path: Path, labels: Sequence[str], values: Sequence[str]) -> pd.DataFrame:
+    """A table of ours whose columns have no roles. Each of the headers must be there."""
+    sheet, _ = _find_sheet(path, {"variant": [*labels, *values]})
+    _check_own_format(sheet)
+    headers = {name: roles.find_header(name, list(sheet.columns)) or "" for name in (*labels, *values)}
+    if missing := [name for name, header in headers.items() if not header]:
+        raise UserError(f"{path} has no column {names.listing(missing)}.")
+    mark = numbers.decimal_mark([cell for name in values for cell in sheet.columns[headers[name]]], small=True)
+    columns: dict[str, Sequence[object]] = {name: _labels(sheet.columns[headers[name]], name) for name in labels}
+    return pd.DataFrame(
+        columns | {name: _numbers(sheet, headers[name], "loss", mark, 1, small=True) for name in values}
+    )
+
+
 def _unit(role: str, unit: str | float) -> float:
     if role not in ("params", "tokens", "flops", "seconds"):
         raise UserError(f"--unit: only params, tokens, flops and seconds take a unit, not '{role}'.")

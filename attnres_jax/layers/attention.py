@@ -28,7 +28,7 @@ def rotate(x: Heads, base: float, positions: Int[Array, "batch time"] | None = N
     # Float64 on the host: a float32 angle is off by 2e-3 at position 32,768.
     angles = np.arange(limit or x.shape[1])[:, None, None] * base ** (-np.arange(half) / half)
     first, second = jnp.split(widen(x), 2, axis=-1)
-    cos, sin = np.cos(angles).astype(first.dtype), np.sin(angles).astype(first.dtype)
+    cos, sin = (jnp.asarray(wave(angles).astype(first.dtype)) for wave in (np.cos, np.sin))
     if positions is not None:
         cos, sin = (jnp.take(table, positions, axis=0, mode="clip") for table in (cos, sin))
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

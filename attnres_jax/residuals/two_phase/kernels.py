@@ -33,7 +33,7 @@ def launch(kernel: Kernel, formula: Formula, vectors: Any, rows: Any, eps: float
     (vector_list, vector_tree), (row_list, row_tree) = jax.tree.flatten(vectors), jax.tree.flatten(rows)
 
     def apply(vectors: Sequence[Array], rows: Sequence[Array]) -> Any:
-        return formula(vector_tree.unflatten(vectors), row_tree.unflatten(map(widen, rows)), eps)
+        return formula(jax.tree.unflatten(vector_tree, vectors), jax.tree.unflatten(row_tree, map(widen, rows)), eps)
 
     def body(vectors: Sequence[Array], rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         new_rows, sums = apply(vectors, rows)
@@ -53,7 +53,7 @@ def launch(kernel: Kernel, formula: Formula, vectors: Any, rows: Any, eps: float
     by_token, whole = partition(("batch", "sequence")), partition(())
     specs: dict[str, Any] = {"in_specs": (whole, by_token), "out_specs": (by_token, whole), "check_vma": False}
     new_rows, sums = (jax.shard_map(on_device, **specs) if axes else on_device)(jnp.stack(vector_list), row_list)
-    return jax.tree.structure(shapes).unflatten([*new_rows, *sums])
+    return jax.tree.unflatten(jax.tree.structure(shapes), [*new_rows, *sums])
 
 
 def pad_tokens(rows: Rows, multiple: int) -> Rows:
@@ -63,5 +63,5 @@ def pad_tokens(rows: Rows, multiple: int) -> Rows:
 
 def cost(operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]) -> pl.CostEstimate:
     """A kernel reads each operand once and writes each result once. The compiler adds this to its own count."""
-    traffic = sum(x.size * x.dtype.itemsize for x in (*operands, *results))
+    traffic = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((operands, results)))
     return pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=traffic)

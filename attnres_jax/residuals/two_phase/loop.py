@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +55,7 @@ class TwoPhaseLoop(DepthLoop):
             [],
         )
         for _, members in itertools.groupby(sites, lambda index: index // size):
-            group = functools.partial(self._group, list(members))
+            group: Callable[..., Any] = functools.partial(self._group, list(members))
             if self.remat:  # Keeps one array per site, as PreNorm does: phase 1 is recomputed too.
                 group = jax.checkpoint(group, policy=jax.checkpoint_policies.save_only_these_names(_SOURCE))
             sources, more = group(sources)
@@ -68,7 +70,8 @@ class TwoPhaseLoop(DepthLoop):
     def _group(self, sites: list[int], sources: list[Hidden]) -> tuple[list[Hidden], list[Stats]]:
         count = len(sources) - (not self.scheme.seals(sites[0]))  # A pipeline's chunk may begin inside a block.
         priors: list[Partial] | list[None] = [None] * len(sites)
-        settled, fresh, all_stats = [], sources, []
+        settled: list[Hidden] = []
+        fresh, all_stats = sources, []
         if shares_history(count, len(sites)):
             with jax.named_scope("residual_history"):
                 queries = [self.queries[index] for index in sites]

@@ -32,7 +32,7 @@ def _merge(query: Vector, rows: tuple[Sequence[Row], Partial | None], eps: float
     sources, prior = rows
     scores = [_score(query, widen(source), eps) for source in sources] + ([prior.log_total] if prior else [])
     # A softmax with no separate maximum or sum. An overflow gives the right weight, zero.
-    weights = [1 / sum(jnp.exp(other - score) for other in scores) for score in scores]
+    weights = [jnp.reciprocal(sum(jnp.exp(other - score) for other in scores)) for score in scores]
     mix = combine(weights, [*sources, prior.mix] if prior else sources)
     return (mix * _inverse_rms(mix, eps)).astype(sources[0].dtype)
 
