@@ -1,8 +1,8 @@
 """Depth attention and its gradient, token by token.
 
 A formula takes `(vectors, rows, eps)` and gives `(rows, vectors)`. Vectors are weights, or their gradients summed
-over tokens. Rows hold a vector or a scalar per token. The same code runs on whole arrays, on a TPU's tile of
-tokens, and on a GPU's single token, whose scalars have no axis. All arrays are float32 or wider.
+over tokens. Rows hold a vector or a scalar per token. The same code runs on a TPU's tile of
+tokens and on a GPU's single token, whose scalars have no axis. All arrays are float32 or wider.
 
 A forward formula's rows are its result and what it keeps for the backward one. The backward formulas recompute the
 weights, and add to the gradient that later sites left for each source.
