@@ -6,6 +6,8 @@ import tempfile
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
 # The programs here are tiny, and compiling them takes longer than running them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# Two test processes with two BLAS threads each would spend their time waiting for each other.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_DATASETS_OFFLINE="1")
 _cache = tempfile.TemporaryDirectory(prefix="attnres-tests-")
 os.environ["ATTNRES_CACHE"] = _cache.name

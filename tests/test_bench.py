@@ -60,6 +60,7 @@ def test_the_counted_traffic_is_what_the_operators_move(blocks, size, monkeypatc
     assert traffic.rows_moved(2 * blocks, size) * 2 * blocks == pytest.approx(len(moved) + 3 * additions)
 
 
+@pytest.mark.slow
 def test_mixing_measures_each_variant_and_depth_against_prenorm():
     found = json.loads(attnres("bench", "mixing", *SHAPE, "--sublayers=2", "--sublayers=4").stdout)
     assert found["step_ratio"]["prenorm"] == found["memory_ratio"]["prenorm"] == 1

@@ -90,6 +90,7 @@ def test_the_collapse_measures_by_hand():
     assert found["exponent"] == [pytest.approx(np.log(residuals[1]) / np.log(residuals[0])), None]
 
 
+@pytest.mark.slow
 def test_collapse_falls_in_the_reference_ranges(tmp_path):
     found = json.loads(attnres("collapse", "--json", "--variant=prenorm", "--variant=block", "--out", tmp_path).stdout)
     residual = found["relative_residual"]

@@ -118,6 +118,7 @@ def test_expert_work_follows_the_active_experts():
     assert needed <= flops(256) < 1.3 * needed
 
 
+@pytest.mark.slow
 def test_the_bias_evens_out_the_load_in_training():
     def final_imbalance(rate):
         kimi = {"experts": 8, "balance_rate": rate}

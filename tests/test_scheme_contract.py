@@ -39,7 +39,10 @@ ABLATIONS = {
     "full-window": {"scheme": "full", "window": 2},
 }
 CASES = {name: {"scheme": name} for name in BUILT_IN} | ABLATIONS
-every_case = pytest.mark.parametrize("case", CASES)
+_QUICK = {*BUILT_IN, "block-odd", "block-all"} - {"hc", "mhc"}
+every_case = pytest.mark.parametrize(
+    "case", [name if name in _QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
 
 
 def config_of(case, *layers):

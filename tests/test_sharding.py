@@ -18,7 +18,8 @@ from helpers import (
 from attnres_jax.checkpoint import Checkpoints
 from attnres_jax.errors import UserError
 from attnres_jax.parallel.mesh import mesh_shape
-from attnres_jax.residuals.attnres import BlockAttnRes
+from attnres_jax.residuals import attnres
+from attnres_jax.residuals.two_phase import loop
 
 BASE = {"model.blocks": 2, "train.batch": 8}
 MODELS = {
@@ -95,13 +96,18 @@ def test_a_mesh_that_does_not_fit_is_refused(settings, devices, message):
         mesh_shape(make_config(BASE, settings), devices)
 
 
-def test_the_history_is_split_along_the_sequence_under_tensor_parallelism(monkeypatch):
-    layouts, seal = [], BlockAttnRes.seal
+@pytest.mark.parametrize("backend", ["direct", "xla"])
+def test_the_history_is_split_along_the_sequence_under_tensor_parallelism(backend, monkeypatch):
+    layouts, owner, name = [], *((attnres, "weighted_sum") if backend == "direct" else (loop, "merge"))
+    operator = getattr(owner, name)
 
-    def watched(self, index, carry):
-        jax.debug.inspect_array_sharding(carry, callback=lambda found: layouts.append(found.shard_shape(carry.shape)))
-        return seal(self, index, carry)
+    def watched(*arguments):
+        for source in arguments[-1]:
+            jax.debug.inspect_array_sharding(
+                source, callback=lambda found: layouts.append(found.shard_shape((8, 6, 8)))
+            )
+        return operator(*arguments)
 
-    monkeypatch.setattr(BlockAttnRes, "seal", watched)
-    measure("block", {"mesh.tensor": 2}, 8)
+    monkeypatch.setattr(owner, name, watched)
+    measure("block", {"mesh.tensor": 2, "model.depth_backend": backend}, 8)
     assert set(layouts) == {(8 // 4, 6 // 2, 8)}

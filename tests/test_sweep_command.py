@@ -42,6 +42,7 @@ def trained(stderr):
     return re.findall(r"^\[(?:run|LR trial) \d+/\d+\] (.*?), lr", stderr, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
     study, out = study_file(tmp_path, variants=["prenorm", "block"]), tmp_path / "out"
     (tmp_path / "analysis.py").write_text("raise SystemExit('a user file shadowed the package')")
@@ -73,7 +74,7 @@ def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
 def test_a_worker_that_reuses_its_programs_gives_each_run_the_loss_of_a_fresh_process(tmp_path):
     sizes = {"a": {}, "rate": {"optimizer.lr": 0.05}, "clip": {"optimizer": {"lr": 0.05, "clip": 0.01}}}
     attnres("sweep", study_file(tmp_path, sizes=sizes, seeds=[0, 1]), "--out", tmp_path / "out")
-    losses = pd.read_csv(tmp_path / "out/results.csv", float_precision="round_trip").set_index(["size", "seed"]).loss
+    losses = pd.read_csv(tmp_path / "out/results.csv", converters={"loss": float}).set_index(["size", "seed"]).loss
     assert losses.nunique() == 6
     run = write_yaml(tmp_path / "run.yaml", MICRO, {"seed": 1, "optimizer": {"lr": 0.05}})
     attnres("train", run, "--out", tmp_path / "alone")
@@ -89,9 +90,8 @@ def test_a_changed_setting_trains_anew_and_keeps_the_old_run(tmp_path):
     assert len(list(out.glob("runs/*/result.json"))) == 2
 
 
-@pytest.mark.parametrize(
-    ("how", "message"), [("raise", "out of luck"), pytest.param("die", "killed by signal 9", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "message"), [("raise", "out of luck"), ("die", "killed by signal 9")])
 def test_failed_and_diverged_runs_stop_no_other_and_only_failed_ones_are_retried(tmp_path, how, message):
     (tmp_path / "fragile.py").write_text(BROKEN_PLUGIN)
     variants = {
@@ -180,6 +180,7 @@ def test_the_example_scheme_sweeps_from_its_own_file(tmp_path):
     assert (tmp_path / "report/ablation.png").exists()
 
 
+@pytest.mark.slow
 def test_the_example_sublayers_learn():
     done = subprocess.run(
         [sys.executable, ROOT / "examples/own_sublayers.py"], capture_output=True, text=True, check=True

@@ -99,6 +99,7 @@ def test_a_failing_disk_keeps_the_last_checkpoint(run_file, undisturbed, tmp_pat
     assert assert_resumes_exactly(run_file, tmp_path, undisturbed) >= 100
 
 
+@pytest.mark.slow
 def test_four_devices_agree_with_one(run_file, tmp_path):
     for devices, fsdp in ((1, 1), (4, 2)):
         settings = ["--set", "train.steps=30", "--set", f"mesh.fsdp={fsdp}", "--cpu-devices", devices]
