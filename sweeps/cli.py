@@ -7,6 +7,7 @@ import typer
 
 from attnres_jax.errors import UserError
 from sweeps.output import note
+from sweeps.startup import spare_the_collector
 
 app = typer.Typer(
     help="Scaling-law studies of residual connections.",
@@ -273,6 +274,7 @@ def bench_sweep(
 
 
 def main() -> None:
+    spare_the_collector()
     try:
         app()
     except UserError as error:

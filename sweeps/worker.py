@@ -12,6 +12,7 @@ from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.errors import UserError
+from sweeps.startup import spare_the_collector
 from sweeps.stopping import StopRequest
 
 # -P keeps the working directory off the path, where a user's own `analysis` could shadow ours.
@@ -22,6 +23,7 @@ BUSY = 75
 
 def main(mode: str, argument: str) -> int:
     stop = StopRequest()  # Before the slow imports, which Ctrl-C would otherwise end with a traceback.
+    spare_the_collector()
 
     import jax
 
