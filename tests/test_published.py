@@ -49,6 +49,6 @@ def test_the_commands_on_the_findings_page_print_its_statistics():
     printed = "".join(attnres(*shlex.split(command), cwd=ROOT).stdout for command in commands)
     statistic = r"[-+]?\d+\.\d+(?: \([-+]?[\d.]+ to [-+]?[\d.]+\))?"
     tables = [line for text in (page, (ROOT / "README.md").read_text()) for line in text.splitlines()]
-    quoted = [found for line in tables if line.startswith("| `") for found in re.findall(statistic, line)]
+    quoted = [found for line in tables if re.match(r"\| (`|.?Our)", line) for found in re.findall(statistic, line)]
     assert len(quoted) > 30
     assert [one for one in quoted if one not in printed] == []
