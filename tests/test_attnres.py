@@ -146,6 +146,7 @@ def test_compiled_memory_grows_linearly_with_depth(variant, dtype, remat):
         lowered = jax.jit(program.loss_and_gradient).lower(program.abstract_state.weights, random_batch(config))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
-    small, medium, large = map(temporary_bytes, (2, 4, 8))
+    # All deep enough for phase 1, whose buffers are a step in the curve where they first appear.
+    small, medium, large = map(temporary_bytes, (4, 8, 16))
     # Linear growth makes the second increment twice the first; a copy per source and site, nearly four times.
     assert large - medium < 2.4 * (medium - small)
