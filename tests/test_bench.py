@@ -10,7 +10,7 @@ from helpers import MICRO, attnres, make_config, make_model, random_batch, rando
 from attnres_jax.params import bind
 from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.two_phase import operators
-from experiments.bench import stacked, traffic
+from experiments.bench import stacked, tpu_program, traffic
 from experiments.bench.timing import compare, interleave
 
 SHAPE = ["--set=model.width=16", "--set=data.context=8", "--repeats=3", "--variant=full", "--json"]
@@ -97,4 +97,41 @@ def test_the_compilers_traffic_includes_the_kernels_bytes():
     row = jax.ShapeDtypeStruct((8, 512, 1024), "bfloat16", sharding=sharding(mesh))
     with jax.set_mesh(mesh):
         lowered = jax.jit(lambda *args: operators.attend("pallas_tpu", 1e-6, *args)[0]).lower([query] * 4, [row] * 5)
-    assert lowered.compile().cost_analysis()["bytes accessed"] == pytest.approx(9 * 2 * row.size, rel=0.01)
+    compiled, rows_moved = lowered.compile(), pytest.approx(9 * 2 * row.size, rel=0.01)
+    assert compiled.cost_analysis()["bytes accessed"] == rows_moved
+    assert tpu_program.hbm_bytes(compiled.as_text()) == rows_moved  # Each row comes from HBM or ends there.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
+def test_an_estimate_sets_every_figure_against_prenorms():
+    shape = ["--set=model.blocks=2", "--set=model.width=128", "--set=model.heads=1", "--set=data.context=16"]
+    found = json.loads(attnres("bench", "mixing", *shape, "--variant=full", "--target=v5e-4", "--json").stdout)
+    assert all(0 < found["hbm_bytes"][name] < found["traffic_bytes"][name] for name in ("prenorm", "full"))
+    assert all(
+        found[key]["prenorm"] == 1 != found[key]["full"] for key in ("traffic_ratio", "hbm_ratio", "cycle_ratio")
+    )
+
+
+TPU_PROGRAM = """
+%fused (p: bf16[10,10]) -> f32[10] {
+  %p = bf16[10,10]{1,0:T(8,128)(2,1)} parameter(0)
+  ROOT %inside = f32[10]{0} reduce(%p), backend_config={"estimated_cycles":"1000"}
+}
+
+ENTRY %main (x: bf16[10,10]) -> f32[] {
+  %x = bf16[10,10]{1,0:T(8,128)(2,1)} parameter(0)
+  %sums = f32[10]{0:T(128)S(1)} fusion(%x), calls=%fused, backend_config={"estimated_cycles":"7"}
+  %start = (f32[10]{0}, f32[10]{0:T(128)S(1)}, u32[]{:S(2)}) copy-start(%sums)
+  %done = f32[10]{0} copy-done(%start)
+  %pair = (pred[3]{0}, f32[]{:T(128)}) custom-call(%done, %sums), custom_call_target="tpu_custom_call", more={
+"tile":"1"
+}, backend_config={"estimated_cycles":"100"}
+  ROOT %result = f32[]{:T(128)} get-tuple-element(%pair), index=1
+}
+"""
+
+
+def test_a_tpu_programs_figures_leave_out_on_chip_memory_and_the_insides_of_fusions():
+    assert tpu_program.hbm_bytes(TPU_PROGRAM) == 200 + 40 + (40 + 3 + 4)  # The fusion, the copy, the kernel.
+    assert tpu_program.cycles_outside_kernels(TPU_PROGRAM) == 7

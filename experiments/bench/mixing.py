@@ -14,7 +14,7 @@ from attnres_jax.config import RunConfig
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.residuals.evaluation import check_backend
 from attnres_jax.step import Program
-from experiments.bench import BASELINE
+from experiments.bench import BASELINE, tpu_program
 from experiments.bench.timing import compare, interleave, relative, timed
 
 _MATMUL = "\tmatmul"  # No variant's name holds a tab.
@@ -52,14 +52,24 @@ def measure(configs: Mapping[str, RunConfig], rounds: int, report: Callable[[str
 
 def estimate(configs: Mapping[str, RunConfig], chip: jax.Device, report: Callable[[str], None]) -> dict[str, Any]:
     """The compiler's figures for one chip that is not attached. Our kernels declare their own bytes to it."""
-    traffic, memory = {}, {}
+    traffic, hbm, cycles, memory = {}, {}, {}, {}
     for name, config in configs.items():
         report(f"Compiling {name}.")
         check_backend(config.model.depth_backend, chip)
         compiled = _compile(_program(config, mesh_shape(config, 1), [chip]))
         costs: Any = compiled.cost_analysis()
+        text = str(compiled.as_text())
         traffic[name], memory[name] = costs["bytes accessed"], _temporary_bytes(compiled)
-    return {"traffic_bytes": traffic, "traffic_ratio": relative(traffic), "memory_ratio": relative(memory)}
+        hbm[name], cycles[name] = tpu_program.hbm_bytes(text), tpu_program.cycles_outside_kernels(text)
+    return {
+        "traffic_bytes": traffic,
+        "traffic_ratio": relative(traffic),
+        "hbm_bytes": hbm,
+        "hbm_ratio": relative(hbm),
+        "cycles": cycles,
+        "cycle_ratio": relative(cycles),
+        "memory_ratio": relative(memory),
+    }
 
 
 def _program(config: RunConfig, shape: dict[str, int], devices: Sequence[jax.Device]) -> Program:

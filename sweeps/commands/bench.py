@@ -51,16 +51,18 @@ def estimate(assignments: Sequence[str], variants: Sequence[str], target: str, a
     if as_json:
         print_json({**found, "estimated_for": chip.device_kind})
         return 0
+    ratios = {
+        "traffic ratio": "traffic_ratio",
+        "in HBM alone": "hbm_ratio",
+        "temporary memory ratio": "memory_ratio",
+        "cycles outside kernels, ratio": "cycle_ratio",
+    }
     rows = [
-        [
-            name,
-            f"{found['traffic_bytes'][name] / 1e9:.2f}",
-            *(f"{found[k][name]:.3f}" for k in ("traffic_ratio", "memory_ratio")),
-        ]
-        for name in configs
+        [name, f"{size / 1e9:.2f}", *(f"{found[key][name]:.3f}" for key in ratios.values())]
+        for name, size in found["traffic_bytes"].items()
     ]
     title = f"The compiler's estimate for loss and gradient on one {chip.device_kind}. Nothing ran."
-    print_table(title, ["variant", "GB accessed", "traffic ratio", "temporary memory ratio"], rows)
+    print_table(title, ["variant", "GB accessed", *ratios], rows)
     return 0
 
 
