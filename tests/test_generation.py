@@ -44,6 +44,15 @@ def test_caches_give_the_logits_of_the_whole_pass(variant):
     check_logits(make_generator({"variant": variant}))
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_token_updates_the_caches_in_place(batch):
+    generator = make_generator({"variant": "prenorm", "model": {"blocks": 1, "width": 128}, "data.context": 256})
+    _, caches, span = generator.prefill([[1]] * batch, 200)
+    text = generator.feed.lower(generator.weights, np.ones((batch, 1), np.int32), caches, span).compile().as_text()
+    arrays = [line for line in text[text.index("ENTRY") :].splitlines() if re.search(r"= f32\[\d+,\d+,257,", line)]
+    assert arrays and not [line for line in arrays if " copy(" in line]
+
+
 @pytest.mark.parametrize("variant", [name if name == "block" else slow(name) for name in BUILT_IN])
 def test_the_same_on_kimi_linear(variant):
     check_logits(make_generator({"variant": variant}, KIMI))

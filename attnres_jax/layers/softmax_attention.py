@@ -42,7 +42,8 @@ def _in_blocks(query: Heads, key: Heads, value: Heads) -> tuple[Heads, PerHead]:
 
 
 def store(slots: Slots, new: Heads, span: Span) -> Slots:
-    return jax.lax.dynamic_update_slice_in_dim(slots, new.swapaxes(1, 2), span.start, axis=2)
+    slots = jax.lax.dynamic_update_slice_in_dim(slots, new.swapaxes(1, 2), span.start, axis=2)
+    return jax.lax.optimization_barrier(slots)  # Or at batch 1 XLA repeats the update for each reader, on a copy.
 
 
 def cached_attention(query: Heads, keys: Slots, values: Slots, span: Span) -> Heads:
