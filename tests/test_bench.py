@@ -10,7 +10,7 @@ from helpers import MICRO, attnres, make_config, make_model, random_batch, rando
 from attnres_jax.params import bind
 from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.two_phase import operators
-from experiments.bench import stacked, tpu_program, traffic
+from experiments.bench import decode, stacked, tpu_program, traffic
 from experiments.bench.timing import compare, interleave
 
 SHAPE = ["--set=model.width=16", "--set=data.context=8", "--repeats=3", "--variant=full", "--json"]
@@ -54,7 +54,7 @@ def test_the_counted_traffic_is_what_the_operators_move(blocks, size, monkeypatc
     ).residual
     scheme = bind(scheme, random_weights(scheme, np.float32))
     jax.eval_shape(
-        lambda x: run_depth(scheme, lambda _, x: (x, {}), x, backend="one_token"), np.ones((1, 1, 8), np.float32)
+        lambda x: run_depth(scheme, lambda _, x: (x, {}), x, backend="pallas_tpu"), np.ones((1, 1, 8), np.float32)
     )
     additions = sum(site % size > 0 for site in range(2 * blocks))
     assert traffic.rows_moved(2 * blocks, size) * 2 * blocks == pytest.approx(len(moved) + 3 * additions)
@@ -67,6 +67,17 @@ def test_mixing_measures_each_variant_and_depth_against_prenorm():
     assert found["step_ratio"]["full"] > 0 and found["memory_ratio"]["full"] != 1
     assert found["by_sublayers"]["2"]["temporary_bytes"]["full"] < found["temporary_bytes"]["full"]
     assert 0 < found["matmul_share"] < 1
+
+
+def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree():
+    backbone, base = decode._Backbone(), {"model": {"vocab_size": 19, "blocks": 1}}
+    first = backbone.one_token(make_config(base, {"variant": "prenorm"}), 2)
+    logits, weights = first(), dict(backbone.weights)
+    backbone.one_token(make_config(base, {"variant": "full"}), 2)()
+    assert len(backbone.caches) == 1 and all(array is weights[key] for key, array in backbone.weights.items())
+    backbone.one_token(make_config(base, {"model.width": 16}), 2)()
+    assert len(backbone.caches) == 2
+    np.testing.assert_allclose(first(), logits, atol=1e-5)  # With one block, both write the same to the caches.
 
 
 def test_decode_measures_each_batch():

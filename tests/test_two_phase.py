@@ -28,7 +28,7 @@ from attnres_jax.errors import UserError
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.params import bind
 from attnres_jax.residuals.evaluation import make_loop, run_depth
-from attnres_jax.residuals.two_phase import gpu, operators
+from attnres_jax.residuals.two_phase import gpu, loop, operators
 from attnres_jax.residuals.two_phase.loop import TwoPhaseLoop
 from attnres_jax.step import Program
 from sweeps.target import slice_devices
@@ -37,6 +37,12 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BACKENDS = ["xla", "pallas_tpu", "pallas_gpu"]
 # The least that runs both phases: the second block's three sites share two sources.
 KERNEL_MODEL = {"variant": "block", "model": {"blocks": 3, "width": 128}, "residual.sublayers_per_block": 3}
+
+
+@pytest.fixture
+def short_groups(monkeypatch):
+    """So that the TPU's kernels run phase 1 in that model too."""
+    monkeypatch.setattr(loop, "_TPU_GROUP_BLOCKS", 1)
 
 
 def through_both_phases(backend, given):
@@ -101,6 +107,13 @@ def test_each_back_end_gives_the_formula_and_its_gradient(backend, tokens, dtype
     assert_trees_close(jax.tree.map(np.float64, gradient), expected, tolerance)
 
 
+@pytest.mark.parametrize("width", [7, 24, 128])
+def test_decoding_gives_the_formula_at_any_width(width):
+    given = operands((3, 1), width)
+    found = through_both_phases("one_token", jax.tree.map(np.float32, given))
+    np.testing.assert_allclose(found, by_the_formula(given), atol=1e-5)
+
+
 @pytest.mark.parametrize("backend", ["xla", "pallas_tpu", "one_token"])
 def test_huge_scores_pick_one_source_and_a_zero_source_does_no_harm(backend):
     given = operands((1, 4), query_scale=1e5)
@@ -142,6 +155,18 @@ def test_a_deep_model_has_the_oracles_gradient(size, remat, x64):
     oracle.assert_gradient(functools.partial(oracle.loss, batch=batch, config=config), weights, gradient)
 
 
+@pytest.mark.slow
+def test_the_tpus_longer_groups_give_the_direct_loops_gradient():
+    deep = KERNEL_MODEL, {"model.blocks": 7, "residual.sublayers_per_block": 2, "data.context": 2}
+    direct, kernels = (
+        make_program(make_config(*deep, {"model.depth_backend": one})) for one in ("direct", "pallas_tpu")
+    )
+    assert loop.group_size(14, 2, "pallas_tpu") == 6 > loop.group_size(14, 2, "xla")
+    weights, batch = random_weights(direct.model, np.float32), random_batch(direct.config)
+    weights["residual.queries"] *= 0.2  # Scores of about 1, at this width.
+    assert_trees_close(*(loss_and_gradient(one, weights, batch)[1] for one in (kernels, direct)), 1e-4)
+
+
 def test_remat_recomputes_no_sublayer_twice():
     def matmuls(backend):
         program = make_program(make_config(KERNEL_MODEL, {"model": {"remat": True, "depth_backend": backend}}))
@@ -160,7 +185,7 @@ def test_remat_recomputes_no_sublayer_twice():
         ("xla", {"mesh.tensor": 2, "mesh.fsdp": 2}),
     ],
 )
-def test_kernels_work_under_sharding_and_in_the_pipeline(backend, layout, monkeypatch):
+def test_kernels_work_under_sharding_and_in_the_pipeline(backend, layout, monkeypatch, short_groups):
     # JAX's interpreters cannot run where a mesh's variance is checked, and the GPU's not in a pipeline at all.
     monkeypatch.setattr(jax, "shard_map", functools.partial(jax.shard_map, check_vma=False))
     # With fewer blocks, neither of two stages would run phase 1.
@@ -194,7 +219,7 @@ def test_the_gpu_kernels_lower_for_cuda(layout, monkeypatch, request):
 @pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
 @pytest.mark.parametrize(("target", "layout"), list(zip(["v4-8", "v5e-4"], LAYOUTS, strict=True)))
-def test_the_tpu_kernels_are_the_default_there_and_compile(target, layout):
+def test_the_tpu_kernels_are_the_default_there_and_compile(target, layout, short_groups):
     config = make_config(KERNEL_MODEL, REAL_SHAPE, layout)
     program = Program(config, 19, make_mesh(mesh_shape(config, 4), slice_devices(target)))
     calls = [

@@ -8,13 +8,13 @@ _ADDITION = 3  # Two rows read and one written.
 
 
 def table() -> dict[str, dict[str, float | None]]:
-    """Ours is counted from the kernels' operands. Our mHC has no kernel, so its traffic is up to the compiler."""
+    """Ours is counted from the TPU kernels' operands. Our mHC has no kernel, so its traffic is up to the compiler."""
     ours = {"prenorm": _ADDITION, "block": rows_moved(SUBLAYERS, SUBLAYERS // BLOCKS), "full": rows_moved(SUBLAYERS, 1)}
     return {name: {"paper": value, "ours": ours.get(name)} for name, value in PAPER.items()}
 
 
 def rows_moved(sublayers: int, block_size: int) -> float:
-    size, total = group_size(sublayers, block_size), 0
+    size, total = group_size(sublayers, block_size, "pallas_tpu"), 0
     for first in range(0, sublayers + 1, size):
         sites, history = range(first, min(first + size, sublayers + 1)), first // block_size + 1
         settled = history if shares_history(history, len(sites)) else 0

@@ -17,6 +17,7 @@ from attnres_jax.residuals.two_phase.formulas import Partial
 from attnres_jax.residuals.two_phase.operators import attend, merge
 
 _SOURCE = "depth_source"
+_TPU_GROUP_BLOCKS, _TPU_GROUP_SITES = 3, 12  # Short blocks join up to both limits.
 
 
 def applies_to(scheme: Scheme) -> bool:
@@ -25,9 +26,12 @@ def applies_to(scheme: Scheme) -> bool:
     return type(scheme) in (BlockAttnRes, FullAttnRes) and not changed
 
 
-def group_size(sublayers: int, block_size: int) -> int:
+def group_size(sublayers: int, block_size: int, backend: str) -> int:
     """Whole blocks. Phase 1 costs about L / G per site and phase 2 about G, so G is near the root of L."""
-    return block_size * max(round(math.sqrt(sublayers)) // block_size, 1)
+    blocks = max(round(math.sqrt(sublayers)) // block_size, 1)
+    if backend == "pallas_tpu":  # For each group, the compiler also copies the history to and from on-chip memory.
+        blocks = max(blocks, min(_TPU_GROUP_BLOCKS, _TPU_GROUP_SITES // block_size))
+    return block_size * blocks
 
 
 def shares_history(sources: int, sites: int) -> bool:
@@ -49,11 +53,8 @@ class TwoPhaseLoop(DepthLoop):
         self.sealed.append(carry)
 
     def run(self, sites: range, carry: Hidden) -> tuple[Hidden, list[Stats]]:
-        size, sources, stats = (
-            group_size(self.scheme.shape.sublayers, self.scheme.block_size),
-            [*self.sealed, carry],
-            [],
-        )
+        size = group_size(self.scheme.shape.sublayers, self.scheme.block_size, self.backend)
+        sources, stats = [*self.sealed, carry], []
         for _, members in itertools.groupby(sites, lambda index: index // size):
             group: Callable[..., Any] = functools.partial(self._group, list(members))
             if self.remat:  # Keeps one array per site, as PreNorm does: phase 1 is recomputed too.
