@@ -69,12 +69,16 @@ def test_mixing_measures_each_variant_and_depth_against_prenorm():
     assert 0 < found["matmul_share"] < 1
 
 
-def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree():
+def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree(monkeypatch):
+    used, generator = [], decode.Generator
+    monkeypatch.setattr(decode, "Generator", lambda *args: used.append(args[1]) or generator(*args))
     backbone, base = decode._Backbone(), {"model": {"vocab_size": 19, "blocks": 1}}
     first = backbone.one_token(make_config(base, {"variant": "prenorm"}), 2)
-    logits, weights = first(), dict(backbone.weights)
+    logits = first()
     backbone.one_token(make_config(base, {"variant": "full"}), 2)()
-    assert len(backbone.caches) == 1 and all(array is weights[key] for key, array in backbone.weights.items())
+    shared = {name for name, array in used[0].items() if array is used[1].get(name)}
+    assert "embedding" in shared and shared == {name for name in used[0] if not name.startswith("residual.")}
+    assert len(backbone.caches) == 1
     backbone.one_token(make_config(base, {"model.width": 16}), 2)()
     assert len(backbone.caches) == 2
     np.testing.assert_allclose(first(), logits, atol=1e-5)  # With one block, both write the same to the caches.
