@@ -10,9 +10,9 @@ from typing import Any
 _HOMES = {
     "ResidualStack": "residuals.drop_in",
     "Scheme": "residuals.scheme",
-    "Settings": "settings",
-    "UserError": "errors",
-    "declare": "params",
+    "Settings": "base.settings",
+    "UserError": "base.errors",
+    "declare": "nn.params",
     "register_scheme": "residuals.registry",
     "depth_attention": "residuals.depth_attention",
 }

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import Count, NonNegative, Positive, Seed, Settings, Share, validate
 from attnres_jax.residuals import registry
-from attnres_jax.settings import Count, NonNegative, Positive, Seed, Settings, Share, validate
 
 Label = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f]+$")]
 Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from attnres_jax.errors import UserError, import_extra
+from attnres_jax.base.errors import UserError, import_extra
 
 __all__ = ["UserError"]  # Analysis may import this module alone, and raises the same error.
 

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from attnres_jax import records
 from attnres_jax.diagnostics import collapse
 from attnres_jax.diagnostics.trace import trace_depth
-from attnres_jax.params import bind, initial_value, parameters
+from attnres_jax.nn.params import bind, initial_value, parameters
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.scheme import StackShape
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from sweeps.output import note
 from sweeps.startup import spare_the_collector
 

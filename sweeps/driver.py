@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 
 from attnres_jax import records
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hosts
 from attnres_jax.parallel.mesh import mesh_shape
 from sweeps import execution, locks, worker

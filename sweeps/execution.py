@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 
 from attnres_jax import records
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hosts
 from attnres_jax.residuals.evaluation import check_backend
 from sweeps import locks
@@ -40,7 +40,7 @@ def announce(run: Run, folder: Path) -> None:
 
 def execute(run: Run, folder: Path, stop: StopRequest) -> tuple[records.Record | None, bool]:
     """The result, or None if the run was stopped and can resume; and whether this call trained."""
-    from attnres_jax.train import train  # The driver uses this module and needs no Orbax or Grain.
+    from attnres_jax.training.loop import train  # The driver uses this module and needs no Orbax or Grain.
 
     check_backend(run.config.model.depth_backend, jax.devices()[0])
     with contextlib.ExitStack() as held:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from attnres_jax import records
+from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.config import BUDGET_KEYS, STDLIB
-from attnres_jax.errors import UserError, suggest
 from experiments.presets import presets
 from sweeps.yaml_files import parse_yaml
 

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from attnres_jax import records
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from sweeps.execution import is_done
 from sweeps.runs import Run
 from sweeps.study import Study

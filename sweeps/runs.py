@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from attnres_jax import records
-from attnres_jax.accounting import Account, account
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from attnres_jax.data import packing
 from attnres_jax.data.corpus import MissingCorpusError, open_corpus
 from attnres_jax.data.store import TokenStore
-from attnres_jax.errors import UserError
-from attnres_jax.monitoring import check_installed
-from attnres_jax.parent import check_parent
+from attnres_jax.model.accounting import Account, account
 from attnres_jax.residuals import registry
-from attnres_jax.settings import validate
+from attnres_jax.training.init_from import check_parent
+from attnres_jax.training.monitoring import check_installed
 from sweeps import identity
 from sweeps.layering import Document, Tree, merge, parse_overrides, run_layer
 

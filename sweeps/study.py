@@ -9,10 +9,10 @@ import pydantic
 from pydantic import Field
 
 from attnres_jax import records
+from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.settings import Positive, Seed, Settings, validate
 from attnres_jax.config import Label, RunConfig
-from attnres_jax.errors import UserError, suggest
 from attnres_jax.residuals import registry
-from attnres_jax.settings import Positive, Seed, Settings, validate
 from sweeps.layering import Document, Tree, flatten, merge, parse_overrides, run_layer
 from sweeps.runs import Run, plan_run
 

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from attnres_jax import records
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from sweeps.startup import spare_the_collector
 from sweeps.stopping import StopRequest
 
@@ -27,8 +27,7 @@ def main(mode: str, argument: str) -> int:
 
     import jax
 
-    from attnres_jax import runtime
-    from attnres_jax.parallel import hosts
+    from attnres_jax.parallel import hosts, runtime
 
     runtime.configure()
     if mode == "survey":
@@ -48,9 +47,9 @@ def main(mode: str, argument: str) -> int:
 
 
 def _train(folder: Path, stop: StopRequest) -> int:
+    from attnres_jax.base.settings import validate
     from attnres_jax.config import RunConfig
     from attnres_jax.parallel import hosts
-    from attnres_jax.settings import validate
     from sweeps import execution
     from sweeps.runs import plan_run
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 
 
 class _Loader(yaml.SafeLoader):

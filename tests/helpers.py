@@ -11,12 +11,12 @@ import jax
 import numpy as np
 import yaml
 
+from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
-from attnres_jax.model import Decoder
+from attnres_jax.model.decoder import Decoder
+from attnres_jax.nn.params import initial_value, parameters
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
-from attnres_jax.params import initial_value, parameters
-from attnres_jax.settings import validate
-from attnres_jax.step import Program
+from attnres_jax.training.program import Program
 from sweeps.layering import merge, nest
 
 ROOT = Path(__file__).parent.parent

@@ -5,9 +5,9 @@ import jax.extend
 import pytest
 from helpers import KIMI, VOCAB, make_config, make_model, random_batch
 
-from attnres_jax.accounting import account
 from attnres_jax.layers import experts
-from attnres_jax.params import bind, parameters
+from attnres_jax.model.accounting import account
+from attnres_jax.nn.params import bind, parameters
 from attnres_jax.residuals.registry import BUILT_IN
 
 

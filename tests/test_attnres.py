@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 import attnres_jax
-from attnres_jax.params import bind
+from attnres_jax.nn.params import bind
 from attnres_jax.residuals.attnres import BlockAttnRes, BlockSettings
 from attnres_jax.residuals.depth_attention import stacked_depth_attention
 from attnres_jax.residuals.evaluation import run_depth

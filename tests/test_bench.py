@@ -7,7 +7,7 @@ import oracle
 import pytest
 from helpers import MICRO, attnres, make_config, make_model, random_batch, random_weights, write_yaml
 
-from attnres_jax.params import bind
+from attnres_jax.nn.params import bind
 from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.two_phase import operators
 from experiments.bench import decode, stacked, tpu_program, traffic
@@ -103,8 +103,8 @@ def test_sweep_does_not_count_the_pass_that_fills_the_cache(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
 def test_the_compilers_traffic_includes_the_kernels_bytes():
+    from attnres_jax.nn.sharding import sharding
     from attnres_jax.parallel.mesh import make_mesh
-    from attnres_jax.parallel.sharding import sharding
     from sweeps.target import slice_devices
 
     mesh = make_mesh({}, slice_devices("v5e-4")[:1])

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.config import DataConfig
 from attnres_jax.data import packing, store
 from attnres_jax.data.batches import load, training_windows, validation_windows
 from attnres_jax.data.corpus import open_corpus, split_documents, stdlib_files
 from attnres_jax.data.store import TokenStore, Vocabulary
-from attnres_jax.errors import UserError
 
 CONTEXT = 4
 

@@ -11,11 +11,11 @@ from scipy import stats
 from test_scheme_contract import CASES, config_of
 
 from attnres_jax import records
+from attnres_jax.base.errors import UserError
 from attnres_jax.diagnostics import collapse, mixing
 from attnres_jax.diagnostics.inspection import losses_without_each_sublayer, trace_model
-from attnres_jax.errors import UserError
-from attnres_jax.params import bind
-from attnres_jax.trained import TrainedRun
+from attnres_jax.inference.trained import TrainedRun
+from attnres_jax.nn.params import bind
 from experiments import rank_collapse
 
 

@@ -10,8 +10,8 @@ from helpers import attnres, read_json, write_yaml
 
 import analysis
 from attnres_jax.data.tokenizers import ByteTokenizer
-from attnres_jax.predict import Predictor
-from attnres_jax.trained import TrainedRun
+from attnres_jax.inference.scoring import Predictor
+from attnres_jax.inference.trained import TrainedRun
 
 pytestmark = pytest.mark.slow
 CHOICES = [
@@ -41,7 +41,7 @@ class Direct:
         return bytes(seen[-count:]).decode()
 
     def harness_model(self):
-        from experiments.harness import HarnessModel
+        from attnres_jax.inference.harness import HarnessModel
 
         return HarnessModel(Predictor(self.run.program, self.run.weights, 257, batch=3), ByteTokenizer())
 
@@ -121,6 +121,6 @@ def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
 
 
 def test_the_harness_knows_the_papers_benchmarks():
-    from experiments.harness import Harness
+    from attnres_jax.inference.harness import Harness
 
     assert len(Harness(["paper"], None).tasks) == 14

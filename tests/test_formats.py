@@ -10,12 +10,12 @@ from helpers import SAMPLES, attnres, read_json
 
 import analysis
 from attnres_jax import records
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from attnres_jax.data.corpus import open_corpus
-from attnres_jax.errors import UserError
+from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.residuals.registry import BUILT_IN
-from attnres_jax.settings import validate
-from attnres_jax.trained import TrainedRun
 from sweeps.layering import flatten, read_document
 from sweeps.study import load_study
 

@@ -11,10 +11,10 @@ import pytest
 from helpers import KIMI, VOCAB, attnres, make_config, make_program, random_weights
 from scipy.special import softmax
 
-from attnres_jax.errors import UserError
-from attnres_jax.generation import Generator, Sampling, choose
+from attnres_jax.base.errors import UserError
+from attnres_jax.inference.generation import Generator, Sampling, choose
+from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.residuals.registry import BUILT_IN
-from attnres_jax.trained import TrainedRun
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 

@@ -23,7 +23,7 @@ from attnres_jax.layers import experts, softmax_attention
 from attnres_jax.layers.delta_rule import delta_rule
 from attnres_jax.layers.flash import splash
 from attnres_jax.layers.head import Head
-from attnres_jax.params import bind
+from attnres_jax.nn.params import bind
 
 
 def test_grouped_query_attention_matches_the_oracle():

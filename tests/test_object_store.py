@@ -10,9 +10,9 @@ from helpers import MICRO, make_config
 
 import analysis
 from attnres_jax import records
+from attnres_jax.base.errors import UserError
 from attnres_jax.data.corpus import open_corpus
-from attnres_jax.errors import UserError
-from attnres_jax.monitoring import Monitor
+from attnres_jax.training.monitoring import Monitor
 from sweeps import locks
 
 

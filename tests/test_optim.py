@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnres_jax.config import OptimizerConfig
-from attnres_jax.optim import learning_rate, make_optimizer, rule
-from attnres_jax.params import parameters
+from attnres_jax.nn.params import parameters
+from attnres_jax.training.optimizer import learning_rate, make_optimizer, rule
 
 # Parameter -> (optimiser, decay, LR scale) under AdamW, then under Muon.
 DECAYED, PLAIN, MUON = ("adamw", 0.1, 1.0), ("adamw", 0.0, 1.0), ("muon", 0.1, 1.0)

@@ -9,7 +9,7 @@ from helpers import KIMI, assert_trees_close, loss_and_gradient, make_config, ma
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from attnres_jax.parallel.schedule import Schedule
+from attnres_jax.model.schedule import Schedule
 from attnres_jax.residuals.registry import BUILT_IN
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

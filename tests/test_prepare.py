@@ -11,11 +11,11 @@ import pyarrow.parquet
 import pytest
 from helpers import attnres
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.data import prepare
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.sources import list_files
 from attnres_jax.data.tokenizers import ByteTokenizer, load_tokenizer
-from attnres_jax.errors import UserError
 
 DOCUMENTS = [f"Document {number}, with \u00e9 and a\nsecond line." for number in range(200)]
 LINES = "".join(json.dumps({"id": 1, "text": text}) + "\n" for text in DOCUMENTS).encode()

@@ -21,7 +21,7 @@ from helpers import (
     train_steps,
 )
 
-from attnres_jax.params import bind
+from attnres_jax.nn.params import bind
 from attnres_jax.residuals.registry import BUILT_IN
 
 ABLATIONS = {

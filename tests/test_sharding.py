@@ -15,11 +15,11 @@ from helpers import (
     train_steps,
 )
 
-from attnres_jax.checkpoint import Checkpoints
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from attnres_jax.parallel.mesh import mesh_shape
 from attnres_jax.residuals import attnres
 from attnres_jax.residuals.two_phase import loop
+from attnres_jax.training.checkpoints import Checkpoints
 
 BASE = {"model.blocks": 2, "train.batch": 8}
 MODELS = {

@@ -5,9 +5,9 @@ import sys
 import pytest
 from helpers import MICRO, ROOT, write_yaml
 
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import validate
 from attnres_jax.config import OptimizerConfig, RunConfig
-from attnres_jax.errors import UserError
-from attnres_jax.settings import validate
 from experiments.presets import presets
 from sweeps import identity
 from sweeps.layering import read_document

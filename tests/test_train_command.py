@@ -14,10 +14,10 @@ import pytest
 from helpers import ATTNRES, MICRO, attnres, make_config, read_json, start, wait_for, write_yaml
 
 from attnres_jax import records
-from attnres_jax.checkpoint import load_weights
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.parallel.mesh import make_mesh
-from attnres_jax.step import Program
+from attnres_jax.training.checkpoints import load_weights
+from attnres_jax.training.program import Program
 
 RUN = {"variant": "block", "train": {"steps": 600}, "checkpoint": {"every": 100}, "data": {"eval_tokens": 16 * 21}}
 

@@ -24,13 +24,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
+from attnres_jax.nn.params import bind
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
-from attnres_jax.params import bind
 from attnres_jax.residuals.evaluation import make_loop, run_depth
 from attnres_jax.residuals.two_phase import gpu, loop, operators
 from attnres_jax.residuals.two_phase.loop import TwoPhaseLoop
-from attnres_jax.step import Program
+from attnres_jax.training.program import Program
 from sweeps.target import slice_devices
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from attnres_jax import records
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import cache_folder
 from attnres_jax.config import STDLIB
 from attnres_jax.data import store
 from attnres_jax.data.store import TokenStore
 from attnres_jax.data.tokenizers import ByteTokenizer
-from attnres_jax.errors import UserError
-from attnres_jax.paths import cache_folder
 
 VALIDATION_SHARE = 0.05
 MAX_TEXT_BYTES = 2**28  # Text is read whole, on every start, to notice changes.

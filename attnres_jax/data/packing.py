@@ -8,9 +8,9 @@ import hashlib
 import numpy as np
 from jaxtyping import Int
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.config import DataConfig
 from attnres_jax.data.store import SPLITS, Split, TokenStore
-from attnres_jax.errors import UserError
 
 PACKING = "joined-windows-1"  # Change it with the rules of this file.
 

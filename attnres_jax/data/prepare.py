@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from attnres_jax import records
+from attnres_jax.base.errors import UserError
 from attnres_jax.data import sources, store
 from attnres_jax.data.store import SPLITS, Split, TokenStore, Vocabulary
 from attnres_jax.data.tokenizers import Tokenizer
-from attnres_jax.errors import UserError
 
 STATE = "prepare.json"
 BATCH_BYTES = 2**22

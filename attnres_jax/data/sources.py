@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from attnres_jax.errors import UserError, import_extra
+from attnres_jax.base.errors import UserError, import_extra
 
 TFDS_PREFIX = "tfds:"
 TFDS_MARKER = "dataset_info.json"

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Int, UInt
 
 from attnres_jax import records
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 
 MANIFEST = "store.json"
 type Split = Literal["train", "validation"]

@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import UInt
 
+from attnres_jax.base.errors import UserError, import_extra
 from attnres_jax.data.store import Vocabulary
-from attnres_jax.errors import UserError, import_extra
 
 type Tokens = UInt[np.ndarray, " tokens"]
 

@@ -9,13 +9,13 @@ from attnres_jax import records
 from attnres_jax.data import packing
 from attnres_jax.diagnostics import collapse, mixing
 from attnres_jax.diagnostics.trace import Trace, trace_depth
-from attnres_jax.model import Decoder
-from attnres_jax.params import Weights, bind
+from attnres_jax.inference.trained import TrainedRun
+from attnres_jax.model.decoder import Decoder
+from attnres_jax.nn.params import Weights, bind
+from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.attnres import BlockAttnRes
 from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.scheme import Hidden
-from attnres_jax.residuals.stack import Stats
-from attnres_jax.trained import TrainedRun
 
 # The traces hold every sublayer's activations, so they take fewer and shorter sequences than the losses.
 TRACED_TOKENS = 1024

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from attnres_jax.diagnostics.trace import Trace
-from attnres_jax.layers.norm import inverse_rms
+from attnres_jax.nn.norm import inverse_rms
 from attnres_jax.residuals import attnres, denseformer, hyper, single_state
 from attnres_jax.residuals.scheme import Scheme
 

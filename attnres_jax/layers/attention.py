@@ -7,8 +7,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.linear import WRITES, Linear
-from attnres_jax.layers.norm import widen
 from attnres_jax.layers.softmax_attention import (
     Heads,
     Slots,
@@ -19,7 +17,9 @@ from attnres_jax.layers.softmax_attention import (
     store,
 )
 from attnres_jax.layers.sublayer import Span, Sublayer
-from attnres_jax.residuals.stack import Stats
+from attnres_jax.nn.linear import WRITES, Linear
+from attnres_jax.nn.norm import widen
+from attnres_jax.nn.stats import Stats
 
 
 def rotate(x: Heads, base: float, positions: Int[Array, "batch time"] | None = None, limit: int = 0) -> Heads:

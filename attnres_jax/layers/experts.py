@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from attnres_jax.parallel.sharding import is_partitioned, per_device, platform
+from attnres_jax.nn.sharding import is_partitioned, per_device, platform
 
 type Rows = Float[Array, "rows d"]
 type Sizes = Int[Array, " experts"]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from attnres_jax.parallel.sharding import per_device, platform
+from attnres_jax.nn.sharding import per_device, platform
 
 type Heads = Float[Array, "batch time heads size"]
 

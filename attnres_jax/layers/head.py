@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from attnres_jax.params import Normal, declare
+from attnres_jax.nn.params import Normal, declare
 
 VOCAB_CHUNK = 8192
 

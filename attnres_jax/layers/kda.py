@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from attnres_jax.config import ModelConfig
 from attnres_jax.layers.delta_rule import State, delta_rule
-from attnres_jax.layers.linear import WRITES, Linear
-from attnres_jax.layers.norm import RMSNorm, widen
 from attnres_jax.layers.sublayer import Span, Sublayer
-from attnres_jax.params import Normal, Shape, declare
-from attnres_jax.residuals.stack import Stats
+from attnres_jax.nn.linear import WRITES, Linear
+from attnres_jax.nn.norm import RMSNorm, widen
+from attnres_jax.nn.params import Normal, Shape, declare
+from attnres_jax.nn.stats import Stats
 
 CONV_WIDTH = 4
 

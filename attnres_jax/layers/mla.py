@@ -10,8 +10,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.linear import WRITES, Linear
-from attnres_jax.layers.norm import RMSNorm
 from attnres_jax.layers.softmax_attention import (
     Slots,
     cached_attention,
@@ -21,7 +19,9 @@ from attnres_jax.layers.softmax_attention import (
     store,
 )
 from attnres_jax.layers.sublayer import Span, Sublayer
-from attnres_jax.residuals.stack import Stats
+from attnres_jax.nn.linear import WRITES, Linear
+from attnres_jax.nn.norm import RMSNorm
+from attnres_jax.nn.stats import Stats
 
 
 class MLA(Sublayer):

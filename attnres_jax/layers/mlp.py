@@ -3,9 +3,9 @@
 import jax
 from jaxtyping import Array, Float
 
-from attnres_jax.layers.linear import WRITES, Linear
 from attnres_jax.layers.sublayer import Sublayer
-from attnres_jax.residuals.stack import Stats
+from attnres_jax.nn.linear import WRITES, Linear
+from attnres_jax.nn.stats import Stats
 
 
 class SwiGLU(Sublayer):

@@ -7,12 +7,12 @@ from jaxtyping import Array, Float
 
 from attnres_jax.config import ModelConfig
 from attnres_jax.layers.experts import ExpertWeights, mix_sharded_experts
-from attnres_jax.layers.linear import READS, WRITES, Linear
 from attnres_jax.layers.mlp import SwiGLU
-from attnres_jax.layers.norm import widen
 from attnres_jax.layers.sublayer import Sublayer
-from attnres_jax.params import Normal, declare
-from attnres_jax.residuals.stack import Stats
+from attnres_jax.nn.linear import READS, WRITES, Linear
+from attnres_jax.nn.norm import widen
+from attnres_jax.nn.params import Normal, declare
+from attnres_jax.nn.stats import Stats
 
 
 class MoE(Sublayer):

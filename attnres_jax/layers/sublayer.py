@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
-from attnres_jax.residuals.stack import Stats
+from attnres_jax.nn.stats import Stats
 
 type Cache = PyTree[Array]
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 
 COORDINATOR = "ATTNRES_COORDINATOR"  # HOST:PORT of process 0, or `auto` to ask the cluster.
 PROCESSES = "ATTNRES_PROCESSES"

@@ -7,8 +7,8 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
-from attnres_jax.errors import UserError
 
 # From the least to the most traffic: later axes get the faster links.
 AXES = ("data", "stage", "fsdp", "expert", "tensor")

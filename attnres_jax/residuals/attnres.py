@@ -13,12 +13,12 @@ import pydantic
 from flax import nnx
 from jaxtyping import Array, Float
 
-from attnres_jax.errors import UserError
-from attnres_jax.layers.norm import inverse_rms, widen
-from attnres_jax.params import declare
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import Count, Settings
+from attnres_jax.nn.norm import inverse_rms, widen
+from attnres_jax.nn.params import declare
 from attnres_jax.residuals.depth_attention import EXACT, Weights, score, weighted_sum
 from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
-from attnres_jax.settings import Count, Settings
 
 PAPER_BLOCK_COUNT = 8
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from flax import nnx
 
-from attnres_jax.params import declare
+from attnres_jax.base.settings import Settings
+from attnres_jax.nn.params import declare
 from attnres_jax.residuals.depth_attention import weighted_sum
 from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
-from attnres_jax.settings import Settings
 
 
 class DenseFormer(Scheme):

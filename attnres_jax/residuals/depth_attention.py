@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from attnres_jax.errors import UserError
-from attnres_jax.layers.norm import inverse_rms, widen
+from attnres_jax.base.errors import UserError
+from attnres_jax.nn.norm import inverse_rms, widen
 
 type Source = Float[Array, "*tokens d"]
 type Weights = Float[Array, "sources *tokens"]

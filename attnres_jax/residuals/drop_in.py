@@ -5,13 +5,13 @@ from typing import Any
 
 from flax import nnx
 
-from attnres_jax.errors import UserError
-from attnres_jax.params import initialize
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import validate
+from attnres_jax.nn.params import initialize
+from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.scheme import Hidden, StackShape
-from attnres_jax.residuals.stack import Stats
-from attnres_jax.settings import validate
 
 
 class ResidualStack(nnx.Module):

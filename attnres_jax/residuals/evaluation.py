@@ -2,10 +2,11 @@
 
 import jax
 
-from attnres_jax.errors import UserError
-from attnres_jax.parallel.sharding import platform
+from attnres_jax.base.errors import UserError
+from attnres_jax.nn.sharding import platform
+from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.scheme import Hidden, Scheme
-from attnres_jax.residuals.stack import Branch, DepthLoop, Observer, Stats
+from attnres_jax.residuals.stack import Branch, DepthLoop, Observer
 from attnres_jax.residuals.two_phase import loop as two_phase
 
 # docs/performance.md has the figures behind these. There are none for a GPU yet.

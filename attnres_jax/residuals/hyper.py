@@ -16,11 +16,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field
 
-from attnres_jax.layers.norm import RMSNorm, widen
-from attnres_jax.params import declare
+from attnres_jax.base.settings import Settings
+from attnres_jax.nn.norm import RMSNorm, widen
+from attnres_jax.nn.params import declare
 from attnres_jax.residuals.depth_attention import EXACT, score, weighted_sum
 from attnres_jax.residuals.scheme import Entry, Hidden, Scheme, StackShape
-from attnres_jax.settings import Settings
 
 SINKHORN_ROUNDS = 20
 _OFF = -8.0  # The initial logit of every mixing but the identity.

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from attnres_jax.errors import UserError
-from attnres_jax.layers.norm import widen
-from attnres_jax.params import declare
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import Count, Settings
+from attnres_jax.nn.norm import widen
+from attnres_jax.nn.params import declare
 from attnres_jax.residuals.scheme import Entry, Hidden, Scheme, StackShape
-from attnres_jax.settings import Count, Settings
 
 type Memory = Float[Array, "batch time heads key value"]
 

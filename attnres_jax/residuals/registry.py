@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from attnres_jax.errors import UserError, suggest
+from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.residuals import attnres, denseformer, hyper, mrla, single_state
 from attnres_jax.residuals.scheme import Scheme
 

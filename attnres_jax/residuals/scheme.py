@@ -19,8 +19,8 @@ from typing import Any, ClassVar
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
-from attnres_jax.layers.norm import RMSNorm
-from attnres_jax.settings import Settings
+from attnres_jax.base.settings import Settings
+from attnres_jax.nn.norm import RMSNorm
 
 type Hidden = Float[Array, "batch time width"]
 type Carry = PyTree[Array]

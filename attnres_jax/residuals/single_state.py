@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from flax import nnx
 
-from attnres_jax.layers.linear import Linear
-from attnres_jax.layers.norm import widen
-from attnres_jax.params import declare
+from attnres_jax.base.settings import Positive, Settings
+from attnres_jax.nn.linear import Linear
+from attnres_jax.nn.norm import widen
+from attnres_jax.nn.params import declare
 from attnres_jax.residuals.scheme import Entry, Hidden, Scheme, StackShape
-from attnres_jax.settings import Positive, Settings
 
 
 class PreNorm(Scheme):

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array
 
+from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.scheme import Carry, Entry, Hidden, Scheme
 
-# What a sublayer reports beside its output, such as expert loads.
-type Stats = dict[str, Array]
 type Branch = Callable[[int, Hidden], tuple[Hidden, Stats]]
 
 

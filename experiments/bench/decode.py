@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from attnres_jax.config import RunConfig
-from attnres_jax.generation import Cursor, Generator
+from attnres_jax.inference.generation import Cursor, Generator
 from attnres_jax.layers.sublayer import Cache
 from attnres_jax.parallel.mesh import make_mesh
-from attnres_jax.step import Program
+from attnres_jax.training.program import Program
 from experiments.bench.timing import compare, interleave, timed
 
 

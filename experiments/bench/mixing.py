@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attnres_jax.accounting import account
 from attnres_jax.config import RunConfig
+from attnres_jax.model.accounting import account
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.residuals.evaluation import check_backend
-from attnres_jax.step import Program
+from attnres_jax.training.program import Program
 from experiments.bench import BASELINE, tpu_program
 from experiments.bench.timing import compare, interleave, relative, timed
 

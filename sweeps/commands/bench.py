@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from attnres_jax import runtime
+from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
-from attnres_jax.errors import UserError
+from attnres_jax.parallel import runtime
 from experiments import bench
 from experiments.bench import decode as decode_bench
 from experiments.bench import mixing as mixing_bench

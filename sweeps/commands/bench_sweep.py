@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from attnres_jax import records
-from attnres_jax.errors import UserError
-from attnres_jax.paths import cache_folder
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import cache_folder
 from sweeps import worker
 from sweeps.layering import read_document
 from sweeps.output import note, print_json, print_table

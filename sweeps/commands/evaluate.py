@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from attnres_jax import records, runtime
+from attnres_jax import records
+from attnres_jax.base.errors import import_extra
 from attnres_jax.data import packing
 from attnres_jax.data.corpus import MissingCorpusError
 from attnres_jax.data.tokenizers import Tokenizer, tokenizer_of
-from attnres_jax.errors import import_extra
-from attnres_jax.predict import Predictor
-from attnres_jax.trained import TrainedRun
+from attnres_jax.inference.scoring import Predictor
+from attnres_jax.inference.trained import TrainedRun
+from attnres_jax.parallel import runtime
 from sweeps.output import print_json, print_table, warn
 
 
@@ -22,7 +23,7 @@ def evaluate(
     runtime.configure()
     if tasks:
         import_extra("lm_eval", "evaluate")
-        from experiments.harness import Harness, HarnessModel
+        from attnres_jax.inference.harness import Harness, HarnessModel
 
         harness = Harness(tasks, task_folder, **options)
     found = {}

@@ -7,7 +7,7 @@ from typing import Any
 import analysis
 from analysis.summary import tables
 from attnres_jax import records
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from sweeps.output import note, print_json, print_table, warn
 
 REPORT = "report"

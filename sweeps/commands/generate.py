@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from attnres_jax import records, runtime
+from attnres_jax import records
 from attnres_jax.data.tokenizers import encode_prompt, tokenizer_of
-from attnres_jax.generation import Generator, Sampling, check_prompts
-from attnres_jax.trained import TrainedRun
+from attnres_jax.inference.generation import Generator, Sampling, check_prompts
+from attnres_jax.inference.trained import TrainedRun
+from attnres_jax.parallel import runtime
 from sweeps.output import print_json, warn
 
 

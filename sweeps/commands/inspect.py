@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from analysis.report import inspection_figures, save_figures
-from attnres_jax import records, runtime
+from attnres_jax import records
 from attnres_jax.diagnostics.inspection import inspect_run
-from attnres_jax.trained import TrainedRun
+from attnres_jax.inference.trained import TrainedRun
+from attnres_jax.parallel import runtime
 from experiments import rank_collapse
 from sweeps.output import note, print_json, print_table
 

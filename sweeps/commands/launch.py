@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from attnres_jax import records
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from sweeps.commands.sweep import conclude
 from sweeps.launchers import shell
 from sweeps.launchers.slurm import Slurm

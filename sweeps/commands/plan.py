@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from attnres_jax import records, runtime
-from attnres_jax.errors import UserError
+from attnres_jax import records
+from attnres_jax.base.errors import UserError
+from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import mesh_shape
 from sweeps.layering import read_document
 from sweeps.output import note, print_json, print_table, warn

@@ -4,7 +4,7 @@ import collections
 from pathlib import Path
 
 from attnres_jax import records
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from sweeps import locks
 from sweeps.output import print_json, print_table
 

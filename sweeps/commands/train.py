@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import jax
 
-from attnres_jax import records, runtime
+from attnres_jax import records
+from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import mesh_shape
 from sweeps import execution
 from sweeps.layering import read_document

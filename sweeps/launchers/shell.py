@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 
 
 def require(program: str) -> None:

@@ -9,7 +9,7 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # JA
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from attnres_jax.parallel.sharding import platform
+from attnres_jax.nn.sharding import platform
 from attnres_jax.residuals.two_phase import kernels
 from attnres_jax.residuals.two_phase.kernels import Job, Rows, Vectors
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from attnres_jax.layers.norm import widen
-from attnres_jax.parallel.sharding import RULES, is_partitioned, partition
+from attnres_jax.nn.norm import widen
+from attnres_jax.nn.sharding import RULES, is_partitioned, partition
 from attnres_jax.residuals.two_phase.formulas import Formula
 
 type Rows = Sequence[Float[Array, "tokens d_or_1"]]

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.attnres import BlockAttnRes, FullAttnRes
 from attnres_jax.residuals.scheme import Hidden, Scheme
-from attnres_jax.residuals.stack import Branch, DepthLoop, Stats
+from attnres_jax.residuals.stack import Branch, DepthLoop
 from attnres_jax.residuals.two_phase.formulas import Partial
 from attnres_jax.residuals.two_phase.operators import attend, merge
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from attnres_jax.parallel.sharding import is_partitioned
+from attnres_jax.nn.sharding import is_partitioned
 from attnres_jax.residuals.two_phase import formulas
 from attnres_jax.residuals.two_phase.formulas import Formula, Partial, Row, Vector
 

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool
 
-from attnres_jax.parallel.sharding import platform
+from attnres_jax.nn.sharding import platform
 from attnres_jax.residuals.two_phase import kernels
 from attnres_jax.residuals.two_phase.kernels import Job, Rows, Vectors
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float
 
-from attnres_jax.layers.norm import inverse_rms, widen
+from attnres_jax.nn.norm import inverse_rms, widen
 from attnres_jax.residuals.depth_attention import EXACT
 from attnres_jax.residuals.two_phase import formulas
 from attnres_jax.residuals.two_phase.formulas import Formula, Partial, Row, Scalar, Vector, combine

@@ -5,7 +5,7 @@ from typing import Annotated, Any, get_args
 
 import pydantic
 
-from attnres_jax.errors import UserError, suggest
+from attnres_jax.base.errors import UserError, suggest
 
 
 def _whole(value: Any) -> Any:

@@ -7,9 +7,9 @@ import platform
 
 import jax
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import cache_folder
 from attnres_jax.parallel import hosts
-from attnres_jax.paths import cache_folder
 
 
 def configure(cpu_devices: int | None = None) -> None:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 from attnres_jax.layers.sublayer import Cache, Span
-from attnres_jax.params import Weights, bind
-from attnres_jax.step import Program
+from attnres_jax.nn.params import Weights, bind
+from attnres_jax.training.program import Program
 
 type Ids = Sequence[int]
 type Logits = Float[Array, "batch vocab"]

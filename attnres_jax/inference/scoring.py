@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from attnres_jax.errors import UserError
-from attnres_jax.generation import Generator, Ids
-from attnres_jax.params import Weights, bind
-from attnres_jax.step import Program
+from attnres_jax.base.errors import UserError
+from attnres_jax.inference.generation import Generator, Ids
+from attnres_jax.nn.params import Weights, bind
+from attnres_jax.training.program import Program
 
 _TOKENS_PER_PREFILL = 256
 

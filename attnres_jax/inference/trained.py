@@ -8,16 +8,16 @@ from typing import Self
 import jax
 
 from attnres_jax import records
-from attnres_jax.checkpoint import load_weights
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from attnres_jax.data import packing
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore, Vocabulary
-from attnres_jax.errors import UserError
+from attnres_jax.nn.params import Weights
 from attnres_jax.parallel.mesh import make_mesh
-from attnres_jax.params import Weights
-from attnres_jax.settings import validate
-from attnres_jax.step import Program
+from attnres_jax.training.checkpoints import load_weights
+from attnres_jax.training.program import Program
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.config import ModelConfig, RunConfig
-from attnres_jax.errors import UserError
 from attnres_jax.layers.attention import Attention
 from attnres_jax.layers.head import Head
 from attnres_jax.layers.kda import KDA
@@ -13,14 +13,15 @@ from attnres_jax.layers.mla import MLA
 from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.moe import MoE
 from attnres_jax.layers.sublayer import Cache, Span, Sublayer
-from attnres_jax.parallel.pipeline import run_pipeline
-from attnres_jax.parallel.schedule import Schedule
-from attnres_jax.parallel.sharding import constrain
-from attnres_jax.params import Normal, declare, parameters
+from attnres_jax.model.pipeline import run_pipeline
+from attnres_jax.model.schedule import Schedule
+from attnres_jax.nn.params import Normal, declare, parameters
+from attnres_jax.nn.sharding import constrain
+from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.scheme import Hidden, StackShape
-from attnres_jax.residuals.stack import Observer, Stats
+from attnres_jax.residuals.stack import Observer
 
 MLA_EVERY = 4
 

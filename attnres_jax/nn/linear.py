@@ -3,7 +3,7 @@
 from flax import nnx
 from jaxtyping import Array, Float
 
-from attnres_jax.params import Normal, declare
+from attnres_jax.nn.params import Normal, declare
 
 # Logical axes of a matrix that reads the residual stream, and of one that writes to it.
 READS = ("width", "hidden")

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from attnres_jax.layers.norm import widen
-from attnres_jax.params import Weights
+from attnres_jax.nn.norm import widen
+from attnres_jax.nn.params import Weights
+from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.attnres import BlockAttnRes
 from attnres_jax.residuals.scheme import Scheme
-from attnres_jax.residuals.stack import Site, Stats
+from attnres_jax.residuals.stack import Site
 
 FORWARD = ("hidden_rms", "output_rms", "depth_entropy")
 GRADIENT = "sublayer_grad_norm"

@@ -9,8 +9,8 @@ import orbax.checkpoint as ocp
 from jaxtyping import Array
 
 from attnres_jax import records
-from attnres_jax.params import Weights
-from attnres_jax.step import State
+from attnres_jax.nn.params import Weights
+from attnres_jax.training.program import State
 
 
 class Checkpoints:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from attnres_jax import records
+from attnres_jax.base.errors import import_extra
+from attnres_jax.base.paths import cache_folder
 from attnres_jax.config import RunConfig
-from attnres_jax.errors import import_extra
-from attnres_jax.paths import cache_folder
 
 # An object cannot be appended to, and may be replaced only about once a second.
 _SECONDS_BETWEEN_UPLOADS = 30.0

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from flax import nnx
 
 from attnres_jax.config import RunConfig
-from attnres_jax.model import Decoder
-from attnres_jax.params import parameters
+from attnres_jax.model.decoder import Decoder
+from attnres_jax.nn.params import parameters
 
 PASSES = 3.0  # The backward pass costs twice the forward pass. Recomputation is not counted.
 

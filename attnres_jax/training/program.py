@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from attnres_jax.config import RunConfig
-from attnres_jax.diagnostics import dynamics
-from attnres_jax.model import Decoder
-from attnres_jax.optim import make_optimizer
-from attnres_jax.parallel.pipeline import make_schedule
-from attnres_jax.parallel.sharding import constrain, sharding
-from attnres_jax.params import Weights, bind, initial_value, parameters
-from attnres_jax.residuals.stack import Stats
+from attnres_jax.model.decoder import Decoder
+from attnres_jax.model.pipeline import make_schedule
+from attnres_jax.nn.params import Weights, bind, initial_value, parameters
+from attnres_jax.nn.sharding import constrain, sharding
+from attnres_jax.nn.stats import Stats
+from attnres_jax.training import dynamics
+from attnres_jax.training.optimizer import make_optimizer
 
 type Scalar = Float[Array, ""]
 type Batch = Int[Array, "batch time+1"]

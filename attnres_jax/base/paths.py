@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from attnres_jax.errors import UserError
+from attnres_jax.base.errors import UserError
 
 
 def cache_folder(name: str) -> Path:

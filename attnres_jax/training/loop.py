@@ -11,20 +11,20 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from attnres_jax import hardware, records
-from attnres_jax.accounting import Account
-from attnres_jax.checkpoint import Checkpoints, load_weights
+from attnres_jax import records
+from attnres_jax.base.progress import Bar
 from attnres_jax.config import RunConfig
 from attnres_jax.data import batches
 from attnres_jax.data.store import TokenStore
-from attnres_jax.diagnostics import dynamics
-from attnres_jax.monitoring import Monitor
-from attnres_jax.optim import learning_rate
-from attnres_jax.parallel import hosts
+from attnres_jax.model.accounting import Account
+from attnres_jax.parallel import hardware, hosts
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
-from attnres_jax.parent import find_parent
-from attnres_jax.progress import Bar
-from attnres_jax.step import Program, State
+from attnres_jax.training import dynamics
+from attnres_jax.training.checkpoints import Checkpoints, load_weights
+from attnres_jax.training.init_from import find_parent
+from attnres_jax.training.monitoring import Monitor
+from attnres_jax.training.optimizer import learning_rate
+from attnres_jax.training.program import Program, State
 
 
 @dataclasses.dataclass

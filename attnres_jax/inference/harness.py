@@ -9,10 +9,10 @@ from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
 
 from attnres_jax import records
+from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.data.tokenizers import Tokenizer, encode_prompt
-from attnres_jax.errors import UserError, suggest
-from attnres_jax.generation import Ids
-from attnres_jax.predict import Predictor
+from attnres_jax.inference.generation import Ids
+from attnres_jax.inference.scoring import Predictor
 
 # The paper's benchmarks by their names in the harness. It has no CMath.
 PAPER_TASKS = (

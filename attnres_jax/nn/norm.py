@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from attnres_jax.params import declare
+from attnres_jax.nn.params import declare
 
 
 def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -21,13 +21,13 @@ from jaxtyping import Array, Float, PyTree
 
 from attnres_jax.config import RunConfig
 from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.model.schedule import Schedule
+from attnres_jax.nn.params import bind, parameters
+from attnres_jax.nn.sharding import RULES, constrain
+from attnres_jax.nn.stats import Stats
 from attnres_jax.parallel.mesh import AXES
-from attnres_jax.parallel.schedule import Schedule
-from attnres_jax.parallel.sharding import RULES, constrain
-from attnres_jax.params import bind, parameters
 from attnres_jax.residuals.evaluation import make_loop
 from attnres_jax.residuals.scheme import Carry, Hidden, Scheme
-from attnres_jax.residuals.stack import Stats
 
 type Slots = dict[str, Float[Array, "ranks ..."]]
 

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 from attnres_jax.config import OptimizerConfig
-from attnres_jax.params import Role
+from attnres_jax.nn.params import Role
 
 MUON_RMS = 0.2  # Moonlight's scale, at which Muon and AdamW can share a learning rate.
 

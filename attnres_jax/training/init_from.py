@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from attnres_jax import records
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import validate
 from attnres_jax.config import ModelConfig, RunConfig
-from attnres_jax.errors import UserError
-from attnres_jax.settings import validate
 
 # These may change between the two runs: the weights keep their meaning.
 _MAY_DIFFER = {"dtype", "remat", "rope_base", "embedding_scale"}

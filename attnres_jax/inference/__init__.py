@@ -1,0 +1,1 @@
+"""Using a finished run: opening it, generating text and scoring it."""

@@ -1,0 +1,1 @@
+"""The whole decoder, what it costs, and how it runs as a pipeline."""

@@ -1,0 +1,1 @@
+"""Training one run: the loop, the compiled step, the optimiser and checkpoints."""
