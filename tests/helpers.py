@@ -17,7 +17,7 @@ from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import initial_value, parameters
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.training.program import Program
-from sweeps.layering import merge, nest
+from sweeps.planning.layering import merge, nest
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests/samples/format_1"

@@ -16,8 +16,8 @@ from attnres_jax.config import RunConfig
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.residuals.registry import BUILT_IN
-from sweeps.layering import flatten, read_document
-from sweeps.study import load_study
+from sweeps.planning.layering import flatten, read_document
+from sweeps.planning.study import load_study
 
 
 def test_the_study_file_still_names_the_same_runs():

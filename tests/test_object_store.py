@@ -13,7 +13,7 @@ from attnres_jax import records
 from attnres_jax.base.errors import UserError
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.training.monitoring import Monitor
-from sweeps import locks
+from sweeps.running import locks
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def test_imports_go_one_way(package):
 
 def test_fitting_and_reporting_never_load_jax(tmp_path):
     script = (
-        "import sys; from sweeps.cli import app; import sweeps.commands.status;"
+        "import sys; from sweeps.cli import app; import sweeps.cli.status;"
         f"app(['fit', 'paper', '--out', {str(tmp_path)!r}], standalone_mode=False);"
         "assert not {'jax', 'flax'} & sys.modules.keys()"
     )

@@ -9,10 +9,10 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import validate
 from attnres_jax.config import OptimizerConfig, RunConfig
 from experiments.presets import presets
-from sweeps import identity
-from sweeps.layering import read_document
-from sweeps.runs import load_run, repetition_warning
-from sweeps.study import load_study
+from sweeps.planning import identity
+from sweeps.planning.layering import read_document
+from sweeps.planning.runs import load_run, repetition_warning
+from sweeps.planning.study import load_study
 
 STUDY = """
 base:
@@ -247,7 +247,7 @@ def test_planning_starts_no_backend(tmp_path):
         tmp_path / "s.yaml", {"base": MICRO, "sizes": ["a"], "variants": ["mhc", "block", "denseformer"]}
     )
     script = (
-        "from sweeps.commands import plan, sweep; from jax._src import xla_bridge;"
+        "from sweeps.cli import plan, sweep; from jax._src import xla_bridge;"
         f"plan.plan('kimi_48b', [], False, None, 0.4); plan.plan({str(study)!r}, [], True, None, 0.4);"
         "assert not xla_bridge.backends_are_initialized()"
     )

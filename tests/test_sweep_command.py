@@ -14,7 +14,7 @@ from helpers import MICRO, ROOT, attnres, read_json, start, wait_for, write_yaml
 import analysis
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps import locks
+from sweeps.running import locks
 
 SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
 BROKEN_PLUGIN = """

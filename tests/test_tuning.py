@@ -4,9 +4,9 @@ import math
 import pytest
 from helpers import MICRO
 
-from sweeps.layering import Document
-from sweeps.study import load_study
-from sweeps.tuning import tune
+from sweeps.planning.layering import Document
+from sweeps.planning.study import load_study
+from sweeps.planning.tuning import tune
 
 SIZES = {f"w{width}": {"model": {"width": width}} for width in (8, 16, 32)}
 

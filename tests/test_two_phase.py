@@ -31,7 +31,7 @@ from attnres_jax.residuals.evaluation import make_loop, run_depth
 from attnres_jax.residuals.two_phase import gpu, loop, operators
 from attnres_jax.residuals.two_phase.loop import TwoPhaseLoop
 from attnres_jax.training.program import Program
-from sweeps.target import slice_devices
+from sweeps.planning.target import slice_devices
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BACKENDS = ["xla", "pallas_tpu", "pallas_gpu"]

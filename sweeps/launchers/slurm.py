@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from attnres_jax.parallel import hosts
-from sweeps import execution, locks, worker
+from sweeps.cli.output import note
 from sweeps.launchers import shell
-from sweeps.ledger import Ledger
-from sweeps.output import note
-from sweeps.runs import Run
+from sweeps.planning.runs import Run
+from sweeps.running import execution, locks, worker
+from sweeps.running.ledger import Ledger
 
 SECONDS_TO_SAVE = 180
 _STOPPED = 143

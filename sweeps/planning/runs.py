@@ -16,8 +16,8 @@ from attnres_jax.model.accounting import Account, account
 from attnres_jax.residuals import registry
 from attnres_jax.training.init_from import check_parent
 from attnres_jax.training.monitoring import check_installed
-from sweeps import identity
-from sweeps.layering import Document, Tree, merge, parse_overrides, run_layer
+from sweeps.planning import identity
+from sweeps.planning.layering import Document, Tree, merge, parse_overrides, run_layer
 
 
 @dataclasses.dataclass(frozen=True)

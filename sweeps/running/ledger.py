@@ -5,10 +5,10 @@ from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps.execution import is_done
-from sweeps.runs import Run
-from sweeps.study import Study
-from sweeps.tuning import tune
+from sweeps.planning.runs import Run
+from sweeps.planning.study import Study
+from sweeps.planning.tuning import tune
+from sweeps.running.execution import is_done
 
 
 class Ledger:

@@ -14,12 +14,12 @@ from attnres_jax import records
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hosts
 from attnres_jax.parallel.mesh import mesh_shape
-from sweeps import execution, locks, worker
-from sweeps.child import Child
-from sweeps.ledger import Ledger
-from sweeps.output import note
-from sweeps.runs import Run
-from sweeps.stopping import StopRequest
+from sweeps.cli.output import note
+from sweeps.planning.runs import Run
+from sweeps.running import execution, locks, worker
+from sweeps.running.child import Child
+from sweeps.running.ledger import Ledger
+from sweeps.running.stopping import StopRequest
 
 _STOPPED_STATUSES = (130, 143)
 

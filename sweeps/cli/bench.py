@@ -13,10 +13,10 @@ from experiments import bench
 from experiments.bench import decode as decode_bench
 from experiments.bench import mixing as mixing_bench
 from experiments.bench import stacked, traffic
-from sweeps.layering import Document
-from sweeps.output import note, print_json, print_table
-from sweeps.study import load_study
-from sweeps.target import slice_devices
+from sweeps.cli.output import note, print_json, print_table
+from sweeps.planning.layering import Document
+from sweeps.planning.study import load_study
+from sweeps.planning.target import slice_devices
 
 
 def mixing(

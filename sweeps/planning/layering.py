@@ -10,7 +10,7 @@ from attnres_jax import records
 from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.config import BUDGET_KEYS, STDLIB
 from experiments.presets import presets
-from sweeps.yaml_files import parse_yaml
+from sweeps.planning.yaml_files import parse_yaml
 
 type Tree = dict[str, Any]
 

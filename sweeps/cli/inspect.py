@@ -8,7 +8,7 @@ from attnres_jax.diagnostics.inspection import inspect_run
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.parallel import runtime
 from experiments import rank_collapse
-from sweeps.output import note, print_json, print_table
+from sweeps.cli.output import note, print_json, print_table
 
 INSPECTION = "inspection.json"
 COLLAPSE = "collapse.json"

@@ -7,11 +7,11 @@ import jax
 from attnres_jax import records
 from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import mesh_shape
-from sweeps import execution
-from sweeps.layering import read_document
-from sweeps.output import note, warn
-from sweeps.runs import load_run, repetition_warning
-from sweeps.stopping import StopRequest
+from sweeps.cli.output import note, warn
+from sweeps.planning.layering import read_document
+from sweeps.planning.runs import load_run, repetition_warning
+from sweeps.running import execution
+from sweeps.running.stopping import StopRequest
 
 
 def train(source: str, out: str, assignments: Sequence[str], cpu_devices: int | None) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from attnres_jax.config import BUDGET_KEYS, RunConfig
 from attnres_jax.training.init_from import find_parent
-from sweeps.layering import Tree, flatten
+from sweeps.planning.layering import Tree, flatten
 
 # Raise it with any fix that changes results, so that no sweep mixes runs from before and after.
 NUMERICS_VERSION = 1

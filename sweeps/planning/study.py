@@ -13,8 +13,8 @@ from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.base.settings import Positive, Seed, Settings, validate
 from attnres_jax.config import Label, RunConfig
 from attnres_jax.residuals import registry
-from sweeps.layering import Document, Tree, flatten, merge, parse_overrides, run_layer
-from sweeps.runs import Run, plan_run
+from sweeps.planning.layering import Document, Tree, flatten, merge, parse_overrides, run_layer
+from sweeps.planning.runs import Run, plan_run
 
 # The study decides these for each run, so no layer may.
 _AXES = {"variant": "variants", "size": "sizes", "seed": "seeds"}

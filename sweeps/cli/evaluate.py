@@ -12,7 +12,7 @@ from attnres_jax.data.tokenizers import Tokenizer, tokenizer_of
 from attnres_jax.inference.scoring import Predictor
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.parallel import runtime
-from sweeps.output import print_json, print_table, warn
+from sweeps.cli.output import print_json, print_table, warn
 
 
 def evaluate(

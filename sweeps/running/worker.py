@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 
 from attnres_jax import records
-from attnres_jax.base.errors import UserError
-from sweeps.startup import spare_the_collector
-from sweeps.stopping import StopRequest
+from sweeps.running.startup import spare_the_collector
+from sweeps.running.stopping import StopRequest
 
 # -P keeps the working directory off the path, where a user's own `analysis` could shadow ours.
 COMMAND = (sys.executable, "-P", "-m", "sweeps.worker")
@@ -50,8 +49,8 @@ def _train(folder: Path, stop: StopRequest) -> int:
     from attnres_jax.base.settings import validate
     from attnres_jax.config import RunConfig
     from attnres_jax.parallel import hosts
-    from sweeps import execution
-    from sweeps.runs import plan_run
+    from sweeps.planning.runs import plan_run
+    from sweeps.running import execution
 
     stored = hosts.from_leader(lambda: records.read(folder / records.RUN))
     try:
@@ -59,10 +58,3 @@ def _train(folder: Path, stop: StopRequest) -> int:
     except execution.BusyError:
         return BUSY
     return stop.exit_status if result is None else int(result["status"] == "failed")
-
-
-if __name__ == "__main__":
-    try:
-        sys.exit(main(*sys.argv[1:]))
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")

@@ -7,14 +7,14 @@ import analysis
 from analysis.fits.base import TooFewError
 from analysis.study_folder import read_study, write_results
 from attnres_jax import records
-from sweeps.commands.fit import REPORT, publish
-from sweeps.driver import Driver, StoppedError
-from sweeps.layering import read_document
-from sweeps.ledger import Ledger
-from sweeps.output import note, warn
-from sweeps.runs import repetition_warning
-from sweeps.stopping import StopRequest
-from sweeps.study import load_study
+from sweeps.cli.fit import REPORT, publish
+from sweeps.cli.output import note, warn
+from sweeps.planning.layering import read_document
+from sweeps.planning.runs import repetition_warning
+from sweeps.planning.study import load_study
+from sweeps.running.driver import Driver, StoppedError
+from sweeps.running.ledger import Ledger
+from sweeps.running.stopping import StopRequest
 
 
 def sweep(source: str, out: str, assignments: Sequence[str]) -> int:

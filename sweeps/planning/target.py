@@ -12,7 +12,7 @@ from attnres_jax.base.errors import UserError, import_extra
 from attnres_jax.parallel import hardware
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.training.program import Program
-from sweeps.runs import Run
+from sweeps.planning.runs import Run
 
 _SIZE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 

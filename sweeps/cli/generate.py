@@ -7,7 +7,7 @@ from attnres_jax.data.tokenizers import encode_prompt, tokenizer_of
 from attnres_jax.inference.generation import Generator, Sampling, check_prompts
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.parallel import runtime
-from sweeps.output import print_json, warn
+from sweeps.cli.output import print_json, warn
 
 
 def generate(

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from attnres_jax import records
-from sweeps.runs import Run
-from sweeps.study import Study, TuningConfig
+from sweeps.planning.runs import Run
+from sweeps.planning.study import Study, TuningConfig
 
 # A trial's validation loss: infinite if it diverged, None if it has no result.
 type LossOf = Callable[[Run], float | None]

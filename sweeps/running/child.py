@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from sweeps import worker
+from sweeps.running import worker
 
 
 class Child:

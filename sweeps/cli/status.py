@@ -5,8 +5,8 @@ from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps import locks
-from sweeps.output import print_json, print_table
+from sweeps.cli.output import print_json, print_table
+from sweeps.running import locks
 
 
 def status(source: str, as_json: bool) -> int:

@@ -12,10 +12,10 @@ from pathlib import Path
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import cache_folder
-from sweeps import worker
-from sweeps.layering import read_document
-from sweeps.output import note, print_json, print_table
-from sweeps.study import load_study
+from sweeps.cli.output import note, print_json, print_table
+from sweeps.planning.layering import read_document
+from sweeps.planning.study import load_study
+from sweeps.running import worker
 
 _CLOCKED = ("compile", "evaluation", "diagnostics", "checkpoint")
 

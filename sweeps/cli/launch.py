@@ -6,14 +6,14 @@ from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps.commands.sweep import conclude
+from sweeps.cli.output import note
+from sweeps.cli.sweep import conclude
 from sweeps.launchers import shell
 from sweeps.launchers.slurm import Slurm
 from sweeps.launchers.tpu import LOG, TpuVm
-from sweeps.layering import read_document
-from sweeps.ledger import Ledger
-from sweeps.output import note
-from sweeps.study import load_study
+from sweeps.planning.layering import read_document
+from sweeps.planning.study import load_study
+from sweeps.running.ledger import Ledger
 
 
 def slurm(source: str, out: str, assignments: Sequence[str], cluster: Slurm, is_follow_up: bool) -> int:

@@ -6,12 +6,12 @@ from attnres_jax import records
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import mesh_shape
-from sweeps.layering import read_document
-from sweeps.output import note, print_json, print_table, warn
-from sweeps.runs import Run, load_run, repetition_warning
-from sweeps.study import load_study
-from sweeps.target import check_fit, slice_devices
-from sweeps.tuning import tune
+from sweeps.cli.output import note, print_json, print_table, warn
+from sweeps.planning.layering import read_document
+from sweeps.planning.runs import Run, load_run, repetition_warning
+from sweeps.planning.study import load_study
+from sweeps.planning.target import check_fit, slice_devices
+from sweeps.planning.tuning import tune
 
 
 def plan(source: str, assignments: Sequence[str], as_json: bool, target: str | None, utilisation: float) -> int:

@@ -15,10 +15,10 @@ from attnres_jax import records
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hosts
 from attnres_jax.residuals.evaluation import check_backend
-from sweeps import locks
-from sweeps.output import note
-from sweeps.runs import Run
-from sweeps.stopping import StopRequest
+from sweeps.cli.output import note
+from sweeps.planning.runs import Run
+from sweeps.running import locks
+from sweeps.running.stopping import StopRequest
 
 ERROR_LOG = "error.log"
 

@@ -8,7 +8,7 @@ import analysis
 from analysis.summary import tables
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps.output import note, print_json, print_table, warn
+from sweeps.cli.output import note, print_json, print_table, warn
 
 REPORT = "report"
 

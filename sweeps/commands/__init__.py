@@ -1,1 +1,0 @@
-"""One module per command. `sweeps.cli` imports each on use, so `fit` and `status` never load JAX."""

@@ -1,0 +1,1 @@
+"""From a study file to its runs: their settings, identities, costs and learning rates. Nothing here trains."""
