@@ -3,7 +3,7 @@
 `fit` and the `Analysis` that it returns are the public interface.
 """
 
-from analysis.pipeline import fit
+from analysis.api import fit
 from analysis.result import Analysis
 
 __all__ = ["Analysis", "fit"]

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from analysis import summary
-from analysis.findings import Findings
+from analysis.compare.findings import Findings
+from analysis.report import summary
 from attnres_jax.records import locate
 
 if TYPE_CHECKING:

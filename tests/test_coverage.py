@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from simulation import FLOPS, simulate
 
+from analysis.compare.multiplier import along_compute, compare
 from analysis.fits import fit_power
-from analysis.multiplier import along_compute, compare
 
 STUDIES = 2000
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from simulation import ALPHA, FLOPS, exact, simulate
 
 import analysis
-from analysis.pooled import Arm, pool_matched
+from analysis.compare.pooled import Arm, pool_matched
 from attnres_jax import UserError
 
 

@@ -10,7 +10,7 @@ import sysconfig
 import pytest
 from helpers import ROOT, read_json
 
-from analysis.names import SCHEMES
+from analysis.sources.names import SCHEMES
 from attnres_jax.residuals.registry import BUILT_IN
 
 MAY_IMPORT = {

@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, attnres
 
 import analysis
-from analysis.study_folder import read_study, write_results
+from analysis.sources.study_folder import read_study, write_results
 from attnres_jax import UserError, records
 
 RESULTS = ROOT / "experiments/results/cpu"

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import analysis
-from analysis.tables import numbers
+from analysis.sources.tables import numbers
 from attnres_jax import UserError
 
 SIZES = [(194, 38.7, 1.931, 1.909), (241, 45.4, 1.895, 1.875), (296, 62.1, 1.829, 1.809), (1436, 87.9, 1.766, 1.746)]

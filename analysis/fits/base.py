@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from analysis.stats import Estimate, Vector
-from analysis.tables.numbers import PFLOPS_DAY
+from analysis.fits.stats import Estimate, Vector
+from analysis.sources.tables.numbers import PFLOPS_DAY
 from attnres_jax.records import UserError
 
 

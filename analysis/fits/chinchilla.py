@@ -13,8 +13,8 @@ from jaxtyping import Float
 from analysis.fits import base
 from analysis.fits.base import Allocation, Curve, Fit, HeldOut, TooFewError
 from analysis.fits.curves import MAX_EXPONENT
-from analysis.stats import CONFIDENCE, Estimate, Vector
-from analysis.tables.numbers import PFLOPS_DAY
+from analysis.fits.stats import CONFIDENCE, Estimate, Vector
+from analysis.sources.tables.numbers import PFLOPS_DAY
 
 HUBER_DELTA = 1e-3
 RESAMPLES = 1000

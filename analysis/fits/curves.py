@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from analysis.fits.base import Curve, Fit, HeldOut, cell_means, distinct, exponent_warnings, floor_warnings, require
-from analysis.stats import Estimate, Line, Vector
-from analysis.tables.numbers import PFLOPS_DAY
+from analysis.fits.stats import Estimate, Line, Vector
+from analysis.sources.tables.numbers import PFLOPS_DAY
 
 MAX_EXPONENT = 3.0
 _LEAST_EXPLAINED = 0.9

@@ -8,8 +8,8 @@ import pandas as pd
 
 from analysis.fits.base import Allocation, Fit, TooFewError, cell_means, distinct, exponent_warnings, require
 from analysis.fits.curves import fit_power
-from analysis.names import listing
-from analysis.stats import Line
+from analysis.fits.stats import Line
+from analysis.sources.names import listing
 
 SAME_BUDGET = 0.1  # A step in ln C below this does not start a new budget.
 _PAIRED_BUDGET = 0.25

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from analysis import summary
-from analysis.findings import Findings
-from analysis.study_folder import write_csv
+from analysis.compare.findings import Findings
+from analysis.report import summary
+from analysis.sources.study_folder import write_csv
 from attnres_jax import records
 
 PAGE = "index.html"

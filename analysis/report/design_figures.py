@@ -5,7 +5,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from analysis.findings import Findings
+from analysis.compare.findings import Findings
 from analysis.report.style import Palette, one_panel, panels, plain
 from attnres_jax.records import GRID_SIZE
 

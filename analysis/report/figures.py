@@ -5,7 +5,7 @@ from collections.abc import Callable
 import matplotlib
 from matplotlib.figure import Figure
 
-from analysis.findings import Findings
+from analysis.compare.findings import Findings
 from analysis.report import design_figures, scaling_figures, training_figures
 from analysis.report.style import RC, Palette
 

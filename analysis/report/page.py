@@ -4,8 +4,8 @@ import base64
 
 import jinja2
 
-from analysis.findings import Findings
-from analysis.summary import tables
+from analysis.compare.findings import Findings
+from analysis.report.summary import tables
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("analysis", "report"), autoescape=True, undefined=jinja2.StrictUndefined

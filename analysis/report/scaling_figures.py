@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from analysis.findings import Findings
+from analysis.compare.findings import Findings
 from analysis.fits.base import Curve
 from analysis.report.style import Palette, log_x, log_y_in_plain_numbers, one_panel, panels, plain
-from analysis.tables.numbers import PFLOPS_DAY
+from analysis.sources.tables.numbers import PFLOPS_DAY
 
 
 def _compute_axis(findings: Findings) -> str:

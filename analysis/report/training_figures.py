@@ -2,9 +2,9 @@
 
 from matplotlib.figure import Figure
 
-from analysis.findings import Findings
-from analysis.names import count_label
+from analysis.compare.findings import Findings
 from analysis.report.style import Palette, log_x, panels, plain
+from analysis.sources.names import count_label
 
 _MOST_PANELS = 30
 _DYNAMICS = {

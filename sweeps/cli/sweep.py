@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import analysis
 from analysis.fits.base import TooFewError
-from analysis.study_folder import read_study, write_results
+from analysis.sources.study_folder import read_study, write_results
 from attnres_jax import records
 from sweeps.cli.fit import REPORT, publish
 from sweeps.cli.output import note, warn

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analysis.stats import Estimate, Line, Vector, t_quantile
+from analysis.fits.stats import Estimate, Line, Vector, t_quantile
 
 POWER = 0.8  # The chance of a verdict that `seeds_needed` aims at.
 MAX_SEEDS = 1000

@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from analysis import names
-from analysis.runs import Runs
-from analysis.tables.filters import Filter
+from analysis.sources import names
+from analysis.sources.runs import Runs
+from analysis.sources.tables.filters import Filter
 from attnres_jax.records import UserError
 
 SHARED_BY_ALL = ("corpus", "tokenizer", "packing", "eval_set")

@@ -6,10 +6,10 @@ import math
 import numpy as np
 import pandas as pd
 
-from analysis import pooled
+from analysis.compare import pooled
+from analysis.compare.pooled import Arm, Pooled
 from analysis.fits.base import Fit, distinct
-from analysis.pooled import Arm, Pooled
-from analysis.stats import Estimate, Vector
+from analysis.fits.stats import Estimate, Vector
 
 PAIRED = "paired by size and seed"
 PAIRED_BY_SIZE = "paired by size"

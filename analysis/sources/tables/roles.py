@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from analysis.names import fold, words
-from analysis.tables.numbers import unit_factor
+from analysis.sources.names import fold, words
+from analysis.sources.tables.numbers import unit_factor
 
 NUMERIC = ("params", "tokens", "flops", "loss", "lr", "seconds")
 COMPARED = ("corpus", "tokenizer", "packing", "eval_set", "schedule", "warmup")

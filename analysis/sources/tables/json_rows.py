@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from analysis.tables.sheet import MAX_COLUMNS, MAX_ROWS, Grid, Row, too_large
+from analysis.sources.tables.sheet import MAX_COLUMNS, MAX_ROWS, Grid, Row, too_large
 from attnres_jax.records import UserError
 
 _MAX_CELLS = 20_000_000

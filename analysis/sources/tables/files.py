@@ -8,8 +8,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from analysis.tables.json_rows import json_grid
-from analysis.tables.sheet import MAX_COLUMNS, MAX_ROWS, Grid, Row, too_large
+from analysis.sources.tables.json_rows import json_grid
+from analysis.sources.tables.sheet import MAX_COLUMNS, MAX_ROWS, Grid, Row, too_large
 from attnres_jax.records import UserError
 
 MAX_BYTES = 50 * 2**20

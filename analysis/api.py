@@ -7,19 +7,20 @@ from pathlib import Path
 
 import pandas as pd
 
-from analysis import multiplier, names
-from analysis.findings import Comparison, Findings
+from analysis.compare import multiplier
+from analysis.compare.findings import Comparison, Findings
 from analysis.fits import FORMS
 from analysis.fits.base import Fit, TooFewError
 from analysis.fits.isoflop import name_budgets_like
-from analysis.published import read_published
 from analysis.result import Analysis
-from analysis.runs import Runs
-from analysis.selection import MISMATCHES, Selection, select
-from analysis.study_folder import RESULTS, read_study
-from analysis.tables.columns import ColumnMap
-from analysis.tables.filters import Filter, parse_filters
-from analysis.tables.read import read_table
+from analysis.sources import names
+from analysis.sources.published import read_published
+from analysis.sources.runs import Runs
+from analysis.sources.selection import MISMATCHES, Selection, select
+from analysis.sources.study_folder import RESULTS, read_study
+from analysis.sources.tables.columns import ColumnMap
+from analysis.sources.tables.filters import Filter, parse_filters
+from analysis.sources.tables.read import read_table
 from attnres_jax.records import STUDY, UserError, locate
 
 PAPER = "paper"
@@ -81,7 +82,7 @@ def _read(
     source: str | Path, columns: ColumnMap, units: Mapping[str, str | float], filters: list[Filter], perplexity: bool
 ) -> tuple[Runs, list[Filter]]:
     if source == PAPER:
-        with importlib.resources.as_file(importlib.resources.files("analysis") / "paper_table2.csv") as table:
+        with importlib.resources.as_file(importlib.resources.files("analysis.sources") / "paper_table2.csv") as table:
             runs, filters = read_table(table, columns, units, filters, perplexity)
         provenance = {"source": 'Table 2 of Kimi Team, "Attention Residuals", arXiv 2603.15031'}
         return Runs(PAPER, runs.frame, [*runs.warnings, _PAPER_NOTE], provenance), filters

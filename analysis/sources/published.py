@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from analysis.runs import MAGNITUDES, Runs
-from analysis.study_folder import DYNAMICS, RESULTS, TUNING
-from analysis.tables.filters import Filter
-from analysis.tables.read import read_numbers, read_table
+from analysis.sources.runs import MAGNITUDES, Runs
+from analysis.sources.study_folder import DYNAMICS, RESULTS, TUNING
+from analysis.sources.tables.filters import Filter
+from analysis.sources.tables.read import read_numbers, read_table
 from attnres_jax.records import UserError
 
 

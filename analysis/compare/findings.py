@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis.compare.multiplier import Multiplier, along_compute
 from analysis.fits.base import Fit
-from analysis.multiplier import Multiplier, along_compute
-from analysis.runs import Runs
-from analysis.selection import Selection
+from analysis.sources.runs import Runs
+from analysis.sources.selection import Selection
 from attnres_jax import records
 
 

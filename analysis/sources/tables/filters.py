@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from analysis.names import fold, variant_name
-from analysis.tables import numbers
-from analysis.tables.sheet import Cell, as_text
+from analysis.sources.names import fold, variant_name
+from analysis.sources.tables import numbers
+from analysis.sources.tables.sheet import Cell, as_text
 from attnres_jax.records import UserError
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {

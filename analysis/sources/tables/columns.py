@@ -7,9 +7,9 @@ import re
 import statistics
 from collections.abc import Mapping, Sequence
 
-from analysis import names
-from analysis.tables import numbers, roles
-from analysis.tables.sheet import Sheet
+from analysis.sources import names
+from analysis.sources.tables import numbers, roles
+from analysis.sources.tables.sheet import Sheet
 from attnres_jax.records import UserError
 
 type ColumnMap = Mapping[str, str | Sequence[str]]

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from analysis.findings import Comparison, Findings
+from analysis.compare.findings import Comparison, Findings
+from analysis.compare.multiplier import Multiplier
 from analysis.fits import FORMULAS
 from analysis.fits.base import cell_means
-from analysis.multiplier import Multiplier
-from analysis.names import count_label
-from analysis.stats import Estimate
+from analysis.fits.stats import Estimate
+from analysis.sources.names import count_label
 
 _MOST_SIZES_LISTED = 30
 

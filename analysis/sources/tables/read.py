@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from analysis import names
-from analysis.runs import Runs
-from analysis.tables import numbers, roles
-from analysis.tables.columns import ColumnMap, Layout, assign
-from analysis.tables.files import read_grids
-from analysis.tables.filters import Filter
-from analysis.tables.sheet import Cell, Grid, Sheet, as_text, header_of, make_sheet
+from analysis.sources import names
+from analysis.sources.runs import Runs
+from analysis.sources.tables import numbers, roles
+from analysis.sources.tables.columns import ColumnMap, Layout, assign
+from analysis.sources.tables.files import read_grids
+from analysis.sources.tables.filters import Filter
+from analysis.sources.tables.sheet import Cell, Grid, Sheet, as_text, header_of, make_sheet
 from attnres_jax import records
 from attnres_jax.records import UserError
 

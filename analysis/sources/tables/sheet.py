@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from analysis.names import fold, spreadsheet_plain
+from analysis.sources.names import fold, spreadsheet_plain
 from attnres_jax.records import UserError
 
 MAX_ROWS = 100_000

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from analysis.names import listing, spreadsheet_safe
-from analysis.runs import MAGNITUDES, Runs
+from analysis.sources.names import listing, spreadsheet_safe
+from analysis.sources.runs import MAGNITUDES, Runs
 from attnres_jax import records
 from attnres_jax.records import Record, UserError
 

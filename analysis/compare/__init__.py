@@ -1,0 +1,1 @@
+"""Comparing each variant with the baseline: paired gaps, the compute multiplier and the verdict."""
