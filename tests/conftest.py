@@ -34,7 +34,7 @@ def x64():
 @pytest.fixture
 def sample_study(tmp_path, monkeypatch):
     """A copy of the stored study. Its runs name their corpus relative to the working directory."""
-    from helpers import SAMPLES
+    from tests.support.helpers import SAMPLES
 
     shutil.copytree(SAMPLES, tmp_path / "sample")
     monkeypatch.chdir(tmp_path / "sample")

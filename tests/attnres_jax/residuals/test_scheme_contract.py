@@ -1,0 +1,113 @@
+"""What every scheme and every ablation must satisfy."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from attnres_jax.nn.params import bind
+from attnres_jax.residuals.registry import BUILT_IN
+from tests.support import oracle
+from tests.support.helpers import (
+    KIMI,
+    VOCAB,
+    assert_trees_close,
+    counting_batches,
+    in_float64,
+    initial_weights,
+    make_config,
+    make_model,
+    make_program,
+    random_batch,
+    random_weights,
+    train_steps,
+)
+
+ABLATIONS = {
+    "block": {"scheme": "block", "sublayers_per_block": 2},
+    "block-odd": {"scheme": "block", "sublayers_per_block": 3},
+    "block-short-last": {"scheme": "block", "sublayers_per_block": 5},
+    "block-single": {"scheme": "block", "sublayers_per_block": 7},
+    "block-heads": {"scheme": "block", "sublayers_per_block": 4, "heads": 4},
+    "block-no-norm": {"scheme": "block", "sublayers_per_block": 4, "key_norm": False},
+    "block-all": {"scheme": "block", "sublayers_per_block": 2, "window": 2, "query": "projected", "heads": 2},
+    "full-projected": {"scheme": "full", "query": "projected"},
+    "full-scalars": {"scheme": "full", "query": "none"},
+    "full-sigmoid": {"scheme": "full", "activation": "sigmoid"},
+    "full-no-norm": {"scheme": "full", "key_norm": False},
+    "full-window": {"scheme": "full", "window": 2},
+}
+CASES = {name: {"scheme": name} for name in BUILT_IN} | ABLATIONS
+_QUICK = {*BUILT_IN, "block-odd", "block-all"} - {"hc", "mhc"}
+every_case = pytest.mark.parametrize(
+    "case", [name if name in _QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
+
+
+def config_of(case, *layers):
+    return make_config({"residual": CASES[case]}, *layers)
+
+
+def evaluator(config):
+    """(weights, batch) -> loss, logits, gradient. One program serves all three, to save compiling."""
+    model = make_model(config)
+
+    def loss(weights, batch):
+        bound = bind(model, weights)
+        hidden, _ = bound.hidden(batch[:, :-1])
+        return bound.head.cross_entropy(hidden, batch[:, 1:]).mean(), bound.head(hidden)
+
+    return jax.jit(jax.value_and_grad(loss, has_aux=True))
+
+
+def check_against_oracle(config):
+    weights, batch, evaluate = random_weights(make_model(config)), random_batch(config), evaluator(config)
+    (loss, logits), gradient = evaluate(weights, batch)
+    np.testing.assert_allclose(logits, oracle.logits(weights, batch[:, :-1], config), rtol=0, atol=1e-10)
+    np.testing.assert_allclose(loss, oracle.loss(weights, batch, config), rtol=1e-12)
+    oracle.assert_gradient(functools.partial(oracle.loss, batch=batch, config=config), weights, gradient)
+    return evaluate, weights, batch, logits, gradient
+
+
+@every_case
+def test_matches_the_oracle_is_causal_and_survives_remat(case, x64):
+    evaluate, weights, batch, logits, gradient = check_against_oracle(in_float64(config_of(case)))
+
+    for position in (1, 4):
+        changed = batch.copy()
+        changed[0, position:] = (changed[0, position:] + 1) % VOCAB
+        (_, other), _ = evaluate(weights, changed)
+        np.testing.assert_array_equal(other[0, :position], logits[0, :position])
+        np.testing.assert_array_equal(other[1], logits[1])
+        assert np.abs(other[0, position] - logits[0, position]).max() > 1e-6
+
+    _, with_remat = evaluator(in_float64(config_of(case, {"model.remat": True})))(weights, batch)
+    assert_trees_close(with_remat, gradient, 1e-10)
+
+
+@every_case
+def test_shares_the_backbone_init_up_to_its_declared_scale(case):
+    base, own = (initial_weights(make_model(config_of(name)), seed=3) for name in ("prenorm", case))
+    scale = (8 * 3) ** -0.25 if case == "deepnorm" else 1.0
+    backbone = [path for path in base if not path.startswith("residual.")]
+    assert backbone == [path for path in own if not path.startswith("residual.")]
+    for path in backbone:
+        is_scaled = path.startswith("sublayers.") and path.split(".")[2] not in ("query", "key")
+        np.testing.assert_allclose(own[path], base[path] * (scale if is_scaled else 1), rtol=1e-6, err_msg=path)
+
+
+@every_case
+def test_learns_in_bfloat16(case):
+    config = config_of(case, {"model.dtype": "bfloat16", "model.blocks": 2, "train.batch": 4})
+    state, metrics = train_steps(make_program(config), counting_batches(config, 80), lr=0.02)
+    assert metrics[0]["loss"] > 2.5
+    assert metrics[-1]["loss"] < 0.5
+    assert {str(weight.dtype) for weight in state.weights.values()} == {"float32"}
+
+
+@pytest.mark.parametrize(
+    "case", [name if name == "block" else pytest.param(name, marks=pytest.mark.slow) for name in BUILT_IN]
+)
+def test_matches_the_oracle_on_kimi_linear(case, x64):
+    check_against_oracle(in_float64(config_of(case, KIMI, {"model.blocks": 2, "data.context": 11})))

@@ -1,0 +1,113 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.parallel.mesh import mesh_shape
+from attnres_jax.residuals import attnres
+from attnres_jax.residuals.two_phase import loop
+from attnres_jax.training.checkpoints import Checkpoints
+from tests.support.helpers import (
+    KIMI,
+    assert_trees_close,
+    counting_batches,
+    loss_and_gradient,
+    make_config,
+    make_program,
+    random_batch,
+    random_weights,
+    train_steps,
+)
+
+BASE = {"model.blocks": 2, "train.batch": 8}
+MODELS = {
+    "prenorm": {},
+    "block": {"variant": "block", "residual.sublayers_per_block": 3},
+    "full": {"variant": "full"},
+    "mhc": {"variant": "mhc"},
+    "kimi": {"variant": "block", **KIMI},
+}
+
+
+def measure(model, settings, devices):
+    config = make_config(BASE, MODELS[model], settings)
+    program = make_program(config, devices)
+    return loss_and_gradient(program, random_weights(program.model, np.float32), random_batch(config))
+
+
+@functools.cache
+def on_one_device(model):
+    return measure(model, {}, 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "devices"),
+    [
+        ("prenorm", {"mesh.fsdp": 2, "model.remat": True}, 4),
+        ("block", {}, 8),
+        ("block", {"mesh.fsdp": 8, "model.remat": True}, 8),
+        ("block", {"train.accumulate": 4}, 1),
+        ("block", {"mesh.tensor": 2, "mesh.fsdp": 2}, 8),
+        pytest.param("kimi", {"mesh.expert": 4}, 8, marks=pytest.mark.slow),
+        pytest.param("kimi", {"mesh.expert": 2, "mesh.tensor": 2, "mesh.fsdp": 2}, 8, marks=pytest.mark.slow),
+        ("full", {"mesh.fsdp": 2, "model.remat": True}, 8),
+        pytest.param("mhc", {"mesh.fsdp": 2}, 4, marks=pytest.mark.slow),
+        pytest.param("kimi", {"mesh.fsdp": 2, "model.remat": True, "train.accumulate": 2}, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_mesh_remat_and_accumulation_change_no_gradient(model, settings, devices):
+    loss, gradient, stats = measure(model, settings, devices)
+    expected_loss, expected_gradient, expected_stats = on_one_device(model)
+    assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert_trees_close(gradient, expected_gradient, 1e-4)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4), stats, expected_stats)
+
+
+def test_fsdp_splits_weights_and_moments_and_leaves_their_values():
+    one, four = (make_program(make_config(BASE, {"mesh.fsdp": n}), n) for n in (1, 4))
+    state = four.initial_state(four.initial_weights())
+    jax.tree.map(np.testing.assert_array_equal, state.weights, one.initial_weights())
+    matrices = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim == 2]
+    assert len(matrices) == 3 * 16
+    assert all(leaf.addressable_shards[0].data.size * 4 == leaf.size for leaf in matrices)
+
+
+def test_a_checkpoint_from_eight_devices_loads_on_one(tmp_path):
+    settings = {"variant": "block", "model.blocks": 1, "optimizer.name": "muon"}
+    config = make_config(BASE, settings, {"mesh.fsdp": 4})
+    state, _ = train_steps(make_program(config, 8), counting_batches(config, 2), 0.01)
+    with Checkpoints(tmp_path, keep=1) as checkpoints:
+        checkpoints.save(2, state, {"note": 7})
+    with Checkpoints(tmp_path, keep=1) as checkpoints:
+        loaded, progress = checkpoints.restore(2, make_program(make_config(BASE, settings)).abstract_state)
+    jax.tree.map(np.testing.assert_array_equal, loaded, state)
+    assert progress == {"format": 1, "note": 7}
+    assert len(loaded.weights["embedding"].devices()) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "devices", "message"),
+    [({"mesh.fsdp": 4}, 6, "but there are 6"), ({"mesh.data": 2}, 1, "needs 2 devices"), ({}, 3, "train.batch")],
+)
+def test_a_mesh_that_does_not_fit_is_refused(settings, devices, message):
+    with pytest.raises(UserError, match=message):
+        mesh_shape(make_config(BASE, settings), devices)
+
+
+@pytest.mark.parametrize("backend", ["direct", "xla"])
+def test_the_history_is_split_along_the_sequence_under_tensor_parallelism(backend, monkeypatch):
+    layouts, owner, name = [], *((attnres, "weighted_sum") if backend == "direct" else (loop, "merge"))
+    operator = getattr(owner, name)
+
+    def watched(*arguments):
+        for source in arguments[-1]:
+            jax.debug.inspect_array_sharding(
+                source, callback=lambda found: layouts.append(found.shard_shape((8, 6, 8)))
+            )
+        return operator(*arguments)
+
+    monkeypatch.setattr(owner, name, watched)
+    measure("block", {"mesh.tensor": 2, "model.depth_backend": backend}, 8)
+    assert set(layouts) == {(8 // 4, 6 // 2, 8)}

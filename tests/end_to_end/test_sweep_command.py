@@ -1,0 +1,189 @@
+"""`attnres sweep` as real processes."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import analysis
+from attnres_jax import records
+from attnres_jax.base.errors import UserError
+from sweeps.running import locks
+from tests.support.helpers import MICRO, ROOT, attnres, read_json, start, wait_for, write_yaml
+
+SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
+BROKEN_PLUGIN = """
+import os
+from attnres_jax import register_scheme
+from attnres_jax.residuals.single_state import PreNorm
+
+class Fragile(PreNorm):
+    def write(self, index, carry, output, memo):
+        if os.environ.get("FRAGILE") == "raise":
+            raise RuntimeError("out of luck")
+        if os.environ.get("FRAGILE") == "die":
+            os.kill(os.getpid(), 9)
+        return carry + output
+
+register_scheme("fragile", Fragile)
+"""
+
+
+def study_file(tmp_path, **settings):
+    return write_yaml(tmp_path / "study.yaml", {"base": MICRO, "variants": ["prenorm"]}, {"sizes": SIZES, **settings})
+
+
+def trained(stderr):
+    return re.findall(r"^\[(?:run|LR trial) \d+/\d+\] (.*?), lr", stderr, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
+    study, out = study_file(tmp_path, variants=["prenorm", "block"]), tmp_path / "out"
+    (tmp_path / "analysis.py").write_text("raise SystemExit('a user file shadowed the package')")
+    drivers = [start("sweep", study, "--out", out, cwd=tmp_path) for _ in range(2)]
+    outputs = [driver.communicate() for driver in drivers]
+    assert [driver.returncode for driver in drivers] == [0, 0], outputs
+    first, second = (trained(stderr) for _, stderr in outputs)
+    assert first and second
+    assert sorted(first + second) == sorted(f"{size} {name} seed 0" for size in SIZES for name in ("prenorm", "block"))
+
+    table = pd.read_csv(out / "results.csv")
+    assert table.loss.tolist() == pytest.approx(
+        [read_json(out / "runs" / name / "result.json")["val_loss"] for name in table.folder]
+    )
+    assert (table.groupby("variant").loss.diff().dropna() < 0).all()
+    from_folder, from_table = (analysis.fit(source).multipliers for source in (out, out / "results.csv"))
+    pd.testing.assert_frame_equal(from_folder, from_table)
+    assert f"{from_folder.value['block']:.3f}" in outputs[0][0]
+    assert {"index.html", "loss_vs_compute.png", "loss_vs_compute.pdf", "training_curves.png"} <= set(
+        os.listdir(out / "report")
+    )
+    assert "6 finished; 100%" in attnres("status", out).stdout
+
+    renamed = study_file(tmp_path, variants={"prenorm": None, "ours": {"residual": {"scheme": "block"}}})
+    assert trained(attnres("sweep", renamed, "--out", out).stderr) == []
+    assert list(analysis.fit(out).multipliers.index) == ["ours"]
+
+
+def test_a_worker_that_reuses_its_programs_gives_each_run_the_loss_of_a_fresh_process(tmp_path):
+    sizes = {"a": {}, "rate": {"optimizer.lr": 0.05}, "clip": {"optimizer": {"lr": 0.05, "clip": 0.01}}}
+    attnres("sweep", study_file(tmp_path, sizes=sizes, seeds=[0, 1]), "--out", tmp_path / "out")
+    losses = pd.read_csv(tmp_path / "out/results.csv", converters={"loss": float}).set_index(["size", "seed"]).loss
+    assert losses.nunique() == 6
+    run = write_yaml(tmp_path / "run.yaml", MICRO, {"seed": 1, "optimizer": {"lr": 0.05}})
+    attnres("train", run, "--out", tmp_path / "alone")
+    assert read_json(tmp_path / "alone/result.json")["val_loss"] == losses["rate", 1]
+
+
+@pytest.mark.slow
+def test_a_changed_setting_trains_anew_and_keeps_the_old_run(tmp_path):
+    study, out = study_file(tmp_path, sizes=["one"]), tmp_path / "out"
+    attnres("sweep", study, "--out", out)
+    assert len(trained(attnres("sweep", study, "--out", out, "--set", "optimizer.lr=0.01").stderr)) == 1
+    assert pd.read_csv(out / "results.csv").lr.tolist() == [0.01]
+    assert len(list(out.glob("runs/*/result.json"))) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "message"), [("raise", "out of luck"), ("die", "killed by signal 9")])
+def test_failed_and_diverged_runs_stop_no_other_and_only_failed_ones_are_retried(tmp_path, how, message):
+    (tmp_path / "fragile.py").write_text(BROKEN_PLUGIN)
+    variants = {
+        "fragile": None,
+        "wild": {"residual": {"scheme": "prenorm"}, "optimizer": {"lr": 1e30}},
+        "prenorm": None,
+    }
+    study = study_file(tmp_path, sizes=["one"], variants=variants, base={"plugins": ["fragile.py"]})
+    out = tmp_path / "out"
+    assert message in attnres("sweep", study, "--out", out, expect=1, env={**os.environ, "FRAGILE": how}).stderr
+    statuses = [run["status"] for run in json.loads(attnres("status", out, "--json").stdout)["runs"]]
+    assert statuses == ["failed", "diverged", "finished"]
+    assert [run["status"] for run in read_json(out / "report/fit.json")["lost_runs"]] == ["failed", "diverged"]
+    assert trained(attnres("sweep", study, "--out", out, expect=1).stderr) == ["one fragile seed 0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "kill"])
+def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
+    study, out = study_file(tmp_path, sizes={"long": {"train": {"steps": 1500}}}), tmp_path / "out"
+    driver = start("sweep", study, "--out", out, start_new_session=True)
+    wait_for(lambda: any(len(records.read_metrics(folder)) > 2 for folder in out.glob("runs/*")), driver)
+    (folder,) = out.glob("runs/*")
+    if how == "ctrl-c":
+        os.killpg(driver.pid, signal.SIGINT)
+    else:
+        driver.send_signal(signal.SIGTERM if how == "sigterm" else signal.SIGKILL)
+    assert "Traceback" not in driver.communicate()[1]
+    wait_for(lambda: not locks.is_locked(folder), None)
+    saved = records.last_checkpoint(folder)
+    assert driver.returncode != 0 and 0 < saved < 1500
+    attnres("sweep", study, "--out", out)
+    assert read_json(folder / "result.json")["resumed_from_step"] == saved
+
+
+@pytest.mark.slow
+def test_trials_choose_the_rate_and_stay_out_of_the_results(tmp_path):
+    tuning = {"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}
+    study, out = (study_file(tmp_path, sizes=["one"], variants=["prenorm", "block"], tuning=tuning), tmp_path / "out")
+    attnres("sweep", study, "--out", out)
+    results, trials = pd.read_csv(out / "results.csv"), pd.read_csv(out / "tuning.csv")
+    assert results[["variant", "seed", "lr"]].values.tolist() == [["prenorm", 0, 0.03], ["block", 0, 0.03]]
+    assert trials.status.tolist() == ["finished", "finished", "diverged"]
+    assert (out / "report/lr_grids.png").exists()
+
+
+@pytest.mark.slow
+def test_mid_training_pairs_each_run_with_its_own_parent(tmp_path):
+    study = study_file(tmp_path, sizes=["one"], seeds=[0, 1])
+    attnres("sweep", study, "--out", tmp_path / "first")
+    attnres("sweep", study, "--out", tmp_path / "second", "--set", f"train.init_from={tmp_path / 'first'}")
+    first, second = (
+        sorted(map(read_json, tmp_path.glob(f"{name}/runs/*/run.json")), key=lambda run: run["seed"])
+        for name in ("first", "second")
+    )
+    assert [run["defining_settings"]["train.init_from"] for run in second] == [run["identity"] for run in first]
+
+
+def test_a_mesh_that_cannot_fit_stops_the_sweep_before_any_run(tmp_path):
+    done = attnres("sweep", study_file(tmp_path), "--out", tmp_path / "out", "--set", "mesh.fsdp=2", expect=2)
+    assert done.stderr.count("\n") == 1 and "needs 2 devices" in done.stderr
+    assert os.listdir(tmp_path / "out") == []
+
+
+def test_another_studys_folder_is_refused(tmp_path):
+    records.write(tmp_path / "study.json", {"name": "quickstart"})
+    assert "holds the study 'quickstart'" in attnres("sweep", "smoke", "--out", tmp_path, expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("out", "message"), [(".", "holds something else"), ("notes", "is a file"), ("notes/x", "Cannot write")]
+)
+def test_a_folder_that_is_not_ours_is_refused_and_untouched(tmp_path, out, message):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(UserError, match=message):
+        records.claim(tmp_path / out, records.STUDY)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes", "mine")]
+
+
+@pytest.mark.slow
+def test_the_example_scheme_sweeps_from_its_own_file(tmp_path):
+    attnres("sweep", ROOT / "examples/own_scheme.yaml", "--out", tmp_path)
+    base, own = pd.read_csv(tmp_path / "results.csv").itertuples()
+    assert (own.variant, own.tokens) == ("embedding_skip", base.tokens)
+    assert own.loss != base.loss and own.loss < 3 and own.flops > base.flops
+    assert (tmp_path / "report/ablation.png").exists()
+
+
+@pytest.mark.slow
+def test_the_example_sublayers_learn():
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/own_sublayers.py"], capture_output=True, text=True, check=True
+    )
+    first, last = map(float, re.findall(r"[\d.]+", done.stdout))
+    assert last < 0.2 * first
