@@ -4,10 +4,9 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-SCHEMES = (
-    *("prenorm", "block", "full", "mhc_lite", "mhc", "hc", "denseformer"),
-    *("postnorm", "deepnorm", "rezero", "layerscale", "highway", "mrla"),
-)
+from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
+
+SCHEMES = tuple(BUILT_IN_SCHEMES)
 BASELINES = ("prenorm", "baseline", "base", "standard", "vanilla", "control")
 NO_VARIANT = "all"
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")

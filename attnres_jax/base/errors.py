@@ -1,4 +1,4 @@
-"""The error that stands for a user's mistake."""
+"""The error that stands for a user's mistake, and helpers that word its message."""
 
 import difflib
 import importlib
@@ -7,10 +7,14 @@ from types import ModuleType
 
 
 class UserError(ValueError):
-    """Bad input. The command line prints the message alone and exits with status 2."""
+    """The input is wrong in a way that the user can mend.
+
+    The message names the cause. The command line prints it without a traceback and exits with status 2.
+    """
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or tells the user which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -18,9 +22,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or else all of them."""
+    """Returns a sentence that names the known word nearest to `word`, or all of them if none is near."""
     known = sorted(known)
+    if not known:
+        return "There are none."
     nearest = difflib.get_close_matches(str(word).strip().lower(), known, n=1)
     if nearest:
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(known)}." if known else "There are none."
+    return f"Choose from: {', '.join(known)}."

@@ -1,11 +1,16 @@
-"""The base of every settings class, and validation with messages that a person can act on."""
+"""The base of every settings class, the marks on its fields, and validation with messages that say what to mend."""
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, get_args
 
 import pydantic
+from pydantic.fields import FieldInfo
 
 from attnres_jax.base.errors import UserError, suggest
+
+# The place of a setting, such as ("optimizer", "queries", "lr_scale").
+type KeyPath = tuple[str, ...]
 
 
 def _whole(value: Any) -> Any:
@@ -21,50 +26,111 @@ Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 class Settings(pydantic.BaseModel):
-    """Immutable and strictly typed. Never change a released default: run identities omit defaults."""
+    """The base of a group of settings, such as those of a residual scheme.
+
+    Declare each setting as an annotated class attribute, and explain it in a string on the next line. Instances
+    are immutable and strictly typed, and an unknown key is an error.
+
+    Never change a default once runs exist. A run's identity omits the settings that are at their default, so the
+    old runs would pass for runs with the new value.
+    """
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-def validate[S: Settings](cls: type[S], values: Any, prefix: tuple[str, ...] = ()) -> S:
-    """Builds `cls` from plain values, or raises a `UserError` about the first fault."""
+class Mark(enum.Enum):
+    """Says how far a setting may vary between runs that belong together. Use it as `Annotated[int, Mark.X]`.
+
+    A setting without a mark is part of the run's identity. If it belongs to the model or the scheme, it must also
+    equal that of the parent, the run that `train.init_from` names.
+    """
+
+    OUTSIDE_IDENTITY = enum.auto()
+    """It changes how a result is computed or recorded, but not the result. It may also differ from the parent's."""
+
+    RESOLVED_IN_IDENTITY = enum.auto()
+    """The identity holds what it stands for instead, such as a corpus's fingerprint in place of its path."""
+
+    MAY_DIFFER_FROM_PARENT = enum.auto()
+    """It is part of the identity, but the parent's weights keep their meaning when it changes."""
+
+
+def dump_without(settings: Settings, *marks: Mark, exclude_defaults: bool = False) -> dict[str, Any]:
+    """Returns the settings as nested plain values, less those that have one of `marks`."""
+    excluded = _marked_fields(type(settings), marks)
+    return settings.model_dump(mode="json", exclude=excluded, exclude_defaults=exclude_defaults)
+
+
+def _marked_fields(cls: type[Settings], marks: tuple[Mark, ...]) -> dict[str, Any]:
+    """Returns the fields with one of `marks`, nested as pydantic's `exclude` takes them."""
+    marked: dict[str, Any] = {}
+    for name, field in cls.model_fields.items():
+        section = section_of(field)
+        if any(mark in field.metadata for mark in marks):
+            marked[name] = True
+        elif section is not None:
+            marked[name] = _marked_fields(section, marks)
+    return marked
+
+
+def section_of(field: FieldInfo) -> type[Settings] | None:
+    """Returns the class of a field that is itself a group of settings, and None for a plain setting."""
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if isinstance(kind, type) and issubclass(kind, Settings):
+            return kind
+    return None
+
+
+def all_keys(cls: type[Settings]) -> Iterator[KeyPath]:
+    """Yields the path of every setting and every section in `cls`."""
+    for name, field in cls.model_fields.items():
+        yield (name,)
+        section = section_of(field)
+        if section is not None:
+            for inner in all_keys(section):
+                yield (name, *inner)
+
+
+def validate[S: Settings](cls: type[S], values: Any, prefix: KeyPath = ()) -> S:
+    """Builds `cls` from plain values.
+
+    Raises:
+        UserError: About the first fault. `prefix` is put before the key that it names.
+    """
     try:
         return cls.model_validate(values)
     except pydantic.ValidationError as error:
-        # A misspelt key also shows up as a missing one; the misspelling is the cause.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise UserError(_describe(cls, fault, prefix)) from None
+        faults = error.errors()
+        # A misspelt key also shows up as a missing one, and the misspelling is the cause.
+        unknown_keys = [fault for fault in faults if fault["type"] == "extra_forbidden"]
+        first = unknown_keys[0] if unknown_keys else faults[0]
+        raise UserError(_describe(cls, first, prefix)) from None
 
 
-def _describe(cls: type[Settings], fault: Mapping[str, Any], prefix: tuple[str, ...]) -> str:
-    key = ".".join(map(str, (*prefix, *fault["loc"])))
+def _describe(cls: type[Settings], fault: Mapping[str, Any], prefix: KeyPath) -> str:
+    """Words one of pydantic's faults for someone who wrote a YAML file."""
+    location = tuple(str(part) for part in fault["loc"])
+    key = ".".join(prefix + location)
     match fault["type"]:
         case "extra_forbidden":
-            return f"unknown key '{key}'. {_nearest_key(cls, fault['loc'], prefix)}"
+            return f"unknown key '{key}'. {_suggest_key(cls, location, prefix)}"
         case "missing":
             return f"the key '{key}' is missing."
         case "value_error":
-            return f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])
+            reason = str(fault["ctx"]["error"])
+            return f"{key}: {reason}" if key else reason
         case "model_type" | "dict_type":
             return f"{key}: expected a mapping of settings, got {fault['input']!r}."
         case _:
-            return f"{key}: {fault['msg'].replace('Input should', 'should')}, got {fault['input']!r}."
+            reason = fault["msg"].replace("Input should", "should")
+            return f"{key}: {reason}, got {fault['input']!r}."
 
 
-def _nearest_key(cls: type[Settings], location: tuple[Any, ...], prefix: tuple[str, ...]) -> str:
-    keys = _all_keys(cls)
-    *section, word = map(str, location)
-    misplaced = [key for key in keys if key[-1] == word]
-    if misplaced:
-        return f"Did you mean '{'.'.join((*prefix, *misplaced[0]))}'?"
-    return suggest(word, [key[-1] for key in keys if list(key[:-1]) == section])
-
-
-def _all_keys(cls: type[Settings]) -> list[tuple[str, ...]]:
-    keys: list[tuple[str, ...]] = []
-    for name, field in cls.model_fields.items():
-        keys.append((name,))
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Settings):
-                keys += [(name, *key) for key in _all_keys(kind)]
-    return keys
+def _suggest_key(cls: type[Settings], unknown: KeyPath, prefix: KeyPath) -> str:
+    """Suggests the same word in another section, or else a similar word in the same section."""
+    keys = list(all_keys(cls))
+    for key in keys:
+        if key[-1] == unknown[-1]:
+            return f"Did you mean '{'.'.join(prefix + key)}'?"
+    neighbours = [key[-1] for key in keys if key[:-1] == unknown[:-1]]
+    return suggest(unknown[-1], neighbours)

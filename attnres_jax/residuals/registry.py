@@ -2,27 +2,16 @@
 
 import functools
 import importlib.util
+import pkgutil
 import sys
 from pathlib import Path
 
+from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError, suggest
-from attnres_jax.residuals import attnres, denseformer, hyper, mrla, single_state
 from attnres_jax.residuals.scheme import Scheme
 
 BUILT_IN: dict[str, type[Scheme]] = {
-    "prenorm": single_state.PreNorm,
-    "block": attnres.BlockAttnRes,
-    "full": attnres.FullAttnRes,
-    "postnorm": single_state.PostNorm,
-    "deepnorm": single_state.DeepNorm,
-    "rezero": single_state.ReZero,
-    "layerscale": single_state.LayerScale,
-    "highway": single_state.Highway,
-    "denseformer": denseformer.DenseFormer,
-    "hc": hyper.HC,
-    "mhc": hyper.MHC,
-    "mhc_lite": hyper.MHCLite,
-    "mrla": mrla.CausalMRLA,
+    name: pkgutil.resolve_name(f"attnres_jax.residuals.{entry.home}") for name, entry in BUILT_IN_SCHEMES.items()
 }
 _schemes = dict(BUILT_IN)
 

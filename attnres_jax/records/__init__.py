@@ -4,15 +4,15 @@ docs/formats.md describes each file.
 """
 
 import json
-import os
 import re
 import uuid
 from pathlib import Path
 from typing import Any
 
-from attnres_jax.base.errors import UserError, import_extra
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import is_remote, locate, write_text
 
-__all__ = ["UserError"]  # Analysis may import this module alone, and raises the same error.
+__all__ = ["UserError", "locate"]  # Analysis may import this module alone, and raises the same error.
 
 FORMAT = 1
 RUN = "run.json"
@@ -28,38 +28,6 @@ PARTIAL_SUFFIX = ".partial"
 _LITTER = (LOCK, ".DS_Store", "lost+found")
 
 type Record = dict[str, Any]
-
-
-def locate(location: str | Path) -> Path:
-    """A local path made absolute, or a URL such as `gs://bucket/study` behind the same interface."""
-    if not is_remote(location):
-        return Path(location).expanduser().absolute()
-    if not isinstance(location, str):
-        return location
-    try:  # Other hosts write too, so a listing must never come from a cache.
-        return import_extra("upath", "cloud").UPath(location, use_listings_cache=False)
-    except ValueError as error:
-        raise UserError(f"{location}: {error}") from None
-
-
-def is_remote(location: str | Path) -> bool:
-    return "://" in str(location)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replaces `path` in one step, so that a crash or a full disk leaves the old content whole."""
-    if is_remote(path):  # An object appears whole or not at all, and renaming one is not atomic.
-        path.write_bytes(text.encode())
-        return
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write(path: Path, record: Record) -> None:

@@ -1,0 +1,96 @@
+"""A run's `metrics.jsonl`, which grows by a line at a time while the run trains."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import pydantic
+
+from attnres_jax.base.paths import is_remote, write_text
+from attnres_jax.records.files import VersionedRecord
+
+METRICS = "metrics.jsonl"
+# The fields of a line of diagnostics, each with an entry per sublayer.
+MAGNITUDES = ("hidden_rms", "output_rms", "sublayer_grad_norm", "depth_entropy")
+
+
+class MetricsLine(VersionedRecord):
+    """One line. It reports on training (`loss`), on validation (`val_loss`) or on the magnitudes by sublayer."""
+
+    # Resuming writes the file anew, and must keep what it does not know.
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    step: int
+    """The number of updates so far."""
+
+    tokens: int
+    """The tokens trained on so far."""
+
+    expert_imbalance: float | None = None
+    """The busiest expert's load over the mean load, averaged over the layers that have experts."""
+
+    grad_norm: float | None = None
+    """The mean norm of the gradient since the last such line, before clipping."""
+
+    loss: float | None = None
+    """The mean training loss since the last such line, in nats per token."""
+
+    lr: float | None = None
+    """The learning rate of this step."""
+
+    mfu: float | None = None
+    """The share of the devices' peak FLOP/s that was used, where that peak is known."""
+
+    tokens_per_second: float | None = None
+    """The throughput of all devices together since the last such line."""
+
+    val_loss: float | None = None
+    """The validation loss in nats per token."""
+
+    depth_entropy: list[float] | None = None
+    """The entropy of each sublayer's depth weights in nats. Only AttnRes has it."""
+
+    hidden_rms: list[float] | None = None
+    """The root mean square of the carry after each sublayer."""
+
+    output_rms: list[float] | None = None
+    """The root mean square of each sublayer's output."""
+
+    sublayer_grad_norm: list[float] | None = None
+    """The mean norm of the gradient of each sublayer's own weights, before clipping."""
+
+
+def read_metrics(run_folder: Path) -> list[MetricsLine]:
+    """Returns a run's lines, less any that a crash cut short."""
+    path = run_folder / METRICS
+    if not path.exists():
+        return []
+    lines = []
+    for text in path.read_bytes().splitlines():
+        try:
+            values = json.loads(text)
+        except ValueError:
+            continue
+        lines.append(MetricsLine.from_stored_json(values, path))
+    return lines
+
+
+def append_metrics(run_folder: Path, lines: Sequence[MetricsLine]) -> None:
+    """Adds lines at the end of the file."""
+    path = run_folder / METRICS
+    if is_remote(path):
+        # An object cannot be appended to.
+        write_text(path, path.read_text() + _as_text(lines))
+        return
+    with path.open("a", encoding="utf-8") as file:
+        file.write(_as_text(lines))
+
+
+def rewind_metrics(run_folder: Path, step: int) -> None:
+    """Drops the lines after `step`, which a resumed run is about to write again."""
+    kept = [line for line in read_metrics(run_folder) if line.step <= step]
+    write_text(run_folder / METRICS, _as_text(kept))
+
+
+def _as_text(lines: Sequence[MetricsLine]) -> str:
+    return "".join(json.dumps(line.to_stored_json(), allow_nan=False) + "\n" for line in lines)

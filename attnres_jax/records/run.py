@@ -1,0 +1,193 @@
+"""The records in a run's folder: what the run is, and how it ended."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import pydantic
+
+from attnres_jax.records.files import Record, StoredRecord
+from attnres_jax.records.status import Status
+from attnres_jax.records.store import Vocabulary
+
+CHECKPOINTS = "checkpoints"
+
+
+class ModelShape(Record):
+    """The dimensions by which figures arrange runs."""
+
+    blocks: int
+    """Transformer blocks, of two sublayers each."""
+
+    width: int
+    """The width of the residual stream."""
+
+    heads: int
+    """Attention heads."""
+
+    sublayers_per_block: int | None
+    """The block size of an AttnRes scheme, with its default resolved. Other schemes have None."""
+
+
+class RunFacts(Record):
+    """What is known of a run before it trains. Plans, a study's manifest and the run's own records share it."""
+
+    variant: str
+    """The name of its arm in the study."""
+
+    size: str
+    """The name of its rung on the ladder."""
+
+    seed: int
+    """The seed of its initial weights and of the order of its batches."""
+
+    params: int
+    """The parameters that one token uses, without the embedding and the head."""
+
+    tokens: int
+    """The tokens that it trains on."""
+
+    flops: float
+    """The FLOPs of the whole training, as docs/models.md counts them."""
+
+    lr: float | None
+    """The peak learning rate. In a study's manifest it is None until tuning has settled it."""
+
+    steps: int
+    """The number of updates."""
+
+    epochs: float | None
+    """Passes over the training split. It is None in a plan that was made without the corpus."""
+
+    schedule: str
+    """The shape of the learning rate's decay."""
+
+    warmup: float
+    """The share of the steps that warm up."""
+
+    fingerprints: dict[str, str]
+    """A hash for each of `fairness.SHARED_BY_ALL`. It is empty in a plan that was made without the corpus."""
+
+    shape: ModelShape
+    """The model's dimensions."""
+
+    total_params: int
+    """All parameters, with the embedding, the head and every expert."""
+
+    params_by_part: dict[str, int]
+    """The parameters that one token uses in the backbone, the residual scheme, the embedding and the head."""
+
+    flops_by_part: dict[str, float]
+    """`flops`, split into matmuls, attention scores, the head and depth mixing."""
+
+
+class RunHeader(RunFacts):
+    """What both of a run's files say, so that each can be read without the other."""
+
+    identity: str
+    """A hash of everything that decides the run's result."""
+
+    vocabulary: Vocabulary
+    """That of the corpus, from which the tokenizer can be loaded again."""
+
+    config: dict[str, Any]
+    """Every setting, as `RunConfig` dumps them. They stay plain here, since checking them would load JAX."""
+
+
+class RunRecord(RunHeader, StoredRecord):
+    """It is written before the run starts, and tells a worker what to train."""
+
+    FILE: ClassVar[str] = "run.json"
+
+    defining_settings: dict[str, Any]
+    """What the identity is the hash of, by dotted key."""
+
+
+class Clock(Record):
+    """Seconds by activity, summed over restarts. Work that a crash threw away is not counted."""
+
+    steady: float
+    """In training steps, apart from each process's first and from profiled ones."""
+
+    steady_steps: int
+    """How many steps that was."""
+
+    compile: float
+    """In compiling, and in each process's first step."""
+
+    evaluation: float
+    """In computing validation losses."""
+
+    diagnostics: float
+    """In measuring the magnitudes by sublayer."""
+
+    checkpoint: float
+    """In waiting for checkpoints."""
+
+
+class Outcome(Record):
+    """How a run ended. This is all that a sweep needs in order to decide what to train next."""
+
+    status: Literal[Status.FINISHED, Status.DIVERGED, Status.FAILED]
+    """Whether it finished, diverged or failed."""
+
+    val_loss: float | None
+    """The final validation loss in nats per token. Only a finished run has one."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether training it again would be pointless. A diverged run would only diverge again."""
+        return self.status != Status.FAILED
+
+    @pydantic.model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        if self.status == Status.FINISHED and self.val_loss is None:
+            raise ValueError("the run finished but has no val_loss")
+        return self
+
+
+class Measurements(Outcome):
+    """What training measured. A failed run has `error`, and lacks the fields that have a default."""
+
+    error: str | None = None
+    """The first line of the error that made it fail."""
+
+    steps_done: int | None = None
+    """The steps that it took, which for a diverged run are fewer than planned."""
+
+    resumed_from_step: int
+    """The step of the checkpoint that its last process started from, or 0."""
+
+    mesh: dict[str, int]
+    """The size of each axis of its last process's device mesh."""
+
+    hosts: int | None = None
+    """The number of processes that trained it together."""
+
+    device: str | None = None
+    """The kind of device, as JAX names it."""
+
+    seconds: float | None
+    """Device-seconds for all its steps at the steady rate. The wall-clock multiplier rests on this."""
+
+    clock: Clock | None = None
+    """Where its time went."""
+
+
+class Result(RunHeader, Measurements, StoredRecord):
+    """It is written when the run ends, in whichever way. A run that was only stopped has none."""
+
+    FILE: ClassVar[str] = "result.json"
+
+    versions: dict[str, str]
+    """The versions of Python and of the packages that computed it."""
+
+    ended: str
+    """When it ended, in ISO 8601 and UTC."""
+
+
+def last_checkpoint(run_folder: Path) -> int | None:
+    """Returns the step of a run's newest whole checkpoint, or None if it has none."""
+    # Orbax writes this marker last.
+    markers = (run_folder / CHECKPOINTS).glob("*/commit_success.txt")
+    steps = [int(marker.parent.name) for marker in markers if marker.parent.name.isdigit()]
+    return max(steps, default=None)

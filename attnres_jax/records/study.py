@@ -1,0 +1,103 @@
+"""The record of a study's folder: its settings, and where its runs are."""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import pydantic
+
+from attnres_jax.records.fairness import Mismatch
+from attnres_jax.records.files import Record, StoredRecord
+from attnres_jax.records.run import Outcome, Result, RunFacts, RunRecord
+
+RUNS = "runs"
+REPORT = "report"
+# Under `report: grid`, a size's name gives its width and its heads, each per block: d45_h0.3.
+GRID_SIZE = re.compile(r"d(\d+(?:\.\d+)?)_h(\d+(?:\.\d+)?)")
+
+ReportKind = Literal["scaling", "ablation", "block_size", "grid"]
+RateBasis = Literal["tuned", "edge", "fitted", "borrowed"]
+
+
+class PlannedRun(RunFacts):
+    """A run that the study calls for, whether or not it has started."""
+
+    folder: str | None
+    """The name of its folder under `runs/`. It is None until tuning has settled its learning rate."""
+
+
+class ChosenRate(Record):
+    """The learning rate that tuning chose for one size and variant."""
+
+    size: str
+    """The name of the size."""
+
+    variant: str
+    """The name of the variant."""
+
+    lr: float
+    """The peak learning rate."""
+
+    basis: RateBasis
+    """It won its grid (`tuned`), won on the grid's edge (`edge`), follows from other sizes (`fitted`), or is
+    another variant's (`borrowed`)."""
+
+
+class StudyManifest(StoredRecord):
+    """The study as it was last swept. Its settings are those of `StudyConfig`, which explains them fully."""
+
+    FILE: ClassVar[str] = "study.json"
+    # A setting that a study file gains is stored without being named here.
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    name: str | None
+    """The study's name. A sweep refuses a folder that holds another."""
+
+    description: str
+    """Free text from the study file."""
+
+    base: dict[str, Any]
+    """The settings that all runs share."""
+
+    sizes: dict[str, dict[str, Any]]
+    """Each size's own settings."""
+
+    variants: dict[str, dict[str, Any]]
+    """Each variant's own settings."""
+
+    seeds: list[int]
+    """The seeds of the reported runs."""
+
+    baseline: str
+    """The variant that the others are compared with, with its default resolved."""
+
+    budgets: list[float] | None
+    """The FLOPs of an isoFLOP grid."""
+
+    tuning: dict[str, Any] | None
+    """The study file's `tuning` block, with its defaults filled in."""
+
+    allow_mismatch: list[Mismatch]
+    """The fields in which compared runs may differ."""
+
+    report: ReportKind
+    """Which kind of report the study asks for."""
+
+    runs: list[PlannedRun]
+    """The reported runs."""
+
+    trials: list[PlannedRun]
+    """The tuning trials that have been called for so far."""
+
+    learning_rates: list[ChosenRate]
+    """The rates that tuning has settled so far."""
+
+
+def read_outcomes(study_folder: Path) -> dict[str, Outcome | None]:
+    """Returns how each run that was ever started in a study ended, by folder name. It is None until the run ends."""
+    outcomes: dict[str, Outcome | None] = {}
+    for record in (study_folder / RUNS).glob(f"*/{RunRecord.FILE}"):
+        run_folder = record.parent
+        result = Result.read(run_folder)
+        outcomes[run_folder.name] = Outcome(status=result.status, val_loss=result.val_loss) if result else None
+    return outcomes
