@@ -1,7 +1,6 @@
 """Making a token store from documents, or from token files that exist already."""
 
 import contextlib
-import dataclasses
 import hashlib
 import itertools
 import os
@@ -83,7 +82,7 @@ def adopt(train: Path, validation: Path, folder: Path, vocabulary: Vocabulary) -
             raise UserError(f"{path} is empty, truncated, or not {vocabulary.dtype}.")
         if (largest := int(np.memmap(path, vocabulary.numpy_dtype, "r").max())) >= vocabulary.size:
             raise UserError(f"{path} holds the token {largest}, beyond a vocabulary of {vocabulary.size}.")
-    _resume(folder, {**dataclasses.asdict(vocabulary), "files": list(map(str, files.values()))}, [])
+    _resume(folder, {**vocabulary.to_json(), "files": list(map(str, files.values()))}, [])
     for split in (split for split in SPLITS if not store.split_path(folder, split).is_symlink()):
         store.split_path(folder, split).symlink_to(files[split])
     store.write_manifest(folder, vocabulary)

@@ -4,30 +4,16 @@ import dataclasses
 import functools
 import hashlib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int, UInt
 
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
+from attnres_jax.records.store import SPLITS, Split, StoreManifest, Vocabulary
 
-MANIFEST = "store.json"
-type Split = Literal["train", "validation"]
-SPLITS: tuple[Split, ...] = ("train", "validation")
-
-
-@dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    name: str
-    size: int
-    separator: int | None
-    fingerprint: str
-    dtype: str  # uint16 or uint32.
-
-    @property
-    def numpy_dtype(self) -> np.dtype:
-        return np.dtype(self.dtype).newbyteorder("<")
+MANIFEST = StoreManifest.FILE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +25,10 @@ class TokenStore:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        manifest = records.read(folder / MANIFEST)
+        manifest = StoreManifest.read(folder)
         if manifest is None:
             raise UserError(f"{folder} is not a token store: it has no {MANIFEST}.")
-        try:
-            store = cls(folder, Vocabulary(**manifest["vocabulary"]), manifest["tokens"], manifest["sha256"])
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{folder / MANIFEST} is damaged ({error}). Make the store anew.") from None
+        store = cls(folder, manifest.vocabulary, manifest.tokens, manifest.sha256)
         for split in SPLITS:
             path = split_path(folder, split)
             expected = store.lengths[split] * store.vocabulary.numpy_dtype.itemsize
@@ -88,5 +71,4 @@ def write_manifest(folder: Path, vocabulary: Vocabulary) -> None:
         with split_path(folder, split).open("rb") as file:
             digests[split] = hashlib.file_digest(file, "sha256").hexdigest()
             lengths[split] = file.tell() // vocabulary.numpy_dtype.itemsize
-    manifest = {"vocabulary": dataclasses.asdict(vocabulary), "tokens": lengths, "sha256": digests}
-    records.write(folder / MANIFEST, manifest)
+    StoreManifest(vocabulary=vocabulary, tokens=lengths, sha256=digests).write(folder)

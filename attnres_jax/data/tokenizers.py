@@ -32,7 +32,13 @@ class Tokenizer(Protocol):
 
 
 class ByteTokenizer:
-    vocabulary = Vocabulary("bytes", 257, 256, hashlib.sha256(b"bytes+separator").hexdigest(), "uint16")
+    vocabulary = Vocabulary(
+        name="bytes",
+        size=257,
+        separator=256,
+        fingerprint=hashlib.sha256(b"bytes+separator").hexdigest(),
+        dtype="uint16",
+    )
 
     def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
         separator = np.array([self.vocabulary.separator], "<u2")
@@ -70,7 +76,13 @@ class HuggingFaceTokenizer:
         fingerprint = hashlib.sha256(json.dumps([vocab, rules, separator_id], sort_keys=True).encode()).hexdigest()
         self._separator: int = separator_id
         size = max(token_id for _, token_id in vocab) + 1
-        self.vocabulary = Vocabulary(name, size, separator_id, fingerprint, "uint16" if size <= 2**16 else "uint32")
+        self.vocabulary = Vocabulary(
+            name=name,
+            size=size,
+            separator=separator_id,
+            fingerprint=fingerprint,
+            dtype="uint16" if size <= 2**16 else "uint32",
+        )
 
     def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
         """Runs on all cores. A document that spells out a special token gets plain tokens for it."""

@@ -35,7 +35,7 @@ def inspect_run(run: TrainedRun, tokens: int) -> records.Record:
     scheme = bind(model, run.weights).residual
     loss, *dropped = losses_without_each_sublayer(model, run.weights, rows)
     return {
-        **{key: run.result[key] for key in ("variant", "size", "seed", "identity")},
+        **{key: getattr(run.result, key) for key in ("variant", "size", "seed", "identity")},
         "tokens": rows[:, 1:].size,
         "loss": loss,
         "loss_without_sublayer": dropped,

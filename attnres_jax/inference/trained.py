@@ -1,4 +1,4 @@
-"""A finished run, loaded from its folder."""
+"""A finished run with its model and weights, ready to be used."""
 
 import dataclasses
 import functools
@@ -7,69 +7,74 @@ from typing import Self
 
 import jax
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.settings import validate
+from attnres_jax.base.settings import Mark, dump_without, validate
 from attnres_jax.config import RunConfig
 from attnres_jax.data import packing
 from attnres_jax.data.corpus import open_corpus
-from attnres_jax.data.store import TokenStore, Vocabulary
+from attnres_jax.data.store import TokenStore
 from attnres_jax.nn.params import Weights
 from attnres_jax.parallel.mesh import make_mesh
+from attnres_jax.records.finished import FinishedRun
+from attnres_jax.records.run import Result
+from attnres_jax.records.store import Vocabulary
 from attnres_jax.training.checkpoints import load_weights
 from attnres_jax.training.program import Program
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainedRun:
-    """It computes in float32 on one device, whatever it was trained with."""
+    """A finished run that computes in float32 on this machine, whatever it was trained with."""
 
     folder: Path
-    result: records.Record
+    result: Result
     config: RunConfig
 
     @classmethod
     def open(cls, folder: Path, devices: int = 1) -> Self:
-        """Checks the folder, and loads nothing yet. Several devices form a `tensor` axis."""
-        if (folder / records.STUDY).exists():
-            raise UserError(f"{folder} is a study. Name its runs: {folder / records.RUNS}/*")
-        if records.read(folder / records.RUN) is None:
-            raise UserError(f"{folder} is not a run's folder: it has no {records.RUN}.")
-        result, step = records.read(folder / records.RESULT), records.last_checkpoint(folder)
-        if result is None:
-            where = "has no checkpoint yet" if step is None else f"has its last checkpoint at step {step}"
-            raise UserError(f"{folder} is unfinished, and {where}. Resume it first.")
-        if result["status"] != "finished":
-            raise UserError(f"{folder} has no final checkpoint: the run {result['status']}.")
-        if step != result["steps"]:
-            raise UserError(f"The final checkpoint of {folder}, step {result['steps']}, is missing or incomplete.")
-        stored = result["config"]
-        model = {**stored["model"], "dtype": "float32", "remat": False, "depth_backend": "auto"}
-        return cls(
-            folder, result, validate(RunConfig, {**stored, "model": model, "mesh": {"tensor": devices}, "pipeline": {}})
-        )
+        """Checks the run's folder, and loads nothing until it is needed.
+
+        Args:
+            folder: The folder of a finished run.
+            devices: How many devices to split the model over, as the mesh's `tensor` axis.
+        """
+        run = FinishedRun.open(folder)
+        run.check_weights()
+        trained_with = validate(RunConfig, run.result.config)
+        # What is outside the identity, such as the mesh, suited the machine that trained the run.
+        values = dump_without(trained_with, Mark.OUTSIDE_IDENTITY)
+        values["size"] = trained_with.size
+        values["model"] |= {"dtype": "float32", "remat": False}
+        values["mesh"] = {"tensor": devices}
+        return cls(folder, run.result, validate(RunConfig, values))
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(**self.result["vocabulary"])
+        """The vocabulary of the corpus that the run was trained on."""
+        return self.result.vocabulary
 
     @functools.cached_property
     def program(self) -> Program:
+        """The run's model on this machine's devices."""
+        wanted = self.config.mesh.tensor
+        devices = jax.devices()
+        if wanted > len(devices):
+            raise UserError(f"{wanted} devices were asked for, but there are {len(devices)}.")
         vocab_size = self.config.model.vocab_size or self.vocabulary.size
-        devices, count = jax.devices(), self.config.mesh.tensor
-        if count > len(devices):
-            raise UserError(f"{count} devices were asked for, but there are {len(devices)}.")
-        return Program(self.config, vocab_size, make_mesh({"tensor": count}, devices[:count]))
+        return Program(self.config, vocab_size, make_mesh({"tensor": wanted}, devices[:wanted]))
 
     @functools.cached_property
     def weights(self) -> Weights:
+        """The weights after the last step."""
         try:
             return load_weights(self.folder, self.program.abstract_state.weights)
         except (ValueError, FileNotFoundError) as error:
-            raise UserError(f"The checkpoint of {self.folder} is damaged: {str(error).splitlines()[0][:200]}") from None
+            cause = str(error).splitlines()[0][:200]
+            raise UserError(f"The checkpoint of {self.folder} is damaged: {cause}") from None
 
     def corpus(self) -> TokenStore:
+        """Opens the run's corpus, and checks that it still gives the validation set that the run used."""
         store = open_corpus(self.config.data.corpus)
-        if packing.fingerprints(store, self.config.data)["eval_set"] != self.result["fingerprints"]["eval_set"]:
+        if packing.fingerprints(store, self.config.data)["eval_set"] != self.result.fingerprints["eval_set"]:
             raise UserError(f"The corpus {self.config.data.corpus} is no longer the one that {self.folder} used.")
         return store

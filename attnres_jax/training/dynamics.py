@@ -1,4 +1,4 @@
-"""Magnitudes by sublayer, as side results of the programs that training compiles anyway."""
+"""The magnitudes by sublayer that a run logs, as side results of the two steps that it compiles anyway."""
 
 import jax
 import jax.numpy as jnp
@@ -8,33 +8,42 @@ from jaxtyping import Array, Float
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Weights
 from attnres_jax.nn.stats import Stats
+from attnres_jax.records.metrics import MAGNITUDES
 from attnres_jax.residuals.attnres import BlockAttnRes
 from attnres_jax.residuals.scheme import Scheme
 from attnres_jax.residuals.stack import Site
 
-FORWARD = ("hidden_rms", "output_rms", "depth_entropy")
+# The training step gives this one of `MAGNITUDES`, and the evaluation step the others.
 GRADIENT = "sublayer_grad_norm"
 
 
 def observe(scheme: Scheme, index: int, site: Site) -> Stats:
-    """The hidden state is the carry after the sublayer: for AttnRes, its block's sum so far."""
+    """Measures one sublayer. Its hidden state is the carry after it, which for AttnRes is its block's sum so far."""
     states = [leaf for leaf in jax.tree.leaves(site.after) if leaf.shape == site.output.shape]
-    found = {"hidden_rms": _rms(states or [site.output]), "output_rms": _rms([site.output])}
+    magnitudes = {"hidden_rms": _rms(states or [site.output]), "output_rms": _rms([site.output])}
     if isinstance(scheme, BlockAttnRes):
-        shares = site.memo / site.memo.sum(axis=0)  # Sigmoid weights do not sum to 1.
-        found["depth_entropy"] = jax.scipy.special.entr(shares).sum(axis=0).mean()
-    return found
+        depth_weights = site.memo
+        shares = depth_weights / depth_weights.sum(axis=0)  # Sigmoid weights do not sum to 1.
+        magnitudes["depth_entropy"] = jax.scipy.special.entr(shares).sum(axis=0).mean()
+    return magnitudes
 
 
 def by_sublayer(stats: list[Stats]) -> dict[str, Float[Array, " sublayers"]]:
-    return {key: jnp.stack([own[key] for own in stats]) for key in FORWARD if key in stats[0]}
+    """Picks what `observe` measured out of the sublayers' stats, as one array for each magnitude."""
+    measured = [name for name in MAGNITUDES if name in stats[0]]
+    return {name: jnp.stack([sublayer_stats[name] for sublayer_stats in stats]) for name in measured}
 
 
 def gradient_norms(grads: Weights, sublayers: int) -> Float[Array, " sublayers"]:
-    """Of each sublayer's own weights, before clipping."""
-    own = ([grad for path, grad in grads.items() if path.startswith(f"sublayers.{i}.")] for i in range(sublayers))
-    return jnp.stack([optax.tree.norm(group) for group in own])
+    """Returns the norm of the gradient of each sublayer's own weights, before clipping."""
+    norms = []
+    for index in range(sublayers):
+        own_grads = [grad for path, grad in grads.items() if path.startswith(f"sublayers.{index}.")]
+        norms.append(optax.tree.norm(own_grads))
+    return jnp.stack(norms)
 
 
 def _rms(arrays: list[Array]) -> Float[Array, ""]:
-    return jnp.sqrt(sum(jnp.mean(jnp.square(widen(array))) for array in arrays) / len(arrays))
+    """Returns the root mean square over several arrays of one shape."""
+    mean_squares = [jnp.mean(jnp.square(widen(array))) for array in arrays]
+    return jnp.sqrt(sum(mean_squares) / len(arrays))

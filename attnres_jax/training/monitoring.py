@@ -1,20 +1,25 @@
-"""Where a run's metrics go: metrics.jsonl always, TensorBoard and Weights & Biases on request."""
+"""Where a run's metrics go: to metrics.jsonl always, and to TensorBoard and Weights & Biases on request."""
 
 import contextlib
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from attnres_jax import records
 from attnres_jax.base.errors import import_extra
-from attnres_jax.base.paths import cache_folder
+from attnres_jax.base.paths import cache_folder, is_remote
 from attnres_jax.config import RunConfig
+from attnres_jax.records.metrics import MetricsLine, append_metrics, rewind_metrics
+
+# A tracker is given each line as it is logged.
+type Tracker = Callable[[MetricsLine], None]
 
 # An object cannot be appended to, and may be replaced only about once a second.
 _SECONDS_BETWEEN_UPLOADS = 30.0
 
 
 def check_installed(config: RunConfig) -> None:
+    """Refuses a run that asks for a tracker whose package is missing, before anything is trained."""
     if config.logging.tensorboard:
         import_extra("tensorboardX", "tensorboard")
     if config.logging.wandb_project:
@@ -22,54 +27,80 @@ def check_installed(config: RunConfig) -> None:
 
 
 class Monitor:
-    """Only the leading host is `active`."""
+    """Hands each line of metrics to the run's file and to its trackers.
+
+    Args:
+        config: The run's settings.
+        folder: The run's folder.
+        identity: The run's identity, which is its id at Weights & Biases.
+        step: The step that the run resumes from. Lines of later steps are dropped.
+        active: Whether this host writes anything. Only the leading host does.
+    """
 
     def __init__(self, config: RunConfig, folder: Path, identity: str, step: int, active: bool) -> None:
-        self.folder, self.active = folder, active
-        self._pending: list[records.Record] = []
-        self._flushed = time.monotonic()
-        self._exit = contextlib.ExitStack()
-        self._board: Any = None
-        self._wandb: Any = None
+        self.folder = folder
+        self._active = active
+        self._unwritten: list[MetricsLine] = []
+        self._last_flush = time.monotonic()
+        self._trackers: list[Tracker] = []
+        self._cleanup = contextlib.ExitStack()
         if not active:
             return
-        records.rewind_metrics(folder, step)
-        self._exit.callback(self.flush)
+        rewind_metrics(folder, step)
+        self._cleanup.callback(self.flush)
         if config.logging.tensorboard:
-            writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
-            self._board = self._exit.enter_context(writer(str(folder / "tensorboard"), purge_step=step + 1))
+            self._trackers.append(self._cleanup.enter_context(_tensorboard(folder, step)))
         if config.logging.wandb_project:
-            self._wandb = self._exit.enter_context(
-                import_extra("wandb", "wandb").init(
-                    project=config.logging.wandb_project,
-                    id=identity,
-                    name=config.name,
-                    config=config.model_dump(mode="json"),
-                    resume="allow",
-                    dir=cache_folder("wandb") if records.is_remote(folder) else folder,
-                )
-            )
-            self._wandb.define_metric("*", step_metric="step")  # Its own step could not go back on resuming.
+            self._trackers.append(self._cleanup.enter_context(_wandb(config, folder, identity)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._exit.__exit__(*error)
+        self._cleanup.__exit__(*error)
 
-    def log(self, line: records.Record) -> None:
-        if not self.active:
+    def log(self, line: MetricsLine) -> None:
+        """Records one line. On a local disk it is written at once, and to an object store now and then."""
+        if not self._active:
             return
-        self._pending.append(line)
-        if not records.is_remote(self.folder) or time.monotonic() - self._flushed > _SECONDS_BETWEEN_UPLOADS:
+        self._unwritten.append(line)
+        if not is_remote(self.folder) or time.monotonic() - self._last_flush > _SECONDS_BETWEEN_UPLOADS:
             self.flush()
-        for name, value in line.items() if self._board else ():
-            if isinstance(value, float):
-                self._board.add_scalar(name, value, line["step"])
-        if self._wandb:
-            self._wandb.log(line)
+        for tracker in self._trackers:
+            tracker(line)
 
     def flush(self) -> None:
-        pending, self._pending, self._flushed = self._pending, [], time.monotonic()
-        if pending:
-            records.append_metrics(self.folder, pending)
+        """Writes the lines that are still waiting."""
+        lines = self._unwritten
+        self._unwritten = []
+        self._last_flush = time.monotonic()
+        if lines:
+            append_metrics(self.folder, lines)
+
+
+@contextlib.contextmanager
+def _tensorboard(folder: Path, resumed_from: int) -> Iterator[Tracker]:
+    tensorboard = import_extra("tensorboardX", "tensorboard")
+    with tensorboard.SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_from + 1) as writer:
+
+        def track(line: MetricsLine) -> None:
+            for name, value in line.to_json().items():
+                if isinstance(value, float):
+                    writer.add_scalar(name, value, line.step)
+
+        yield track
+
+
+@contextlib.contextmanager
+def _wandb(config: RunConfig, folder: Path, identity: str) -> Iterator[Tracker]:
+    wandb = import_extra("wandb", "wandb")
+    with wandb.init(
+        project=config.logging.wandb_project,
+        id=identity,
+        name=config.name,
+        config=config.model_dump(mode="json"),
+        resume="allow",
+        dir=cache_folder("wandb") if is_remote(folder) else folder,
+    ) as run:
+        run.define_metric("*", step_metric="step")  # Its own step could not go back on resuming.
+        yield lambda line: run.log(line.to_json())

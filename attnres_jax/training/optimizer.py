@@ -1,28 +1,39 @@
-"""The optimiser and the learning-rate schedule."""
+"""The optimiser and the learning-rate schedule, as `OptimizerConfig` sets them.
+
+A parameter's declared role decides its `Rule`, and the parameters of one rule share an Optax transformation.
+"""
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import optax
 from flax import nnx
+from jaxtyping import Array, Float
 
 from attnres_jax.config import OptimizerConfig
 from attnres_jax.nn.params import Role
 
-MUON_RMS = 0.2  # Moonlight's scale, at which Muon and AdamW can share a learning rate.
+# The RMS of Muon's update at which it can share a learning rate with AdamW (Moonlight, arXiv 2502.16982).
+MUON_RMS = 0.2
 
 
 class Rule(NamedTuple):
-    group: str  # Checkpoints store this name.
-    optimizer: str | None
+    """How one group of parameters is trained."""
+
+    group: str
+    """The group's name. Checkpoints store it, so it must not change."""
+
+    optimizer: Literal["adamw", "muon"] | None
+    """None leaves the parameters as they are."""
+
     weight_decay: float = 0.0
     lr_scale: float = 1.0
 
 
-def rule(role: Role, config: OptimizerConfig) -> Rule:
-    """How a parameter is trained, from the role that it was declared with and never from its shape."""
+def rule_for(role: Role, config: OptimizerConfig) -> Rule:
+    """Returns how a parameter is trained. That follows from the role it was declared with, never from its shape."""
     if role == "state":
         return Rule("frozen", None)
     if role == "query":
@@ -36,40 +47,60 @@ def rule(role: Role, config: OptimizerConfig) -> Rule:
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate of update number `step`, from 1 to `steps`. It ends at `final_lr` times the peak."""
-    warmup = round(config.warmup * steps)
-    if step <= warmup:
-        return config.lr * step / warmup
+    """Returns the rate of update number `step`, which counts from 1 to `steps`.
+
+    The rate rises linearly to `config.lr`, and ends at `config.final_lr` times that.
+    """
+    warmup_steps = round(config.warmup * steps)
+    if step <= warmup_steps:
+        return config.lr * step / warmup_steps
+    # `height` falls from 1 at the peak to 0 at the last step.
     if config.schedule == "cosine":
-        remaining = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+        height = (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))) / 2
     else:
-        cooldown = round(config.cooldown * steps)
-        remaining = min((steps - step) / cooldown, 1.0) if cooldown else 1.0
-    return config.lr * (config.final_lr + (1 - config.final_lr) * remaining)
+        cooldown_steps = round(config.cooldown * steps)
+        height = min((steps - step) / cooldown_steps, 1.0) if cooldown_steps else 1.0
+    return config.lr * (config.final_lr + (1 - config.final_lr) * height)
 
 
 def make_optimizer(config: OptimizerConfig, params: Mapping[str, nnx.Param]) -> optax.GradientTransformation:
-    """Updates for a learning rate of 1.
+    """Builds the transformation from gradients to updates, for a learning rate of 1.
 
-    The step multiplies them by the scheduled rate. As that is an argument and not a constant, runs that
-    differ only in rate or length share one compiled program.
+    The training step multiplies the updates by the scheduled rate. As that is an argument and not a constant, runs
+    that differ only in their rate share one compiled program.
+
+    Args:
+        config: The optimiser's settings.
+        params: The declared parameters by path.
     """
-    rules = {path: rule(param.role, config) for path, param in params.items()}
-    transforms = {rule.group: _transform(rule, config) for rule in rules.values()}
-    groups = {path: rule.group for path, rule in rules.items()}
-    return optax.chain(optax.clip_by_global_norm(config.clip), optax.partition(transforms, groups))
+    rules = {path: rule_for(param.role, config) for path, param in params.items()}
+    group_of_path = {path: rule.group for path, rule in rules.items()}
+    transformations = {rule.group: _transformation(rule, config) for rule in rules.values()}
+    return optax.chain(optax.clip_by_global_norm(config.clip), optax.partition(transformations, group_of_path))
 
 
-def _transform(rule: Rule, config: OptimizerConfig) -> optax.GradientTransformation:
-    if rule.optimizer is None:
-        return optax.set_to_zero()
-    if rule.optimizer == "adamw":
-        return optax.adamw(rule.lr_scale, config.b1, config.b2, config.eps, weight_decay=rule.weight_decay)
-    # The last two axes are the matrix; stacked experts are orthogonalised one by one.
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+def _transformation(rule: Rule, config: OptimizerConfig) -> optax.GradientTransformation:
+    match rule.optimizer:
+        case "adamw":
+            return optax.adamw(rule.lr_scale, config.b1, config.b2, config.eps, weight_decay=rule.weight_decay)
+        case "muon":
+            return _muon(rule)
+        case None:
+            return optax.set_to_zero()
+
+
+def _muon(rule: Rule) -> optax.GradientTransformation:
+    # The last two axes are the matrix, so stacked experts are orthogonalised one by one.
+    matrix_axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
     return optax.chain(
-        optax.contrib.scale_by_muon(weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: axes, tree)),
-        optax.stateless_with_tree_map(lambda update, _: update * MUON_RMS * math.sqrt(max(update.shape[-2:]))),
+        optax.contrib.scale_by_muon(weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: matrix_axes, tree)),
+        optax.stateless_with_tree_map(lambda update, _: _to_muon_rms(update)),
         optax.add_decayed_weights(rule.weight_decay),
         optax.scale(-rule.lr_scale),
     )
+
+
+def _to_muon_rms(update: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack rows columns"]:
+    """Rescales an orthogonal matrix, whose RMS is one over the root of its longer side."""
+    longer_side = max(update.shape[-2:])
+    return update * MUON_RMS * math.sqrt(longer_side)

@@ -1,4 +1,8 @@
-"""The training state, and the sharded programs that update and evaluate it."""
+"""The training step and the evaluation step, and how they are laid out on a mesh and compiled.
+
+Both are pure functions of a flat dictionary of weights, keyed by parameter path. The Flax model holds only
+declarations, and `bind` puts the weights into it for the length of one trace.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -18,23 +22,35 @@ from attnres_jax.nn.stats import Stats
 from attnres_jax.training import dynamics
 from attnres_jax.training.optimizer import make_optimizer
 
-type Scalar = Float[Array, ""]
-type Batch = Int[Array, "batch time+1"]
-
-_PROGRAMS_KEPT = 32
-_compiled: dict[tuple[Any, ...], tuple[jax.stages.Compiled, jax.stages.Compiled]] = {}
+Scalar = Float[Array, ""]
+# A row holds one token more than the context, as the targets are the inputs shifted by one.
+Batch = Int[Array, "batch tokens"]
 
 
 class State(NamedTuple):
+    """Everything that a step changes, and therefore everything that a checkpoint holds."""
+
     weights: Weights
     optimizer: optax.OptState
 
 
+class CompiledSteps(NamedTuple):
+    """`Program.train_step` and `Program.eval_step`, compiled for one mesh."""
+
+    train: jax.stages.Compiled
+    evaluate: jax.stages.Compiled
+
+
+_PROGRAMS_KEPT = 32
+_compiled: dict[tuple[Any, ...], CompiledSteps] = {}
+
+
 class Program:
-    """One run's model and optimiser on one mesh. Making it allocates and compiles nothing."""
+    """One run's model and optimiser on one mesh. Making it allocates nothing and compiles nothing."""
 
     def __init__(self, config: RunConfig, vocab_size: int, mesh: Mesh) -> None:
-        self.config, self.mesh = config, mesh
+        self.config = config
+        self.mesh = mesh
         self.model = Decoder(config, vocab_size)
         self.params = parameters(self.model)
         self.optimizer = make_optimizer(config.optimizer, self.params)
@@ -44,70 +60,87 @@ class Program:
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
 
     def initial_weights(self) -> Weights:
+        """Draws the weights from the run's seed. Each is made already sharded."""
+        layouts = self._state_shardings.weights
         return {
-            path: initial_value(path, param, self.config.seed, self._state_shardings.weights[path])
-            for path, param in self.params.items()
+            path: initial_value(path, param, self.config.seed, layouts[path]) for path, param in self.params.items()
         }
 
     def initial_state(self, weights: Weights) -> State:
+        """Returns the state of a run that starts from `weights` with a fresh optimiser."""
         init = jax.jit(self.optimizer.init, out_shardings=self._state_shardings.optimizer)
         return State(weights, init(weights))
 
+    def train_step(self, state: State, batch: Batch, lr: Scalar) -> tuple[State, Stats]:
+        """Makes one update.
+
+        Args:
+            state: The weights and the optimiser's state before the update.
+            batch: Token ids, with one more in each row than the context.
+            lr: This step's learning rate. As it is an argument, runs that differ only in rate share one program.
+
+        Returns:
+            The new state, and the step's metrics under the names of `MetricsLine`.
+        """
+        loss, grads, stats = self.loss_and_gradient(state.weights, batch)
+        updates, optimizer_state = self.optimizer.update(grads, state.optimizer, state.weights)
+        weights = {path: weight + lr * updates[path] for path, weight in state.weights.items()}
+        weights = self._adjust_without_gradients(weights, stats)
+        return State(weights, optimizer_state), _step_metrics(loss, grads, stats)
+
     def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[Scalar, Weights, list[Stats]]:
-        """Of the mean loss over the whole batch, in `train.accumulate` parts."""
+        """Returns the mean loss over the batch, its gradient, and what each sublayer reported.
+
+        The batch is taken in `train.accumulate` parts, one after another.
+        """
         parts = self.config.train.accumulate
 
-        def one_part(rows: Batch) -> tuple[tuple[Scalar, list[Stats]], Weights]:
-            def loss(weights: Weights) -> tuple[Scalar, list[Stats]]:
-                losses, stats = bind(self.model, weights).losses(constrain(rows, "batch"), self.schedule)
-                return losses.mean() / parts, stats
+        def share_of_loss(weights: Weights, rows: Batch) -> tuple[Scalar, list[Stats]]:
+            losses, stats = bind(self.model, weights).losses(constrain(rows, "batch"), self.schedule)
+            return losses.mean() / parts, stats
 
-            return jax.value_and_grad(loss, has_aux=True)(weights)
-
+        with_gradient = jax.value_and_grad(share_of_loss, has_aux=True)
         if parts == 1:
-            (loss, stats), grads = one_part(batch)
+            (loss, stats), grads = with_gradient(weights, batch)
             return loss, grads, stats
 
-        def add_part(total: Weights, rows: Batch) -> tuple[Weights, Any]:
-            measured, grads = one_part(rows)
-            return optax.tree.add(total, grads), measured
+        def add_part(total: Weights, rows: Batch) -> tuple[Weights, tuple[Scalar, list[Stats]]]:
+            loss_and_stats, grads = with_gradient(weights, rows)
+            return optax.tree.add(total, grads), loss_and_stats
 
         # A part takes every n-th row, so that it stays spread over all devices.
-        microbatches = batch.reshape(-1, parts, batch.shape[1]).swapaxes(0, 1)
-        grads, (losses, stacked) = jax.lax.scan(add_part, optax.tree.zeros_like(weights), microbatches)
-        stats = [{k: v.max(0) if k.startswith("max_") else v.sum(0) for k, v in one.items()} for one in stacked]
+        batch_by_part = batch.reshape(-1, parts, batch.shape[1]).swapaxes(0, 1)
+        grads, (losses, stats_by_part) = jax.lax.scan(add_part, optax.tree.zeros_like(weights), batch_by_part)
+        stats = [_combine_parts(sublayer_stats) for sublayer_stats in stats_by_part]
         return losses.sum(), grads, stats
 
-    def train_step(self, state: State, batch: Batch, lr: Scalar) -> tuple[State, dict[str, Scalar]]:
-        loss, grads, stats = self.loss_and_gradient(state.weights, batch)
-        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.weights)
-        model = bind(self.model, {path: weight + lr * updates[path] for path, weight in state.weights.items()})
-        for sublayer, own in zip(model.sublayers, stats, strict=True):
-            sublayer.after_update(own, self.config.optimizer.qk_clip)
-        metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
-        metrics[dynamics.GRADIENT] = dynamics.gradient_norms(grads, len(stats))
-        if loads := [own["load"] for own in stats if "load" in own]:
-            metrics["expert_imbalance"] = jnp.mean(jnp.stack([load.max() / load.mean() for load in loads]))
-        return State({path: param[...] for path, param in parameters(model).items()}, optimizer), metrics
+    def eval_step(self, weights: Weights, batch: Batch, is_real: Bool[Array, " batch"]) -> tuple[Scalar, Stats]:
+        """Returns the summed loss of the rows that are not padding, and the magnitudes by sublayer."""
+        model = bind(self.model, weights)
+        losses, stats = model.losses(batch, observe=functools.partial(dynamics.observe, model.residual))
+        return jnp.sum(losses, where=is_real[:, None]), dynamics.by_sublayer(stats)
 
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        # Without this option, v5e and v6e multiply every token by every expert.
-        is_tpu = self.mesh.devices.flat[0].platform == "tpu"
-        return lowered.compile({"xla_tpu_enable_ragged_dot_kernel": "true"} if is_tpu else None)
-
-    def compiled_steps(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
-        """The train and evaluation steps. A process that trains several seeds or rates traces them once."""
-        unused: dict[str, Any] = dict.fromkeys(("variant", "size", "seed", "checkpoint", "logging"), True)
-        settings = self.config.model_dump_json(exclude=unused | {"optimizer": {"lr"}})
+    def compiled_steps(self) -> CompiledSteps:
+        """Compiles both steps. A process that trains several seeds or rates of one model does so only once."""
+        not_in_the_program: dict[str, Any] = {
+            "variant": True,
+            "size": True,
+            "seed": True,
+            "checkpoint": True,
+            "logging": True,
+            "optimizer": {"lr"},
+        }
+        settings = self.config.model_dump_json(exclude=not_in_the_program)
         key = (type(self.model.residual), settings, self.params["embedding"].shape, self.mesh)
         if key not in _compiled:
             if len(_compiled) == _PROGRAMS_KEPT:
-                del _compiled[next(iter(_compiled))]
-            _compiled[key] = self.compile(self.lower_train_step()), self.compile(self.lower_eval_step())
+                oldest = next(iter(_compiled))
+                del _compiled[oldest]
+            _compiled[key] = CompiledSteps(self.compile(self.lower_train_step()), self.compile(self.lower_eval_step()))
         return _compiled[key]
 
     def lower_train_step(self) -> jax.stages.Lowered:
-        """The state is donated."""
+        """Traces `train_step` for this mesh. The state is donated, so the step updates it in place."""
         replicated = sharding(self.mesh)
         step = jax.jit(self.train_step, donate_argnums=0, out_shardings=(self._state_shardings, replicated))
         lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
@@ -115,29 +148,61 @@ class Program:
             return step.lower(self.abstract_state, self.abstract_batch(self.config.train.batch), lr)
 
     def lower_eval_step(self) -> jax.stages.Lowered:
-        """(weights, batch, mask of real rows) -> the summed loss of their tokens, and magnitudes by sublayer."""
-
-        def eval_step(weights: Weights, batch: Batch, real: Bool[Array, " batch"]) -> tuple[Scalar, Stats]:
-            model = bind(self.model, weights)
-            losses, stats = model.losses(batch, observe=functools.partial(dynamics.observe, model.residual))
-            return jnp.sum(losses, where=real[:, None]), dynamics.by_sublayer(stats)
-
+        """Traces `eval_step` for this mesh, with as many rows as one part of a training batch."""
         rows = self.config.train.rows_per_pass
-        real = jax.ShapeDtypeStruct((rows,), bool, sharding=self.batch_sharding)
+        is_real = jax.ShapeDtypeStruct((rows,), bool, sharding=self.batch_sharding)
+        step = jax.jit(self.eval_step, out_shardings=sharding(self.mesh))
         with jax.set_mesh(self.mesh):
-            step = jax.jit(eval_step, out_shardings=sharding(self.mesh))
-            return step.lower(self.abstract_state.weights, self.abstract_batch(rows), real)
+            return step.lower(self.abstract_state.weights, self.abstract_batch(rows), is_real)
+
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        """Compiles a traced step with the options that this mesh's platform needs."""
+        if self.mesh.devices.flat[0].platform == "tpu":
+            # Without this option, v5e and v6e multiply every token by every expert.
+            return lowered.compile({"xla_tpu_enable_ragged_dot_kernel": "true"})
+        return lowered.compile()
 
     def abstract_batch(self, rows: int) -> jax.ShapeDtypeStruct:
+        """Returns the shape, type and layout of a batch of `rows` sequences."""
         return jax.ShapeDtypeStruct((rows, self.config.data.context + 1), jnp.int32, sharding=self.batch_sharding)
 
-    def _abstract_state(self) -> State:
-        weights = {path: param.get_value() for path, param in self.params.items()}
+    def _adjust_without_gradients(self, weights: Weights, stats: list[Stats]) -> Weights:
+        """Lets each sublayer change its own weights from what it reported, as for QK-Clip and the experts' biases."""
+        model = bind(self.model, weights)
+        for sublayer, sublayer_stats in zip(model.sublayers, stats, strict=True):
+            sublayer.after_update(sublayer_stats, self.config.optimizer.qk_clip)
+        return {path: param[...] for path, param in parameters(model).items()}
 
-        def place(keys: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
+    def _abstract_state(self) -> State:
+        """Returns the shape, type and layout of every array in the state."""
+        weights = {path: param.get_value() for path, param in self.params.items()}
+        state = State(weights, jax.eval_shape(self.optimizer.init, weights))
+
+        def with_layout(keys: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
             # An optimiser's moments are keyed by their parameter's path, and share its layout.
             param = self.params.get(getattr(keys[-1], "key", ""))
-            layout = sharding(self.mesh, param.axes if param is not None else (), leaf.shape)
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout)
+            axes = () if param is None else param.axes
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes, leaf.shape))
 
-        return jax.tree.map_with_path(place, State(weights, jax.eval_shape(self.optimizer.init, weights)))
+        return jax.tree.map_with_path(with_layout, state)
+
+
+def _combine_parts(stats_by_part: Stats) -> Stats:
+    """Joins one sublayer's stats over the parts of a batch. A name that starts with `max_` is a maximum."""
+    return {
+        name: values.max(axis=0) if name.startswith("max_") else values.sum(axis=0)
+        for name, values in stats_by_part.items()
+    }
+
+
+def _step_metrics(loss: Scalar, grads: Weights, stats: list[Stats]) -> Stats:
+    metrics = {
+        "loss": loss,
+        "grad_norm": optax.tree.norm(grads),
+        dynamics.GRADIENT: dynamics.gradient_norms(grads, sublayers=len(stats)),
+    }
+    loads = [sublayer_stats["load"] for sublayer_stats in stats if "load" in sublayer_stats]
+    if loads:
+        imbalances = [load.max() / load.mean() for load in loads]
+        metrics["expert_imbalance"] = jnp.mean(jnp.stack(imbalances))
+    return metrics

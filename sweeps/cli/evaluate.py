@@ -55,8 +55,5 @@ def _bits_per_byte(run: TrainedRun, tokenizer: Tokenizer) -> float | None:
         return None
     targets = store.read("validation", packing.evaluation_windows(store, data) * data.context + 1, data.context)
     return (
-        run.result["val_loss"]
-        * targets.size
-        / sum(tokenizer.count_bytes(row.tolist()) for row in targets)
-        / math.log(2)
+        run.result.val_loss * targets.size / sum(tokenizer.count_bytes(row.tolist()) for row in targets) / math.log(2)
     )

@@ -57,6 +57,10 @@ def _vocabulary(options: Options) -> Vocabulary:
     if bool(options.tokenizer) == bool(options.vocab_size):
         raise UserError("With --dtype, give either the --tokenizer that made the files, or --vocab-size.")
     if options.tokenizer:
-        return dataclasses.replace(load_tokenizer(options.tokenizer, options.separator).vocabulary, dtype=options.dtype)
+        return load_tokenizer(options.tokenizer, options.separator).vocabulary.model_copy(
+            update={"dtype": options.dtype}
+        )
     fingerprint = hashlib.sha256(f"unknown:{options.vocab_size}".encode()).hexdigest()
-    return Vocabulary("unknown", options.vocab_size or 0, None, fingerprint, options.dtype)
+    return Vocabulary(
+        name="unknown", size=options.vocab_size or 0, separator=None, fingerprint=fingerprint, dtype=options.dtype
+    )

@@ -1,36 +1,51 @@
-"""A run's identity: a hash of everything that decides its result."""
+"""A run's identity: a hash of everything that decides its result, and of nothing else.
+
+A sweep finds its finished runs by identity. So it trains nothing twice, and never takes a run of other settings or
+other data for the one that it wants. The `Mark` on a setting in `attnres_jax/config.py` says whether it counts.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from attnres_jax.config import BUDGET_KEYS, RunConfig
+from attnres_jax.base.settings import Mark, Settings, dump_without
+from attnres_jax.config import RunConfig
 from attnres_jax.training.init_from import find_parent
 from sweeps.planning.layering import Tree, flatten
 
-# Raise it with any fix that changes results, so that no sweep mixes runs from before and after.
+# Raise it with a fix that changes the result of every run, so that no sweep mixes runs from before and after.
 NUMERICS_VERSION = 1
-
-# Labels, paths, and settings that change how a result is computed or recorded but not the result.
-_LEFT_OUT = {"variant", "size", "plugins", "residual", "mesh", "pipeline", "checkpoint", "logging"}
-_KEYS_LEFT_OUT = {"model.depth_backend", "train.accumulate"}
-_REPLACED = {"data.corpus", "train.init_from", *(f"train.{key}" for key in BUDGET_KEYS)}
 
 
 def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, str]) -> Tree:
-    """Settings at their default are omitted, so a setting that a later version adds changes no identity."""
-    settings = flatten(config.model_dump(exclude_defaults=True, exclude=_LEFT_OUT))
-    settings = {key: value for key, value in settings.items() if key not in _KEYS_LEFT_OUT | _REPLACED}
-    settings |= flatten(config.scheme_settings.model_dump(mode="json", exclude_defaults=True), "residual.")
-    settings |= flatten(dict(fingerprints), "fingerprint.")
-    settings |= {"residual.scheme": config.scheme, "train.steps": steps, "numerics": NUMERICS_VERSION}
-    if parent := find_parent(config):
-        settings["train.init_from"] = parent.identity
+    """Returns what the identity hashes, by dotted key.
+
+    Args:
+        config: The run's settings.
+        steps: Its length, in whichever unit the settings gave that.
+        fingerprints: Those of its data, which stand in for the corpus's path.
+    """
+    settings = flatten(_own_settings(config))
+    # The rest is what the settings marked RESOLVED_IN_IDENTITY stand for.
+    settings |= flatten({"residual": _own_settings(config.scheme_settings)})
+    settings |= flatten({"fingerprint": dict(fingerprints)})
+    settings["residual.scheme"] = config.scheme
+    settings["train.steps"] = steps
+    settings["numerics"] = NUMERICS_VERSION
+    parent = find_parent(config)
+    if parent is not None:
+        settings["train.init_from"] = parent.result.identity
     if config.uses_plugin_scheme:
         settings["plugins"] = [hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in config.plugins]
     return settings
 
 
 def identity(settings: Tree) -> str:
+    """Returns the hash of a run's defining settings, as twelve hexadecimal digits."""
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _own_settings(settings: Settings) -> Tree:
+    """Settings at their default are omitted, so that a setting which a later version adds changes no identity."""
+    return dump_without(settings, Mark.OUTSIDE_IDENTITY, Mark.RESOLVED_IN_IDENTITY, exclude_defaults=True)

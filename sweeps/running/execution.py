@@ -1,7 +1,6 @@
 """Training one run in this process, or this group of processes, and keeping its folder's records."""
 
 import contextlib
-import dataclasses
 import datetime
 import importlib.metadata
 import os
@@ -55,7 +54,7 @@ def execute(run: Run, folder: Path, stop: StopRequest) -> tuple[records.Record |
             measured = train(run.config, run.store, run.account, run.identity, folder, stop.at_step)
         except Exception as error:
             return _fail(run, folder, error), True
-        return measured and hosts.from_leader(lambda: _write_result(run, folder, measured)), True
+        return measured and hosts.from_leader(lambda: _write_result(run, folder, measured.to_json())), True
 
 
 def record_failure(run: Run, folder: Path, error: str) -> records.Record:
@@ -115,7 +114,7 @@ def _fail(run: Run, folder: Path, error: Exception) -> records.Record:
 
 def _header(run: Run) -> records.Record:
     assert run.store is not None
-    vocabulary = dataclasses.asdict(run.store.vocabulary)
+    vocabulary = run.store.vocabulary.to_json()
     return {
         "identity": run.identity,
         **run.describe(),

@@ -54,7 +54,7 @@ def test_the_checkpoint_and_the_token_store_give_the_recorded_loss(sample_run):
     windows = np.array([tokens[start : start + 17] for start in range(0, len(tokens) - 16, 16)], int)
     config = run.config.model_copy(update={"residual": {"sublayers_per_block": 2}})
     weights = {path: np.float64(weight) for path, weight in run.weights.items()}
-    assert oracle.loss(weights, windows, config) == pytest.approx(run.result["val_loss"], abs=1e-5)
+    assert oracle.loss(weights, windows, config) == pytest.approx(run.result.val_loss, abs=1e-5)
 
 
 def test_a_sweep_resumes_from_the_stored_checkpoint(sample_run, tmp_path):

@@ -19,7 +19,7 @@ CONTEXT = 4
 
 def counting_store(folder, windows=1000, tokenizer="counting", first=0):
     """Sorted, and each token is its own position."""
-    vocabulary = Vocabulary("counting", 60_000, 0, tokenizer, "uint16")
+    vocabulary = Vocabulary(name="counting", size=60_000, separator=0, fingerprint=tokenizer, dtype="uint16")
     folder.mkdir(exist_ok=True)
     np.arange(first, first + windows * CONTEXT + 1, dtype="<u2").tofile(folder / "train.bin")
     np.arange(50_000, 50_000 + 50 * CONTEXT + 1, dtype="<u2").tofile(folder / "validation.bin")

@@ -116,7 +116,7 @@ def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
     scores = read_json(sample_run / "scores.json")
     assert scores["tasks"]["pick"]["metrics"]["acc"] == np.mean([is_right(row) for row in CHOICES])
     assert scores["tasks"]["write"]["metrics"]["exact_match"] == 0.5
-    assert scores["bits_per_byte"] == pytest.approx(direct.run.result["val_loss"] / math.log(2))
+    assert scores["bits_per_byte"] == pytest.approx(direct.run.result.val_loss / math.log(2))
     assert "write exact_match" in analysis.fit(sample_run.parent.parent).save(tmp_path / "report").read_text()
 
 

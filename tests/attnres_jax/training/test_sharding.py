@@ -6,9 +6,10 @@ import pytest
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel.mesh import mesh_shape
+from attnres_jax.records.run import Clock
 from attnres_jax.residuals import attnres
 from attnres_jax.residuals.two_phase import loop
-from attnres_jax.training.checkpoints import Checkpoints
+from attnres_jax.training.checkpoints import Checkpoints, Progress
 from tests.support.helpers import (
     KIMI,
     assert_trees_close,
@@ -78,12 +79,13 @@ def test_a_checkpoint_from_eight_devices_loads_on_one(tmp_path):
     settings = {"variant": "block", "model.blocks": 1, "optimizer.name": "muon"}
     config = make_config(BASE, settings, {"mesh.fsdp": 4})
     state, _ = train_steps(make_program(config, 8), counting_batches(config, 2), 0.01)
+    clock = Clock(steady=1.5, steady_steps=1, compile=2.5, evaluation=0, diagnostics=0, checkpoint=0.5)
     with Checkpoints(tmp_path, keep=1) as checkpoints:
-        checkpoints.save(2, state, {"note": 7})
+        checkpoints.save(2, state, Progress(clock=clock))
     with Checkpoints(tmp_path, keep=1) as checkpoints:
         loaded, progress = checkpoints.restore(2, make_program(make_config(BASE, settings)).abstract_state)
     jax.tree.map(np.testing.assert_array_equal, loaded, state)
-    assert progress == {"format": 1, "note": 7}
+    assert progress.clock == clock
     assert len(loaded.weights["embedding"].devices()) == 1
 
 

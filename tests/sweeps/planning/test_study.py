@@ -129,7 +129,7 @@ def test_a_fault_in_a_study_gets_a_message_that_names_it(tmp_path, old, new, mes
         ("pipeline.microbatches=2", "need mesh.stage"),
         ("optimizer.cooldown=0.5", "needs `schedule: wsd`"),
         ("optimizer.schedule=wsd optimizer.cooldown=0.95", "more than 1"),
-        ("train.init_from=nowhere", "no finished run"),
+        ("train.init_from=nowhere", "nowhere is not a run's folder"),
         ("plugins=[nowhere.py]", "not a Python file"),
         ("train.steps", "KEY=VALUE"),
     ],

@@ -1,0 +1,44 @@
+"""Opening a finished run's folder, for everything that goes on from its final weights."""
+
+import dataclasses
+from pathlib import Path
+from typing import Self
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.records.run import Result, RunRecord, last_checkpoint
+from attnres_jax.records.status import Status
+from attnres_jax.records.study import RUNS, StudyManifest
+
+
+@dataclasses.dataclass(frozen=True)
+class FinishedRun:
+    """A run that trained to its last step."""
+
+    folder: Path
+    result: Result
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Reads the result in `folder`, or raises a `UserError` that says why it holds no finished run."""
+        result = Result.read(folder)
+        if result is None:
+            raise UserError(_why_no_result(folder))
+        if result.status != Status.FINISHED:
+            raise UserError(f"{folder} has no final checkpoint: the run {result.status}.")
+        return cls(folder, result)
+
+    def check_weights(self) -> None:
+        """Raises a `UserError` unless the checkpoint of the last step is there and whole."""
+        steps = self.result.steps
+        if last_checkpoint(self.folder) != steps:
+            raise UserError(f"The final checkpoint of {self.folder}, step {steps}, is missing or incomplete.")
+
+
+def _why_no_result(folder: Path) -> str:
+    if (folder / StudyManifest.FILE).exists():
+        return f"{folder} is a study. Name its runs: {folder / RUNS}/*"
+    if RunRecord.read(folder) is None:
+        return f"{folder} is not a run's folder: it has no {RunRecord.FILE}."
+    step = last_checkpoint(folder)
+    progress = "has no checkpoint yet" if step is None else f"has its last checkpoint at step {step}"
+    return f"{folder} is unfinished, and {progress}. Resume it first."

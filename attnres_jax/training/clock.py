@@ -1,0 +1,42 @@
+"""Timing a run by activity, so that compiling and saving never count as training."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+from attnres_jax.records.run import Clock
+
+type Activity = Literal["steady", "compile", "evaluation", "diagnostics", "checkpoint"]
+
+_ZERO = Clock(steady=0, steady_steps=0, compile=0, evaluation=0, diagnostics=0, checkpoint=0)
+
+
+class Stopwatch:
+    """Adds to a run's `clock`. A resumed run starts from the clock in its checkpoint."""
+
+    def __init__(self, clock: Clock = _ZERO) -> None:
+        self.clock = clock
+
+    def add(self, activity: Activity, seconds: float) -> None:
+        """Charges `seconds` to one activity."""
+        total = getattr(self.clock, activity) + seconds
+        self.clock = self.clock.model_copy(update={activity: total})
+
+    def add_steady_steps(self, steps: int, seconds: float) -> None:
+        """Counts training steps that ran at full speed."""
+        self.add("steady", seconds)
+        self.clock = self.clock.model_copy(update={"steady_steps": self.clock.steady_steps + steps})
+
+    @contextlib.contextmanager
+    def charge(self, activity: Activity) -> Iterator[None]:
+        """Charges the time of a `with` block to one activity."""
+        start = time.perf_counter()
+        yield
+        self.add(activity, time.perf_counter() - start)
+
+    def seconds_for(self, steps: int) -> float | None:
+        """Returns how long `steps` steps take at the steady rate, or None before any has run at it."""
+        if not self.clock.steady_steps:
+            return None
+        return self.clock.steady / self.clock.steady_steps * steps
