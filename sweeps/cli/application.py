@@ -36,7 +36,7 @@ Preset = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
 @app.command()
 def sweep(study: Preset, out: Out, assignments: Assignments = None) -> None:
     """Train the runs of a study that are missing, then fit and report."""
-    from sweeps.cli.sweep import sweep
+    from sweeps.cli._sweep import sweep
 
     raise typer.Exit(sweep(study, out, assignments or []))
 
@@ -49,7 +49,7 @@ def train(
     cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")] = None,
 ) -> None:
     """Train one run, or resume it."""
-    from sweeps.cli.train import train
+    from sweeps.cli._train import train
 
     raise typer.Exit(train(run, out, assignments or [], cpu_devices))
 
@@ -72,7 +72,7 @@ def fit(
     ] = None,
 ) -> None:
     """Fit scaling laws and compute multipliers."""
-    from sweeps.cli.fit import fit
+    from sweeps.cli._fit import fit
 
     options = {"form": form, "baseline": baseline, "at": at, "perplexity": perplexity, "convention": convention}
     lists = {"where": where or [], "allow_mismatch": allow_mismatch or []}
@@ -90,7 +90,7 @@ def plan(
     utilisation: Annotated[float, typer.Option(help="The share of peak FLOP/s that chip-hours assume.")] = 0.4,
 ) -> None:
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
-    from sweeps.cli.plan import plan
+    from sweeps.cli._plan import plan
 
     raise typer.Exit(plan(source, assignments or [], as_json, target, utilisation))
 
@@ -98,7 +98,7 @@ def plan(
 @app.command()
 def status(folder: Annotated[str, typer.Argument(help="A study's or a run's folder.")], as_json: Json = False) -> None:
     """Show how far each run has come."""
-    from sweeps.cli.status import status
+    from sweeps.cli._status import status
 
     raise typer.Exit(status(folder, as_json))
 
@@ -115,7 +115,7 @@ def prepare(
     vocab_size: Annotated[int | None, typer.Option(min=1, help="Of such token files.")] = None,
 ) -> None:
     """Make a token store, or resume making it."""
-    from sweeps.cli.prepare import Options, prepare
+    from sweeps.cli._prepare import Options, prepare
 
     options = Options(tokenizer, separator, field, validation_share, dtype, vocab_size)
     raise typer.Exit(prepare(sources, out, options))
@@ -129,7 +129,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Depth weights, the mixing matrix, dropped sublayers and rank collapse, from finished runs."""
-    from sweeps.cli.inspect import inspect
+    from sweeps.cli._inspect import inspect
 
     raise typer.Exit(inspect(runs, out, tokens, as_json))
 
@@ -143,7 +143,7 @@ def collapse(
     as_json: Json = False,
 ) -> None:
     """The rank-collapse experiment of Dong et al. on random networks, and on the real schemes."""
-    from sweeps.cli.inspect import collapse
+    from sweeps.cli._inspect import collapse
 
     raise typer.Exit(collapse(seeds, layers, variant or [], out, as_json))
 
@@ -160,7 +160,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Bits per byte and downstream scores of finished runs."""
-    from sweeps.cli.evaluate import evaluate
+    from sweeps.cli._evaluate import evaluate
 
     names = [name.strip() for name in tasks.split(",") if name.strip()]
     options = {"num_fewshot": num_fewshot, "limit": limit, "confirm_run_unsafe_code": run_code}
@@ -181,7 +181,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue prompts with a finished run."""
-    from sweeps.cli.generate import Sampling, generate
+    from sweeps.cli._generate import Sampling, generate
 
     sampling = Sampling(temperature, top_k, seed)
     raise typer.Exit(generate(run, prompt or [""], max_new_tokens, sampling, batch, chunk, devices, as_json))
@@ -200,7 +200,7 @@ def slurm(
     follow_up: Annotated[bool, typer.Option("--follow-up", hidden=True)] = False,
 ) -> None:
     """Submit a job for each run that is missing, and one for the report."""
-    from sweeps.cli.launch import Slurm, slurm
+    from sweeps.cli._launch import Slurm, slurm
 
     raise typer.Exit(slurm(study, out, assignments or [], Slurm(nodes, sbatch or [], dry_run), follow_up))
 
@@ -217,7 +217,7 @@ def tpu(
     dry_run: DryRun = False,
 ) -> None:
     """Start the sweep on every worker of a Cloud TPU VM."""
-    from sweeps.cli.launch import TpuVm, tpu
+    from sweeps.cli._launch import TpuVm, tpu
 
     raise typer.Exit(tpu(study, out, assignments or [], TpuVm(name, zone, project, executable, dry_run)))
 
@@ -234,7 +234,7 @@ def mixing(
     as_json: Json = False,
 ) -> None:
     """Time the loss and gradient of block, full and block_stacked against prenorm."""
-    from sweeps.cli.bench import estimate, mixing
+    from sweeps.cli._bench import estimate, mixing
 
     if target and sublayers:
         raise UserError("--target takes one depth. Give it as --set model.blocks=N.")
@@ -253,7 +253,7 @@ def decode(
     as_json: Json = False,
 ) -> None:
     """Time a decoded token of block, full and block_stacked against prenorm."""
-    from sweeps.cli.bench import decode
+    from sweeps.cli._bench import decode
 
     variants = variant or ["block", "full", "block_stacked"]
     raise typer.Exit(decode(assignments or [], variants, batch or [1, 16], repeats, as_json))
@@ -268,7 +268,7 @@ def bench_sweep(
     as_json: Json = False,
 ) -> None:
     """Time what a sweep does around its training steps."""
-    from sweeps.cli.bench_sweep import bench_sweep
+    from sweeps.cli._bench_sweep import bench_sweep
 
     raise typer.Exit(bench_sweep(study, assignments or [], steps, repeats, as_json))
 

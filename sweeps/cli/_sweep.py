@@ -7,7 +7,7 @@ import analysis
 from analysis.fits.base import TooFewError
 from analysis.sources.study_folder import read_study, write_results
 from attnres_jax import records
-from sweeps.cli.fit import REPORT, publish
+from sweeps.cli._fit import REPORT, publish
 from sweeps.cli.output import note, warn
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import repetition_warning
