@@ -1,0 +1,77 @@
+"""A program written against the first release must keep working. Add samples; never change or remake these."""
+
+import functools
+import importlib.util
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import interface
+from tests.support.helpers import ROOT, read_json
+
+RELEASE = ROOT / "tests/samples/release_1"
+RELEASED = read_json(RELEASE / "interface.json")
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
+
+
+def assert_accepts_the_same_calls(now, released):
+    """Parameters may be added if they are optional and take no released one's position."""
+    positional = [parameter for parameter in released if parameter[1] in POSITIONAL]
+    assert now[: len(positional)] == positional
+    assert [parameter for parameter in released if parameter not in now] == []
+    added = [parameter for parameter in now if parameter not in released]
+    assert [name for name, kind, default in added if default is None and not kind.startswith("VAR_")] == []
+
+
+@pytest.mark.parametrize("path", RELEASED["python"])
+def test_a_released_name_is_still_there_and_takes_the_same_arguments(path):
+    module, _, name = path.rpartition(".")
+    thing = pkgutil.resolve_name(f"{module}:{name}")
+    if "." not in module:
+        assert name in sys.modules[module].__all__
+    now = interface.describe(thing)
+    for member, released in RELEASED["python"][path].items():
+        assert member in now
+        if released is not None:
+            assert_accepts_the_same_calls(now[member], released)
+
+
+commands_now = functools.cache(interface.commands)
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_a_released_command_takes_the_same_arguments(command):
+    now = commands_now()[command]
+    for name, released in RELEASED["commands"][command].items():
+        # An argument that took one value may come to take several.
+        assert now[name] in (released, released | {"many": True}), name
+    added = now.keys() - RELEASED["commands"][command].keys()
+    assert [name for name in added if now[name]["required"]] == []
+
+
+def test_installed_scripts_and_queued_jobs_find_their_entry_points(tmp_path):
+    script = "import sys; from sweeps.cli import main; sys.exit(main())"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, check=True)
+    assert "sweep" in done.stdout
+    command = [sys.executable, "-P", "-m", "sweeps.worker", "survey", tmp_path]
+    assert '"devices": 1' in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
+def test_every_released_key_is_still_printed_and_stored(tmp_path):
+    now = interface.json_keys(tmp_path)
+    lost = {name: set(keys) - set(now[name]) for name, keys in read_json(RELEASE / "json_keys.json").items()}
+    assert {name: keys for name, keys in lost.items() if keys} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", ["dense", "kimi_linear"])
+def test_every_scheme_has_its_released_identity_and_first_losses(backbone, tmp_path):
+    now = interface.first_losses(tmp_path, backbone)
+    for scheme, released in read_json(RELEASE / "first_losses.json")[backbone].items():
+        assert now[scheme]["identity"] == released["identity"], scheme
+        # Another processor, or another optimisation level of XLA, rounds differently.
+        assert now[scheme]["losses"] == pytest.approx(released["losses"], rel=1e-4), scheme
