@@ -20,6 +20,7 @@ test-slow: $(EXTRAS)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 $(INSTALLED): requirements.txt pyproject.toml

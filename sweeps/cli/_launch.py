@@ -6,8 +6,8 @@ from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps.cli.output import note
 from sweeps.cli._sweep import conclude
+from sweeps.cli.output import note
 from sweeps.launchers import shell
 from sweeps.launchers.slurm import Slurm
 from sweeps.launchers.tpu import LOG, TpuVm

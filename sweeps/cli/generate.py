@@ -1,0 +1,26 @@
+"""The command `attnres generate`."""
+
+from typing import Annotated
+
+import typer
+
+from sweeps.cli.options import Json
+
+
+def generate(
+    run: Annotated[str, typer.Argument(metavar="RUN_DIR", help="The folder of a finished run.")],
+    prompt: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="By default empty. Repeatable.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many tokens.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    batch: Annotated[int, typer.Option(min=1, help="Prompts at a time.")] = 16,
+    chunk: Annotated[int, typer.Option(min=1, help="Tokens of a prompt at a time.")] = 512,
+    devices: Annotated[int, typer.Option(min=1, help="Split the weights and a prompt's history this often.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Continue prompts with a finished run."""
+    from sweeps.cli._generate import Sampling, generate
+
+    sampling = Sampling(temperature, top_k, seed)
+    raise typer.Exit(generate(run, prompt or [""], max_new_tokens, sampling, batch, chunk, devices, as_json))

@@ -1,0 +1,24 @@
+"""The command `attnres prepare`."""
+
+from typing import Annotated
+
+import typer
+
+from sweeps.cli.options import Out
+
+
+def prepare(
+    sources: Annotated[list[str], typer.Argument(help="Text, JSON Lines or Parquet files, folders, or tfds:NAME.")],
+    out: Out,
+    tokenizer: Annotated[str | None, typer.Option(help="bytes (the default), or a Hugging Face name or file.")] = None,
+    separator: Annotated[str | None, typer.Option(metavar="TOKEN", help="Ends each document.")] = None,
+    field: Annotated[str, typer.Option(help="The field of a record that holds its text.")] = "text",
+    validation_share: Annotated[float, typer.Option(help="Of the documents.")] = 0.01,
+    dtype: Annotated[str | None, typer.Option(help="The sources are token files: uint16 or uint32.")] = None,
+    vocab_size: Annotated[int | None, typer.Option(min=1, help="Of such token files.")] = None,
+) -> None:
+    """Make a token store, or resume making it."""
+    from sweeps.cli._prepare import Options, prepare
+
+    options = Options(tokenizer, separator, field, validation_share, dtype, vocab_size)
+    raise typer.Exit(prepare(sources, out, options))
