@@ -1,12 +1,13 @@
 """The public face of an analysis."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from analysis.compare.findings import Findings
-from analysis.report import summary
+from analysis.report import tables as summary
 from attnres_jax.records import locate
 
 if TYPE_CHECKING:
@@ -44,13 +45,20 @@ class Analysis:
 
     def figures(self) -> dict[str, "Figure"]:
         """The report's figures by name. Only those that the data allow are there."""
-        from analysis.report import figures  # Matplotlib is slow to import.
+        from analysis.report.figures import catalogue as figures  # Matplotlib is slow to import.
 
         return figures.draw_all(self._findings)
 
-    def save(self, folder: str | Path) -> Path:
+    def save(
+        self,
+        folder: str | Path,
+        *,
+        width: float = 6.75,
+        names: Mapping[str, str] | None = None,
+        colours: Mapping[str, str] | None = None,
+    ) -> Path:
         """Writes the report into `folder`, and returns the path of its page."""
-        from analysis.report import write_report
+        from analysis.report.saving import write_report
 
         return write_report(self._findings, locate(folder))
 
@@ -59,9 +67,12 @@ class Analysis:
 
         return render_summary(self._findings)
 
-    def __repr__(self) -> str:
-        tables = [
+    def summary(self, *, names: Mapping[str, str] | None = None) -> str:
+        """Returns the text that `attnres fit` prints."""
+        return "\n\n".join(
             f"{table.title}\n{pd.DataFrame(table.rows, columns=table.header).to_string(index=False)}"
             for table in summary.tables(self._findings)
-        ]
-        return "\n\n".join([*tables, *(f"warning: {warning}" for warning in self.warnings)])
+        )
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self.summary(), *(f"warning: {warning}" for warning in self.warnings)])

@@ -5,7 +5,7 @@ import base64
 import jinja2
 
 from analysis.compare.findings import Findings
-from analysis.report.summary import tables
+from analysis.report.tables import tables
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("analysis", "report"), autoescape=True, undefined=jinja2.StrictUndefined

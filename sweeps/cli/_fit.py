@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import analysis
-from analysis.report.summary import tables
+from analysis.report.tables import tables
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
 from sweeps.cli.output import note, print_json, print_table, warn

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from analysis.report import inspection_figures, save_figures
+from analysis.report.figures.collapse import of_collapse
+from analysis.report.figures.inspection import OF_RUNS, of_runs
+from analysis.report.saving import save_figures
 from attnres_jax import records
 from attnres_jax.diagnostics.inspection import inspect_run
 from attnres_jax.inference.trained import TrainedRun
@@ -23,7 +25,7 @@ def inspect(sources: Sequence[str], out: str | None, tokens: int, as_json: bool)
     runtime.configure()
     found = [inspect_run(run, tokens) for run in runs]
     records.write(folder / INSPECTION, {"runs": found})
-    save_figures(lambda: inspection_figures.of_runs(found), folder, inspection_figures.OF_RUNS)
+    save_figures(of_runs(found), folder, OF_RUNS)
     if as_json:
         print_json({"runs": found})
     else:
@@ -41,7 +43,7 @@ def collapse(seeds: int, layers: int, schemes: Sequence[str], out: str | None, a
     found = rank_collapse.run(seeds, layers, schemes or rank_collapse.SCHEMES)
     if folder:
         records.write(folder / COLLAPSE, found)
-        save_figures(lambda: inspection_figures.of_collapse(found), folder, ())
+        save_figures(of_collapse(found), folder, ())
     if as_json:
         print_json(found)
         return 0

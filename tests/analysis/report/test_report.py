@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import analysis
-from analysis.report.style import Palette
+from analysis.report.figures.style import Palette
 from attnres_jax import UserError, records
 from tests.support.helpers import ROOT
 from tests.support.simulation import exact, simulate

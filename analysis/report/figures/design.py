@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from analysis.compare.findings import Findings
-from analysis.report.style import Palette, one_panel, panels, plain
+from analysis.report.figures.style import Palette, one_panel, panels, plain
 from attnres_jax.records import GRID_SIZE
 
 

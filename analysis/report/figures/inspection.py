@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from analysis.report.style import Palette, panels, plain
+from analysis.report.figures.style import Palette, panels, plain
 from attnres_jax.records import Record
 
 OF_RUNS = ("depth_weights", "mixing_matrix", "dropped_sublayers", "collapse_by_depth")

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
 from analysis.fits.base import Curve
-from analysis.report.style import Palette, log_x, log_y_in_plain_numbers, one_panel, panels, plain
+from analysis.report.figures.style import Palette, log_x, log_y_in_plain_numbers, one_panel, panels, plain
 from analysis.sources.tables.numbers import PFLOPS_DAY
 
 

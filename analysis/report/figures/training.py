@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
-from analysis.report.style import Palette, log_x, panels, plain
+from analysis.report.figures.style import Palette, log_x, panels, plain
 from analysis.sources.names import count_label
 
 _MOST_PANELS = 30

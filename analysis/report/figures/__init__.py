@@ -1,0 +1,1 @@
+"""The figures, drawn to the size at which a paper prints them."""
