@@ -3,97 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
 
-import pydantic
-from pydantic import Field
-
-from attnres_jax import records
 from attnres_jax.base.errors import UserError, suggest
-from attnres_jax.base.settings import Positive, Seed, Settings, validate
-from attnres_jax.config import Label, RunConfig
+from attnres_jax.base.settings import validate
+from attnres_jax.config import RunConfig
 from attnres_jax.residuals import registry
 from sweeps.planning.layering import Document, Tree, flatten, merge, parse_overrides, run_layer
 from sweeps.planning.runs import Run, plan_run
+from sweeps.planning.study_config import StudyConfig, as_named_layers
 
 # The study decides these for each run, so no layer may.
 _AXES = {"variant": "variants", "size": "sizes", "seed": "seeds"}
-
-
-def _distinct(items: list[Any]) -> list[Any]:
-    for item in items:
-        if items.count(item) > 1:
-            raise ValueError(f"{item!r} is listed twice.")
-    return items
-
-
-def _named_layers(value: Any) -> Any:
-    """A list of names, or a name with nothing after it, means no settings of its own."""
-    if isinstance(value, list) and all(isinstance(name, str) for name in value):
-        return {name: {} for name in _distinct(value)}
-    if isinstance(value, dict):
-        return {name: {} if layer is None else layer for name, layer in value.items()}
-    return value
-
-
-Layers = Annotated[dict[Label, dict[str, Any]], pydantic.BeforeValidator(_named_layers), Field(min_length=1)]
-Seeds = Annotated[list[Seed], pydantic.AfterValidator(_distinct), Field(min_length=1)]
-Numbers = Annotated[list[Positive], pydantic.AfterValidator(_distinct)]
-Mismatch = Literal["corpus", "tokenizer", "packing", "eval_set", "tokens", "schedule", "warmup"]
-
-
-class TuningConfig(Settings):
-    protocol: Literal["baseline", "equal"]
-    lrs: Annotated[Numbers, Field(min_length=3)]
-    seeds: Seeds = Field(default_factory=lambda: [1000])
-    sizes: Annotated[list[Label], Field(min_length=2)] | None = None  # The others get a fitted rate.
-    max_extensions: Annotated[int, Field(ge=0)] = 3
-    borrow: dict[Label, Label] = Field(default_factory=dict)  # Variant -> the variant whose rate it takes.
-
-
-class StudyConfig(Settings):
-    name: Label | None = None
-    description: str = ""
-    base: dict[str, Any] = Field(default_factory=dict)
-    sizes: Layers
-    variants: Layers
-    seeds: Seeds = Field(default_factory=lambda: [0])
-    baseline: Label | None = None
-    budgets: Annotated[Numbers, Field(min_length=1)] | None = None
-    tuning: TuningConfig | None = None
-    allow_mismatch: list[Mismatch] = Field(default_factory=list)
-    report: Literal["scaling", "ablation", "block_size", "grid"] = "scaling"
-
-    @property
-    def baseline_name(self) -> str:
-        return self.baseline or ("prenorm" if "prenorm" in self.variants else next(iter(self.variants)))
-
-    @pydantic.model_validator(mode="after")
-    def _check_names(self) -> Self:
-        _check_known("baseline", [self.baseline_name], self.variants)
-        for name in self.sizes if self.report == "grid" else ():
-            if not records.GRID_SIZE.fullmatch(name):
-                raise ValueError(f"`report: grid` needs size names like d45_h0.3 (per block); got '{name}'.")
-        if self.tuning is None:
-            return self
-        borrow = self.tuning.borrow
-        _check_known("tuning.sizes", self.tuning.sizes or [], self.sizes)
-        _check_known("tuning.borrow", [*borrow, *borrow.values()], self.variants)
-        if borrow and self.tuning.protocol == "baseline":
-            raise ValueError("tuning.borrow needs `protocol: equal`; under `baseline` all share one rate.")
-        if borrow.keys() & borrow.values():
-            raise ValueError("tuning.borrow: a variant that lends its rate cannot borrow one.")
-        if self.tuning.sizes and self.budgets:
-            raise ValueError("tuning.sizes cannot go with budgets: the best rate depends on both.")
-        if shared := sorted(set(self.tuning.seeds) & set(self.seeds)):
-            raise ValueError(f"tuning.seeds must differ from the reported seeds; both have {shared}.")
-        return self
-
-
-def _check_known(key: str, names: Sequence[str], known: Tree) -> None:
-    for name in names:
-        if name not in known:
-            raise ValueError(f"{key}: the study has no '{name}'. {suggest(name, known)}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +59,7 @@ def _override(values: Tree, overrides: Tree) -> Tree:
     """`--set sizes=[a,b]` or `variants=[a,b]` picks entries, which keep their settings."""
     values, overrides = dict(values), dict(overrides)
     for key in ("sizes", "variants"):
-        values[key] = known = _named_layers(values.get(key, {}))
+        values[key] = known = as_named_layers(values.get(key, {}))
         if isinstance(overrides.get(key), list) and isinstance(known, dict):
             names = [str(name) for name in overrides.pop(key)]
             for name in names if key == "sizes" else []:

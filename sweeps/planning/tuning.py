@@ -9,7 +9,8 @@ import numpy as np
 
 from attnres_jax import records
 from sweeps.planning.runs import Run
-from sweeps.planning.study import Study, TuningConfig
+from sweeps.planning.study import Study
+from sweeps.planning.study_config import TuningConfig
 
 # A trial's validation loss: infinite if it diverged, None if it has no result.
 type LossOf = Callable[[Run], float | None]
