@@ -110,7 +110,9 @@ class Program:
 
         # A part takes every n-th row, so that it stays spread over all devices.
         batch_by_part = batch.reshape(-1, parts, batch.shape[1]).swapaxes(0, 1)
-        grads, (losses, stats_by_part) = jax.lax.scan(add_part, optax.tree.zeros_like(weights), batch_by_part)
+        no_grads: Weights = optax.tree.zeros_like(weights)
+        grads, by_part = jax.lax.scan(add_part, no_grads, batch_by_part)
+        losses, stats_by_part = by_part
         stats = [_combine_parts(sublayer_stats) for sublayer_stats in stats_by_part]
         return losses.sum(), grads, stats
 
