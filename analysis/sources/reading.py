@@ -22,6 +22,8 @@ _PAPER_NOTE = (
 def read_source(
     source: str | Path, columns: ColumnMap, units: Mapping[str, str | float], filters: list[Filter], perplexity: bool
 ) -> tuple[Runs, list[Filter]]:
+    if not isinstance(source, str | Path) and isinstance(source, list | tuple):
+        (source,) = source
     if source == PAPER:
         with importlib.resources.as_file(importlib.resources.files("analysis.sources") / "paper_table2.csv") as table:
             runs, filters = read_table(table, columns, units, filters, perplexity)

@@ -1,28 +1,104 @@
-"""The runs to analyse, whatever their source."""
+"""The runs to analyse, in one form whatever their source."""
 
 import dataclasses
+import enum
+from typing import Any
 
 import pandas as pd
 
-from attnres_jax.records import Record
+from attnres_jax.records.fairness import Mismatch
+from attnres_jax.records.metrics import MAGNITUDES as MAGNITUDES
+from attnres_jax.records.study import ReportKind
 
-MAGNITUDES = ("hidden_rms", "output_rms", "sublayer_grad_norm", "depth_entropy")
+
+class LossUnit(enum.StrEnum):
+    """What a source's losses measure. A perplexity is turned into nats when it is read."""
+
+    NATS = "nats"
+    BITS_PER_BYTE = "bits per byte"
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """What a study asks of its analysis. Its folder and its tables both hold this."""
+
+    name: str | None
+    """The study's name."""
+
+    description: str
+    """Free text from the study file. The tables do not hold it."""
+
+    baseline: str | None
+    """The variant that the others are compared with. It is None if merged sources do not settle it."""
+
+    report: ReportKind
+    """The kind of report. Only `scaling` calls for a law."""
+
+    budgets: tuple[float, ...]
+    """The FLOPs of an isoFLOP grid, or nothing for a ladder."""
+
+    allow_mismatch: tuple[Mismatch, ...]
+    """The fields in which compared runs may differ."""
+
+    tuning: str | None
+    """The protocol by which the study was tuned, if it was."""
 
 
 @dataclasses.dataclass
 class Runs:
-    """`frame` has a row per run and a column per role that the source has."""
+    """Everything that was read from one source, or from several that were merged."""
 
     source: str
+    """What messages call the source."""
+
     frame: pd.DataFrame
+    """A row for each reported run, or each row of a table, and a column for each role and setting that is known."""
+
     warnings: list[str]
+    """What the reader had to assume or to leave out."""
+
     provenance: dict[str, str]
-    trials: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # Learning-rate trials.
-    study: Record | None = None  # The manifest, when the source is a study's folder.
-    metrics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # Training curves.
-    dynamics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # The last magnitudes, a row per sublayer.
-    scores: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # From `attnres evaluate`.
-    is_ours: bool = False  # From a sweep, whose FLOPs are the full count.
+    """Where the numbers come from, for the foot of the report."""
+
+    settings: tuple[str, ...] = ()
+    """The columns of `frame` that hold hyperparameters without a role. Their cells are text, and blank if unknown."""
+
+    possible_settings: tuple[str, ...] = ()
+    """Columns of somebody's table whose values look like those of a setting, but whose header says nothing."""
+
+    loss_unit: LossUnit = LossUnit.NATS
+    """What the column `loss` measures."""
+
+    is_ours: bool = False
+    """Whether a sweep wrote the source. Its FLOPs are then the full count, and its tuning trials stand apart."""
+
+    design: Design | None = None
+    """What the study asks for, if the source is a study that says so."""
+
+    trials: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    """A study's tuning trials, with the columns of `frame`."""
+
+    curves: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    """A row for each logged step of each run. A measure that was not logged at that step is NaN."""
+
+    dynamics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    """Each run's last magnitudes, with a row for each sublayer."""
+
+    scores: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    """A row for each run and each score that `attnres evaluate` gave it."""
+
+    @property
+    def study(self) -> dict[str, Any] | None:
+        """The design as plain values."""
+        return dataclasses.asdict(self.design) if self.design else None
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """The steps at which a training loss was logged."""
+        return self.curves if self.curves.empty else self.curves.dropna(subset="loss")
 
     def place(self, run: pd.Series) -> str:
-        return f"row {run['row']}" if "row" in run else f"{run['size']} {run['variant']} seed {run['seed']}"
+        """Names one row of `frame`, so that the user can find it."""
+        is_table_row = pd.notna(run.get("row")) and not self.is_ours
+        place = f"row {run['row']:.0f}" if is_table_row else f"{run['size']} {run['variant']} seed {run['seed']}"
+        return f"{place} of {run['origin']}" if "origin" in run else place

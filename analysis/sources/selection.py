@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.sources import names
+from analysis.sources.differences import Difference, find_differences, known_values
 from analysis.sources.runs import Runs
 from analysis.sources.tables.filters import Filter
 from attnres_jax.records import UserError
@@ -28,6 +29,22 @@ class Selection:
     trials: pd.DataFrame
     warnings: list[str]
     convention: str
+    swept: tuple[str, ...] = ()
+
+    @property
+    def has_compute(self) -> bool:
+        return bool(self.runs.flops.notna().any())
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return bool(self.runs.run.duplicated().any())
+
+    def differences(self, baseline: str, variant: str) -> list[Difference]:
+        arms = [self.runs[self.runs.variant == name] for name in (baseline, variant)]
+        return find_differences(arms[0], arms[1], ["lr"] if "lr" in self.runs else [], self.swept)
+
+    def values_of(self, column: str) -> list[str]:
+        return known_values(self.runs[column]) if column in self.runs else []
 
 
 def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Collection[str]) -> Selection:
@@ -38,7 +55,8 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     tokens_given = "tokens" in frame
     frame, convention = _with_scale(source, frame, convention, warnings)
     frame = _filter(source, frame, [f for f in filters if names.fold(f.column) not in source.frame], False)
-    frame = _with_cells(source, frame)
+    frame = _with_cells(source, frame).assign(run=frame.index.astype(str))
+    allowed = {*allowed, *(source.design.allow_mismatch if source.design else ())}
     frame, trials = _best_rates(frame, warnings) if source.study is None else (frame, pd.DataFrame())
     trials = source.trials if source.is_ours else trials
     finished = _without_repeats(source, frame[frame.status == "finished"], warnings)

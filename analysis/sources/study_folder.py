@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from analysis.sources.names import listing, spreadsheet_safe
-from analysis.sources.runs import MAGNITUDES, Runs
+from analysis.sources.runs import MAGNITUDES, Design, Runs
 from attnres_jax import records
 from attnres_jax.records import Record, UserError
 
@@ -35,7 +35,17 @@ def read_study(folder: Path) -> Runs:
         warnings.append(f"No LR is settled, as trials are missing, failed or all diverged, for: {listing(untuned)}.")
     provenance = _provenance(folder, study, [result for result in results if "versions" in result])
     curves, dynamics, scores = _details(folder, study["runs"])
-    return Runs(str(folder), frame, warnings, provenance, trials, study, curves, dynamics, scores, is_ours=True)
+    design = Design(
+        study["name"],
+        study["description"],
+        study["baseline"],
+        study["report"],
+        tuple(study["budgets"] or ()),
+        tuple(study["allow_mismatch"]),
+        study["tuning"]["protocol"] if study["tuning"] else None,
+    )
+    details = {"trials": trials, "curves": curves, "dynamics": dynamics, "scores": scores}
+    return Runs(str(folder), frame, warnings, provenance, is_ours=True, design=design, **details)
 
 
 def write_results(runs: Runs, folder: Path) -> None:

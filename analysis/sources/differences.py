@@ -1,0 +1,66 @@
+"""The settings in which two arms differ. A gap between the arms may be due to any of them, and not to the scheme."""
+
+from collections.abc import Collection, Iterable
+
+import pandas as pd
+
+from analysis.sources.names import listing
+from attnres_jax.records.files import Record
+
+_MOST_VALUES = 3
+
+
+class Difference(Record):
+    """One setting, besides the residual scheme, in which a variant differs from the baseline."""
+
+    setting: str
+    """Its dotted key, or the header of its column."""
+
+    baseline: str
+    """The baseline's values, at the sizes where the arms differ."""
+
+    variant: str
+    """The variant's values at those sizes."""
+
+    is_tuned: bool
+    """Whether the values were chosen from trials, so that the difference is part of a fair comparison."""
+
+    def __str__(self) -> str:
+        return f"{self.setting} ({self.variant} against {self.baseline})"
+
+
+def find_differences(
+    baseline: pd.DataFrame, variant: pd.DataFrame, settings: Iterable[str], tuned: Collection[str]
+) -> list[Difference]:
+    """Compares the runs of two arms in each of `settings`.
+
+    Settings change along a ladder, so the arms are compared cell by cell. Arms without a cell in common are compared
+    as wholes. A value that is not known differs from nothing.
+    """
+    shared_cells = [cell for cell in baseline.cell.unique() if cell in set(variant.cell)]
+    pairs = [(baseline[baseline.cell == cell], variant[variant.cell == cell]) for cell in shared_cells]
+    differences = []
+    for setting in settings:
+        baseline_values: list[str] = []
+        variant_values: list[str] = []
+        for baseline_runs, variant_runs in pairs or [(baseline, variant)]:
+            of_baseline = known_values(baseline_runs[setting])
+            of_variant = known_values(variant_runs[setting])
+            if of_baseline and of_variant and set(of_baseline) != set(of_variant):
+                baseline_values += of_baseline
+                variant_values += of_variant
+        if baseline_values:
+            difference = Difference(
+                setting=setting,
+                baseline=listing(dict.fromkeys(baseline_values), _MOST_VALUES),
+                variant=listing(dict.fromkeys(variant_values), _MOST_VALUES),
+                is_tuned=setting in tuned,
+            )
+            differences.append(difference)
+    return differences
+
+
+def known_values(column: pd.Series) -> list[str]:
+    """Returns the distinct values of a column as text, in their order and without the blanks."""
+    texts = (f"{value:.12g}" if isinstance(value, float) else str(value) for value in column.dropna().unique())
+    return [text for text in dict.fromkeys(texts) if text]
