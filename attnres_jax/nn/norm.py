@@ -1,26 +1,41 @@
-"""RMS normalisation."""
+"""RMS normalisation, and the rule that sensitive arithmetic is done in at least float32."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from attnres_jax.nn.params import declare
 
 
-def widen(x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """At least float32; float64 stays."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """Returns float32 for any narrower type. Float64 stays, so that tests can run the model at that precision."""
+    return jnp.promote_types(dtype, jnp.float32)
 
 
-def inverse_rms(x: Float[Array, "... d"], eps: float) -> Float[Array, "... 1"]:
-    return jax.lax.rsqrt(jnp.mean(jnp.square(widen(x)), axis=-1, keepdims=True) + eps)
+def widen(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Casts `x` to at least float32."""
+    return x.astype(wide_dtype(x.dtype))
+
+
+def inverse_rms(x: Float[Array, "*batch width"], eps: float) -> Float[Array, "*batch 1"]:
+    """Returns 1 / sqrt(mean(x^2) + eps) over the last axis, in at least float32."""
+    mean_square = jnp.mean(jnp.square(widen(x)), axis=-1, keepdims=True)
+    return jax.lax.rsqrt(mean_square + eps)
 
 
 class RMSNorm(nnx.Module):
+    """Scales each vector to a root mean square of 1, and multiplies it by a learned gain that starts at 1.
+
+    It computes in at least float32, and gives its result in the input's dtype.
+    """
+
     def __init__(self, width: int, eps: float) -> None:
         self.gain = declare((width,), 1.0, "gain")
         self.eps = eps
 
-    def __call__(self, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
-        return (widen(x) * inverse_rms(x, self.eps) * self.gain[...]).astype(x.dtype)
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        normalized = widen(x) * inverse_rms(x, self.eps)
+        return (normalized * self.gain[...]).astype(x.dtype)

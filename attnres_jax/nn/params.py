@@ -1,8 +1,12 @@
-"""Declaring parameters, and filling them in from a seed.
+"""Declaring parameters, and giving them values.
 
-A module is built from declarations, which hold a shape and no numbers. So a model of any size can be
-built and counted without a device. `initial_value` derives each random key from the parameter's path:
-two models with one seed share every weight whose path they share.
+A module is built from declarations, which hold a shape and no numbers, so a model of any size can be built and
+counted without a device. Values come later: `initialize` draws them from a seed, and `bind` puts in given ones.
+
+A parameter is known by its path, the attribute names that lead to it, such as `sublayers.0.query.weight`. Its random
+key follows from the seed and that path alone. Two models with one seed therefore start with the same value for every
+path that they share, which is what lets a study compare residual schemes seed by seed. Checkpoints are keyed by path
+too, so renaming an attribute changes the initial weights and strands the stored runs.
 """
 
 import dataclasses
@@ -19,14 +23,16 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 type Shape = tuple[int, ...]
 type Initializer = Callable[[PRNGKeyArray, Shape], Float[Array, "..."]]
+# The values of a model's parameters, by path.
 type Weights = dict[str, Float[Array, "..."]]
-
-# A role decides the optimiser and the weight decay (see optim.py). `state` has no gradient.
+# What a parameter is for. `declare` explains each role, and training/optimizer.py acts on it.
 type Role = Literal["matrix", "embedding", "head", "gain", "filter", "scalar", "query", "state"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Normal:
+    """An initializer that draws each entry from a normal distribution with mean 0."""
+
     std: float
 
     def __call__(self, key: PRNGKeyArray, shape: Shape) -> Float[Array, "..."]:
@@ -35,7 +41,7 @@ class Normal:
 
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    """A number, or a tuple that is broadcast along the last axis."""
+    """An initializer that fills the array with one number, or repeats a tuple that spans its last axis."""
 
     value: float | tuple[float, ...]
 
@@ -51,12 +57,32 @@ def declare(
     axes: tuple[str | None, ...] | None = None,
     active: float = 1.0,
 ) -> nnx.Param:
-    """A float32 parameter that has no value yet.
+    """Makes a float32 parameter that has no value yet. A residual scheme must make all of its parameters this way.
+
+    For example, `self.scales = declare((shape.sublayers,), 0.0, "scalar")` in a scheme's `__init__` gives it a number
+    per sublayer that starts at zero, and its other methods read the array as `self.scales[...]`.
 
     Args:
-        init: A constant, or a hashable function of a key and the shape.
-        axes: A logical name per axis, for sharding. The default is to replicate.
-        active: The share of the entries that one token uses.
+        shape: The shape of the array.
+        init: How the array starts. A number fills it, and a tuple gives the entries along its last axis. A function
+            is called with a random key and the shape; it must be hashable, and JAX must be able to trace it.
+        role: What the parameter is for, which decides its optimiser and its weight decay.
+
+            - "matrix": a linear map, or a stack of them. It is decayed, and Muon trains it if the run uses Muon.
+            - "embedding", "head": the two tables of the vocabulary. AdamW trains them, with decay.
+            - "filter": weights that mix but do not suit Muon, such as a convolution's taps. AdamW, with decay.
+            - "gain": the gain of a norm. AdamW, with decay only if the run uses Muon.
+            - "scalar": a gate, a bias or a rate. AdamW, without decay.
+            - "query": a depth query. It follows the settings in `optimizer.queries`.
+            - "state": a value that the optimiser leaves alone, such as the routing bias of the experts.
+        axes: A logical name, or None, for each axis. `attnres_jax.nn.sharding.RULES` lists the names, such as "width",
+            and the mesh axes that each is split over. By default every device holds the whole array.
+        active: The share of the entries that one token uses, which is below 1 for a stack of experts. It is the share
+            that counts towards the model's activated parameters.
+
+    Returns:
+        A Flax parameter, to be stored as an attribute of a module. Until the model is given its weights, it holds
+        only a `jax.ShapeDtypeStruct`, so `__init__` cannot compute with it.
     """
     return nnx.Param(
         jax.ShapeDtypeStruct(shape, jnp.float32),
@@ -68,42 +94,53 @@ def declare(
 
 
 def parameters(module: nnx.Module) -> dict[str, nnx.Param]:
-    """Every parameter by its path, such as `stack.sublayers.0.query.weight`."""
-    flat = nnx.to_flat_state(nnx.state(module, nnx.Param))
-    return {_name(path): param for path, param in flat}
+    """Returns every parameter of a module and of the modules inside it, by path."""
+    state = nnx.state(module, nnx.Param)
+    return {_path(keys): param for keys, param in nnx.to_flat_state(state)}
 
 
 def initial_value(
     path: str, param: nnx.Param, seed: int, sharding: jax.sharding.Sharding | None = None
 ) -> Float[Array, "..."]:
+    """Draws the value that a declared parameter starts with.
+
+    Args:
+        path: The parameter's path in the whole model. Together with the seed it decides the random key.
+        param: The declaration.
+        seed: The run's seed.
+        sharding: The layout to make the array in, so that no device has to hold all of it. It changes no number.
+    """
     digest = hashlib.sha256(f"{seed}:{path}".encode()).digest()
-    return _sampler(param.initializer, param.shape, sharding)(np.frombuffer(digest[:8], "<u4"))
+    key_data = np.frombuffer(digest[:8], "<u4")
+    sample = _sampler(param.initializer, param.shape, sharding)
+    return sample(key_data)
 
 
 def initialize[M: nnx.Module](module: M, seed: int) -> M:
-    """A copy of `module` with its declared parameters filled in. Others keep their values."""
+    """Returns a copy of `module` with its declared parameters drawn from `seed`. Those that have a value keep it."""
     weights = {}
     for path, param in parameters(module).items():
         value = param.get_value()
-        is_declared = isinstance(value, jax.ShapeDtypeStruct)
-        weights[path] = initial_value(path, param, seed) if is_declared else value
+        is_only_declared = isinstance(value, jax.ShapeDtypeStruct)
+        weights[path] = initial_value(path, param, seed) if is_only_declared else value
     return bind(module, weights)
 
 
 def bind[M: nnx.Module](module: M, weights: Mapping[str, Any]) -> M:
-    """A copy of `module` that holds `weights`."""
+    """Returns a copy of `module` whose parameters hold `weights`, which needs an array for every path."""
     graph, params, *rest = nnx.split(module, nnx.Param, ...)
-    filled = [(path, param.replace(weights[_name(path)])) for path, param in nnx.to_flat_state(params)]
+    filled = [(keys, param.replace(weights[_path(keys)])) for keys, param in nnx.to_flat_state(params)]
     return nnx.merge(graph, nnx.from_flat_state(filled), *rest)
 
 
-def _name(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
+def _path(keys: tuple[Any, ...]) -> str:
+    return ".".join(str(key) for key in keys)
 
 
 @functools.cache  # Layers repeat their shapes, so a few small programs initialise the whole model.
 def _sampler(init: Initializer, shape: Shape, sharding: jax.sharding.Sharding | None) -> Callable[..., Array]:
     def sample(key_data: UInt32[Array, "2"]) -> Float[Array, "..."]:
-        return init(jax.random.wrap_key_data(key_data, impl="threefry2x32"), shape)
+        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        return init(key, shape)
 
     return jax.jit(sample, out_shardings=sharding)

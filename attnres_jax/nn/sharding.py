@@ -1,19 +1,23 @@
-"""The one table from logical axes to mesh axes, and the ways to apply it."""
+"""How arrays are split over devices.
 
-import math
+Model code never names the axes of the device mesh. It gives each axis of an array a logical name, such as "batch" or
+"width", and `RULES` is the one table that says which mesh axes split it. docs/pods.md describes the mesh axes.
+"""
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, Shaped
 
+# The logical names of an array's leading axes. An axis that is named None, or left out at the end, is not split.
 type Axes = Sequence[str | None]
 
-# A logical axis that is not listed is replicated.
+# The mesh axes that split each logical axis. A logical axis that is not listed is not split.
 RULES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp", "expert"),
-    # The carry and the history are per token, so between sublayers they are split along the sequence.
+    # A scheme's carry and history are per token, so between sublayers they are split along the sequence.
     "sequence": ("tensor", "stage"),
     "width": ("fsdp", "stage"),
     "hidden": ("tensor",),
@@ -24,27 +28,38 @@ RULES: dict[str | None, tuple[str, ...]] = {
 
 
 def partition(axes: Axes) -> PartitionSpec:
+    """Translates logical axes into mesh axes."""
     return PartitionSpec(*(RULES.get(axis) for axis in axes))
 
 
 def sharding(mesh: Mesh, axes: Axes = (), shape: Sequence[int] | None = None) -> NamedSharding:
-    return NamedSharding(mesh, partition(axes) if shape is None else _dividing(mesh, axes, shape))
+    """Returns the layout on `mesh` of an array with these logical axes. With no axes, every device holds it whole.
+
+    Given the array's `shape`, it leaves out the mesh axes that would not split the array evenly.
+    """
+    spec = partition(axes) if shape is None else _even_partition(mesh, axes, shape)
+    return NamedSharding(mesh, spec)
 
 
-def constrain(x: Array, *axes: str | None) -> Array:
-    """Pins an activation's layout. Unpinned, the compiler may split it like the weights it meets."""
+def constrain(x: Shaped[Array, "*shape"], *axes: str | None) -> Shaped[Array, "*shape"]:
+    """Pins an activation's layout. Left to itself, the compiler may split it like the weights that it meets."""
+    if not is_partitioned():
+        return x
     mesh = jax.sharding.get_abstract_mesh()
-    return jax.lax.with_sharding_constraint(x, _dividing(mesh, axes, x.shape)) if is_partitioned() else x
+    return jax.lax.with_sharding_constraint(x, _even_partition(mesh, axes, x.shape))
 
 
 def is_partitioned() -> bool:
-    """False on one device, and inside a `shard_map`, where each device sees its own arrays."""
+    """Tells whether the arrays that are being traced span several devices.
+
+    They do not on a mesh of one device, nor inside a `shard_map`, where each device sees only its own part.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.size > 1 and not mesh.manual_axes
 
 
 def platform() -> str:
-    """Of the devices that the current trace is for, which need not be attached."""
+    """Returns the platform, such as "tpu", that the current trace is for. Its devices need not be attached."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return jax.default_backend() if device is None else device.platform
 
@@ -52,19 +67,35 @@ def platform() -> str:
 def per_device(
     function: Callable[..., Any], inputs: Sequence[Axes], output: Axes, **options: Any
 ) -> Callable[..., Any]:
-    """Runs `function` on each device's own part, for kernels and sorts that the compiler cannot split."""
+    """Makes `function` run on each device's own part, for kernels and sorts that the compiler cannot split.
+
+    Args:
+        function: A function from arrays to one array.
+        inputs: The logical axes of each argument.
+        output: The logical axes of the result.
+        **options: Passed on to `jax.shard_map`.
+
+    Returns:
+        A function of the whole arrays. Where nothing is partitioned, that is `function` itself.
+    """
     if not is_partitioned():
         return function
-    return jax.shard_map(function, in_specs=tuple(map(partition, inputs)), out_specs=partition(output), **options)
+    in_specs = tuple(partition(axes) for axes in inputs)
+    return jax.shard_map(function, in_specs=in_specs, out_specs=partition(output), **options)
 
 
-def _dividing(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
-    """Leaves out the mesh axes that do not divide a dimension, such as a vocabulary of 257."""
-    spec = []
-    for axis, size in zip(axes, shape, strict=False):
-        kept: list[str] = []
-        for name in RULES.get(axis, ()):
-            if size % math.prod(mesh.shape[one] for one in (*kept, name)) == 0:
-                kept.append(name)
-        spec.append(tuple(kept) or None)
-    return PartitionSpec(*spec)
+def _even_partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
+    splits = [_dividing_mesh_axes(mesh, axis, size) for axis, size in zip(axes, shape, strict=False)]
+    return PartitionSpec(*splits)
+
+
+def _dividing_mesh_axes(mesh: Mesh | AbstractMesh, axis: str | None, size: int) -> tuple[str, ...] | None:
+    """Returns the mesh axes of a logical axis, without those that do not divide its size, as in a vocabulary of 257."""
+    kept = []
+    size_per_device = size
+    for mesh_axis in RULES.get(axis, ()):
+        devices = mesh.shape[mesh_axis]
+        if size_per_device % devices == 0:
+            kept.append(mesh_axis)
+            size_per_device //= devices
+    return tuple(kept) if kept else None

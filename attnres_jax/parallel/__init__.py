@@ -1,1 +1,1 @@
-"""The device mesh and the sharding rules."""
+"""The machines that a run uses: the mesh of devices, the group of hosts, and the settings of the process."""

@@ -1,23 +1,37 @@
-"""Nominal figures of accelerators, for estimates. None is measured; `logging.peak_flops` overrides the peak."""
+"""The nominal figures of accelerators, for estimates of memory, time and utilisation.
+
+None of them was measured here. The setting `logging.peak_flops` overrides the peak.
+"""
 
 from typing import NamedTuple
 
+_GIB = 2**30
+
 
 class Chip(NamedTuple):
-    peak_flops: float  # Dense bfloat16.
-    memory: float  # Bytes.
+    """What one accelerator offers on paper."""
+
+    peak_flops: float
+    """FLOP/s of dense bfloat16 matrix products."""
+
+    memory: float
+    """Bytes of device memory."""
 
 
-# By a part of JAX's name for the device; the first match counts.
+# Keyed by a part of JAX's name for the device. The first match counts, so "TPU v5 lite" must precede "TPU v5".
 CHIPS = {
-    "TPU v4": Chip(275e12, 32 * 2**30),
-    "TPU v5 lite": Chip(197e12, 16 * 2**30),
-    "TPU v5": Chip(459e12, 95 * 2**30),
-    "TPU v6 lite": Chip(918e12, 32 * 2**30),
-    "A100-SXM4-80GB": Chip(312e12, 80e9),
-    "H100 80GB HBM3": Chip(989e12, 80e9),
+    "TPU v4": Chip(peak_flops=275e12, memory=32 * _GIB),
+    "TPU v5 lite": Chip(peak_flops=197e12, memory=16 * _GIB),
+    "TPU v5": Chip(peak_flops=459e12, memory=95 * _GIB),
+    "TPU v6 lite": Chip(peak_flops=918e12, memory=32 * _GIB),
+    "A100-SXM4-80GB": Chip(peak_flops=312e12, memory=80e9),
+    "H100 80GB HBM3": Chip(peak_flops=989e12, memory=80e9),
 }
 
 
 def chip(device_kind: str) -> Chip | None:
-    return next((figures for name, figures in CHIPS.items() if name in device_kind), None)
+    """Returns the figures for a JAX device's `device_kind`, or None if it is not a chip that is listed here."""
+    for name, figures in CHIPS.items():
+        if name in device_kind:
+            return figures
+    return None

@@ -1,7 +1,10 @@
-"""Several hosts as one group, on JAX's multi-controller runtime. Process 0 leads: it decides and writes.
+"""Several hosts that work as one group, on JAX's multi-controller runtime.
 
-A group is described by three environment variables, which child processes inherit. Without them there is
-one host, and nothing looks for a cluster.
+Every host runs the same program. Process 0 is the leader: it makes the decisions and writes the files, and
+`from_leader` tells the others what it found.
+
+A group is described by three environment variables, which child processes inherit. Without them there is one host,
+and nothing looks for a cluster.
 """
 
 import json
@@ -15,60 +18,88 @@ from jax.experimental import multihost_utils
 
 from attnres_jax.base.errors import UserError
 
-COORDINATOR = "ATTNRES_COORDINATOR"  # HOST:PORT of process 0, or `auto` to ask the cluster.
-PROCESSES = "ATTNRES_PROCESSES"
-PROCESS_ID = "ATTNRES_PROCESS_ID"
+COORDINATOR = "ATTNRES_COORDINATOR"  # HOST:PORT of process 0, or `auto`.
+PROCESSES = "ATTNRES_PROCESSES"  # How many processes the group has.
+PROCESS_ID = "ATTNRES_PROCESS_ID"  # The number of this process, from 0.
+
+_LOOPBACK = ("127.0.0.1", "localhost")
 
 
 def in_group() -> bool:
+    """Tells whether the environment makes this process one of a group."""
     return bool(os.environ.get(COORDINATOR))
 
 
+def asks_cluster() -> bool:
+    """Tells whether the coordinator is `auto`, which leaves it to JAX to learn the group from the cluster."""
+    return os.environ.get(COORDINATOR) == "auto"
+
+
 def group_options() -> dict[str, Any]:
-    address = os.environ[COORDINATOR]
-    if address == "auto":
+    """Returns the arguments of `jax.distributed.initialize` for the group that the environment describes."""
+    if asks_cluster():
         return {}
+    address = os.environ[COORDINATOR]
+    count = os.environ.get(PROCESSES, "")
+    index = os.environ.get(PROCESS_ID, "")
+
     host, _, port = address.rpartition(":")
-    count, index = os.environ.get(PROCESSES, ""), os.environ.get(PROCESS_ID, "")
-    if not (host and port.isdigit() and count.isdigit() and index.isdigit() and int(index) < int(count)):
+    is_address = host != "" and port.isdigit()
+    is_member = count.isdigit() and index.isdigit() and int(index) < int(count)
+    if not (is_address and is_member):
         raise UserError(f"Set {COORDINATOR} to HOST:PORT, {PROCESSES} to their number, and {PROCESS_ID} from 0 up.")
+
     return {
         "coordinator_address": address,
         "num_processes": int(count),
         "process_id": int(index),
         "cluster_detection_method": "deactivate",
-        "coordinator_bind_address": address if host in ("127.0.0.1", "localhost") else None,
+        # By default JAX listens on every interface, which a group on one machine has no need for.
+        "coordinator_bind_address": address if host in _LOOPBACK else None,
     }
 
 
 def join() -> None:
-    """Waits for the other hosts. From here on JAX handles SIGTERM; see `preempted`."""
+    """Waits for the other hosts of the group, if there is one. From then on JAX handles SIGTERM; see `preempted`."""
     if in_group():
         jax.distributed.initialize(**group_options())
 
 
 def is_leader() -> bool:
+    """Tells whether this is the process that decides and writes. A process on its own always is."""
     return jax.process_index() == 0
 
 
 def from_leader(decide: Callable[[], Any]) -> Any:
-    """Calls `decide` on the leader alone. Every host gets its JSON result, or its `UserError`."""
+    """Calls `decide` on the leader alone, and returns its result on every host. All hosts must call this together.
+
+    The result travels as JSON, so it must consist of plain values. If `decide` raises a `UserError`, every host does.
+    """
     if jax.process_count() == 1:
         return decide()
-    message = {}
-    try:
-        message["value"] = decide() if is_leader() else None
-    except UserError as error:
-        message["error"] = str(error)
-    payload = np.frombuffer(json.dumps(message).encode(), np.uint8)
-    length = int(multihost_utils.broadcast_one_to_all(np.int32(len(payload))))
-    received = multihost_utils.broadcast_one_to_all(np.resize(payload, length))
-    message = json.loads(np.asarray(received, np.uint8).tobytes())
-    if "error" in message:
-        raise UserError(message["error"])
-    return message["value"]
+
+    outcome = {}
+    if is_leader():
+        try:
+            outcome["value"] = decide()
+        except UserError as error:
+            outcome["error"] = str(error)
+
+    outcome = json.loads(_broadcast(json.dumps(outcome).encode()))
+    if "error" in outcome:
+        raise UserError(outcome["error"])
+    return outcome["value"]
 
 
 def preempted(step: int) -> bool:
-    """True on all hosts at one and the same step, after SIGTERM to any. Call it at every step."""
+    """Returns True on all hosts at one and the same step, once any of them has had SIGTERM. Call it at every step."""
     return multihost_utils.reached_preemption_sync_point(step)
+
+
+def _broadcast(data: bytes) -> bytes:
+    """Returns the leader's `data` on every host."""
+    # A broadcast needs an array of the same shape on every host, so the length goes first.
+    length = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+    buffer = np.resize(np.frombuffer(data, np.uint8), length)
+    received = multihost_utils.broadcast_one_to_all(buffer)
+    return np.asarray(received, np.uint8).tobytes()

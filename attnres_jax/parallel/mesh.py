@@ -1,41 +1,57 @@
-"""The device mesh."""
+"""The mesh: a run's devices, arranged in a grid that has an axis for each kind of parallelism."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 
-# From the least to the most traffic: later axes get the faster links.
+# From the least traffic to the most, because later axes get the faster links.
 AXES = ("data", "stage", "fsdp", "expert", "tensor")
 
 
 def mesh_shape(config: RunConfig, device_count: int) -> dict[str, int]:
-    """Axis -> size on this many devices, or a `UserError` if the run does not fit them."""
-    others = math.prod(getattr(config.mesh, axis) for axis in AXES[1:])
-    data = config.mesh.data or max(device_count // others, 1)
-    shape = {axis: getattr(config.mesh, axis) for axis in AXES} | {"data": data}
-    if data * others != device_count:
+    """Returns the size of each mesh axis for a run on this many devices.
+
+    Unless the run sets it, the data axis takes the devices that the other axes leave.
+
+    Raises:
+        UserError: If the axes do not use exactly these devices, or the batch cannot be split evenly over them.
+    """
+    shape = {axis: getattr(config.mesh, axis) for axis in AXES}
+    if shape["data"] is None:
+        devices_per_replica = math.prod(size for axis, size in shape.items() if axis != "data")
+        shape["data"] = max(device_count // devices_per_replica, 1)
+
+    needed = math.prod(shape.values())
+    if needed != device_count:
         used = " x ".join(f"{axis} {size}" for axis, size in shape.items() if size > 1 or axis == "data")
-        raise UserError(f"mesh: {used} needs {data * others} devices, but there are {device_count}.")
-    config.check_batch(data)
+        raise UserError(f"mesh: {used} needs {needed} devices, but there are {device_count}.")
+    config.check_batch(shape["data"])
     return shape
 
 
 def make_mesh(shape: Mapping[str, int], devices: Sequence[jax.Device]) -> Mesh:
-    """Across several slices, only the data axis crosses the slower network between them."""
+    """Arranges `devices` in a mesh. It always has all of `AXES`, with size 1 for those that `shape` leaves out."""
     sizes = [shape.get(axis, 1) for axis in AXES]
+    return Mesh(_device_grid(sizes, devices), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def _device_grid(sizes: list[int], devices: Sequence[jax.Device]) -> np.ndarray:
+    """A slice is a set of devices that fast links join. Only the data axis crosses the slower network between them."""
+    data, *other_sizes = sizes
     slices = len({getattr(device, "slice_index", 0) for device in devices})
-    if slices > 1 and sizes[0] % slices == 0:
-        grid = mesh_utils.create_hybrid_device_mesh(
-            [sizes[0] // slices, *sizes[1:]], [slices, 1, 1, 1, 1], devices, allow_split_physical_axes=True
+    if slices > 1 and data % slices == 0:
+        within_slice = [data // slices, *other_sizes]
+        across_slices = [slices] + [1] * len(other_sizes)
+        return mesh_utils.create_hybrid_device_mesh(
+            within_slice, across_slices, devices, allow_split_physical_axes=True
         )
-    elif slices > 1 and devices[0].platform == "tpu":
-        raise UserError(f"mesh.data ({sizes[0]}) must be a multiple of the number of slices ({slices}).")
-    else:
-        grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
-    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    if slices > 1 and devices[0].platform == "tpu":
+        raise UserError(f"mesh.data ({data}) must be a multiple of the number of slices ({slices}).")
+    return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)

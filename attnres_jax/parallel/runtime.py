@@ -1,4 +1,4 @@
-"""Process-wide JAX settings for the command line. The library itself changes none."""
+"""The settings of JAX that hold for a whole process. Commands apply them; the library itself changes none."""
 
 import ctypes
 import logging
@@ -11,43 +11,79 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import cache_folder
 from attnres_jax.parallel import hosts
 
+# The files by which drivers show an accelerator. Looking for them does not start a JAX backend.
+_GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_TPU_FILES = ("/dev/accel0", "/dev/vfio/0")
+
+# The numbers of glibc's options, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
+
 
 def configure(cpu_devices: int | None = None) -> None:
-    """Call before the first use of a device."""
-    # Keeps libtpu from reporting uptime, and from asking a metadata server where there is no TPU.
-    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
-    if not _has_tpu() and os.environ.get(hosts.COORDINATOR) != "auto":
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    # Orbax logs a traceback from each thread of a failed save, and then raises the error, which we report.
-    logging.getLogger("absl").addFilter(lambda record: record.levelno != logging.ERROR)
+    """Sets this process up, and joins its group of hosts if it has one. Call it before the first use of a device.
+
+    Args:
+        cpu_devices: If given, JAX ignores any accelerator and shows the CPU as this many devices.
+    """
+    _keep_libtpu_off_the_network()
+    _hide_checkpoint_tracebacks()
     if cpu_devices is not None:
-        if cpu_devices < 1:
-            raise UserError(f"--cpu-devices must be at least 1, got {cpu_devices}.")
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", cpu_devices)
-    if jax.config.jax_platforms == "cpu" or not (_has_tpu() or _has_gpu()):
+        _use_cpu_devices(cpu_devices)
+    if _will_run_on_cpu():
         _keep_freed_memory()
-    if not jax.config.jax_compilation_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _cache_compiled_programs()
+
     hosts.join()
     if hosts.in_group() and jax.default_backend() == "cpu":
         # CPU hosts can hang in their first collective when a program comes from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
 
 
+def _keep_libtpu_off_the_network() -> None:
+    """Stops libtpu from reporting uptime, and from asking a metadata server where there is no TPU."""
+    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
+    # TPU VMs need their metadata server, to learn the shape of their slice.
+    needs_metadata = _any_exists(_TPU_FILES) or hosts.asks_cluster()
+    if not needs_metadata:
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+
+def _hide_checkpoint_tracebacks() -> None:
+    """Orbax logs a traceback from each thread of a failed save. It then raises the error, which we report."""
+    logging.getLogger("absl").addFilter(lambda record: record.levelno != logging.ERROR)
+
+
+def _use_cpu_devices(count: int) -> None:
+    if count < 1:
+        raise UserError(f"--cpu-devices must be at least 1, got {count}.")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", count)
+
+
+def _will_run_on_cpu() -> bool:
+    has_accelerator = _any_exists(_TPU_FILES) or _any_exists(_GPU_FILES)
+    return jax.config.jax_platforms == "cpu" or not has_accelerator
+
+
 def _keep_freed_memory() -> None:
     """XLA allocates a CPU step's temporaries anew each time. glibc would unmap them, and every page would fault."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    libc_name, _ = platform.libc_ver()
+    if libc_name != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never shrink the heap.
+    libc.mallopt(_M_MMAP_MAX, 0)  # Take large blocks from the heap too.
+    libc.mallopt(_M_ARENA_MAX, 1)  # Let all threads share that one heap.
 
 
-def _has_gpu() -> bool:
-    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
+def _cache_compiled_programs() -> None:
+    """Keeps every compiled program on disk, in our own cache unless the user has named a folder to JAX."""
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _has_tpu() -> bool:
-    """TPU VMs need their metadata server to learn the slice's shape. Their chips show up as devices."""
-    return os.path.exists("/dev/accel0") or os.path.exists("/dev/vfio/0")
+def _any_exists(paths: tuple[str, ...]) -> bool:
+    return any(os.path.exists(path) for path in paths)
