@@ -1,4 +1,8 @@
-"""Running each token through its chosen experts, with no token dropped and no work for the other experts."""
+"""Running each token through its chosen experts, with no token dropped and no work for the other experts.
+
+A token is copied into one row per chosen expert, and the rows are sorted by expert. Each expert's rows are then
+neighbours, and go through its matrices together. Undoing the sort brings a token's results back side by side.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,92 +13,154 @@ from jaxtyping import Array, Float, Int
 
 from attnres_jax.nn.sharding import is_partitioned, per_device, platform
 
-type Rows = Float[Array, "rows d"]
-type Sizes = Int[Array, " experts"]
+type Activations = Float[Array, "batch time width"]
+# The numbers of each token's experts, and the weights of their outputs.
+type Chosen = Int[Array, "batch time active"]
+type Shares = Float[Array, "batch time active"]
+type Rows = Float[Array, "rows width"]
+type RowOrder = Int[Array, " rows"]
+# How many of the sorted rows belong to each expert.
+type Loads = Int[Array, " experts"]
 
 
 class ExpertWeights(NamedTuple):
-    gate: Float[Array, "experts d hidden"]
-    up: Float[Array, "experts d hidden"]
-    down: Float[Array, "experts hidden d"]
+    """The three matrices of a SwiGLU, each stacked over the experts."""
 
-    def swiglu(self, x: Array, matmul: Callable[[Array, Array], Array]) -> Array:
-        return matmul(jax.nn.silu(matmul(x, self.gate)) * matmul(x, self.up), self.down)
+    gate: Float[Array, "experts width hidden"]
+    up: Float[Array, "experts width hidden"]
+    down: Float[Array, "experts hidden width"]
 
-
-def mix_experts(
-    x: Float[Array, "batch time d"],
-    chosen: Int[Array, "batch time active"],
-    shares: Float[Array, "batch time active"],
-    weights: ExpertWeights,
-) -> Float[Array, "batch time d"]:
-    """`chosen` may name experts outside `weights`, which other devices hold; those add nothing here."""
-    count = len(weights.gate)
-    experts = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
-    order = jnp.argsort(experts)
-    inverse = jnp.argsort(order)
-    sizes = jnp.sum(experts[:, None] == jnp.arange(count), axis=0, dtype=jnp.int32)
-    is_ours = (jnp.arange(len(experts)) < sizes.sum())[:, None]
-    copies = jnp.repeat(x.reshape(-1, x.shape[-1]), chosen.shape[-1], axis=0)
-    rows = jnp.where(is_ours, _permute(copies, order, inverse), 0)
-    outputs = jnp.where(is_ours, (ragged if platform() == "tpu" else tiled)(rows, sizes, weights), 0)
-    unsorted = _permute(outputs, inverse, order).reshape(*chosen.shape, -1)
-    return jnp.sum(shares[..., None] * unsorted, axis=-2).astype(x.dtype)
+    def swiglu(
+        self, x: Float[Array, "*rows width"], matmul: Callable[[Array, Array], Array]
+    ) -> Float[Array, "*rows width"]:
+        """Applies the experts. `matmul(x, matrices)` must multiply each row by the matrix of that row's expert."""
+        gate = jax.nn.silu(matmul(x, self.gate))
+        hidden = gate * matmul(x, self.up)
+        return matmul(hidden, self.down)
 
 
-@jax.custom_vjp
-def _permute(rows: Rows, order: Int[Array, " rows"], inverse: Int[Array, " rows"]) -> Rows:
-    """`rows[order]`, whose gradient is a gather too. JAX would use a scatter, which TPUs do slowly."""
-    return rows.at[order].get(mode="promise_in_bounds", unique_indices=True)
+def mix_sharded_experts(x: Activations, chosen: Chosen, shares: Shares, weights: ExpertWeights) -> Activations:
+    """Does what `mix_experts` does, on any mesh.
 
-
-_permute.defvjp(
-    lambda rows, order, inverse: (_permute(rows, order, inverse), (order, inverse)),
-    lambda saved, grad: (_permute(grad, saved[1], saved[0]), None, None),
-)
-
-
-def mix_sharded_experts(
-    x: Float[Array, "batch time d"],
-    chosen: Int[Array, "batch time active"],
-    shares: Float[Array, "batch time active"],
-    weights: ExpertWeights,
-) -> Float[Array, "batch time d"]:
-    """The same on a mesh. Each device sorts its own tokens, as a global sort would gather the whole batch."""
+    Each device sorts its own tokens, because a global sort would make the compiler gather the whole batch.
+    """
     if not is_partitioned():
         return mix_experts(x, chosen, shares, weights)
 
-    def on_device(x: Array, chosen: Array, shares: Array, *matrices: Array) -> Array:
-        # Devices on the expert axis pool their tokens, run their own experts, and hand the sums back.
-        x, chosen, shares = jax.lax.all_gather((x, chosen, shares), "expert", tiled=True)
-        x, chosen = jax.lax.pcast((x, chosen), "tensor", to="varying")
-        first = jax.lax.axis_index("expert") * len(matrices[0])
-        mixed = mix_experts(x, chosen - first, shares, ExpertWeights(*matrices))
-        return jax.lax.psum(jax.lax.psum_scatter(mixed, "expert", tiled=True), "tensor")
-
-    reads, writes = ("experts", None, "hidden"), ("experts", "hidden")
-    inputs = [*[("batch",)] * 3, reads, reads, writes]
-    return per_device(on_device, inputs, ("batch",))(x, chosen, shares, *weights)
+    by_token = ("batch",)
+    reads = ("experts", None, "hidden")
+    writes = ("experts", "hidden")
+    mix = per_device(_mix_on_device, inputs=[by_token, by_token, by_token, reads, reads, writes], output=by_token)
+    return mix(x, chosen, shares, weights.gate, weights.up, weights.down)
 
 
-def ragged(rows: Rows, sizes: Sizes, weights: ExpertWeights) -> Rows:
-    """For rows sorted by expert. Only the TPU has a kernel for this; elsewhere XLA runs every expert."""
-    return weights.swiglu(rows, lambda x, matrices: jax.lax.ragged_dot(x, matrices, sizes))
+def mix_experts(x: Activations, chosen: Chosen, shares: Shares, weights: ExpertWeights) -> Activations:
+    """Returns for each token the weighted sum of its experts' outputs.
 
-
-def tiled(rows: Rows, sizes: Sizes, weights: ExpertWeights) -> Rows:
-    """The same from batched matmuls: each expert's rows are padded to whole tiles.
-
-    A tile is at most a quarter of the mean load, so padding adds at most a quarter to the work.
+    Args:
+        x: The tokens' activations.
+        chosen: The numbers of each token's experts. A number outside `weights` stands for an expert that another
+            device holds, and adds nothing here.
+        shares: The weight of each chosen expert's output.
+        weights: The matrices of the experts on this device.
     """
-    count, experts = len(rows), len(sizes)
-    tile = 2 ** max((count // (4 * experts)).bit_length() - 1, 0)
-    tiles = (count + experts * (tile - 1)) // tile
-    tiles_each = -(-sizes // tile)
-    padding = tiles_each * tile - sizes
-    place = jnp.arange(count) + jnp.repeat(jnp.cumsum(padding) - padding, sizes, total_repeat_length=count)
-    padded = jnp.zeros_like(rows, shape=(tiles * tile, rows.shape[1])).at[place].set(rows, unique_indices=True)
-    owner = jnp.repeat(jnp.arange(experts), tiles_each, total_repeat_length=tiles)
-    # Recomputed in the backward pass, so that the copies of the weights are not kept.
-    matmul = jax.checkpoint(lambda x, matrices: x @ matrices[owner])
-    return weights.swiglu(padded.reshape(tiles, tile, -1), matmul).reshape(tiles * tile, -1)[place]
+    experts = len(weights.gate)
+    batch, time, active = chosen.shape
+    width = x.shape[-1]
+
+    # Rows for other devices' experts get the highest number, so that they sort to the end.
+    is_held_here = (chosen >= 0) & (chosen < experts)
+    expert_of_row = jnp.where(is_held_here, chosen, experts).ravel()
+    order = jnp.argsort(expert_of_row)
+    inverse_order = jnp.argsort(order)
+    loads = jnp.sum(expert_of_row[:, None] == jnp.arange(experts), axis=0, dtype=jnp.int32)
+    has_expert = (jnp.arange(len(expert_of_row)) < loads.sum())[:, None]
+
+    rows = jnp.repeat(x.reshape(-1, width), active, axis=0)
+    sorted_rows = _permute(rows, order, inverse_order)
+    sorted_rows = jnp.where(has_expert, sorted_rows, 0)
+
+    run_experts = ragged if platform() == "tpu" else tiled
+    sorted_outputs = run_experts(sorted_rows, loads, weights)
+    sorted_outputs = jnp.where(has_expert, sorted_outputs, 0)
+
+    outputs = _permute(sorted_outputs, inverse_order, order).reshape(batch, time, active, width)
+    return jnp.sum(shares[..., None] * outputs, axis=-2).astype(x.dtype)
+
+
+def ragged(rows: Rows, loads: Loads, weights: ExpertWeights) -> Rows:
+    """Runs sorted rows through their experts with `ragged_dot`.
+
+    Only the TPU has a kernel for that. Elsewhere XLA would run every row through every expert.
+    """
+
+    def matmul(x: Array, matrices: Array) -> Array:
+        return jax.lax.ragged_dot(x, matrices, loads)
+
+    return weights.swiglu(rows, matmul)
+
+
+def tiled(rows: Rows, loads: Loads, weights: ExpertWeights) -> Rows:
+    """Runs sorted rows through their experts with ordinary batched matmuls.
+
+    Each expert's rows are padded to a whole number of equal tiles, so that every tile needs just one matrix.
+    """
+    row_count, width = rows.shape
+    experts = len(loads)
+    tile_size = _tile_size(row_count, experts)
+    # Shapes are static, so there must be room for the most padding that any loads could need.
+    most_padding = experts * (tile_size - 1)
+    tile_count = (row_count + most_padding) // tile_size
+
+    tiles_by_expert = (loads + tile_size - 1) // tile_size  # Rounded up.
+    padding_by_expert = tiles_by_expert * tile_size - loads
+    row_numbers = jnp.arange(row_count)
+    padding_before_expert = jnp.cumsum(padding_by_expert) - padding_by_expert
+    place_of_row = row_numbers + jnp.repeat(padding_before_expert, loads, total_repeat_length=row_count)
+
+    padded = jnp.zeros_like(rows, shape=(tile_count * tile_size, width))
+    padded = padded.at[place_of_row].set(rows, unique_indices=True)
+    expert_of_tile = jnp.repeat(jnp.arange(experts), tiles_by_expert, total_repeat_length=tile_count)
+
+    @jax.checkpoint  # Recomputed in the backward pass, so that the tiles' copies of the weights are not kept.
+    def matmul(x: Array, matrices: Array) -> Array:
+        return x @ matrices[expert_of_tile]
+
+    outputs = weights.swiglu(padded.reshape(tile_count, tile_size, width), matmul)
+    return outputs.reshape(tile_count * tile_size, width)[place_of_row]
+
+
+def _tile_size(row_count: int, experts: int) -> int:
+    """Returns the largest power of two within a quarter of the mean load, so padding adds at most a quarter."""
+    limit = max(row_count // (4 * experts), 1)
+    return 2 ** (limit.bit_length() - 1)
+
+
+def _mix_on_device(x: Activations, chosen: Chosen, shares: Shares, gate: Array, up: Array, down: Array) -> Activations:
+    """The devices on the expert axis pool their tokens, run their own experts, and hand the sums back."""
+    x, chosen, shares = jax.lax.all_gather((x, chosen, shares), "expert", tiled=True)
+    # Devices on the tensor axis have the same tokens, which are about to meet different hidden channels.
+    x, chosen = jax.lax.pcast((x, chosen), "tensor", to="varying")
+
+    first_expert = jax.lax.axis_index("expert") * len(gate)
+    from_own_experts = mix_experts(x, chosen - first_expert, shares, ExpertWeights(gate, up, down))
+    from_all_experts = jax.lax.psum_scatter(from_own_experts, "expert", tiled=True)
+    return jax.lax.psum(from_all_experts, "tensor")
+
+
+@jax.custom_vjp
+def _permute(rows: Rows, order: RowOrder, inverse_order: RowOrder) -> Rows:
+    """Returns `rows[order]`, with a gradient that is a gather too. JAX would use a scatter, which TPUs do slowly."""
+    return rows.at[order].get(mode="promise_in_bounds", unique_indices=True)
+
+
+def _permute_forward(rows: Rows, order: RowOrder, inverse_order: RowOrder) -> tuple[Rows, tuple[RowOrder, RowOrder]]:
+    return _permute(rows, order, inverse_order), (order, inverse_order)
+
+
+def _permute_backward(orders: tuple[RowOrder, RowOrder], gradient: Rows) -> tuple[Rows, None, None]:
+    order, inverse_order = orders
+    return _permute(gradient, inverse_order, order), None, None
+
+
+_permute.defvjp(_permute_forward, _permute_backward)

@@ -1,44 +1,64 @@
-"""The output head and the loss."""
+"""The output head, which turns hidden states into logits, and the loss that is computed from them."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from attnres_jax.base.arithmetic import ceil_div, round_up
+from attnres_jax.nn.norm import wide_dtype
 from attnres_jax.nn.params import Normal, declare
 
+# The loss holds the logits of at most this many words at a time.
 VOCAB_CHUNK = 8192
+# Accelerators multiply matrices in tiles of this size, so a chunk is a whole number of them.
+_TILE = 128
 
+type Tokens = Int[Array | np.ndarray, "batch time"]
 type PerToken = Float[Array, "batch time"]
 
 
 class Head(nnx.Module):
+    """A matrix with a row for each word of the vocabulary. It is not tied to the embedding."""
+
     def __init__(self, width: int, vocab_size: int) -> None:
         self.weight = declare((vocab_size, width), Normal(width**-0.5), "head", axes=("vocab", "width"))
 
-    def __call__(self, x: Float[Array, "batch time d"]) -> Float[Array, "batch time vocab"]:
+    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time vocab"]:
+        """Returns the logits of every word, in at least float32."""
         return _logits(x, self.weight[...])
 
-    def cross_entropy(self, x: Float[Array, "batch time d"], targets: Int[Array, "batch time"]) -> PerToken:
-        """Holds the logits of at most `VOCAB_CHUNK` words at a time, forward and backward."""
+    def cross_entropy(self, x: Float[Array, "batch time width"], targets: Tokens) -> PerToken:
+        """Returns each target's negative log probability, in nats.
+
+        That is the log-sum-exp of all logits minus the target's logit. Both can be put together from chunks of the
+        vocabulary, so the logits of a large one are never held at once, forward or backward.
+        """
         weight = self.weight[...]
-        vocab_size = len(weight)
+        vocab_size, width = weight.shape
 
-        def chunk(words: Int[Array, " chunk"], rows: Float[Array, "chunk d"]) -> tuple[PerToken, PerToken]:
-            logits = jnp.where(words < vocab_size, _logits(x, rows), -jnp.inf)
-            return jax.nn.logsumexp(logits, axis=-1), jnp.sum(logits, -1, where=words == targets[..., None])
+        def score(chunk: tuple[Int[Array, " words"], Float[Array, "words width"]]) -> tuple[PerToken, PerToken]:
+            """Returns the log-sum-exp over a chunk's words, and the target's logit, or 0 if it is not among them."""
+            words, rows = chunk
+            is_word = words < vocab_size  # The last chunk ends in padding.
+            logits = jnp.where(is_word, _logits(x, rows), -jnp.inf)
+            normalizer = jax.nn.logsumexp(logits, axis=-1)
+            target_logit = jnp.sum(logits, axis=-1, where=words == targets[..., None])
+            return normalizer, target_logit
 
-        chunks = -(-vocab_size // VOCAB_CHUNK)
+        chunks = ceil_div(vocab_size, VOCAB_CHUNK)
         if chunks == 1:
-            normalizer, target = chunk(jnp.arange(vocab_size), weight)
-            return normalizer - target
-        size = -(-vocab_size // (128 * chunks)) * 128  # Whole tiles on accelerators.
-        words = jnp.arange(chunks * size).reshape(chunks, size)
-        rows = jnp.pad(weight, ((0, words.size - vocab_size), (0, 0))).reshape(chunks, size, -1)
-        normalizers, target = jax.lax.map(jax.checkpoint(lambda part: chunk(*part)), (words, rows))
-        return jax.nn.logsumexp(normalizers, axis=0) - target.sum(axis=0)
+            normalizer, target_logit = score((jnp.arange(vocab_size), weight))
+            return normalizer - target_logit
+
+        chunk_size = round_up(ceil_div(vocab_size, chunks), _TILE)
+        padded_size = chunks * chunk_size
+        words = jnp.arange(padded_size).reshape(chunks, chunk_size)
+        rows = jnp.pad(weight, ((0, padded_size - vocab_size), (0, 0))).reshape(chunks, chunk_size, width)
+        normalizers, target_logits = jax.lax.map(jax.checkpoint(score), (words, rows))
+        return jax.nn.logsumexp(normalizers, axis=0) - target_logits.sum(axis=0)
 
 
-def _logits(x: Float[Array, "... d"], rows: Float[Array, "vocab d"]) -> Float[Array, "... vocab"]:
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    return jnp.einsum("...d,vd->...v", x, rows.astype(x.dtype), preferred_element_type=wide)
+def _logits(x: Float[Array, "batch time width"], rows: Float[Array, "words width"]) -> Float[Array, "batch time words"]:
+    return jnp.einsum("...d,vd->...v", x, rows.astype(x.dtype), preferred_element_type=wide_dtype(x.dtype))

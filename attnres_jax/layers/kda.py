@@ -1,108 +1,168 @@
-"""Kimi Delta Attention (Moonshot AI, "Kimi Linear", 2025): linear attention with a decay per channel."""
+"""Kimi Delta Attention (KDA), from Moonshot AI's "Kimi Linear" (2025).
+
+It is a linear attention: in place of all earlier keys and values, each head keeps one matrix, which every token first
+decays and then corrects. This file makes the inputs of that recurrence and gates its output. The recurrence itself is
+in delta_rule.py.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from attnres_jax.config import ModelConfig
 from attnres_jax.layers.delta_rule import State, delta_rule
+from attnres_jax.layers.multihead import merge_heads, split_heads
 from attnres_jax.layers.sublayer import Span, Sublayer
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.norm import RMSNorm, widen
 from attnres_jax.nn.params import Normal, Shape, declare
 from attnres_jax.nn.stats import Stats
 
+# The tokens that a convolution sees: the current one and those just before it.
 CONV_WIDTH = 4
 
-type Tail = Float[Array, "batch conv_width-1 channels"]
+# The last CONV_WIDTH - 1 inputs of a convolution, which it needs in order to continue.
+type Tail = Float[Array, "batch tail channels"]
 
 
 class Memory(NamedTuple):
-    """The last inputs of the three convolutions, and the delta rule's state. None stands for zeros."""
+    """All that KDA keeps of earlier tokens. Its size does not grow with the text. None stands for zeros."""
 
-    tails: tuple[Tail | None, ...]
-    state: State | None
+    query_tail: Tail | None = None
+    key_tail: Tail | None = None
+    value_tail: Tail | None = None
+    state: State | None = None
 
 
 class ShortConv(nnx.Module):
-    """silu of a causal depthwise convolution of a projection."""
+    """A projection, then a causal convolution of each channel on its own over `CONV_WIDTH` tokens, then silu."""
 
     def __init__(self, inputs: int, outputs: int, scale: float = 1.0) -> None:
         self.projection = Linear(inputs, outputs, scale=scale)
         self.taps = declare((CONV_WIDTH, outputs), Normal(CONV_WIDTH**-0.5), "filter", axes=(None, "hidden"))
 
     def __call__(
-        self, x: Float[Array, "batch time d"], tail: Tail | None
-    ) -> tuple[Float[Array, "batch time outputs"], Tail]:
-        new = self.projection(x)
-        padded = (
-            jnp.pad(new, ((0, 0), (CONV_WIDTH - 1, 0), (0, 0))) if tail is None else jnp.concatenate([tail, new], 1)
-        )
-        output = jax.nn.silu(sum(self.taps[i] * padded[:, i : i + x.shape[1]] for i in range(CONV_WIDTH)))
-        return output, padded[:, x.shape[1] :]
+        self, x: Float[Array, "batch time width"], tail: Tail | None
+    ) -> tuple[Float[Array, "batch time channels"], Tail]:
+        """Returns the output for tokens that follow `tail`, or that begin a text if it is None, and the new tail."""
+        time = x.shape[1]
+        projected = self.projection(x)
+        if tail is None:
+            extended = jnp.pad(projected, ((0, 0), (CONV_WIDTH - 1, 0), (0, 0)))
+        else:
+            extended = jnp.concatenate([tail, projected], axis=1)
+
+        convolved = sum(self.taps[tap] * extended[:, tap : tap + time] for tap in range(CONV_WIDTH))
+        return jax.nn.silu(convolved), extended[:, time:]
 
 
 class KDA(Sublayer):
+    """The linear attention sublayer of the Kimi Linear backbone.
+
+    Args:
+        config: The model's settings.
+        init_scale: A factor on the initial value and output matrices.
+    """
+
     def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
-        self.heads, self.size, self.chunk = config.heads, config.head_size, config.kimi.chunk
-        width, inner = config.width, self.heads * self.size
-        self.query, self.key = ShortConv(width, inner), ShortConv(width, inner)
-        self.value = ShortConv(width, inner, init_scale)
-        self.decay_down = Linear(width, self.size, ("width", None))
-        self.decay_up = Linear(self.size, inner, (None, "hidden"))
-        self.log_rate = declare((self.heads,), _log_rate, "scalar")
-        self.step_bias = declare((inner,), _step_bias, "scalar")
-        self.beta = Linear(width, self.heads, ("width", None))
-        self.gate_down = Linear(width, self.size, ("width", None))
-        self.gate_up = Linear(self.size, inner, (None, "hidden"))
+        self.heads = config.heads
+        self.size = config.head_size
+        self.chunk = config.kimi.chunk
+        width = config.width
+        channels = self.heads * self.size
+
+        self.query = ShortConv(width, channels)
+        self.key = ShortConv(width, channels)
+        self.value = ShortConv(width, channels, scale=init_scale)
+
+        # How fast each key channel of the state decays: a rate per head, times a step that depends on the token.
+        self.decay_down = Linear(width, self.size, axes=("width", None))
+        self.decay_up = Linear(self.size, channels, axes=(None, "hidden"))
+        self.log_rate = declare((self.heads,), _initial_log_rate, "scalar")
+        self.step_bias = declare((channels,), _initial_step_bias, "scalar")
+
+        # How strongly a token writes to each head's state.
+        self.beta = Linear(width, self.heads, axes=("width", None))
+
+        # Each head's result is normalised, and then gated through a projection of low rank.
         self.norm = RMSNorm(self.size, config.norm_eps)
-        self.output = Linear(inner, width, WRITES, init_scale)
+        self.gate_down = Linear(width, self.size, axes=("width", None))
+        self.gate_up = Linear(self.size, channels, axes=(None, "hidden"))
+        self.output = Linear(channels, width, axes=WRITES, scale=init_scale)
 
-    def score_flops(self, context: int) -> float:
-        """Of the recurrence: one product to read the old value, one to write, one for the output."""
-        return 2.0 * 3 * self.heads * self.size**2
+    def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
+        output, _ = self._continue(x, Memory())
+        return output, {}
 
-    def __call__(self, x: Float[Array, "batch time d"]) -> tuple[Float[Array, "batch time d"], Stats]:
-        return self._continue(x, Memory((None, None, None), None))[0], {}
-
-    def new_cache(self, batch: int, slots: int, dtype: Any) -> Memory:
-        tails = tuple(jnp.zeros((batch, CONV_WIDTH - 1, self.heads * self.size), dtype) for _ in range(3))
-        return Memory(tails, widen(jnp.zeros((batch, self.heads, self.size, self.size), dtype)))
+    def new_cache(self, batch: int, slots: int, dtype: DTypeLike) -> Memory:
+        """Returns a memory of zeros, whatever the number of slots. Its state is at least float32."""
+        tail_shape = (batch, CONV_WIDTH - 1, self.heads * self.size)
+        state_shape = (batch, self.heads, self.size, self.size)
+        return Memory(
+            query_tail=jnp.zeros(tail_shape, dtype),
+            key_tail=jnp.zeros(tail_shape, dtype),
+            value_tail=jnp.zeros(tail_shape, dtype),
+            state=widen(jnp.zeros(state_shape, dtype)),
+        )
 
     def decode(
-        self, x: Float[Array, "batch new d"], cache: Memory, span: Span
-    ) -> tuple[Float[Array, "batch new d"], Memory]:
-        """Zeros before a prompt give no key, and so leave the memory empty."""
+        self, x: Float[Array, "batch new width"], cache: Memory, span: Span
+    ) -> tuple[Float[Array, "batch new width"], Memory]:
+        """Continues the recurrence. It needs no mask: the zeros before a prompt give no key, and so write nothing."""
         return self._continue(x, cache)
 
-    def _continue(self, x: Float[Array, "batch time d"], memory: Memory) -> tuple[Float[Array, "batch time d"], Memory]:
-        heads = (*x.shape[:2], self.heads, self.size)
-        found = [conv(x, tail) for conv, tail in zip((self.query, self.key, self.value), memory.tails, strict=True)]
-        query, key, value = (output.reshape(heads) for output, _ in found)
-        step = jax.nn.softplus(self.decay_up(self.decay_down(x)) + self.step_bias[...]).reshape(heads)
-        log_decay = -jnp.exp(self.log_rate[...])[:, None] * step
+    def score_flops(self, context: int) -> float:
+        """Counts the recurrence's three products with the state: to read the old value, to write, and to output."""
+        return 2.0 * 3 * self.heads * self.size**2
+
+    def _continue(
+        self, x: Float[Array, "batch time width"], memory: Memory
+    ) -> tuple[Float[Array, "batch time width"], Memory]:
+        """Returns the output for tokens that follow `memory`, and the memory after them."""
+        query, query_tail = self.query(x, memory.query_tail)
+        key, key_tail = self.key(x, memory.key_tail)
+        value, value_tail = self.value(x, memory.value_tail)
+        query = split_heads(query, self.size)
+        key = split_heads(key, self.size)
+        value = split_heads(value, self.size)
+
+        log_decay = self._log_decay(x)
         beta = jax.nn.sigmoid(widen(self.beta(x)))
         with jax.named_scope("scores"):
-            mixed, state = delta_rule(
-                _unit(query) * self.size**-0.5, _unit(key), value, log_decay, beta, self.chunk, memory.state
-            )
-        gated = self.norm(mixed).reshape(*x.shape[:2], -1) * jax.nn.sigmoid(self.gate_up(self.gate_down(x)))
-        return self.output(gated.astype(x.dtype)), Memory(tuple(tail for _, tail in found), state)
+            query = _unit_length(query) * self.size**-0.5
+            key = _unit_length(key)
+            mixed, state = delta_rule(query, key, value, log_decay, beta, self.chunk, memory.state)
+
+        normalized = merge_heads(self.norm(mixed))
+        gate = jax.nn.sigmoid(self.gate_up(self.gate_down(x)))
+        gated = (normalized * gate).astype(x.dtype)
+        return self.output(gated), Memory(query_tail, key_tail, value_tail, state)
+
+    def _log_decay(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time heads size"]:
+        """Returns the logarithm of the share of the state that survives each token. It is never positive."""
+        step = jax.nn.softplus(self.decay_up(self.decay_down(x)) + self.step_bias[...])
+        step = split_heads(step, self.size)
+        rate = jnp.exp(self.log_rate[...])
+        return -rate[:, None] * step
 
 
-def _unit(x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-    return x * jax.lax.rsqrt(jnp.sum(jnp.square(x), axis=-1, keepdims=True) + 1e-6)
+def _unit_length(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+    squared_length = jnp.sum(jnp.square(x), axis=-1, keepdims=True)
+    return x * jax.lax.rsqrt(squared_length + 1e-6)
 
 
-def _log_rate(key: PRNGKeyArray, shape: Shape) -> Float[Array, " heads"]:
-    return jnp.log(jax.random.uniform(key, shape, jnp.float32, 1, 16))
+def _initial_log_rate(key: PRNGKeyArray, shape: Shape) -> Float[Array, " heads"]:
+    rate = jax.random.uniform(key, shape, jnp.float32, minval=1, maxval=16)
+    return jnp.log(rate)
 
 
-def _step_bias(key: PRNGKeyArray, shape: Shape) -> Float[Array, " channels"]:
-    """Its softplus is log-uniform in [0.001, 0.1]."""
-    step = jnp.exp(jax.random.uniform(key, shape, jnp.float32, math.log(0.001), math.log(0.1)))
-    return step + jnp.log(-jnp.expm1(-step))
+def _initial_step_bias(key: PRNGKeyArray, shape: Shape) -> Float[Array, " channels"]:
+    """Returns biases whose softplus is log-uniform between 0.001 and 0.1."""
+    log_step = jax.random.uniform(key, shape, jnp.float32, minval=math.log(0.001), maxval=math.log(0.1))
+    step = jnp.exp(log_step)
+    return step + jnp.log(-jnp.expm1(-step))  # The inverse of softplus.

@@ -1,77 +1,116 @@
-"""Multi-head latent attention without positions, as in Kimi Linear.
+"""Multi-head latent attention (MLA) without positions, as in Kimi Linear.
 
-At head size 128, keys have 128 channels of their own and 64 that all heads share, and the latent has 512.
-Other head sizes keep these proportions.
+Each token is compressed to one latent vector, from which every head makes its key and its value. A key also has
+some channels that bypass the latent and that all heads share. Generation then only has to keep the latent and the
+shared channels of each token.
+
+At head size 128, the latent has 512 channels, and a key has 128 of its own and 64 shared ones. Other head sizes keep
+these proportions.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.softmax_attention import (
-    Slots,
-    cached_attention,
-    causal_attention,
-    causal_score_flops,
-    clip_factor,
-    store,
-)
+from attnres_jax.layers.kv_cache import cached_attention, store
+from attnres_jax.layers.multihead import merge_heads, split_heads
+from attnres_jax.layers.softmax_attention import causal_attention, causal_score_flops, clip_factor
 from attnres_jax.layers.sublayer import Span, Sublayer
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.norm import RMSNorm
 from attnres_jax.nn.stats import Stats
 
+# For each token, its latent followed by its shared key channels. All heads read it, as one group.
+type LatentCache = Float[Array, "batch 1 slots compressed"]
+
 
 class MLA(Sublayer):
+    """The softmax attention sublayer of the Kimi Linear backbone.
+
+    Args:
+        config: The model's settings.
+        init_scale: A factor on the initial value and output matrices.
+    """
+
     def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
-        self.heads, self.size = config.heads, config.head_size
-        self.shared_size, self.latent_size = self.size // 2, 4 * self.size
-        inner = self.heads * self.size
-        self.query = Linear(config.width, self.heads * (self.size + self.shared_size))
-        self.compress = Linear(config.width, self.latent_size + self.shared_size, ("width", None))
+        self.heads = config.heads
+        self.size = config.head_size
+        self.shared_size = self.size // 2
+        self.key_size = self.size + self.shared_size
+        self.latent_size = 4 * self.size
+        channels = self.heads * self.size
+
+        self.query = Linear(config.width, self.heads * self.key_size)
+        self.compress = Linear(config.width, self.latent_size + self.shared_size, axes=("width", None))
         self.norm = RMSNorm(self.latent_size, config.norm_eps)
-        self.key = Linear(self.latent_size, inner, (None, "hidden"))
-        self.value = Linear(self.latent_size, inner, (None, "hidden"), init_scale)
-        self.output = Linear(inner, config.width, WRITES, init_scale)
+        self.key = Linear(self.latent_size, channels, axes=(None, "hidden"))
+        self.value = Linear(self.latent_size, channels, axes=(None, "hidden"), scale=init_scale)
+        self.output = Linear(channels, config.width, axes=WRITES, scale=init_scale)
 
-    def score_flops(self, context: int) -> float:
-        return causal_score_flops(self.heads, self.size + self.shared_size, self.size, context)
+    def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
+        """Returns the output, and each head's largest logit as the stat `max_logit`."""
+        batch, time, _ = x.shape
+        latent, shared_key = self._compressed(x)
 
-    def __call__(self, x: Float[Array, "batch time d"]) -> tuple[Float[Array, "batch time d"], Stats]:
-        heads = (*x.shape[:2], self.heads, -1)
-        latent, shared = jnp.split(self.compress(x), [self.latent_size], axis=-1)
-        latent = self.norm(latent)
-        shared = jnp.broadcast_to(shared[:, :, None], (*heads[:3], self.shared_size))
-        key = jnp.concatenate([self.key(latent).reshape(heads), shared], axis=-1)
-        mixed, largest = causal_attention(self.query(x).reshape(heads), key, self.value(latent).reshape(heads))
-        return self.output(mixed.reshape(*x.shape[:2], -1)), {"max_logit": largest}
+        shared_key = jnp.broadcast_to(shared_key[:, :, None], (batch, time, self.heads, self.shared_size))
+        own_key = split_heads(self.key(latent), self.size)
+        key = jnp.concatenate([own_key, shared_key], axis=-1)
+        query = split_heads(self.query(x), self.key_size)
+        value = split_heads(self.value(latent), self.size)
 
-    def new_cache(self, batch: int, slots: int, dtype: Any) -> Slots:
+        mixed, largest_logit = causal_attention(query, key, value)
+        return self.output(merge_heads(mixed)), {"max_logit": largest_logit}
+
+    def new_cache(self, batch: int, slots: int, dtype: DTypeLike) -> LatentCache:
+        """Returns room for one latent and one shared key per slot."""
         return jnp.zeros((batch, 1, slots, self.latent_size + self.shared_size), dtype)
 
     def decode(
-        self, x: Float[Array, "batch new d"], cache: Slots, span: Span
-    ) -> tuple[Float[Array, "batch new d"], Slots]:
-        """Keeps only the latent and the shared key. The key and value matrices act on the queries and the result."""
-        latent, shared = jnp.split(self.compress(x), [self.latent_size], axis=-1)
-        cache = store(cache, jnp.concatenate([self.norm(latent), shared], axis=-1)[:, :, None], span)
-        to_key, to_value = (
-            part.weight[...].astype(x.dtype).reshape(self.latent_size, self.heads, self.size)
-            for part in (self.key, self.value)
-        )
-        query = self.query(x).reshape(*x.shape[:2], self.heads, -1) * (self.size + self.shared_size) ** -0.5
-        own, shared_query = jnp.split(query, [self.size], axis=-1)
-        query = jnp.concatenate([jnp.einsum("bthk,lhk->bthl", own, to_key), shared_query], axis=-1)
-        mixed = cached_attention(query, cache, cache, span)[..., : self.latent_size]
-        return self.output(jnp.einsum("bthl,lhv->bthv", mixed, to_value).reshape(*x.shape[:2], -1)), cache
+        self, x: Float[Array, "batch new width"], cache: LatentCache, span: Span
+    ) -> tuple[Float[Array, "batch new width"], LatentCache]:
+        """Attends to the cached latents themselves, without ever expanding them to keys and values.
+
+        As q (latent K)^T = (q K^T) latent^T, the key matrix can act on the queries instead. Likewise the value matrix
+        acts once on the mixture of latents.
+        """
+        latent, shared_key = self._compressed(x)
+        entry = jnp.concatenate([latent, shared_key], axis=-1)
+        cache = store(cache, entry[:, :, None], span)
+
+        by_head = (self.latent_size, self.heads, self.size)
+        key_matrix = self.key.weight[...].astype(x.dtype).reshape(by_head)
+        value_matrix = self.value.weight[...].astype(x.dtype).reshape(by_head)
+
+        # Axes: b batch, t new token, h head, l latent channel, k key channel, v value channel.
+        query = split_heads(self.query(x), self.key_size) * self.key_size**-0.5
+        own_query, shared_query = jnp.split(query, [self.size], axis=-1)
+        latent_query = jnp.einsum("bthk,lhk->bthl", own_query, key_matrix)
+        query = jnp.concatenate([latent_query, shared_query], axis=-1)
+
+        mixed_entries = cached_attention(query, keys=cache, values=cache, span=span)
+        mixed_latents = mixed_entries[..., : self.latent_size]
+        mixed = jnp.einsum("bthl,lhv->bthv", mixed_latents, value_matrix)
+        return self.output(merge_heads(mixed)), cache
+
+    def score_flops(self, context: int) -> float:
+        """Counts the logits and the weighted sum of the values, in the expanded form that training uses."""
+        return causal_score_flops(self.heads, key_size=self.key_size, value_size=self.size, context=context)
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
+        """Applies QK-Clip, which shrinks the query and key weights of each head whose logits exceeded `max_logit`."""
         if max_logit is None:
             return
         factor = clip_factor(stats["max_logit"], max_logit)[:, None]
-        own = jnp.repeat(jnp.sqrt(factor), self.size, axis=1)
+        on_own_channels = jnp.repeat(jnp.sqrt(factor), self.size, axis=1)
         # The shared key serves the other heads too, so there the query takes the whole factor.
-        self.query.weight[...] *= jnp.concatenate([own, jnp.repeat(factor, self.shared_size, axis=1)], 1).ravel()
-        self.key.weight[...] *= own.ravel()
+        on_shared_channels = jnp.repeat(factor, self.shared_size, axis=1)
+        self.query.weight[...] *= jnp.concatenate([on_own_channels, on_shared_channels], axis=1).ravel()
+        self.key.weight[...] *= on_own_channels.ravel()
+
+    def _compressed(
+        self, x: Float[Array, "batch time width"]
+    ) -> tuple[Float[Array, "batch time latent"], Float[Array, "batch time shared"]]:
+        """Returns each token's normalised latent, and the key channels that all heads share."""
+        latent, shared_key = jnp.split(self.compress(x), [self.latent_size], axis=-1)
+        return self.norm(latent), shared_key

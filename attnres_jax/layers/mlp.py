@@ -9,10 +9,20 @@ from attnres_jax.nn.stats import Stats
 
 
 class SwiGLU(Sublayer):
+    """The gated MLP of Llama: down(silu(gate(x)) * up(x)).
+
+    Args:
+        width: The width of the residual stream.
+        hidden: The width between the projections.
+        init_scale: A factor on the initial values of all three matrices.
+    """
+
     def __init__(self, width: int, hidden: int, init_scale: float = 1.0) -> None:
         self.gate = Linear(width, hidden, scale=init_scale)
         self.up = Linear(width, hidden, scale=init_scale)
-        self.down = Linear(hidden, width, WRITES, init_scale)
+        self.down = Linear(hidden, width, axes=WRITES, scale=init_scale)
 
-    def __call__(self, x: Float[Array, "... d"]) -> tuple[Float[Array, "... d"], Stats]:
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x)), {}
+    def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
+        gate = jax.nn.silu(self.gate(x))
+        hidden = gate * self.up(x)
+        return self.down(hidden), {}

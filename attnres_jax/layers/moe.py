@@ -1,11 +1,16 @@
-"""A dropless mixture of experts with a shared expert and bias balancing, as in Moonlight."""
+"""The mixture-of-experts (MoE) sublayer, as in Moonlight.
+
+A router scores every expert for each token, and the token goes through its best few, as well as through one expert
+that all tokens share. No token is dropped, and there is no auxiliary loss. Instead each expert has a bias on its
+score, which moves after every step so as to even out the load.
+"""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from attnres_jax.config import ModelConfig
+from attnres_jax.config import KimiConfig, ModelConfig
 from attnres_jax.layers.experts import ExpertWeights, mix_sharded_experts
 from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.sublayer import Sublayer
@@ -14,34 +19,79 @@ from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Normal, declare
 from attnres_jax.nn.stats import Stats
 
+type Scores = Float[Array, "batch time experts"]
+
 
 class MoE(Sublayer):
+    """A feed-forward sublayer of many small SwiGLU experts, of which each token uses a few.
+
+    Args:
+        config: The model's settings.
+        init_scale: A factor on the initial matrices of all experts.
+    """
+
     def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
-        kimi = self.config = config.kimi
-        width, hidden = config.width, config.hidden_width
+        self.config = config.kimi
+        width = config.width
+        hidden = config.hidden_width
 
-        def stacked(inputs: int, outputs: int, axes: tuple[str, str]) -> nnx.Param:
-            init, share = Normal(init_scale * inputs**-0.5), kimi.active_experts / kimi.experts
-            return declare((kimi.experts, inputs, outputs), init, "matrix", axes=("experts", *axes), active=share)
-
-        self.router = Linear(width, kimi.experts, ("width", None))
-        self.bias = declare((kimi.experts,), 0.0, "state", active=0.0)
-        self.gate, self.up = stacked(width, hidden, READS), stacked(width, hidden, READS)
-        self.down = stacked(hidden, width, WRITES)
+        self.router = Linear(width, self.config.experts, axes=("width", None))
+        self.bias = declare((self.config.experts,), 0.0, "state", active=0.0)
+        self.gate = _matrix_per_expert(self.config, width, hidden, READS, init_scale)
+        self.up = _matrix_per_expert(self.config, width, hidden, READS, init_scale)
+        self.down = _matrix_per_expert(self.config, hidden, width, WRITES, init_scale)
         self.shared = SwiGLU(width, hidden, init_scale)
 
-    def __call__(self, x: Float[Array, "batch time d"]) -> tuple[Float[Array, "batch time d"], Stats]:
-        scores = jax.nn.sigmoid(jnp.matmul(widen(x), self.router.weight[...], precision="highest"))
-        # The bias steers the choice alone; the shares come from the plain scores.
-        _, chosen = jax.lax.top_k(jax.lax.stop_gradient(scores + self.bias[...]), self.config.active_experts)
+    def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
+        """Returns the output, and the number of tokens that chose each expert as the stat `load`."""
+        scores = self._scores(x)
+        chosen = self._choose(scores)
         is_chosen = chosen[..., None] == jnp.arange(self.config.experts)
-        picked = jnp.sum(scores[..., None, :] * is_chosen, axis=-1)
-        shares = self.config.route_scale * picked / (picked.sum(axis=-1, keepdims=True) + 1e-20)
-        weights = ExpertWeights(*(matrices[...].astype(x.dtype) for matrices in (self.gate, self.up, self.down)))
-        routed = mix_sharded_experts(x, chosen, shares, weights)
+        shares = self._shares(scores, is_chosen)
+
+        weights = ExpertWeights(
+            gate=self.gate[...].astype(x.dtype),
+            up=self.up[...].astype(x.dtype),
+            down=self.down[...].astype(x.dtype),
+        )
+        from_routed = mix_sharded_experts(x, chosen, shares, weights)
         load = jnp.sum(is_chosen, axis=(0, 1, 2))
-        return routed + self.shared(x)[0], {"load": load}
+        from_shared, _ = self.shared(x)
+        return from_routed + from_shared, {"load": load}
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
-        direction = jnp.sign(stats["load"].mean() - stats["load"])
+        """Raises the bias of each expert that had less than the mean load, and lowers that of each that had more."""
+        load = stats["load"]
+        direction = jnp.sign(load.mean() - load)
+        # Only the differences between biases matter, so their mean is kept from drifting.
         self.bias[...] += self.config.balance_rate * (direction - direction.mean())
+
+    def _scores(self, x: Float[Array, "batch time width"]) -> Scores:
+        # Rounding could change which experts are chosen, so the router always runs in full float32.
+        logits = jnp.matmul(widen(x), self.router.weight[...], precision="highest")
+        return jax.nn.sigmoid(logits)
+
+    def _choose(self, scores: Scores) -> Int[Array, "batch time active"]:
+        """Returns the numbers of each token's experts. The bias steers this choice, and nothing else."""
+        biased = jax.lax.stop_gradient(scores + self.bias[...])
+        _, chosen = jax.lax.top_k(biased, self.config.active_experts)
+        return chosen
+
+    def _shares(
+        self, scores: Scores, is_chosen: Bool[Array, "batch time active experts"]
+    ) -> Float[Array, "batch time active"]:
+        """Returns the weight of each chosen expert: its plain score, scaled so that they add up to `route_scale`."""
+        picked = jnp.sum(scores[..., None, :] * is_chosen, axis=-1)
+        return self.config.route_scale * picked / (picked.sum(axis=-1, keepdims=True) + 1e-20)
+
+
+def _matrix_per_expert(
+    config: KimiConfig, inputs: int, outputs: int, axes: tuple[str, str], init_scale: float
+) -> nnx.Param:
+    return declare(
+        (config.experts, inputs, outputs),
+        Normal(init_scale * inputs**-0.5),
+        "matrix",
+        axes=("experts", *axes),
+        active=config.active_experts / config.experts,
+    )

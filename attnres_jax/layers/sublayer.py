@@ -1,45 +1,77 @@
-"""What the model expects of a backbone sublayer."""
+"""What the decoder expects of a sublayer, which is one attention or feed-forward step of the backbone."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from attnres_jax.nn.stats import Stats
 
+# What a sublayer keeps of earlier tokens during generation. Each kind of sublayer chooses its own structure.
 type Cache = PyTree[Array]
 
 
 class Span(NamedTuple):
-    """Where new tokens lie in a cache. Prompts are padded on the left, so that all rows write to the same slots."""
+    """Where new tokens lie in a cache, which has one slot per token.
+
+    Prompts are padded on the left to one length, so that all rows of a batch write to the same slots.
+    """
 
     start: Int[Array, ""]
+    """The slot of the first new token."""
+
     padding: Int[Array, " batch"]
+    """For each row, the number of slots before its text begins."""
 
     def positions(self, count: int) -> Int[Array, "batch count"]:
-        """In each row's own text; negative in its padding."""
-        return self.start + jnp.arange(count) - self.padding[:, None]
+        """Returns the positions of `count` new tokens in each row's own text. They are negative in its padding."""
+        slots = self.start + jnp.arange(count)
+        return slots - self.padding[:, None]
 
 
 class Sublayer(nnx.Module):
-    def __call__(self, x: Float[Array, "batch time d"]) -> tuple[Float[Array, "batch time d"], Stats]:
-        """The output, and stats of the batch. Across microbatches `max_*` stats combine by maximum, others add."""
+    """A function from hidden states to hidden states. It has no input norm and no skip: the residual scheme does both.
+
+    A subclass must implement `__call__`. The other defaults suit a sublayer that treats each token on its own.
+    """
+
+    def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
+        """Returns the output for whole sequences, and stats of the batch.
+
+        When a batch is taken in parts, a stat whose name starts with `max_` is joined by maximum, and any other by sum.
+        """
         raise NotImplementedError
 
-    def new_cache(self, batch: int, slots: int, dtype: Any) -> Cache:
-        """What `decode` keeps of earlier tokens."""
+    def new_cache(self, batch: int, slots: int, dtype: DTypeLike) -> Cache:
+        """Returns an empty cache for `batch` rows of up to `slots` tokens, whose activations have this dtype."""
         return None
 
     def decode(
-        self, x: Float[Array, "batch new d"], cache: Cache, span: Span
-    ) -> tuple[Float[Array, "batch new d"], Cache]:
-        """The output for tokens that follow those in the cache. `x` is zero in the padding."""
-        return self(x)[0], cache
+        self, x: Float[Array, "batch new width"], cache: Cache, span: Span
+    ) -> tuple[Float[Array, "batch new width"], Cache]:
+        """Continues sequences whose earlier tokens are in the cache.
+
+        Args:
+            x: The input for the new tokens. It is zero in the padding.
+            cache: What `new_cache` or the last call returned.
+            span: Where the new tokens lie in the cache.
+
+        Returns:
+            What `__call__` would give for the new tokens on the whole text, and the cache with them added.
+        """
+        output, _ = self(x)
+        return output, cache
 
     def score_flops(self, context: int) -> float:
-        """Forward FLOPs per token of products between activations."""
+        """Returns the forward FLOPs per token of products between activations, which no count of weights reveals."""
         return 0.0
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
-        """Changes weights by a rule other than the gradient, after each optimiser step."""
+        """Changes the sublayer's weights in place after each optimiser step, by a rule other than the gradient.
+
+        Args:
+            stats: What `__call__` reported on that step's batch.
+            max_logit: The largest attention logit that QK-Clip allows, or None if the run does not use QK-Clip.
+        """

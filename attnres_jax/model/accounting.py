@@ -1,8 +1,8 @@
-"""Parameters, FLOPs and token budgets, from shapes alone. docs/models.md states the convention."""
+"""Counting a run's parameters, FLOPs and tokens, from shapes alone. docs/models.md states the convention."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from flax import nnx
 
@@ -10,67 +10,102 @@ from attnres_jax.config import RunConfig
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import parameters
 
-PASSES = 3.0  # The backward pass costs twice the forward pass. Recomputation is not counted.
+# Training costs this many forward passes, as the backward pass costs two. Recomputation is not counted.
+PASSES = 3.0
+_FLOPS_PER_MULTIPLY_ADD = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Account:
-    """`params_by_part` counts what one token uses; `flops_per_token` counts training FLOPs."""
+    """How large a run's model is, and how much work its training takes."""
 
     params_by_part: dict[str, int]
+    """The activated parameters, which are those that one token uses, of `backbone`, `residual`, `embedding` and
+    `head`. Here `backbone` means the sublayers alone."""
+
     total_params: int
+    """All parameters, with the experts that a token does not use."""
+
     vocab_size: int
+    """The rows of the embedding and of the head."""
+
     flops_per_token: dict[str, float]
+    """The training FLOPs per token of `matmuls`, `attention_scores`, `head` and `depth_mixing`."""
+
     steps: int
+    """The run's length in updates, in whichever unit its settings give it."""
+
     tokens: int
-    sublayers_per_block: int | None  # Of an AttnRes scheme, with its default resolved.
+    """The tokens that those steps train on."""
+
+    sublayers_per_block: int | None
+    """The block size of an AttnRes scheme, with its default resolved. Other schemes have None."""
 
     @property
     def params(self) -> int:
-        """Activated parameters, without the embedding and the head."""
+        """The model's size in a scaling law: its activated parameters, without the embedding and the head."""
         return self.params_by_part["backbone"] + self.params_by_part["residual"]
 
     @property
     def flops(self) -> float:
+        """The FLOPs of the whole training run, with those of the residual scheme."""
         return sum(self.flops_per_token.values()) * self.tokens
 
 
 def account(config: RunConfig, vocab_size: int) -> Account:
+    """Counts a run's parameters and FLOPs, and resolves its length. It allocates nothing and needs no device."""
     model = Decoder(config, vocab_size)
-    backbone = list(parameters(model.sublayers).values())
-    params = {
-        "backbone": _activated(backbone),
-        "residual": _activated(list(parameters(model.residual).values())),
+    params_by_part = {
+        "backbone": _activated(parameters(model.sublayers).values()),
+        "residual": _activated(parameters(model.residual).values()),
         "embedding": _activated([model.embedding]),
         "head": _activated([model.head.weight]),
     }
-    forward = {
-        "matmuls": 2.0 * _activated([param for param in backbone if param.role in ("matrix", "filter")]),
-        "attention_scores": sum(sublayer.score_flops(config.data.context) for sublayer in model.sublayers),
-        "head": 2.0 * params["head"],
-        "depth_mixing": float(model.residual.mixing_flops()),
-    }
-    flops = {part: PASSES * count for part, count in forward.items()}
-    steps = _steps(config, params["backbone"], sum(flops.values()) - flops["depth_mixing"])
-    total = sum(math.prod(param.shape) for param in parameters(model).values())
-    tokens = steps * config.train.batch * config.data.context
-    return Account(params, total, vocab_size, flops, steps, tokens, getattr(model.residual, "block_size", None))
+    forward_flops = _forward_flops_per_token(model, config.data.context)
+    flops_per_token = {part: PASSES * flops for part, flops in forward_flops.items()}
+
+    # The budget ignores the scheme, so that every variant of a size trains on the same tokens.
+    flops_without_scheme = sum(flops_per_token.values()) - flops_per_token["depth_mixing"]
+    steps = _steps(config, params_by_part["backbone"], flops_without_scheme)
+
+    return Account(
+        params_by_part=params_by_part,
+        total_params=sum(math.prod(param.shape) for param in parameters(model).values()),
+        vocab_size=vocab_size,
+        flops_per_token=flops_per_token,
+        steps=steps,
+        tokens=steps * config.train.batch * config.data.context,
+        sublayers_per_block=getattr(model.residual, "block_size", None),
+    )
 
 
-def _activated(params: Sequence[nnx.Param]) -> int:
+def _activated(params: Iterable[nnx.Param]) -> int:
     return round(sum(math.prod(param.shape) * param.active for param in params))
 
 
-def _steps(config: RunConfig, backbone_params: int, backbone_flops_per_token: float) -> int:
-    """The budget ignores the scheme, so that every variant of a size trains on the same tokens."""
+def _forward_flops_per_token(model: Decoder, context: int) -> dict[str, float]:
+    # A token takes one multiply-add with each activated weight of a matrix or a convolution.
+    multiplied = [param for param in parameters(model.sublayers).values() if param.role in ("matrix", "filter")]
+    return {
+        "matmuls": _FLOPS_PER_MULTIPLY_ADD * _activated(multiplied),
+        "attention_scores": sum(sublayer.score_flops(context) for sublayer in model.sublayers),
+        "head": _FLOPS_PER_MULTIPLY_ADD * _activated([model.head.weight]),
+        "depth_mixing": float(model.residual.mixing_flops()),
+    }
+
+
+def _steps(config: RunConfig, params: int, flops_per_token: float) -> int:
+    """Turns the run's budget into the nearest whole number of steps, and at least one."""
     train = config.train
     if train.steps is not None:
         return train.steps
+
     if train.tokens_per_param is not None:
-        tokens = train.tokens_per_param * backbone_params
+        tokens = train.tokens_per_param * params
     elif train.flops is not None:
-        tokens = train.flops / backbone_flops_per_token
+        tokens = train.flops / flops_per_token
     else:
         assert train.tokens is not None
         tokens = train.tokens
-    return max(round(tokens / (train.batch * config.data.context)), 1)
+    tokens_per_step = train.batch * config.data.context
+    return max(round(tokens / tokens_per_step), 1)

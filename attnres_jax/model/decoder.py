@@ -1,13 +1,30 @@
-"""The decoder: an embedding, sublayers joined by a residual scheme, and a head."""
+"""The language model: an embedding, sublayers that a residual scheme joins, and a head.
+
+The design, in brief:
+
+- The model is a flat list of sublayers, two per transformer block: one that mixes tokens, then a feed-forward one.
+  They, the embedding and the head are the *backbone*, which is the same whatever the scheme.
+- There is no `x + f(norm(x))` in this file. The residual scheme decides what each sublayer reads and what becomes of
+  its output, and it owns the norms around the sublayers, the last one included. See residuals/scheme.py.
+- The `dense` backbone is like Llama, with rotary positions, grouped-query attention and SwiGLU.
+- The `kimi_linear` backbone has three KDA sublayers to each MLA one, no position embedding, and a mixture of experts
+  in every block but the first.
+- No matmul has a bias, there is no dropout, and the head is not tied to the embedding.
+- A matrix starts with standard deviation 1 / sqrt(fan-in). Each weight is drawn from the seed and its own path, so
+  with one seed all schemes start from the same random numbers in the backbone. See nn/params.py.
+- Weights are float32. Activations have `model.dtype`, but norms, softmaxes and the loss use at least float32.
+- Training, generation and the pipeline all run the same depth loop, so a scheme is written once.
+"""
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import ModelConfig, RunConfig
 from attnres_jax.layers.attention import Attention
-from attnres_jax.layers.head import Head
+from attnres_jax.layers.head import Head, Tokens
 from attnres_jax.layers.kda import KDA
 from attnres_jax.layers.mla import MLA
 from attnres_jax.layers.mlp import SwiGLU
@@ -20,91 +37,173 @@ from attnres_jax.nn.sharding import constrain
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.evaluation import run_depth
-from attnres_jax.residuals.scheme import Hidden, StackShape
+from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
 from attnres_jax.residuals.stack import Observer
 
+# In Kimi Linear, one block in this many has softmax attention.
 MLA_EVERY = 4
 
 
 class Decoder(nnx.Module):
-    """Built with declared parameters only; `params.initialize` or `params.bind` gives them values."""
+    """A decoder-only Transformer with any residual scheme.
+
+    A new one only declares its parameters. `initialize` or `bind` of nn/params.py returns a copy that can compute.
+
+    Args:
+        config: The run's settings, of which it uses the backbone's and the scheme's.
+        vocab_size: The number of rows in the embedding and in the head.
+    """
 
     def __init__(self, config: RunConfig, vocab_size: int) -> None:
-        model = self.config = config.model
+        model = config.model
         shape = StackShape(model.width, model.sublayers, model.norm_eps)
-        scheme = registry.find(config.scheme)
+        scheme_class = registry.find(config.scheme)
+
+        self.config = model
         self.embedding = declare(
             (vocab_size, model.width), Normal(model.embedding_scale), "embedding", axes=("vocab", "width")
         )
-        self.residual = scheme(shape, config.scheme_settings)
-        for path, param in parameters(self.residual).items():
-            if not param.has_metadata("role"):
-                raise UserError(f"The scheme '{config.scheme}' must make '{path}' with attnres_jax.declare.")
-        self.sublayers = nnx.List(build_sublayers(model, scheme.branch_init_scale(shape)))
+        self.residual = scheme_class(shape, config.scheme_settings)
+        _check_declared(self.residual, config.scheme)
+        self.sublayers = nnx.List(build_sublayers(model, scheme_class.branch_init_scale(shape)))
         self.head = Head(model.width, vocab_size)
 
-    def embed(self, tokens: Int[Array, "batch time"]) -> Hidden:
-        return constrain(self.embedding[...][tokens].astype(self.config.dtype), "batch", "sequence")
+    def __call__(self, tokens: Tokens) -> Float[Array, "batch time vocab"]:
+        """Returns, at each position, the logits of the token that comes next."""
+        hidden, _ = self.hidden(tokens)
+        return self.head(hidden)
 
-    def branch(self, index: int, x: Hidden) -> tuple[Hidden, Stats]:
-        output, stats = self.sublayers[index](self._whole_sequences(x))
-        return constrain(output, "batch", "sequence"), stats
+    def losses(
+        self,
+        batch: Int[Array | np.ndarray, "batch tokens"],
+        schedule: Schedule | None = None,
+        observe: Observer | None = None,
+    ) -> tuple[Float[Array, "batch tokens-1"], list[Stats]]:
+        """Predicts every token but the first from those before it.
+
+        Args:
+            batch: Token ids, with one more in each row than the context.
+            schedule: As for `hidden`.
+            observe: As for `hidden`.
+
+        Returns:
+            The cross-entropy of each prediction in nats, and each sublayer's stats.
+        """
+        inputs = batch[:, :-1]
+        hidden, stats = self.hidden(inputs, schedule, observe)
+        targets = batch[:, 1:]
+        return self.head.cross_entropy(hidden, targets), stats
 
     def hidden(
-        self, tokens: Int[Array, "batch time"], schedule: Schedule | None = None, observe: Observer | None = None
+        self, tokens: Tokens, schedule: Schedule | None = None, observe: Observer | None = None
     ) -> tuple[Hidden, list[Stats]]:
-        """The head's input, and each sublayer's stats. With a `schedule`, the sublayers run as a pipeline."""
-        embedded, remat, backend = self.embed(tokens), self.config.remat, self.config.depth_backend
+        """Runs everything before the head.
+
+        Args:
+            tokens: Token ids.
+            schedule: If given, the sublayers run as a pipeline over the mesh's `stage` axis.
+            observe: Is shown what happens at each sublayer, and adds to its stats. A pipeline does not call it.
+
+        Returns:
+            The head's input, and each sublayer's stats.
+        """
+        embedded = self.embed(tokens)
+        remat = self.config.remat
+        backend = self.config.depth_backend
         if schedule is None:
             hidden, stats = run_depth(self.residual, self.branch, embedded, remat, backend, observe)
         else:
             hidden, stats = run_pipeline(schedule, self.residual, list(self.sublayers), embedded, remat, backend)
-        return constrain(hidden.astype(self.config.dtype), "batch", "sequence"), stats
+        return self._to_backbone(hidden), stats
 
-    def __call__(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time vocab"]:
-        return self.head(self.hidden(tokens)[0])
+    def embed(self, tokens: Tokens) -> Hidden:
+        """Returns the tokens' rows of the embedding, from which the residual scheme starts."""
+        return self._to_backbone(self.embedding[...][tokens])
+
+    def branch(self, index: int, x: Hidden) -> tuple[Hidden, Stats]:
+        """Runs one sublayer on the input that the scheme made for it. The depth loop calls this for each in turn."""
+        output, stats = self.sublayers[index](self._sublayer_input(x))
+        return _split_by_token(output), stats
 
     def new_caches(self, batch: int, slots: int) -> list[Cache]:
+        """Returns each sublayer's empty cache, for generating `batch` texts of up to `slots` tokens."""
         return [sublayer.new_cache(batch, slots, self.config.dtype) for sublayer in self.sublayers]
 
-    def decode(self, tokens: Int[Array, "batch new"], caches: list[Cache], span: Span) -> tuple[Hidden, list[Cache]]:
-        """The head's input for tokens that follow those in the caches. A scheme's history needs no cache."""
-        caches, is_text = list(caches), span.positions(tokens.shape[1])[..., None] >= 0
+    def decode(self, tokens: Tokens, caches: list[Cache], span: Span) -> tuple[Hidden, list[Cache]]:
+        """Does what `hidden` does, for tokens that follow those in the caches.
 
-        def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            x = self._whole_sequences(jnp.where(is_text, x, 0))
-            output, caches[index] = self.sublayers[index].decode(x, caches[index], span)
-            return constrain(output, "batch", "sequence"), {}
+        The residual scheme needs no cache, because it only ever mixes the states of one and the same token.
+
+        Args:
+            tokens: The ids of the new tokens.
+            caches: What `new_caches` or the last call returned.
+            span: Where the new tokens lie in the caches.
+
+        Returns:
+            The head's input for the new tokens, and the caches with them added.
+        """
+        new_tokens = tokens.shape[1]
+        is_text = span.positions(new_tokens)[..., None] >= 0
+        updated_caches = list(caches)
+
+        def cached_branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
+            x = jnp.where(is_text, x, 0)  # Sublayers count on zeros in the padding.
+            output, cache = self.sublayers[index].decode(self._sublayer_input(x), caches[index], span)
+            updated_caches[index] = cache
+            return _split_by_token(output), {}
 
         backend: str = self.config.depth_backend
-        if tokens.shape[1] == 1 and backend != "direct":
+        if new_tokens == 1 and backend != "direct":
             backend = "one_token"
-        hidden, _ = run_depth(self.residual, branch, self.embed(tokens), backend=backend)
-        return constrain(hidden.astype(self.config.dtype), "batch", "sequence"), caches
+        hidden, _ = run_depth(self.residual, cached_branch, self.embed(tokens), backend=backend)
+        return self._to_backbone(hidden), updated_caches
 
-    def losses(
-        self, batch: Int[Array, "batch time+1"], schedule: Schedule | None = None, observe: Observer | None = None
-    ) -> tuple[Float[Array, "batch time"], list[Stats]]:
-        """Next-token cross-entropy in nats."""
-        hidden, stats = self.hidden(batch[:, :-1], schedule, observe)
-        return self.head.cross_entropy(hidden, batch[:, 1:]), stats
+    def _to_backbone(self, x: Hidden) -> Hidden:
+        """A scheme may compute in float32, which must not turn the backbone's matmuls into float32 too."""
+        return _split_by_token(x.astype(self.config.dtype))
 
-    def _whole_sequences(self, x: Hidden) -> Hidden:
-        """A sublayer's input. It is pinned before it is gathered, or the compiler would gather the scheme's history."""
-        # A scheme that computes in float32 must not turn the backbone's matmuls into float32 too.
-        return constrain(constrain(x.astype(self.config.dtype), "batch", "sequence"), "batch")
+    def _sublayer_input(self, x: Hidden) -> Hidden:
+        """Gathers whole sequences on each device, as attention needs them."""
+        # It is pinned as split first. Otherwise the compiler would gather all that the scheme made it from.
+        return constrain(self._to_backbone(x), "batch")
 
 
 def build_sublayers(model: ModelConfig, init_scale: float) -> list[Sublayer]:
-    """The backbone: a token mixer and a feed-forward sublayer per transformer block."""
-    sublayers: list[Sublayer] = []
+    """Returns the backbone's sublayers in order. `init_scale` is the scheme's factor on their initial weights."""
+    sublayers = []
     for block in range(1, model.blocks + 1):
-        if model.backbone == "dense":
-            sublayers += [Attention(model, init_scale), SwiGLU(model.width, model.hidden_width, init_scale)]
-            continue
-        mixer = MLA if block % MLA_EVERY == 0 or block == model.blocks else KDA
-        # The first block is dense, and as wide as the experts that a token would use.
-        dense_width = (model.kimi.active_experts + 1) * model.hidden_width
-        feed_forward = SwiGLU(model.width, dense_width, init_scale) if block == 1 else MoE(model, init_scale)
-        sublayers += [mixer(model, init_scale), feed_forward]
+        sublayers.append(_token_mixer(model, block, init_scale))
+        sublayers.append(_feed_forward(model, block, init_scale))
     return sublayers
+
+
+def _token_mixer(model: ModelConfig, block: int, init_scale: float) -> Sublayer:
+    """Blocks count from 1."""
+    if model.backbone == "dense":
+        return Attention(model, init_scale)
+    if block % MLA_EVERY == 0 or block == model.blocks:
+        return MLA(model, init_scale)
+    return KDA(model, init_scale)
+
+
+def _feed_forward(model: ModelConfig, block: int, init_scale: float) -> Sublayer:
+    """Blocks count from 1."""
+    if model.backbone == "dense":
+        return SwiGLU(model.width, model.hidden_width, init_scale)
+    if block == 1:
+        # The first block is dense, and as wide as the routed and shared experts that a token would use.
+        experts_per_token = model.kimi.active_experts + 1
+        return SwiGLU(model.width, experts_per_token * model.hidden_width, init_scale)
+    return MoE(model, init_scale)
+
+
+def _check_declared(scheme: Scheme, name: str) -> None:
+    """Refuses a plain `nnx.Param` in a scheme, as it has no role for the optimiser and no initializer."""
+    for path, param in parameters(scheme).items():
+        if not param.has_metadata("role"):
+            raise UserError(f"The scheme '{name}' must make '{path}' with attnres_jax.declare.")
+
+
+def _split_by_token(x: Hidden) -> Hidden:
+    """Pins the layout that activations have between sublayers, where no token needs any other."""
+    return constrain(x, "batch", "sequence")

@@ -1,187 +1,315 @@
-"""The depth loop as a pipeline: one scan over ticks, inside one fully manual `shard_map`.
+"""The depth loop as a pipeline over the mesh's `stage` axis. Read schedule.py first, which defines the words.
 
-Each tick, a `switch` runs the rank's chunk as the ordinary depth loop on static sites, and a `ppermute`
-passes on the carry and a window of the history. The embedding and the head stay outside, on all devices.
+The whole pipeline is one scan over ticks, inside one fully manual `shard_map`. In each tick, a `switch` picks the
+rank's chunk and runs it as the ordinary depth loop, and a `ppermute` passes the carry and a window of the history to
+the next rank. The backward pass is JAX's derivative of that. The embedding and the head stay outside, on all devices.
 
-No collective may run inside the switch, as ranks take different branches. That includes the hidden sums in
-the gradient of a replicated value, so every operand is cast to varying first.
+No collective may run inside the switch, because ranks take different branches. That includes the hidden sum in the
+gradient of a value that all devices share, so every operand is first marked as varying between devices.
 """
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from attnres_jax.config import RunConfig
 from attnres_jax.layers.sublayer import Sublayer
 from attnres_jax.model.schedule import Schedule
-from attnres_jax.nn.params import bind, parameters
+from attnres_jax.nn.params import Weights, bind, parameters
 from attnres_jax.nn.sharding import RULES, constrain
-from attnres_jax.nn.stats import Stats
+from attnres_jax.nn.stats import Stats, combine_parts, is_maximum
 from attnres_jax.parallel.mesh import AXES
 from attnres_jax.residuals.evaluation import make_loop
 from attnres_jax.residuals.scheme import Carry, Hidden, Scheme
 
-type Slots = dict[str, Float[Array, "ranks ..."]]
+type Microbatches = Float[Array, "microbatches rows time width"]
+# Arrays that hold one weight of each rank along their first axis, by a name of `_stack_by_rank`'s choosing.
+type Stacks = dict[str, Float[Array, "ranks ..."]]
+# For one sublayer, the name of the stack that holds each of its weights, by the weight's path.
+type StackNames = dict[str, str]
 
 
 def make_schedule(config: RunConfig, scheme: Scheme) -> Schedule:
-    sublayers, pipeline, ranks = config.model.sublayers, config.pipeline, config.mesh.stage
-    sealed_at = tuple(site for site in range(sublayers) if scheme.seals(site))
-    return Schedule(sublayers, sealed_at, ranks, pipeline.virtual_stages, config.microbatches, pipeline.cache)
+    """Returns the schedule of a run whose `mesh.stage` is above 1. The scheme tells where its history grows."""
+    sublayers = config.model.sublayers
+    return Schedule(
+        sublayers=sublayers,
+        sealed_at=tuple(site for site in range(sublayers) if scheme.seals(site)),
+        ranks=config.mesh.stage,
+        virtual_stages=config.pipeline.virtual_stages,
+        microbatches=config.microbatches,
+        cache=config.pipeline.cache,
+    )
 
 
 def run_pipeline(
     schedule: Schedule, scheme: Scheme, sublayers: Sequence[Sublayer], embedding: Hidden, remat: bool, backend: str
 ) -> tuple[Hidden, list[Stats]]:
-    """Gives what `run_depth` gives."""
-    slots, slot_of = _pack(schedule, sublayers)
+    """Computes what `run_depth` does, with the sublayers spread over the ranks.
+
+    Args:
+        schedule: Which rank runs which sublayers, and when.
+        scheme: The residual scheme, with its weights. Every rank gets all of them.
+        sublayers: The sublayers, with their weights. A rank gets only those of its own chunks.
+        embedding: The embedded tokens of the whole batch.
+        remat: Whether the backward pass of a chunk recomputes each of its sublayers once more, to save memory.
+        backend: How the depth loop is evaluated, as in `model.depth_backend`.
+
+    Returns:
+        The head's input, and each sublayer's stats over the whole batch.
+    """
+    stacks, stack_names = _stack_by_rank(schedule, sublayers)
     scheme_weights = {path: param[...] for path, param in parameters(scheme).items()}
+
     # A microbatch takes every n-th row, so that it stays spread over the data axes.
-    inputs = embedding.reshape(-1, schedule.microbatches, *embedding.shape[1:]).swapaxes(0, 1)
+    _, time, width = embedding.shape
+    inputs = embedding.reshape(-1, schedule.microbatches, time, width).swapaxes(0, 1)
+    inputs = constrain(inputs, None, "batch")
 
-    def on_rank(slots: Slots, scheme_weights: dict[str, Array], inputs: Array) -> tuple[Array, list[Stats]]:
-        slots, scheme_weights, inputs = _varying((jax.tree.map(lambda slot: slot[0], slots), scheme_weights, inputs))
-        bound = [
-            bind(layer, {path: slots[name] for path, name in own.items()})
-            for layer, own in zip(sublayers, slot_of, strict=True)
-        ]
-        outputs, stats = _Rank(schedule, bind(scheme, scheme_weights), bound, inputs, remat, backend).run()
-        return outputs[None], [{key: _across_devices(key, value) for key, value in own.items()} for own in stats]
+    def on_rank(stacks: Stacks, scheme_weights: Weights, inputs: Microbatches) -> tuple[Array, list[Stats]]:
+        # A rank sees only its own row of each stack.
+        own_weights = _varying(jax.tree.map(lambda stack: stack[0], stacks))
+        own_scheme = bind(scheme, _varying(scheme_weights))
+        own_sublayers = _bind_sublayers(sublayers, stack_names, own_weights)
+        rank = _Rank(schedule, own_scheme, own_sublayers, _varying(inputs), remat, backend)
+        outputs, stats_by_tick = rank.run()
+        return outputs[None], [_over_whole_batch(stats) for stats in stats_by_tick]
 
-    outputs, stats = jax.shard_map(
-        on_rank,
-        in_specs=(PartitionSpec("stage"), PartitionSpec(), PartitionSpec(None, RULES["batch"])),
-        out_specs=(PartitionSpec("stage", None, (*RULES["batch"], "tensor")), PartitionSpec()),
-    )(slots, scheme_weights, constrain(inputs, None, "batch"))
-    return outputs[-1].swapaxes(0, 1).reshape(embedding.shape), stats
+    by_rank = PartitionSpec("stage")
+    everywhere = PartitionSpec()
+    inputs_layout = PartitionSpec(None, RULES["batch"])
+    # The outputs count as varying over every axis, so each must be named. A pipeline's tensor axis has size 1.
+    outputs_layout = PartitionSpec("stage", None, (*RULES["batch"], "tensor"))
+    pipeline = jax.shard_map(
+        on_rank, in_specs=(by_rank, everywhere, inputs_layout), out_specs=(outputs_layout, everywhere)
+    )
+    outputs_by_rank, stats = pipeline(stacks, scheme_weights, inputs)
+
+    from_last_rank = outputs_by_rank[-1]
+    return from_last_rank.swapaxes(0, 1).reshape(embedding.shape), stats
 
 
-@dataclasses.dataclass
+class _Message(NamedTuple):
+    """What a rank sends to the next after each tick."""
+
+    carry: Carry
+    window: list[Carry]
+    """The newest sealed carries, filled up with zeros to `Schedule.window` of them."""
+
+
+class _Result(NamedTuple):
+    """What one tick's work gives. All branches of the switch must agree on its shapes, so what is absent is blank."""
+
+    message: _Message
+    kept: list[Carry]
+    """The oldest sealed carries of this microbatch, for the cache."""
+
+    output: Hidden
+    """The head's input, if this was the last chunk."""
+
+    stats: list[Stats]
+    """The stats of every sublayer in the model. Only those of this chunk are not blank."""
+
+
+# What a rank holds between ticks: the message that it received, and its cache, whose arrays have an axis of slots.
+type _RankState = tuple[_Message, list[Carry]]
+
+
 class _Rank:
-    """What one device does."""
+    """What one device does in a forward pass."""
 
-    schedule: Schedule
-    scheme: Scheme
-    sublayers: Sequence[nnx.Module]
-    inputs: Float[Array, "microbatches batch time width"]
-    remat: bool
-    backend: str
+    def __init__(
+        self,
+        schedule: Schedule,
+        scheme: Scheme,
+        sublayers: Sequence[Sublayer],
+        inputs: Microbatches,
+        remat: bool,
+        backend: str,
+    ) -> None:
+        self.schedule = schedule
+        self.scheme = scheme
+        self.sublayers = sublayers
+        self.inputs = inputs
+        self.remat = remat
+        self.backend = backend
 
-    def __post_init__(self) -> None:
-        first = self.inputs[0]
-        self.no_output = _zeros(first)
-        self.no_carry = _zeros(jax.eval_shape(self.scheme.start, first))
-        stats = [jax.eval_shape(layer, first)[1] for layer in self.sublayers]
-        self.no_stats = [{key: _nothing(key, shape) for key, shape in own.items()} for own in stats]
+        example = inputs[0]
+        self.blank_output = _zeros_like(example)
+        self.blank_carry = _zeros_like(jax.eval_shape(scheme.start, example))
+        self.blank_stats = [_blank_stats(sublayer, example) for sublayer in sublayers]
 
-    def run(self) -> tuple[Array, list[Stats]]:
-        schedule, rank = self.schedule, jax.lax.axis_index("stage")
-        branches: list[Callable[..., Any]] = [
-            *(functools.partial(self._chunk, chunk) for chunk in range(schedule.chunks)),
-            self._idle,
-        ]
+    def run(self) -> tuple[Microbatches, list[Stats]]:
+        """Returns the head's input, which is blank on all ranks but the last, and each sublayer's stats by tick."""
+        schedule = self.schedule
+        rank = jax.lax.axis_index("stage")
+
+        blank_message = _Message(self.blank_carry, [self.blank_carry] * schedule.window)
+        blank_slots = jax.tree.map(lambda leaf: jnp.stack([leaf] * schedule.ranks), self.blank_carry)
+        blank_cache = [blank_slots] * schedule.cached
+
+        tick: Callable[..., Any] = functools.partial(self._tick, rank)
+        _, (outputs, stats) = jax.lax.scan(tick, (blank_message, blank_cache), jnp.arange(schedule.ticks))
+        return outputs[jnp.array(schedule.finishing_ticks())], stats
+
+    def _tick(
+        self, rank: Int[Array, ""], state: _RankState, tick: Int[Array, ""]
+    ) -> tuple[_RankState, tuple[Hidden, list[Stats]]]:
+        """Does this tick's work, updates the cache, and exchanges messages with the neighbouring ranks."""
+        schedule = self.schedule
+        message, cache = state
+        place = schedule.place(tick, rank)
+        embedding = self.inputs[jnp.clip(place.microbatch, 0, schedule.microbatches - 1)]
+        kept = jax.tree.map(lambda slots: slots[place.slot], cache)
+
+        # The backward pass recomputes the work. It saves only these operands, and so only one slot of the cache.
+        work = jax.checkpoint(self._work, prevent_cse=False)
+        job = jnp.where(place.is_active, place.chunk, schedule.chunks)
+        result = work(job, embedding, message, kept)
+
+        cache = jax.tree.map(lambda slots, entry: slots.at[place.slot].set(entry), cache, result.kept)
         ring = [(sender, (sender + 1) % schedule.ranks) for sender in range(schedule.ranks)]
+        received = jax.lax.ppermute(result.message, "stage", ring)
+        return (received, cache), (result.output, result.stats)
 
-        def tick(state: PyTree[Array], number: Array) -> tuple[PyTree[Array], Any]:
-            message, cache = state
-            is_active, chunk, microbatch, slot = schedule.place(number, rank)
-            embedding = self.inputs[jnp.clip(microbatch, 0, schedule.microbatches - 1)]
-            kept = jax.tree.map(lambda entries: entries[slot], cache)
-            # Only what enters the switch is saved, and of the cache only the active slot.
-            work = jax.checkpoint(
-                lambda index, *operands: jax.lax.switch(index, branches, *operands), prevent_cse=False
-            )
-            message, kept, output, stats = work(jnp.where(is_active, chunk, schedule.chunks), embedding, message, kept)
-            cache = jax.tree.map(lambda entries, new: entries.at[slot].set(new), cache, kept)
-            return (jax.lax.ppermute(message, "stage", ring), cache), (output, stats)
+    def _work(self, job: Int[Array, ""], embedding: Hidden, message: _Message, kept: list[Carry]) -> _Result:
+        """Runs the chunk whose number is `job`. The number after the last chunk's means idling."""
+        jobs: list[Callable[..., _Result]] = []
+        for chunk in range(self.schedule.chunks):
+            jobs.append(functools.partial(self._run_chunk, chunk))
+        jobs.append(self._idle)
+        return jax.lax.switch(job, jobs, embedding, message, kept)
 
-        slots = jax.tree.map(lambda leaf: jnp.stack([leaf] * schedule.ranks), self.no_carry)
-        start = (self.no_carry, [self.no_carry] * schedule.window), [slots] * schedule.cached
-        _, (outputs, stats) = jax.lax.scan(tick, start, jnp.arange(schedule.ticks))
-        last = schedule.ranks - 1
-        places = [schedule.place(number, last) for number in range(schedule.ticks)]
-        finishing = [number for number, (on, chunk, _, _) in enumerate(places) if on and chunk == schedule.chunks - 1]
-        return outputs[jnp.array(finishing)], stats
+    def _idle(self, embedding: Hidden, message: _Message, kept: list[Carry]) -> _Result:
+        return _Result(message, kept, self.blank_output, self.blank_stats)
 
-    def _idle(self, embedding: Hidden, message: Any, kept: list[Carry]) -> Any:
-        return message, kept, self.no_output, self.no_stats
+    def _run_chunk(self, chunk: int, embedding: Hidden, message: _Message, kept: list[Carry]) -> _Result:
+        """Runs the ordinary depth loop over one chunk's sublayers, from where the chunk before it stopped."""
+        schedule = self.schedule
+        sites = schedule.sites[chunk]
+        loop = make_loop(self.scheme, self._branch, self.remat, self.backend)
 
-    def _chunk(self, chunk: int, embedding: Hidden, message: tuple[Carry, list[Carry]], kept: list[Carry]) -> Any:
-        schedule, (carry, window) = self.schedule, message
-
-        def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            output, stats = self.sublayers[index](x.astype(embedding.dtype))
-            return output, jax.lax.stop_gradient(stats)
-
-        loop = make_loop(self.scheme, branch, self.remat, self.backend)
         if chunk == 0:
             carry = self.scheme.start(embedding)
         else:
-            known = [*kept[: schedule.window_start(chunk - 1)], *window][: schedule.history_after(chunk - 1)]
-            for site, sealed in zip(schedule.sealed_at, known, strict=False):
+            carry = message.carry
+            sealed_so_far = self._sealed_before(chunk, message, kept)
+            for site, sealed in zip(schedule.sealed_at, sealed_so_far, strict=False):
                 loop.seal(site, sealed)
-        sites, stats = schedule.sites[chunk], list(self.no_stats)
+
         if chunk == schedule.chunks - 1:
-            hidden, stats[sites.start :] = loop.finish(sites, carry)
-            return message, kept, hidden.astype(embedding.dtype), _varying(stats)
-        carry, stats[sites.start : sites.stop] = loop.run(sites, carry)
-        padded = [*loop.sealed, *[self.no_carry] * (schedule.window + schedule.cached)]
-        window = padded[schedule.window_start(chunk) :][: schedule.window]
-        return _varying(((_like(carry, self.no_carry), window), padded[: schedule.cached], self.no_output, stats))
+            hidden, stats = loop.finish(sites, carry)
+            output = hidden.astype(embedding.dtype)
+            return _Result(message, kept, output, _varying(self._among_blank_stats(sites, stats)))
+
+        carry, stats = loop.run(sites, carry)
+        carry = _cast_like(carry, self.blank_carry)
+        window = self._take(loop.sealed, start=schedule.window_start(chunk), count=schedule.window)
+        to_keep = self._take(loop.sealed, start=0, count=schedule.cached)
+        result = _Result(_Message(carry, window), to_keep, self.blank_output, self._among_blank_stats(sites, stats))
+        return _varying(result)
+
+    def _branch(self, index: int, x: Hidden) -> tuple[Hidden, Stats]:
+        output, stats = self.sublayers[index](x.astype(self.inputs.dtype))
+        return output, jax.lax.stop_gradient(stats)
+
+    def _sealed_before(self, chunk: int, message: _Message, kept: list[Carry]) -> list[Carry]:
+        """Returns the carries that earlier chunks sealed: the older from the cache, and the newer from the message."""
+        sender = chunk - 1
+        older = kept[: self.schedule.window_start(sender)]
+        with_blanks = [*older, *message.window]
+        return with_blanks[: self.schedule.history_after(sender)]
+
+    def _take(self, sealed: list[Carry], start: int, count: int) -> list[Carry]:
+        """Returns `count` sealed carries from `start` on, with blanks for those that do not exist yet."""
+        taken = sealed[start : start + count]
+        return taken + [self.blank_carry] * (count - len(taken))
+
+    def _among_blank_stats(self, sites: range, stats: list[Stats]) -> list[Stats]:
+        """Returns stats for the whole model, given those of the sublayers in `sites`."""
+        return [*self.blank_stats[: sites.start], *stats, *self.blank_stats[sites.stop :]]
 
 
-def _pack(schedule: Schedule, sublayers: Sequence[Sublayer]) -> tuple[Slots, list[dict[str, str]]]:
-    """Stacks weights of one shape across ranks, so that each rank receives only its own.
+def _stack_by_rank(schedule: Schedule, sublayers: Sequence[Sublayer]) -> tuple[Stacks, list[StackNames]]:
+    """Stacks weights of one shape across the ranks, so that splitting the stacks gives each rank only its own.
 
-    Weights stay in the ordinary tree between steps, so the optimiser and checkpoints do not see the pipeline.
-    Returns the stacks by name, and for each sublayer the name of the stack that holds each of its weights.
+    A rank's n-th weight of some shape and layout goes into the n-th stack of that kind. This happens within the step.
+    Between steps the weights stay in the ordinary tree, so the optimiser and the checkpoints do not see the pipeline.
     """
     members: dict[str, dict[int, Array]] = collections.defaultdict(dict)
-    slot_of: list[dict[str, str]] = [{} for _ in sublayers]
-    used: collections.Counter[tuple[int, str]] = collections.Counter()
+    stack_names: list[StackNames] = [{} for _ in sublayers]
+    placed: collections.Counter[tuple[int, str]] = collections.Counter()
     for chunk, sites in enumerate(schedule.sites):
         rank = chunk % schedule.ranks
         for site in sites:
             for path, param in parameters(sublayers[site]).items():
                 kind = f"{param.shape}{param.axes}"
-                name = slot_of[site][path] = f"{kind}#{used[rank, kind]}"
-                used[rank, kind] += 1
+                name = f"{kind}#{placed[rank, kind]}"
+                placed[rank, kind] += 1
                 members[name][rank] = param[...]
+                stack_names[site][path] = name
 
-    def stacked(by_rank: Mapping[int, Array]) -> Array:
-        filler = jnp.zeros_like(next(iter(by_rank.values())))
-        return jnp.stack([by_rank.get(rank, filler) for rank in range(schedule.ranks)])
-
-    return {name: stacked(by_rank) for name, by_rank in members.items()}, slot_of
+    stacks = {name: _stack(by_rank, schedule.ranks) for name, by_rank in members.items()}
+    return stacks, stack_names
 
 
-def _varying(tree: PyTree[Array]) -> PyTree[Array]:
-    def cast(x: Array) -> Array:
-        return jax.lax.pcast(x, tuple(axis for axis in AXES if axis not in jax.typeof(x).mat.varying), to="varying")
+def _stack(by_rank: Mapping[int, Array], ranks: int) -> Float[Array, "ranks ..."]:
+    """A rank that has no weight for this stack gets zeros."""
+    any_member = next(iter(by_rank.values()))
+    filler = jnp.zeros_like(any_member)
+    return jnp.stack([by_rank.get(rank, filler) for rank in range(ranks)])
 
-    return jax.tree.map(cast, tree)
+
+def _bind_sublayers(
+    sublayers: Sequence[Sublayer], stack_names: list[StackNames], own_weights: Mapping[str, Array]
+) -> list[Sublayer]:
+    """Gives every sublayer this rank's rows of its stacks. They are right for the sublayers that this rank runs."""
+    bound = []
+    for sublayer, names in zip(sublayers, stack_names, strict=True):
+        weights = {path: own_weights[name] for path, name in names.items()}
+        bound.append(bind(sublayer, weights))
+    return bound
 
 
-def _zeros(tree: PyTree[Any]) -> PyTree[Array]:
+def _blank_stats(sublayer: Sublayer, example: Hidden) -> Stats:
+    """Returns stats in the shapes that this sublayer reports, with values that change no maximum and no sum."""
+    _, shapes = jax.eval_shape(sublayer, example)
+    blank = {}
+    for name, like in shapes.items():
+        neutral = -jnp.inf if is_maximum(name) else 0
+        blank[name] = _varying(jnp.full(like.shape, neutral, like.dtype))
+    return blank
+
+
+def _over_whole_batch(stats_by_tick: Stats) -> Stats:
+    """Joins one sublayer's stats over all ticks and all devices."""
+    joined = {}
+    for name, by_tick in stats_by_tick.items():
+        on_this_device = combine_parts(name, jax.lax.stop_gradient(by_tick))
+        across_devices = jax.lax.pmax if is_maximum(name) else jax.lax.psum
+        joined[name] = across_devices(on_this_device, AXES)
+    return joined
+
+
+def _varying[Tree](tree: Tree) -> Tree:
+    """Marks every array in a tree as differing between the devices along all mesh axes. It moves no data."""
+
+    def mark(x: Array) -> Array:
+        unmarked_axes = tuple(axis for axis in AXES if axis not in jax.typeof(x).mat.varying)
+        return jax.lax.pcast(x, unmarked_axes, to="varying")
+
+    return jax.tree.map(mark, tree)
+
+
+def _zeros_like(tree: PyTree[Any]) -> PyTree[Array]:
     return _varying(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree))
 
 
-def _like(tree: PyTree[Array], model: PyTree[Array]) -> PyTree[Array]:
-    return jax.tree.map(lambda leaf, other: leaf.astype(other.dtype), tree, model)
-
-
-def _nothing(key: str, like: Any) -> Array:
-    return _varying(jnp.full(like.shape, -jnp.inf if key.startswith("max_") else 0, like.dtype))
-
-
-def _across_devices(key: str, by_tick: Array) -> Array:
-    by_tick = jax.lax.stop_gradient(by_tick)
-    return jax.lax.pmax(by_tick.max(0), AXES) if key.startswith("max_") else jax.lax.psum(by_tick.sum(0), AXES)
+def _cast_like(tree: PyTree[Array], example: PyTree[Array]) -> PyTree[Array]:
+    return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), tree, example)
