@@ -1,6 +1,10 @@
 """The whole model again, in NumPy and float64, straight from the formulas. It imports nothing of ours.
 
 It has no carry, history, chunks or folded gains: every site recomputes its sources from a list of outputs.
+
+Activations have the axes (batch, time, width), and queries, keys and values (batch, time, heads, size). `weights`
+holds the whole model's arrays by path. `w` holds those of one part, by the path within it, and `model` is the run's
+`ModelConfig`.
 """
 
 import itertools
@@ -10,16 +14,86 @@ from scipy.special import expit as sigmoid
 from scipy.special import log_softmax, softmax
 
 
+def logits(weights, tokens, config):
+    """Returns the next token's logits at every position."""
+    model = config.model
+
+    def run_sublayer(index, x):
+        return sublayer(weights, index, x, model)
+
+    residuals = Residuals(under(weights, "residual."), config.residual, 2 * model.blocks, model.norm_eps, run_sublayer)
+    scheme = getattr(residuals, config.scheme)
+    hidden = scheme(weights["embedding"][tokens])
+    return hidden @ weights["head.weight"].T
+
+
+def loss(weights, batch, config):
+    """Returns the mean cross-entropy of predicting each token of the batch from those before it."""
+    inputs = batch[:, :-1]
+    targets = batch[:, 1:]
+    log_probabilities = log_softmax(logits(weights, inputs, config), axis=-1)
+    return -np.take_along_axis(log_probabilities, targets[..., None], axis=-1).mean()
+
+
+def assert_gradient(function, weights, gradient):
+    """Checks `gradient` against central differences of `function`, along a random direction in each array."""
+    random = np.random.default_rng(1)
+    step = 1e-6
+    for path, value in weights.items():
+        direction = random.normal(size=value.shape)
+        ahead = function({**weights, path: value + step * direction})
+        behind = function({**weights, path: value - step * direction})
+        slope = np.vdot(gradient[path], direction)
+        np.testing.assert_allclose(slope, (ahead - behind) / (2 * step), rtol=1e-5, atol=1e-8, err_msg=path)
+
+
+def under(weights, prefix):
+    """Returns the weights whose path starts with `prefix`, by the rest of the path."""
+    return {path.removeprefix(prefix): value for path, value in weights.items() if path.startswith(prefix)}
+
+
 def silu(x):
     return x * sigmoid(x)
 
 
+def softplus(x):
+    return np.logaddexp(0, x)
+
+
 def rms(x, eps):
+    """RMS normalisation without a gain."""
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps)
 
 
-def under(weights, prefix):
-    return {path[len(prefix) :]: value for path, value in weights.items() if path.startswith(prefix)}
+def as_heads(x, heads):
+    """Cuts the last axis into this many heads."""
+    return x.reshape(*x.shape[:-1], heads, -1)
+
+
+def as_channels(x):
+    """Joins the last two axes."""
+    return x.reshape(*x.shape[:-2], -1)
+
+
+# The backbone.
+
+
+def sublayer(weights, index, x, model):
+    """Returns the output of the backbone's sublayer `index`, whichever kind it is."""
+    w = under(weights, f"sublayers.{index}.")
+    block = index // 2
+    is_feed_forward = index % 2 == 1
+    is_dense = model.backbone == "dense"
+
+    if is_feed_forward:
+        if is_dense or block == 0:
+            return swiglu(x, w["gate.weight"], w["up.weight"], w["down.weight"])
+        return moe(w, x, model)
+    if is_dense:
+        return attend(*grouped_heads(w, x, model)) @ w["output.weight"]
+    if block % 4 == 3 or block == model.blocks - 1:
+        return attend(*latent_heads(w, x, model)) @ w["output.weight"]
+    return kda(w, x, model)
 
 
 def swiglu(x, gate, up, down):
@@ -27,250 +101,314 @@ def swiglu(x, gate, up, down):
 
 
 def attention_logits(q, k):
-    time = q.shape[1]
-    logits = np.einsum("bthk,bshk->bhts", q, k) / np.sqrt(q.shape[-1])
-    return np.where(np.tril(np.ones((time, time))) > 0, logits, -np.inf)
+    """Returns scaled logits with the axes (batch, heads, query, key). Those of later keys are minus infinity."""
+    _, time, _, size = q.shape
+    scores = np.einsum("bthk,bshk->bhts", q, k) / np.sqrt(size)
+    is_causal = np.tril(np.ones((time, time), bool))
+    return np.where(is_causal, scores, -np.inf)
 
 
 def attend(q, k, v):
-    return np.einsum("bhts,bshv->bthv", softmax(attention_logits(q, k), axis=-1), v).reshape(*q.shape[:2], -1)
+    """Causal softmax attention, with the heads of the result side by side."""
+    probabilities = softmax(attention_logits(q, k), axis=-1)
+    return as_channels(np.einsum("bhts,bshv->bthv", probabilities, v))
+
+
+def rope(x, base):
+    """Takes the two halves of a head as real and imaginary parts, and turns them in the complex plane."""
+    _, time, _, size = x.shape
+    half = size // 2
+    frequencies = base ** (-2 * np.arange(half) / size)
+    angles = np.outer(np.arange(time), frequencies)
+    turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)[:, None]
+    return np.concatenate([turned.real, turned.imag], axis=-1)
 
 
 def grouped_heads(w, x, model):
-    size = model.head_size
-
-    def rope(a):
-        angle = np.outer(np.arange(a.shape[1]), model.rope_base ** (-2 * np.arange(size // 2) / size))
-        turned = (a[..., : size // 2] + 1j * a[..., size // 2 :]) * np.exp(1j * angle)[:, None]
-        return np.concatenate([turned.real, turned.imag], -1)
-
-    q, k, v = ((x @ w[f"{name}.weight"]).reshape(*x.shape[:2], -1, size) for name in ("query", "key", "value"))
-    repeats = q.shape[2] // k.shape[2]
-    return rope(q), np.repeat(rope(k), repeats, 2), np.repeat(v, repeats, 2)
+    """Returns the queries, keys and values of the dense backbone, with shared heads repeated."""
+    kv_heads = model.kv_heads or model.heads
+    q = rope(as_heads(x @ w["query.weight"], model.heads), model.rope_base)
+    k = rope(as_heads(x @ w["key.weight"], kv_heads), model.rope_base)
+    v = as_heads(x @ w["value.weight"], kv_heads)
+    repeats = model.heads // kv_heads
+    return q, np.repeat(k, repeats, axis=2), np.repeat(v, repeats, axis=2)
 
 
 def latent_heads(w, x, model):
-    size, by_head = model.head_size, (*x.shape[:2], model.heads, -1)
+    """Returns the queries, keys and values of MLA."""
+    latent_size = 4 * model.head_size
     compressed = x @ w["compress.weight"]
-    latent = rms(compressed[..., : 4 * size], model.norm_eps) * w["norm.gain"]
-    shared = np.repeat(compressed[:, :, None, 4 * size :], model.heads, 2)
-    k = np.concatenate([(latent @ w["key.weight"]).reshape(by_head), shared], -1)
-    return (x @ w["query.weight"]).reshape(by_head), k, (latent @ w["value.weight"]).reshape(by_head)
+    latent = rms(compressed[..., :latent_size], model.norm_eps) * w["norm.gain"]
+    shared_key = np.repeat(compressed[:, :, None, latent_size:], model.heads, axis=2)
+    own_key = as_heads(latent @ w["key.weight"], model.heads)
+
+    q = as_heads(x @ w["query.weight"], model.heads)
+    k = np.concatenate([own_key, shared_key], axis=-1)
+    v = as_heads(latent @ w["value.weight"], model.heads)
+    return q, k, v
 
 
-def delta_recurrence(q, k, v, g, beta, xp=np):
-    state, outputs = xp.zeros((*beta[:, 0].shape, k.shape[-1], v.shape[-1])), []
-    for t in range(q.shape[1]):
-        state = xp.exp(g[:, t, :, :, None]) * state
-        error = v[:, t] - xp.einsum("bhk,bhkv->bhv", k[:, t], state)
-        state = state + xp.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
-        outputs.append(xp.einsum("bhk,bhkv->bhv", q[:, t], state))
-    return xp.stack(outputs, 1)
+def delta_recurrence(q, k, v, g, beta):
+    """The gated delta rule, one token at a time."""
+    batch, time, heads, key_size = k.shape
+    state = np.zeros((batch, heads, key_size, v.shape[-1]))
+    outputs = []
+    for t in range(time):
+        state = np.exp(g[:, t, :, :, None]) * state
+        error = v[:, t] - np.einsum("bhk,bhkv->bhv", k[:, t], state)
+        state = state + np.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
+        outputs.append(np.einsum("bhk,bhkv->bhv", q[:, t], state))
+    return np.stack(outputs, axis=1)
+
+
+def causal_convolution(x, taps):
+    """The last of the four taps weighs the current token, and the first the token three places back."""
+    outputs = []
+    for t in range(x.shape[1]):
+        lags = range(min(t + 1, 4))
+        outputs.append(sum(taps[3 - lag] * x[:, t - lag] for lag in lags))
+    return np.stack(outputs, axis=1)
 
 
 def kda(w, x, model):
-    by_head = (*x.shape[:2], model.heads, -1)
+    """Kimi Delta Attention."""
 
     def convolved(name):
-        projected, taps = x @ w[f"{name}.projection.weight"], w[f"{name}.taps"]
-        rows = [sum(taps[3 - lag] * projected[:, t - lag] for lag in range(min(t + 1, 4))) for t in range(x.shape[1])]
-        return silu(np.stack(rows, 1)).reshape(by_head)
+        projected = x @ w[f"{name}.projection.weight"]
+        return as_heads(silu(causal_convolution(projected, w[f"{name}.taps"])), model.heads)
 
-    q, k, v = map(convolved, ("query", "key", "value"))
-    q = q / np.sqrt((q**2).sum(-1, keepdims=True) + 1e-6) / np.sqrt(model.head_size)
-    k = k / np.sqrt((k**2).sum(-1, keepdims=True) + 1e-6)
-    step = np.logaddexp(0, x @ w["decay_down.weight"] @ w["decay_up.weight"] + w["step_bias"]).reshape(by_head)
-    o = delta_recurrence(q, k, v, -np.exp(w["log_rate"])[:, None] * step, sigmoid(x @ w["beta.weight"]))
+    def unit(vectors):
+        return vectors / np.sqrt((vectors**2).sum(-1, keepdims=True) + 1e-6)
+
+    q = unit(convolved("query")) / np.sqrt(model.head_size)
+    k = unit(convolved("key"))
+    v = convolved("value")
+    step = softplus(x @ w["decay_down.weight"] @ w["decay_up.weight"] + w["step_bias"])
+    g = -np.exp(w["log_rate"])[:, None] * as_heads(step, model.heads)
+    beta = sigmoid(x @ w["beta.weight"])
+
+    mixed = delta_recurrence(q, k, v, g, beta)
+    normalized = as_channels(rms(mixed, model.norm_eps) * w["norm.gain"])
     gate = sigmoid(x @ w["gate_down.weight"] @ w["gate_up.weight"])
-    return ((rms(o, model.norm_eps) * w["norm.gain"]).reshape(gate.shape) * gate) @ w["output.weight"]
+    return (normalized * gate) @ w["output.weight"]
 
 
 def moe(w, x, model):
+    """Runs every token through every expert, and gives those that it did not choose the weight 0."""
     scores = sigmoid(x @ w["router.weight"])
-    rank = np.argsort(np.argsort(-(scores + w["bias"]), -1), -1)
-    picked = scores * (rank < model.kimi.active_experts)
+    best_first = np.argsort(-(scores + w["bias"]), axis=-1)
+    rank = np.argsort(best_first, axis=-1)
+    picked = np.where(rank < model.kimi.active_experts, scores, 0)
     shares = model.kimi.route_scale * picked / picked.sum(-1, keepdims=True)
+
     output = swiglu(x, w["shared.gate.weight"], w["shared.up.weight"], w["shared.down.weight"])
     for expert in range(model.kimi.experts):
-        output = output + shares[..., [expert]] * swiglu(x, w["gate"][expert], w["up"][expert], w["down"][expert])
+        from_expert = swiglu(x, w["gate"][expert], w["up"][expert], w["down"][expert])
+        output = output + shares[..., [expert]] * from_expert
     return output
 
 
-def sublayer(weights, index, x, model):
-    w, block, is_dense = under(weights, f"sublayers.{index}."), index // 2, model.backbone == "dense"
-    if index % 2:
-        is_plain = is_dense or block == 0
-        return swiglu(x, w["gate.weight"], w["up.weight"], w["down.weight"]) if is_plain else moe(w, x, model)
-    if is_dense or block % 4 == 3 or block == model.blocks - 1:
-        return attend(*(grouped_heads if is_dense else latent_heads)(w, x, model)) @ w["output.weight"]
-    return kda(w, x, model)
+# The residual schemes.
 
 
 def attnres_sources(outputs, block_size, window=None):
-    """`outputs[0]` is the embedding. The rest are summed in groups, of which the last may be partial."""
+    """Returns what a site of AttnRes attends to.
+
+    `outputs[0]` is the embedding. The rest are summed in blocks, of which the last may be partial. With a `window`,
+    only that many of the newest blocks remain.
+    """
     blocks = [sum(outputs[start : start + block_size]) for start in range(1, len(outputs), block_size)]
-    return [outputs[0], *(blocks[-window:] if window else blocks)]
+    if window:
+        blocks = blocks[-window:]
+    return [outputs[0], *blocks]
 
 
 class Residuals:
-    """A method per scheme, from the embedding to the head's input."""
+    """Has a method for each scheme, under the scheme's name, that goes from the embedding to the head's input.
+
+    Args:
+        weights: The scheme's own weights.
+        settings: The run's `residual` settings, as a dictionary.
+        sublayers: The depth of the model.
+        eps: What the norms add to the mean square.
+        f: `f(i, x)` is the output of sublayer i on the input x.
+    """
 
     def __init__(self, weights, settings, sublayers, eps, f):
-        self.w, self.settings, self.L, self.eps, self.f = weights, settings, sublayers, eps, f
+        self.w = weights
+        self.settings = settings
+        self.depth = sublayers
+        self.eps = eps
+        self.f = f
 
     def norm(self, index, x):
         return rms(x, self.eps) * self.w[f"norms.{index}.gain"]
 
     def prenorm(self, h):
-        for i in range(self.L):
+        for i in range(self.depth):
             h = h + self.f(i, self.norm(i, h))
-        return self.norm(self.L, h)
+        return self.norm(self.depth, h)
 
-    def postnorm(self, h, a=1.0):
-        for i in range(self.L):
-            h = self.norm(i, a * h + self.f(i, h))
+    def postnorm(self, h, skip_scale=1.0):
+        for i in range(self.depth):
+            h = self.norm(i, skip_scale * h + self.f(i, h))
         return h
 
     def deepnorm(self, h):
-        blocks = self.L / 2
-        return self.postnorm(h, (2 * blocks) ** 0.25)
+        blocks = self.depth / 2
+        return self.postnorm(h, skip_scale=(2 * blocks) ** 0.25)
 
     def rezero(self, h):
-        for i in range(self.L):
+        for i in range(self.depth):
             h = h + self.w["scales"][i // 2] * self.f(i, h)
         return self.norm(0, h)
 
     def layerscale(self, h):
-        for i in range(self.L):
+        for i in range(self.depth):
             h = h + self.w["scales"][i] * self.f(i, self.norm(i, h))
-        return self.norm(self.L, h)
+        return self.norm(self.depth, h)
 
     def highway(self, h):
-        for i in range(self.L):
-            g = sigmoid(self.norm(i, h) @ self.w[f"gates.{i}.weight"] + self.w["biases"][i])
-            h = (1 - g) * h + g * self.f(i, self.norm(i, h))
-        return self.norm(self.L, h)
+        for i in range(self.depth):
+            x = self.norm(i, h)
+            gate = sigmoid(x @ self.w[f"gates.{i}.weight"] + self.w["biases"][i])
+            h = (1 - gate) * h + gate * self.f(i, x)
+        return self.norm(self.depth, h)
 
-    def denseformer(self, y):
-        states = [y]
-        for block in range(self.L // 2):
+    def denseformer(self, h):
+        states = [h]
+        for block in range(self.depth // 2):
             for i in (2 * block, 2 * block + 1):
-                y = y + self.f(i, self.norm(i, y))
-            states.append(y)
-            y = np.tensordot(self.w[f"mixes.{block}"], np.stack(states), 1)
-        return self.norm(self.L, y)
+                h = h + self.f(i, self.norm(i, h))
+            states.append(h)
+            h = np.tensordot(self.w[f"mixes.{block}"], np.stack(states), axes=1)
+        return self.norm(self.depth, h)
 
     def full(self, embedding):
         return self.block(embedding, size=1)
 
     def block(self, embedding, size=None):
-        size, outputs = size or self.settings["sublayers_per_block"], [embedding]
-        for i in range(self.L + 1):
-            sources = np.stack(attnres_sources(outputs, size, self.settings.get("window")))
-            x = self.norm(i, self._depth_attention(i, sources))
-            if i == self.L:
-                return x
-            outputs.append(self.f(i, x))
+        size = size or self.settings["sublayers_per_block"]
 
-    def _depth_attention(self, i, sources):
-        kind, heads = self.settings.get("query", "learned"), self.settings.get("heads", 1)
-        grouped = sources.reshape(*sources.shape[:-1], heads, -1)
-        if kind == "none":
-            scores = self.w[f"logits.{i}"][:, None, None, :]
-        else:
-            keys = rms(sources, self.eps) * self.w["key_gains"][i] if self.settings.get("key_norm", True) else sources
-            query = (
-                self.w["queries"][i] if kind == "learned" else rms(sources[-1], self.eps) @ self.w[f"projections.{i}"]
-            )
-            scores = (keys * query).reshape(grouped.shape).sum(-1)
-        weights = sigmoid(scores) if self.settings.get("activation") == "sigmoid" else softmax(scores, axis=0)
-        return (weights[..., None] * grouped).sum(0).reshape(sources.shape[1:])
+        def mix(i, outputs):
+            sources = attnres_sources(outputs, size, self.settings.get("window"))
+            return self._depth_attention(i, np.stack(sources))
 
-    def _streams(self, embedding, coefficients):
-        n = self.settings.get("streams", 4)
-        x = np.repeat(embedding[:, :, None], n, 2)
-        for i in range(self.L):
-            pre, post, res = coefficients(i, x, n, under(self.w, f"generators.{i}."))
-            y = self.f(i, self.norm(i, np.einsum("btn,btnd->btd", pre, x)))
-            x = res @ x + post[..., None] * y[:, :, None]
-        return self.norm(self.L, x.sum(2))
+        return self._from_all_outputs(embedding, mix)
+
+    def mrla(self, embedding):
+        size = self.settings.get("head_size", 4)
+        heads = embedding.shape[-1] // size
+
+        def query_key_value(site, output):
+            """Each is a convolution of the output along its channels."""
+            kernels = self.w["kernels"][site]
+            return [as_heads(np.apply_along_axis(np.correlate, -1, output, taps, "same"), heads) for taps in kernels]
+
+        def mix(i, outputs):
+            query, _, _ = query_key_value(i, outputs[i])
+            total = 0
+            for j, output in enumerate(outputs):
+                _, key, value = query_key_value(j, output)
+                total = total + (sigmoid(query) * sigmoid(key)).sum(-1, keepdims=True) * value
+            return as_channels(total) / np.sqrt(size)
+
+        return self._from_all_outputs(embedding, mix)
 
     def hc(self, embedding):
-        def coefficients(i, x, n, w):
-            t = np.tanh((rms(x, self.eps) * self.w[f"stream_norms.{i}.gain"]) @ w["projection"].T)
-            a, b = w["scales"], w["bias"]
-            res = a[2] * t[..., 2:].swapaxes(-1, -2) + b[2 * n :].reshape(n, n)
-            return a[0] * t[..., 0] + b[:n], a[1] * t[..., 1] + b[n : 2 * n], res
+        def coefficients(i, streams, n, w):
+            normalized = rms(streams, self.eps) * self.w[f"stream_norms.{i}.gain"]
+            dynamic = np.tanh(normalized @ w["projection"].T)
+            read_scale, write_scale, mix_scale = w["scales"]
+            read_bias, write_bias, mix_bias = np.split(w["bias"], [n, 2 * n])
 
-        return self._streams(embedding, coefficients)
-
-    def _constrained(self, embedding, make_res):
-        def coefficients(i, x, n, w):
-            t = rms(x.reshape(*x.shape[:2], -1), self.eps) @ w["projection"].T
-            a, b = w["scales"], w["bias"]
-            pre, post = (sigmoid(a[0] * t[..., :n] + b[:n]), 2 * sigmoid(a[1] * t[..., n : 2 * n] + b[n : 2 * n]))
-            return pre, post, make_res(a[2] * t[..., 2 * n :] + b[2 * n :], n)
+            read = read_scale * dynamic[..., 0] + read_bias
+            write = write_scale * dynamic[..., 1] + write_bias
+            mix = mix_scale * dynamic[..., 2:].swapaxes(-1, -2) + mix_bias.reshape(n, n)
+            return read, write, mix
 
         return self._streams(embedding, coefficients)
 
     def mhc(self, embedding):
-        def sinkhorn(logits, n):
-            m = np.exp(logits).reshape(*logits.shape[:2], n, n)
+        def sinkhorn(mix_logits, n):
+            mix = np.exp(mix_logits).reshape(*mix_logits.shape[:2], n, n)
             for _ in range(20):
-                m = m / m.sum(-2, keepdims=True)
-                m = m / m.sum(-1, keepdims=True)
-            return m
+                mix = mix / mix.sum(-2, keepdims=True)
+                mix = mix / mix.sum(-1, keepdims=True)
+            return mix
 
-        return self._constrained(embedding, sinkhorn)
+        return self._constrained_streams(embedding, sinkhorn)
 
     def mhc_lite(self, embedding):
-        def mixture(logits, n):
-            res, shares = np.zeros((*logits.shape[:2], n, n)), softmax(logits, axis=-1)
+        def mixture_of_permutations(mix_logits, n):
+            shares = softmax(mix_logits, axis=-1)
+            mix = np.zeros((*mix_logits.shape[:2], n, n))
             for number, permutation in enumerate(itertools.permutations(range(n))):
                 for row, column in enumerate(permutation):
-                    res[..., row, column] += shares[..., number]
-            return res
+                    mix[..., row, column] += shares[..., number]
+            return mix
 
-        return self._constrained(embedding, mixture)
+        return self._constrained_streams(embedding, mixture_of_permutations)
 
-    def mrla(self, embedding):
-        size, outputs = self.settings.get("head_size", 4), [embedding]
-
-        def conv(site, which):
-            taps = self.w["kernels"][site, which]
-            mixed = np.apply_along_axis(np.correlate, -1, outputs[site], taps, "same")
-            return mixed.reshape(*mixed.shape[:2], -1, size)
-
-        for i in range(self.L + 1):
-            terms = [
-                (sigmoid(conv(i, 0)) * sigmoid(conv(j, 1))).sum(-1, keepdims=True) * conv(j, 2) for j in range(i + 1)
-            ]
-            x = self.norm(i, sum(terms).reshape(embedding.shape) / np.sqrt(size))
-            if i == self.L:
-                return x
+    def _from_all_outputs(self, embedding, mix):
+        """Runs a scheme in which site i, and the read-out too, takes `mix(i, outputs)` of all earlier outputs."""
+        outputs = [embedding]
+        for i in range(self.depth):
+            x = self.norm(i, mix(i, outputs))
             outputs.append(self.f(i, x))
+        return self.norm(self.depth, mix(self.depth, outputs))
 
+    def _depth_attention(self, i, sources):
+        """Returns site i's mixture of `sources`, which are stacked along the first axis."""
+        heads = self.settings.get("heads", 1)
+        scores = self._depth_scores(i, sources, heads)
+        is_sigmoid = self.settings.get("activation") == "sigmoid"
+        weights = sigmoid(scores) if is_sigmoid else softmax(scores, axis=0)
+        return as_channels((weights[..., None] * as_heads(sources, heads)).sum(0))
 
-def logits(weights, tokens, config):
-    model = config.model
+    def _depth_scores(self, i, sources, heads):
+        """Returns scores that broadcast to the axes (sources, batch, time, heads)."""
+        kind = self.settings.get("query", "learned")
+        if kind == "none":
+            return self.w[f"logits.{i}"][:, None, None, :]
 
-    def f(index, x):
-        return sublayer(weights, index, x, model)
+        keys = sources
+        if self.settings.get("key_norm", True):
+            keys = rms(sources, self.eps) * self.w["key_gains"][i]
+        if kind == "learned":
+            query = self.w["queries"][i]
+        else:
+            newest = rms(sources[-1], self.eps)
+            query = newest @ self.w[f"projections.{i}"]
+        return as_heads(keys * query, heads).sum(-1)
 
-    residuals = Residuals(under(weights, "residual."), config.residual, 2 * model.blocks, model.norm_eps, f)
-    return getattr(residuals, config.scheme)(weights["embedding"][tokens]) @ weights["head.weight"].T
+    def _streams(self, embedding, coefficients):
+        """Runs hyper-connections, which keep n copies of the residual stream.
 
+        For each token, `coefficients` returns how much of each stream a sublayer reads, how much of its output each
+        stream gets, and the n x n matrix that mixes the streams.
+        """
+        n = self.settings.get("streams", 4)
+        streams = np.repeat(embedding[:, :, None], n, axis=2)
+        for i in range(self.depth):
+            read, write, mix = coefficients(i, streams, n, under(self.w, f"generators.{i}."))
+            x = np.einsum("btn,btnd->btd", read, streams)
+            output = self.f(i, self.norm(i, x))
+            streams = mix @ streams + write[..., None] * output[:, :, None]
+        return self.norm(self.depth, streams.sum(2))
 
-def loss(weights, batch, config):
-    log_probabilities = log_softmax(logits(weights, batch[:, :-1], config), axis=-1)
-    return -np.take_along_axis(log_probabilities, batch[:, 1:, None], -1).mean()
+    def _constrained_streams(self, embedding, make_mix):
+        """Runs mHC, where `make_mix` turns logits into a doubly stochastic matrix."""
 
+        def coefficients(i, streams, n, w):
+            dynamic = rms(as_channels(streams), self.eps) @ w["projection"].T
+            read_dynamic, write_dynamic, mix_dynamic = np.split(dynamic, [n, 2 * n], axis=-1)
+            read_scale, write_scale, mix_scale = w["scales"]
+            read_bias, write_bias, mix_bias = np.split(w["bias"], [n, 2 * n])
 
-def assert_gradient(function, weights, gradient):
-    """Central differences along a random direction in each array."""
-    random, step = np.random.default_rng(1), 1e-6
-    for path, value in weights.items():
-        direction = random.normal(size=value.shape)
-        ahead, behind = (function({**weights, path: value + sign * step * direction}) for sign in (1, -1))
-        slope = np.vdot(gradient[path], direction)
-        np.testing.assert_allclose(slope, (ahead - behind) / (2 * step), rtol=1e-5, atol=1e-8, err_msg=path)
+            read = sigmoid(read_scale * read_dynamic + read_bias)
+            write = 2 * sigmoid(write_scale * write_dynamic + write_bias)
+            mix = make_mix(mix_scale * mix_dynamic + mix_bias, n)
+            return read, write, mix
+
+        return self._streams(embedding, coefficients)
