@@ -1,0 +1,43 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from attnres_jax.layers.experts import ExpertWeights, ragged, tiled
+from tests.support import oracle
+
+ROWS = 96
+# Cuts at either end give experts with no rows, and experts with all of them.
+CUT = st.integers(0, ROWS) | st.sampled_from([0, ROWS])
+
+
+@pytest.mark.parametrize("form", [tiled, ragged])
+@settings(max_examples=25)
+@given(cuts=st.lists(CUT, min_size=3, max_size=3))
+def test_grouped_experts_equal_a_loop_whatever_the_loads(form, cuts):
+    loads = np.diff([0, *sorted(cuts), ROWS]).astype(np.int32)
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(ROWS, 5))
+    gate, up = random.normal(size=(2, 4, 5, 3))
+    down = random.normal(size=(4, 3, 5))
+
+    found = jax.jit(form)(rows, loads, ExpertWeights(gate, up, down))
+
+    expected = []
+    for row, expert in zip(rows, np.repeat(range(4), loads), strict=True):
+        expected.append(oracle.swiglu(row, gate[expert], up[expert], down[expert]))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("experts", [8, 256])
+def test_the_work_follows_the_rows_and_not_the_number_of_experts(experts):
+    rows = jax.ShapeDtypeStruct((16384, 256), jnp.float32)
+    loads = jax.ShapeDtypeStruct((experts,), jnp.int32)
+    matrices = jax.ShapeDtypeStruct((experts, 256, 256), jnp.float32)
+
+    lowered = jax.jit(tiled).lower(rows, loads, ExpertWeights(matrices, matrices, matrices))
+
+    needed = 16384 * 3 * 2 * 256 * 256
+    assert needed <= lowered.cost_analysis()["flops"] < 1.3 * needed
