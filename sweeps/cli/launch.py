@@ -19,7 +19,7 @@ def slurm(
     follow_up: Annotated[bool, typer.Option("--follow-up", hidden=True)] = False,
 ) -> None:
     """Submit a job for each run that is missing, and one for the report."""
-    from sweeps.cli._launch import Slurm, slurm
+    from sweeps.launchers.launch import Slurm, slurm
 
     raise typer.Exit(slurm(study, out, assignments or [], Slurm(nodes, sbatch or [], dry_run), follow_up))
 
@@ -35,6 +35,6 @@ def tpu(
     dry_run: DryRun = False,
 ) -> None:
     """Start the sweep on every worker of a Cloud TPU VM."""
-    from sweeps.cli._launch import TpuVm, tpu
+    from sweeps.launchers.launch import TpuVm, tpu
 
     raise typer.Exit(tpu(study, out, assignments or [], TpuVm(name, zone, project, executable, dry_run)))

@@ -17,6 +17,6 @@ def plan(
     utilisation: Annotated[float, typer.Option(help="The share of peak FLOP/s that chip-hours assume.")] = 0.4,
 ) -> None:
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
-    from sweeps.cli._plan import plan
+    from sweeps.planning.plan import plan
 
     raise typer.Exit(plan(source, assignments or [], as_json, target, utilisation))

@@ -7,6 +7,6 @@ from sweeps.cli.options import Assignments, Out, Preset
 
 def sweep(study: Preset, out: Out, assignments: Assignments = None) -> None:
     """Train the runs of a study that are missing, then fit and report."""
-    from sweeps.cli._sweep import sweep
+    from sweeps.running.sweep import sweep
 
     raise typer.Exit(sweep(study, out, assignments or []))

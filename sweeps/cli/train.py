@@ -14,6 +14,6 @@ def train(
     cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")] = None,
 ) -> None:
     """Train one run, or resume it."""
-    from sweeps.cli._train import train
+    from sweeps.running.single_run import train
 
     raise typer.Exit(train(run, out, assignments or [], cpu_devices))

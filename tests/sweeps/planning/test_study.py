@@ -247,7 +247,7 @@ def test_planning_starts_no_backend(tmp_path):
         tmp_path / "s.yaml", {"base": MICRO, "sizes": ["a"], "variants": ["mhc", "block", "denseformer"]}
     )
     script = (
-        "from sweeps.cli import _plan as plan, _sweep; from jax._src import xla_bridge;"
+        "from sweeps.planning import plan; import sweeps.running.sweep; from jax._src import xla_bridge;"
         f"plan.plan('kimi_48b', [], False, None, 0.4); plan.plan({str(study)!r}, [], True, None, 0.4);"
         "assert not xla_bridge.backends_are_initialized()"
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps.cli._sweep import conclude
+from sweeps.running.sweep import conclude
 from sweeps.cli.output import note
 from sweeps.launchers import shell
 from sweeps.launchers.slurm import Slurm
