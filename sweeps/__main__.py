@@ -1,3 +1,5 @@
+"""The entry point `python -m sweeps`, which is the `attnres` command."""
+
 from sweeps.cli.application import main
 
 main()

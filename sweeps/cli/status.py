@@ -1,14 +1,35 @@
 """The command `attnres status`."""
 
-from typing import Annotated
+import collections
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from attnres_jax.base.paths import locate
 from sweeps.cli.options import Json
+from sweeps.cli.output import print_json, print_table
+
+if TYPE_CHECKING:
+    from sweeps.running.progress import RunProgress
 
 
 def status(folder: Annotated[str, typer.Argument(help="A study's or a run's folder.")], as_json: Json = False) -> None:
     """Show how far each run has come."""
-    from sweeps.running.progress import status
+    from sweeps.running.progress import read_progress
 
-    raise typer.Exit(status(folder, as_json))
+    location = locate(folder)
+    progress = read_progress(location)
+    if as_json:
+        print_json(progress.to_json())
+        return
+    header = ["kind", "size", "variant", "seed", "lr", "status", "step", "val loss"]
+    print_table(str(location), header, [_row(run) for run in progress.runs])
+    counts = collections.Counter(run.status for run in progress.runs)
+    summary = ", ".join(f"{count} {name}" for name, count in counts.items())
+    print(f"{summary}; {progress.share_done:.0%} of the FLOPs.")
+
+
+def _row(run: "RunProgress") -> list[object]:
+    lr = "untuned" if run.lr is None else f"{run.lr:g}"
+    loss = "" if run.val_loss is None else f"{run.val_loss:.4f}"
+    return [run.kind, run.size, run.variant, run.seed, lr, run.status, f"{run.step}/{run.steps}", run.error or loss]

@@ -4,7 +4,11 @@ from typing import Annotated
 
 import typer
 
+from attnres_jax.base.messages import note
+from attnres_jax.base.paths import locate
+from attnres_jax.records.status import Status
 from sweeps.cli.options import Assignments, Out, Preset
+from sweeps.cli.signals import stop_on_signals
 
 
 def train(
@@ -14,6 +18,20 @@ def train(
     cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")] = None,
 ) -> None:
     """Train one run, or resume it."""
-    from sweeps.running.single_run import train
+    from attnres_jax.parallel import runtime
+    from sweeps.planning.layering import read_document
+    from sweeps.planning.runs import load_run
+    from sweeps.running.run_files import describe_ending
+    from sweeps.running.single_run import train_run
 
-    raise typer.Exit(train(run, out, assignments or [], cpu_devices))
+    loaded = load_run(read_document(run, ["runs"]), assignments or [])
+    folder = locate(out)
+    with stop_on_signals() as stop:
+        # This comes after our handlers are set, since in a group of hosts JAX must take SIGTERM over.
+        runtime.configure(cpu_devices)
+        ending = train_run(loaded, folder, stop)
+    if ending.was_already_done:
+        note("This run is already done.")
+    print(f"{loaded.name}: {describe_ending(ending.result)}")
+    if ending.result.status != Status.FINISHED:
+        raise typer.Exit(1)

@@ -1,4 +1,7 @@
-"""Settings come in layers: a file or preset, a size, a variant, `--set`. Later layers win."""
+"""Settings come in layers: a file or preset, a size, a variant, `--set`. Later layers win.
+
+The layers here are plain nested dictionaries. Only their merged result is validated, so a layer may be incomplete.
+"""
 
 import copy
 import dataclasses
@@ -6,108 +9,150 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from attnres_jax import records
+from flax.traverse_util import flatten_dict
+
 from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.paths import is_remote
 from attnres_jax.config import BUDGET_KEYS, STDLIB
+from attnres_jax.records.files import FORMAT, check_format
 from experiments.presets import presets
 from sweeps.planning.yaml_files import parse_yaml
 
+# Settings that have not been validated yet.
 type Tree = dict[str, Any]
+
+# Any one of these makes a document a study and not a single run.
+_STUDY_KEYS = ("sizes", "variants", "base", "seeds")
 
 
 @dataclasses.dataclass(frozen=True)
 class Document:
+    """The content of a study file, a run file or a preset."""
+
     source: str
+    """How messages refer to it."""
+
     values: Tree
-    folder: Path  # Relative paths in the document start here.
+    """Its settings, as they were written."""
+
+    folder: Path
+    """Where its relative paths start."""
 
     @property
     def is_study(self) -> bool:
-        return any(key in self.values for key in ("sizes", "variants", "base", "seeds"))
+        """Whether it describes a study and not a single run."""
+        return any(key in self.values for key in _STUDY_KEYS)
 
 
 def read_document(source: str, kinds: Sequence[Literal["runs", "studies"]]) -> Document:
-    """`source` is the name of a preset or the path of a YAML file."""
-    known = {name: file for kind in kinds for name, file in presets(kind).items()}
-    if source in known:
-        content, folder = known[source].read_bytes(), Path.cwd()
-    elif Path(source).is_file():
-        content, folder = Path(source).read_bytes(), Path(source).absolute().parent
-    elif source in presets("runs") or source in presets("studies"):
-        kind, command = ("run", "train") if source in presets("runs") else ("study", "sweep")
-        raise UserError(f"'{source}' is a {kind}. Use `attnres {command} {source}`.")
-    else:
-        raise UserError(f"'{source}' is neither a file nor a preset. {suggest(source, known)}")
+    """Reads a preset or a YAML file.
+
+    Args:
+        source: The name of a preset, or the path of a file. A preset wins over a file of the same name.
+        kinds: The kinds of preset that the caller can use.
+    """
+    content, folder = _find(source, kinds)
     values = parse_yaml(content, source)
     if not isinstance(values, dict):
         raise UserError(f"{source} must hold a mapping of settings. See docs/studies.md.")
-    version = values.pop("format", records.FORMAT)
+    version = values.pop("format", FORMAT)
     if not isinstance(version, int):
         raise UserError(f"{source}: format should be a whole number, got {version!r}.")
-    records.check_format({"format": version}, source)
+    check_format({"format": version}, source)
     return Document(source, values, folder)
 
 
+def _find(source: str, kinds: Sequence[Literal["runs", "studies"]]) -> tuple[bytes, Path]:
+    """Returns the content of a preset or file, and the folder where its relative paths start."""
+    known = {name: file for kind in kinds for name, file in presets(kind).items()}
+    if source in known:
+        return known[source].read_bytes(), Path.cwd()
+    path = Path(source)
+    if path.is_file():
+        return path.read_bytes(), path.absolute().parent
+    if source in presets("runs"):
+        raise UserError(f"'{source}' is a run. Use `attnres train {source}`.")
+    if source in presets("studies"):
+        raise UserError(f"'{source}' is a study. Use `attnres sweep {source}`.")
+    raise UserError(f"'{source}' is neither a file nor a preset. {suggest(source, known)}")
+
+
 def parse_overrides(assignments: Sequence[str]) -> Tree:
+    """Turns the texts of `--set KEY=VALUE` into one layer. Each value is read as YAML."""
     overrides: Tree = {}
     for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals or not key.strip() or not text.strip():
+        key, _, text = assignment.partition("=")
+        if not key.strip() or not text.strip():
             raise UserError(f"--set expects KEY=VALUE, such as train.steps=100; got '{assignment}'.")
-        overrides = merge(overrides, nest({key.strip(): parse_yaml(text, f"--set {assignment}")}))
+        value = parse_yaml(text, f"--set {assignment}")
+        overrides = merge(overrides, nest({key.strip(): value}))
     return overrides
 
 
 def nest(values: Tree) -> Tree:
-    """Expands dotted keys: `{"train.steps": 5}` becomes `{"train": {"steps": 5}}`."""
+    """Expands dotted keys: `{"train.steps": 5}` becomes `{"train": {"steps": 5}}`.
+
+    Unlike Flax's `unflatten_dict`, it takes dotted and nested keys side by side, and refuses a setting given twice.
+    """
     nested: Tree = {}
     for key, value in values.items():
-        value = nest(value) if isinstance(value, dict) else value
+        branch = nest(value) if isinstance(value, dict) else value
         for word in reversed(key.split(".")):
-            value = {word: value}
-        for repeated in flatten(nested).keys() & flatten(value).keys():
-            raise UserError(f"duplicate key '{repeated}'.")
-        nested = _overlay(nested, value)
+            branch = {word: branch}
+        repeated = flatten(nested).keys() & flatten(branch).keys()
+        if repeated:
+            raise UserError(f"duplicate key '{min(repeated)}'.")
+        nested = _overlay(nested, branch)
     return nested
 
 
-def flatten(values: Tree, prefix: str = "") -> Tree:
-    flat: Tree = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
+def flatten(values: Tree) -> Tree:
+    """Returns the settings by dotted key. An empty section leaves no key."""
+    return flatten_dict(values, sep=".")
 
 
 def merge(*layers: Tree) -> Tree:
-    """A layer that sets the length of a run replaces the length that earlier layers gave in any unit."""
+    """Lays each layer over those before it, section by section.
+
+    A layer that sets the length of a run replaces the length that earlier layers gave, in whichever unit.
+    """
     merged: Tree = {}
     for layer in layers:
-        old, new = merged.get("train"), layer.get("train")
-        if isinstance(old, dict) and isinstance(new, dict) and any(key in new for key in BUDGET_KEYS):
-            merged["train"] = {key: value for key, value in old.items() if key not in BUDGET_KEYS}
+        if _sets_length(layer) and _sets_length(merged):
+            merged["train"] = {key: value for key, value in merged["train"].items() if key not in BUDGET_KEYS}
         merged = _overlay(merged, layer)
     return merged
 
 
-def run_layer(values: Tree, folder: Path) -> Tree:
-    """One layer of run settings, with its keys nested and its paths absolute."""
-    layer = nest(values)
-
-    def anchor(path: Any) -> Any:
-        is_local = isinstance(path, str) and path and "://" not in path
-        return str(folder / Path(path).expanduser()) if is_local else path
-
-    if isinstance(layer.get("plugins"), list):
-        layer["plugins"] = [anchor(path) for path in layer["plugins"]]
-    for section, key in (("data", "corpus"), ("train", "init_from")):
-        if isinstance(layer.get(section), dict) and layer[section].get(key, STDLIB) != STDLIB:
-            layer[section][key] = anchor(layer[section][key])
-    return layer
+def _sets_length(layer: Tree) -> bool:
+    train = layer.get("train")
+    return isinstance(train, dict) and any(key in train for key in BUDGET_KEYS)
 
 
 def _overlay(old: Tree, new: Tree) -> Tree:
     result = dict(old)
     for key, value in new.items():
-        both = isinstance(value, dict) and isinstance(old.get(key), dict)
-        result[key] = _overlay(old[key], value) if both else copy.deepcopy(value)
+        if isinstance(value, dict) and isinstance(old.get(key), dict):
+            result[key] = _overlay(old[key], value)
+        else:
+            result[key] = copy.deepcopy(value)
     return result
+
+
+def run_layer(values: Tree, folder: Path) -> Tree:
+    """Returns one layer of run settings with its keys nested, and its relative paths starting at `folder`."""
+    layer = nest(values)
+    if isinstance(layer.get("plugins"), list):
+        layer["plugins"] = [_anchor(path, folder) for path in layer["plugins"]]
+    for section_name, key in (("data", "corpus"), ("train", "init_from")):
+        section = layer.get(section_name)
+        if isinstance(section, dict) and key in section and section[key] != STDLIB:
+            section[key] = _anchor(section[key], folder)
+    return layer
+
+
+def _anchor(path: Any, folder: Path) -> Any:
+    """Makes a local path absolute. A URL stays as it is, and so does a wrong value, for validation to refuse."""
+    if not isinstance(path, str) or not path or is_remote(path):
+        return path
+    return str(folder / Path(path).expanduser())

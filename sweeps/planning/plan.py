@@ -1,85 +1,98 @@
-"""`attnres plan`."""
+"""The plan of a study or a run: what would be trained and what it would cost. It needs no device and no corpus."""
 
 from collections.abc import Sequence
 
-from attnres_jax import records
+import pydantic
+
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import note, warn
 from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import mesh_shape
-from sweeps.cli.output import note, print_json, print_table, warn
-from sweeps.planning.layering import read_document
-from sweeps.planning.runs import Run, load_run, repetition_warning
+from attnres_jax.records.files import Record
+from attnres_jax.records.run import RunFacts
+from sweeps.planning.expansion import Cell
+from sweeps.planning.layering import Document
+from sweeps.planning.runs import Run, load_run, warn_of_repetition
 from sweeps.planning.study import load_study
-from sweeps.planning.target import check_fit, slice_devices
+from sweeps.planning.target import slice_devices
+from sweeps.planning.target_fit import TargetFit, check_fit
 from sweeps.planning.tuning import tune
 
 
-def plan(source: str, assignments: Sequence[str], as_json: bool, target: str | None, utilisation: float) -> int:
-    document = read_document(source, ["studies", "runs"])
-    trials: list[Run] = []
-    description = ""
+class PlanEntry(RunFacts):
+    """A reported run in a plan."""
+
+    target: TargetFit | None = None
+    """How it fits the TPU slice. The key is there only if the plan was made for one."""
+
+
+class Plan(Record):
+    """What `attnres plan --json` prints."""
+
+    runs: list[PlanEntry]
+    """The reported runs, at their untuned learning rates."""
+
+    trials: list[RunFacts]
+    """The tuning trials of the first grid. A grid that grows adds more."""
+
+    total_flops: float
+    """The FLOPs of those runs and trials together."""
+
+    description: str = pydantic.Field(default="", exclude=True)
+    """The study's own description. It is for people, and is left out of the JSON."""
+
+
+def make_plan(
+    document: Document, assignments: Sequence[str] = (), target: str | None = None, utilisation: float = 0.4
+) -> Plan:
+    """Lists what a study or a run would train, and warns of repeated data and of a corpus that is missing.
+
+    Args:
+        document: A study or a run, from `read_document`.
+        assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
+        target: A TPU slice such as `v5e-256` to compile each size and variant for. This confines the process's JAX
+            to the CPU.
+        utilisation: The share of the slice's peak FLOP/s that chip-hours assume.
+    """
     if document.is_study:
         study = load_study(document, assignments, need_corpus=False)
-        runs, trials = study.reported_runs(), tune(study, lambda _: None).trials
+        runs = study.reported_runs()
+        trials = tune(study, loss_of=lambda trial: None).trials
         description = study.config.description
     else:
         runs = [load_run(document, assignments, need_corpus=False)]
-    warn(repetition_warning(runs))
-    for corpus in {run.config.data.corpus for run in runs if run.store is None}:
+        trials = []
+        description = ""
+
+    warn_of_repetition(runs)
+    missing_corpora = {run.config.data.corpus for run in runs if run.store is None}
+    for corpus in sorted(missing_corpora):
         warn(f"The corpus {corpus} does not exist yet. Make it with `attnres prepare`.")
-    flops = sum(run.account.flops for run in [*runs, *trials])
-    fits = _check_target(runs, target, utilisation) if target else {}
-    if as_json:
-        extra = [{"target": fits[_cell(run)]} if fits else {} for run in runs]
-        described = [run.describe() | more for run, more in zip(runs, extra, strict=True)]
-        print_json({"runs": described, "trials": [run.describe() for run in trials], "total_flops": flops})
-        return 0
-    if description:
-        print(description.strip(), end="\n\n")
-    header = ["size", "variant", "seed", "params", "all params", "tokens", "steps", "FLOPs", "epochs"]
-    print_table("Runs", header, map(_row, runs))
-    if fits:
-        header = ["size", "variant", "mesh", "GiB per chip", "fits", "pipeline", f"chip-hours at {utilisation:.0%}"]
-        print_table(f"Compiled for {target}, not run", header, ([*cell, *_fit_row(one)] for cell, one in fits.items()))
-    tuning = f" and at least {len(trials)} LR trials" if trials else ""
-    count = "1 run" if len(runs) == 1 else f"{len(runs)} runs"
-    print(f"{count}{tuning}: {flops:.3g} FLOPs. params: activated, without embedding and head.")
-    return 0
+
+    entries = [PlanEntry(**run.describe().to_json()) for run in runs]
+    if target:
+        fits = _fit_each_cell(runs, target, utilisation)
+        entries = [entry.model_copy(update={"target": fits[entry.size, entry.variant]}) for entry in entries]
+    return Plan(
+        runs=entries,
+        trials=[trial.describe() for trial in trials],
+        total_flops=sum(run.account.flops for run in runs + trials),
+        description=description,
+    )
 
 
-def _row(run: Run) -> list[object]:
-    config, account = run.config, run.account
-    counts = [f"{count:,}" for count in (account.params, account.total_params, account.tokens, account.steps)]
-    epochs = "?" if run.epochs is None else f"{run.epochs:.3f}"
-    return [config.size_name, config.variant, config.seed, *counts, f"{account.flops:.3e}", epochs]
-
-
-def _cell(run: Run) -> tuple[str, str]:
-    return run.config.size_name, run.config.variant
-
-
-def _check_target(runs: Sequence[Run], target: str, utilisation: float) -> dict[tuple[str, str], records.Record]:
+def _fit_each_cell(runs: Sequence[Run], target: str, utilisation: float) -> dict[Cell, TargetFit]:
+    """Compiles one run of each size and variant, since seeds share their program."""
     if not 0 < utilisation <= 1:
         raise UserError(f"--utilisation must be a share between 0 and 1, got {utilisation}.")
-    devices, fits = slice_devices(target), {}
+    devices = slice_devices(target)
     runtime.configure()
-    for run in runs:
+    cells = {(run.config.size_name, run.config.variant): run for run in runs}
+    # A mesh that cannot work is refused before the first compilation, which may take minutes.
+    for run in cells.values():
         mesh_shape(run.config, len(devices))
-    for cell, run in {_cell(run): run for run in runs}.items():
-        note(f"Compiling {' '.join(cell)} for {target}.")
-        fits[cell] = check_fit(run, devices, utilisation)
+    fits = {}
+    for (size, variant), run in cells.items():
+        note(f"Compiling {size} {variant} for {target}.")
+        fits[size, variant] = check_fit(run, devices, utilisation)
     return fits
-
-
-def _fit_row(fit: records.Record) -> list[str]:
-    needed, pipeline = fit["bytes_per_chip"], fit["pipeline"]
-    memory = f"{needed / 2**30:.1f}" if needed else f"over {max(fit['state_bytes'], fit['chip_bytes']) / 2**30:.1f}"
-    return [
-        ", ".join(f"{axis} {size}" for axis, size in fit["mesh"].items() if size > 1),
-        f"{memory} of {fit['chip_bytes'] / 2**30:.0f}",
-        "yes" if fit["fits"] else f"no: {fit['advice']}",
-        f"{pipeline['bytes_per_chip_and_step'] / 2**20:,.1f} MiB a step, bubble {pipeline['bubble']:.0%}"
-        if pipeline
-        else "-",
-        f"{fit['chip_hours']:,.1f}",
-    ]

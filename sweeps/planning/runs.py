@@ -5,82 +5,118 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import warn
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from attnres_jax.data import packing
 from attnres_jax.data.corpus import MissingCorpusError, open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import Account, account
+from attnres_jax.records.run import ModelShape, RunFacts
 from attnres_jax.residuals import registry
 from attnres_jax.training.init_from import check_parent
 from attnres_jax.training.monitoring import check_installed
 from sweeps.planning import identity
 from sweeps.planning.layering import Document, Tree, merge, parse_overrides, run_layer
 
+# The most characters of a folder's name that the size and the variant may take.
+_LONGEST_LABEL = 80
+
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """A run that has been planned: its settings are valid, its corpus is open and its cost is counted."""
+
     config: RunConfig
+    """Its settings."""
+
     account: Account
-    store: TokenStore | None  # None only when planning without the corpus.
+    """Its parameters, length and FLOPs."""
+
+    store: TokenStore | None
+    """Its corpus. It is None only in a plan that was made without the corpus."""
 
     @property
     def name(self) -> str:
+        """How messages refer to the run."""
         return self.config.name
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return packing.fingerprints(self.store, self.config.data) if self.store else {}
+        """The hashes of the data that it trains and is evaluated on. Without the corpus there are none."""
+        if self.store is None:
+            return {}
+        return packing.fingerprints(self.store, self.config.data)
 
     @property
     def defining_settings(self) -> Tree:
+        """Everything that decides its result, by dotted key."""
         return identity.defining_settings(self.config, self.account.steps, self.fingerprints)
 
     @property
     def identity(self) -> str:
+        """The hash of its defining settings, by which a sweep finds it again."""
         return identity.identity(self.defining_settings)
 
     @property
     def folder_name(self) -> str:
-        readable = re.sub(r"[^\w.+-]+", "_", f"{self.config.size_name}-{self.config.variant}", flags=re.ASCII)
-        return f"{readable.lstrip('.-')[:80]}-seed{self.config.seed}-{self.identity}"
+        """The name for a new folder of this run. The labels in front are for people; only the identity counts."""
+        label = f"{self.config.size_name}-{self.config.variant}"
+        safe_label = re.sub(r"[^\w.+-]+", "_", label, flags=re.ASCII).lstrip(".-")
+        return f"{safe_label[:_LONGEST_LABEL]}-seed{self.config.seed}-{self.identity}"
 
     @property
     def epochs(self) -> float | None:
+        """Its passes over the training split, or None without the corpus."""
         if self.store is None:
             return None
         windows = packing.window_count(self.store, "train", self.config.data.context)
         return self.account.steps * self.config.train.batch / windows
 
-    def describe(self) -> records.Record:
-        """The fields that plans, manifests and results share."""
-        config, account = self.config, self.account
-        return {
-            "variant": config.variant,
-            "size": config.size_name,
-            "seed": config.seed,
-            "params": account.params,
-            "tokens": account.tokens,
-            "flops": account.flops,
-            "lr": config.optimizer.lr,
-            "steps": account.steps,
-            "epochs": self.epochs,
-            "schedule": config.optimizer.schedule,
-            "warmup": config.optimizer.warmup,
-            "fingerprints": self.fingerprints,
-            "shape": {
-                **config.model.model_dump(include={"blocks", "width", "heads"}),
-                "sublayers_per_block": account.sublayers_per_block,
-            },
-            "total_params": account.total_params,
-            "params_by_part": account.params_by_part,
-            "flops_by_part": {part: count * account.tokens for part, count in account.flops_per_token.items()},
-        }
+    def describe(self) -> RunFacts:
+        """Returns the facts with which plans, manifests and the run's own records begin."""
+        config = self.config
+        account = self.account
+        shape = ModelShape(
+            blocks=config.model.blocks,
+            width=config.model.width,
+            heads=config.model.heads,
+            sublayers_per_block=account.sublayers_per_block,
+        )
+        return RunFacts(
+            variant=config.variant,
+            size=config.size_name,
+            seed=config.seed,
+            params=account.params,
+            tokens=account.tokens,
+            flops=account.flops,
+            lr=config.optimizer.lr,
+            steps=account.steps,
+            epochs=self.epochs,
+            schedule=config.optimizer.schedule,
+            warmup=config.optimizer.warmup,
+            fingerprints=self.fingerprints,
+            shape=shape,
+            total_params=account.total_params,
+            params_by_part=account.params_by_part,
+            flops_by_part={part: count * account.tokens for part, count in account.flops_per_token.items()},
+        )
+
+
+def identity_in(folder_name: str) -> str:
+    """Returns the identity of the run that a folder is named after."""
+    return folder_name.rpartition("-")[2]
 
 
 def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
+    """Opens a run's corpus, counts its cost, and refuses what would only fail once training has begun.
+
+    Args:
+        config: The run's settings.
+        need_corpus: Whether the run is to be trained here. If not, its corpus, its trackers and its parent need not
+            exist yet.
+    """
     vocab_size = config.model.vocab_size
     try:
         store = open_corpus(config.data.corpus)
@@ -89,17 +125,27 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
             raise
         if vocab_size is None:
             raise UserError(f"{error} To plan without it, set model.vocab_size.") from None
-        return Run(config, account(config, vocab_size), None)
+        return Run(config, account(config, vocab_size), store=None)
+
     packing.check_length(store, config.data)
-    if vocab_size is not None and vocab_size < store.vocabulary.size:
+    if vocab_size is None:
+        vocab_size = store.vocabulary.size
+    elif vocab_size < store.vocabulary.size:
         raise UserError(f"model.vocab_size ({vocab_size}) is below the corpus's ({store.vocabulary.size}).")
     if need_corpus:
         check_installed(config)
         check_parent(config, packing.fingerprints(store, config.data)["tokenizer"])
-    return Run(config, account(config, vocab_size or store.vocabulary.size), store)
+    return Run(config, account(config, vocab_size), store)
 
 
 def load_run(document: Document, assignments: Sequence[str], need_corpus: bool = True) -> Run:
+    """Plans the single run that a file or preset describes.
+
+    Args:
+        document: The run file or preset, from `read_document`.
+        assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
+        need_corpus: As in `plan_run`.
+    """
     if document.is_study:
         raise UserError(f"{document.source} is a study. Use `attnres sweep`.")
     overrides = run_layer(parse_overrides(assignments), Path.cwd())
@@ -107,25 +153,28 @@ def load_run(document: Document, assignments: Sequence[str], need_corpus: bool =
         values = run_layer(document.values, document.folder)
         if "variant" in overrides:
             values = _for_variant(values, overrides["variant"])
-        return plan_run(validate(RunConfig, merge(values, overrides)), need_corpus)
+        config = validate(RunConfig, merge(values, overrides))
+        return plan_run(config, need_corpus)
     except UserError as error:
         raise UserError(f"{document.source}: {error}") from None
 
 
 def _for_variant(values: Tree, variant: object) -> Tree:
-    """`--set variant=` picks another scheme, which keeps those of the file's `residual` settings it has."""
+    """`--set variant=` picks another scheme, which keeps those of the file's `residual` settings that it has."""
     scheme = registry.BUILT_IN.get(str(variant))
     if scheme is None or not isinstance(values.get("residual"), dict):
         return values
     known = scheme.settings_class.model_fields
-    return {**values, "residual": {key: value for key, value in values["residual"].items() if key in known}}
+    residual = {key: value for key, value in values["residual"].items() if key in known}
+    return values | {"residual": residual}
 
 
-def repetition_warning(runs: Sequence[Run]) -> str | None:
-    repeating = [epochs for run in runs if (epochs := run.epochs) is not None and epochs > 1]
-    if not repeating:
-        return None
-    return (
-        f"{len(repeating)} of {len(runs)} runs repeat their training data, for up to {max(repeating):.3g} "
-        "epochs. Repeated data bends the scaling curve; use a larger corpus or fewer tokens."
-    )
+def warn_of_repetition(runs: Sequence[Run]) -> None:
+    """Warns if any of the runs passes over its training data more than once."""
+    epochs = [run.epochs for run in runs]
+    repeating = [count for count in epochs if count is not None and count > 1]
+    if repeating:
+        warn(
+            f"{len(repeating)} of {len(runs)} runs repeat their training data, for up to {max(repeating):.3g} "
+            "epochs. Repeated data bends the scaling curve; use a larger corpus or fewer tokens."
+        )

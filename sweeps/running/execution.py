@@ -1,135 +1,87 @@
-"""Training one run in this process, or this group of processes, and keeping its folder's records."""
+"""Training one run in this process, or this group of processes, and recording how it ended."""
 
 import contextlib
-import datetime
-import importlib.metadata
 import os
-import platform
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import note
+from attnres_jax.base.paths import write_text
 from attnres_jax.parallel import hosts
+from attnres_jax.records.run import Result
 from attnres_jax.residuals.evaluation import check_backend
-from sweeps.cli.output import note
+from attnres_jax.training.loop import train
 from sweeps.planning.runs import Run
-from sweeps.running import locks
-from sweeps.running.stopping import StopRequest
+from sweeps.running import run_files
+from sweeps.running.leader import record_from_leader
+from sweeps.running.resuming import FolderState, enter_folder
+from sweeps.running.stopping import StoppedError, StopRequest
 
-ERROR_LOG = "error.log"
+# The most characters of an error that go into a result. The error log has all of it.
+_LONGEST_MESSAGE = 500
 
 
 class BusyError(UserError):
     """Another process is training this run."""
 
 
-def is_done(result: records.Record | None) -> bool:
-    """A diverged run would diverge again. A failed one gets another try."""
-    return result is not None and result["status"] != "failed"
+class Ending(NamedTuple):
+    """How a run ended, and whether that happened in this call."""
+
+    result: Result
+    """The run's result, which may also say that it diverged or failed."""
+
+    was_already_done: bool
+    """Whether the folder already held that result, so that nothing was trained."""
 
 
-def announce(run: Run, folder: Path) -> None:
-    """Writes the run.json from which a worker learns what to train."""
-    folder.mkdir(parents=True, exist_ok=True)
-    records.write(folder / records.RUN, {**_header(run), "defining_settings": run.defining_settings})
+def execute(run: Run, folder: Path, stop: StopRequest) -> Ending:
+    """Trains or resumes a run in `folder`. An error in training ends it as failed, and is not raised.
 
-
-def execute(run: Run, folder: Path, stop: StopRequest) -> tuple[records.Record | None, bool]:
-    """The result, or None if the run was stopped and can resume; and whether this call trained."""
-    from attnres_jax.training.loop import train  # The driver uses this module and needs no Orbax or Grain.
-
+    Raises:
+        StoppedError: `stop` asked for it, and the run is saved.
+        BusyError: Another process has the run.
+    """
     check_backend(run.config.model.depth_backend, jax.devices()[0])
     with contextlib.ExitStack() as held:
         # One host decides, so that none can wait in a collective for another that saw a different folder.
-        begun = hosts.from_leader(lambda: _begin(run, folder, held))
-        if begun is None:
+        found = record_from_leader(FolderState, lambda: enter_folder(run, folder, held))
+        if found.is_busy:
             raise BusyError(f"Another process is training in {folder}.")
-        if is_done(begun["result"]):
-            return begun["result"], False
-        assert run.store is not None
-        try:
-            measured = train(run.config, run.store, run.account, run.identity, folder, stop.at_step)
-        except Exception as error:
-            return _fail(run, folder, error), True
-        return measured and hosts.from_leader(lambda: _write_result(run, folder, measured.to_json())), True
+        if found.result is not None:
+            return Ending(found.result, was_already_done=True)
+        return Ending(_train(run, folder, stop), was_already_done=False)
 
 
-def record_failure(run: Run, folder: Path, error: str) -> records.Record:
-    unknown: records.Record = {"val_loss": None, "seconds": None, "resumed_from_step": 0, "mesh": {}}
-    return _write_result(run, folder, {"status": "failed", "error": error, **unknown})
+def _train(run: Run, folder: Path, stop: StopRequest) -> Result:
+    assert run.store is not None, "A run that was planned without its corpus cannot be trained."
+    try:
+        measured = train(run.config, run.store, run.account, run.identity, folder, stop.at_step)
+    except Exception as error:
+        return _fail(run, folder, error)
+    if measured is None:
+        raise StoppedError
+    return record_from_leader(Result, lambda: run_files.write_result(run, folder, measured))
 
 
-def outcome(result: records.Record) -> str:
-    match result["status"]:
-        case "finished":
-            resumed = f", resumed from step {step}" if (step := result["resumed_from_step"]) else ""
-            return f"finished, validation loss {result['val_loss']:.4f}{resumed}"
-        case "diverged":
-            return f"diverged by step {result['steps_done']}"
-        case _:
-            return f"failed: {result['error']}"
-
-
-def _begin(run: Run, folder: Path, held: contextlib.ExitStack) -> records.Record | None:
-    _check_folder(run, folder)
-    if not held.enter_context(locks.lock(folder)):
-        return None
-    _check_folder(run, folder)  # Again, now that nobody else can write.
-    result = records.read(folder / records.RESULT)
-    if not is_done(result):
-        announce(run, folder)
-        for stale in (records.RESULT, ERROR_LOG):
-            (folder / stale).unlink(missing_ok=True)
-    return {"result": result}
-
-
-def _check_folder(run: Run, folder: Path) -> None:
-    """Refuses a folder that holds anything but this very run."""
-    stored = records.claim(folder, records.RUN)
-    if stored is not None and stored.get("identity") != run.identity:
-        old, new = stored.get("defining_settings", {}), run.defining_settings
-        changes = [
-            f"{key} was {old.get(key, 'the default')}, is now {new.get(key, 'the default')}"
-            for key in sorted(old.keys() | new.keys())
-            if old.get(key) != new.get(key)
-        ]
-        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose a new folder.")
-
-
-def _fail(run: Run, folder: Path, error: Exception) -> records.Record:
-    message = f"{type(error).__name__}: {error}".splitlines()[0][:500]
+def _fail(run: Run, folder: Path, error: Exception) -> Result:
+    """Records the error. A host of a group then exits, since the others may not have had one."""
+    message = f"{type(error).__name__}: {error}".splitlines()[0][:_LONGEST_MESSAGE]
+    if not hosts.in_group():
+        return _record_error(run, folder, error, message)
     try:
         if hosts.is_leader():
-            result = record_failure(run, folder, message)
-            records.write_text(folder / ERROR_LOG, traceback.format_exc())
+            _record_error(run, folder, error, message)
     finally:
-        if hosts.in_group():
-            note(f"error: {message}")
-            os._exit(1)  # An orderly exit would wait for hosts that are stuck waiting for this one.
-    return result
+        note(f"error: {message}")
+        os._exit(1)  # An orderly exit would wait for hosts that are stuck waiting for this one.
 
 
-def _header(run: Run) -> records.Record:
-    assert run.store is not None
-    vocabulary = run.store.vocabulary.to_json()
-    return {
-        "identity": run.identity,
-        **run.describe(),
-        "vocabulary": vocabulary,
-        "config": run.config.model_dump(mode="json"),
-    }
-
-
-def _write_result(run: Run, folder: Path, measured: records.Record) -> records.Record:
-    versions = {name: importlib.metadata.version(name) for name in ("attnres-jax", "jax", "flax", "optax")}
-    result = {
-        **measured,
-        **_header(run),
-        "versions": {"python": platform.python_version(), **versions},
-        "ended": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-    }
-    records.write(folder / records.RESULT, result)
+def _record_error(run: Run, folder: Path, error: Exception, message: str) -> Result:
+    result = run_files.write_failure(run, folder, message)
+    write_text(folder / run_files.ERROR_LOG, "".join(traceback.format_exception(error)))
     return result

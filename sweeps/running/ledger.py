@@ -1,74 +1,121 @@
-"""A study's folder: where each run lives, which results are known, and what those call for next."""
+"""A study's folder: where each run lives, which results are known, and what those call for next.
+
+This is how a study resumes. Its runs are matched with the folders under `runs/` by identity, so whatever is already
+done there is not trained again. `resuming.py` goes on from there for a single run.
+"""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps.planning.runs import Run
+from attnres_jax.records.run import Outcome
+from attnres_jax.records.status import Status
+from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
+from sweeps.planning.runs import Run, identity_in
 from sweeps.planning.study import Study
-from sweeps.planning.tuning import tune
-from sweeps.running.execution import is_done
+from sweeps.planning.tuning import Tuning, tune
+
+
+class ReportedRun(NamedTuple):
+    """A run whose result the study reports."""
+
+    run: Run
+    """The run at its chosen learning rate, or at the untuned one while none is chosen."""
+
+    is_settled: bool
+    """Whether its rate is final. Until then it has no identity that counts, and so no folder."""
 
 
 class Ledger:
+    """What is known of a study's folder. It knows no results until `update` gives it some."""
+
     def __init__(self, study: Study, folder: Path) -> None:
-        self.study, self.folder = study, folder
-        self._names: dict[str, str] = {}
+        self.study = study
+        self.folder = folder
+        self.tuning = Tuning(trials=[], choices={})
+        self._outcomes: Mapping[str, Outcome | None] = {}
+        self._folder_names: dict[str, str] = {}
 
     def claim(self) -> None:
-        stored = records.claim(self.folder, records.STUDY)
-        if stored is not None and stored.get("name") != self.study.config.name:
-            name = f"the study '{stored['name']}'" if stored.get("name") else "another study"
-            raise UserError(f"{self.folder} holds {name}. Choose a new folder.")
+        """Makes the folder if need be, and refuses one that holds another study or something else."""
+        StudyManifest.claim(self.folder)
+        stored = StudyManifest.read(self.folder)
+        if stored is not None and stored.name != self.study.config.name:
+            other = f"the study '{stored.name}'" if stored.name else "another study"
+            raise UserError(f"{self.folder} holds {other}. Choose a new folder.")
 
-    def update(self, outcomes: dict[str, records.Record | None]) -> None:
-        """Takes what `records.read_outcomes` gives. The hosts of a group all take the leader's."""
+    def update(self, outcomes: Mapping[str, Outcome | None]) -> None:
+        """Takes what `read_outcomes` gives, and works out where tuning stands. A group's hosts take the leader's."""
         self._outcomes = outcomes
-        # Found by identity, so that renaming a size or a variant trains nothing again.
-        self._names |= {name.rpartition("-")[2]: name for name in outcomes}
+        # Folders are found by identity, so that renaming a size or a variant trains nothing again.
+        self._folder_names |= {identity_in(name): name for name in outcomes}
         self.tuning = tune(self.study, self._loss_of)
 
     def folder_of(self, run: Run) -> Path:
-        return self.folder / records.RUNS / self._names.setdefault(run.identity, run.folder_name)
+        """Returns the folder that holds the run, or will. Runs of one identity share it."""
+        name = self._folder_names.setdefault(run.identity, run.folder_name)
+        return self.folder / RUNS / name
 
-    def outcome(self, run: Run) -> records.Record | None:
+    def outcome(self, run: Run) -> Outcome | None:
+        """Returns how the run ended, or None if it has not."""
         return self._outcomes.get(self.folder_of(run).name)
 
-    def is_done(self, run: Run) -> bool:
-        return is_done(self.outcome(run))
+    def has_finished(self, folder_name: str) -> bool:
+        """Tells whether a folder under `runs/` holds a finished run, be it one of this study's or not."""
+        outcome = self._outcomes.get(folder_name)
+        return outcome is not None and outcome.status == Status.FINISHED
 
-    def reported(self) -> list[Run | None]:
-        """None stands for a run whose learning rate is not settled yet."""
-        runs = self.study.reported_runs()
-        if self.study.config.tuning is None:
-            return list(runs)
-        cells = [(run.config.size_name, run.config.variant) for run in runs]
-        return [
-            self.study.run(*cell, run.config.seed, self.tuning.choices[cell].lr)
-            if cell in self.tuning.choices
-            else None
-            for cell, run in zip(cells, runs, strict=True)
-        ]
+    def is_announced(self, run: Run) -> bool:
+        """Tells whether the run has a folder yet, which it gets when it is handed to a worker or a scheduler."""
+        return self.folder_of(run).name in self._outcomes
+
+    def is_done(self, run: Run) -> bool:
+        """Tells whether the run has finished or diverged."""
+        outcome = self.outcome(run)
+        return outcome is not None and outcome.is_done
+
+    def reported(self) -> list[ReportedRun]:
+        """Returns all reported runs in the order of training."""
+        reported = []
+        for run in self.study.reported_runs():
+            size = run.config.size_name
+            variant = run.config.variant
+            choice = self.tuning.choices.get((size, variant))
+            if choice is not None:
+                tuned_run = self.study.run(size, variant, run.config.seed, choice.lr)
+                reported.append(ReportedRun(tuned_run, is_settled=True))
+            else:
+                reported.append(ReportedRun(run, is_settled=self.study.config.tuning is None))
+        return reported
+
+    def settled_runs(self) -> list[Run]:
+        """Returns the reported runs that can be trained, as their learning rate is final."""
+        return [run for run, is_settled in self.reported() if is_settled]
 
     def write_manifest(self) -> None:
-        def entry(planned: Run, run: Run | None) -> records.Record:
-            if run is None:
-                return {**planned.describe(), "lr": None, "folder": None}
-            return {**run.describe(), "folder": self.folder_of(run).name}
-
+        """Writes study.json, from which `status` and the analysis learn which folders belong to the study."""
         config = self.study.config
-        manifest = {
-            **config.model_dump(mode="json"),
-            "baseline": config.baseline_name,
-            "runs": list(map(entry, self.study.reported_runs(), self.reported())),
-            "trials": [entry(run, run) for run in self.tuning.trials],
-            "learning_rates": self.tuning.describe(),
-        }
-        records.write(self.folder / records.STUDY, manifest)
+        settings = config.model_dump(mode="json")
+        settings["baseline"] = config.baseline_name
+        manifest = StudyManifest(
+            **settings,
+            runs=[self._entry(run, is_settled) for run, is_settled in self.reported()],
+            trials=[self._entry(trial, is_settled=True) for trial in self.tuning.trials],
+            learning_rates=list(self.tuning.choices.values()),
+        )
+        manifest.write(self.folder)
 
-    def _loss_of(self, run: Run) -> float | None:
-        outcome = self.outcome(run)
-        if outcome is None or outcome["status"] == "failed":
+    def _entry(self, run: Run, is_settled: bool) -> PlannedRun:
+        facts = run.describe().to_json()
+        if is_settled:
+            return PlannedRun(**facts, folder=self.folder_of(run).name)
+        facts["lr"] = None
+        return PlannedRun(**facts, folder=None)
+
+    def _loss_of(self, trial: Run) -> float | None:
+        outcome = self.outcome(trial)
+        if outcome is None or not outcome.is_done:
             return None
-        return math.inf if outcome["status"] == "diverged" else outcome["val_loss"]
+        return math.inf if outcome.status == Status.DIVERGED else outcome.val_loss

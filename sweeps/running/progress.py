@@ -1,52 +1,109 @@
-"""`attnres status`."""
+"""How far the runs in a folder have come. Looking writes nothing and loads no JAX, so it is safe during a sweep."""
 
-import collections
 from pathlib import Path
+from typing import Literal
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from sweeps.cli.output import print_json, print_table
+from attnres_jax.records.files import Record
+from attnres_jax.records.metrics import read_metrics
+from attnres_jax.records.run import Result, RunFacts, RunRecord
+from attnres_jax.records.status import Status
+from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
 from sweeps.running import locks
 
+RunKind = Literal["trial", "run"]
 
-def status(source: str, as_json: bool) -> int:
-    folder = records.locate(source)
-    if study := records.read(folder / records.STUDY):
-        runs = [
-            _progress(entry, kind, folder / records.RUNS / entry["folder"] if entry["folder"] else None)
-            for kind, key in (("trial", "trials"), ("run", "runs"))
-            for entry in study[key]
-        ]
-    elif run := records.read(folder / records.RUN):
-        runs = [_progress(run, "run", folder)]
-    else:
+
+class RunProgress(Record):
+    """Where one run stands."""
+
+    kind: RunKind
+    """Whether it is a tuning trial or a reported run."""
+
+    size: str
+    """The name of its size."""
+
+    variant: str
+    """The name of its variant."""
+
+    seed: int
+    """Its seed."""
+
+    lr: float | None
+    """Its peak learning rate, or None until tuning has settled it."""
+
+    steps: int
+    """The updates that it is to take."""
+
+    flops: float
+    """The FLOPs of all those steps."""
+
+    status: Status
+    """That of its result, or else whether it is pending, running or interrupted."""
+
+    step: int
+    """The last step that it has logged."""
+
+    val_loss: float | None
+    """Its final validation loss, if it has finished."""
+
+    error: str | None
+    """The first line of its error, if it has failed."""
+
+
+class Progress(Record):
+    """What `attnres status --json` prints."""
+
+    runs: list[RunProgress]
+    """The trials and then the reported runs of a study, or a single run."""
+
+    @property
+    def share_done(self) -> float:
+        """The share of all their FLOPs that the runs have spent."""
+        spent = sum(run.flops * run.step / run.steps for run in self.runs)
+        return spent / sum(run.flops for run in self.runs)
+
+
+def read_progress(folder: Path) -> Progress:
+    """Returns how far each run has come in the folder of a study or of a single run."""
+    study = StudyManifest.read(folder)
+    if study is not None:
+        trials = [_progress("trial", trial, _folder_of(trial, folder)) for trial in study.trials]
+        reported = [_progress("run", run, _folder_of(run, folder)) for run in study.runs]
+        return Progress(runs=trials + reported)
+    run = RunRecord.read(folder)
+    if run is None:
         raise UserError(f"{folder} is not the folder of a study or a run.")
-    if as_json:
-        print_json({"runs": runs})
-        return 0
-    rows = [
-        [
-            *(run[key] for key in ("kind", "size", "variant", "seed")),
-            "untuned" if run["lr"] is None else f"{run['lr']:g}",
-            run["status"],
-            f"{run['step']}/{run['steps']}",
-            run["error"] or ("" if run["val_loss"] is None else f"{run['val_loss']:.4f}"),
-        ]
-        for run in runs
-    ]
-    print_table(str(folder), ["kind", "size", "variant", "seed", "lr", "status", "step", "val loss"], rows)
-    counts = collections.Counter(run["status"] for run in runs)
-    done = sum(run["flops"] * run["step"] / run["steps"] for run in runs) / sum(run["flops"] for run in runs)
-    print(f"{', '.join(f'{count} {name}' for name, count in counts.items())}; {done:.0%} of the FLOPs.")
-    return 0
+    return Progress(runs=[_progress("run", run, folder)])
 
 
-def _progress(entry: records.Record, kind: str, folder: Path | None) -> records.Record:
-    state, step, result = "pending", 0, {}
-    if folder is not None and (folder / records.RUN).exists():
-        result = records.read(folder / records.RESULT) or {}
-        step = max((line["step"] for line in records.read_metrics(folder)), default=0)
-        state = result.get("status") or ("running" if locks.is_locked(folder) else "interrupted" if step else "pending")
-    known = {key: entry[key] for key in ("size", "variant", "seed", "lr", "steps", "flops")}
-    outcome = {key: result.get(key) for key in ("val_loss", "error")}
-    return {"kind": kind, **known, "status": state, "step": step, **outcome}
+def _folder_of(run: PlannedRun, study_folder: Path) -> Path | None:
+    return study_folder / RUNS / run.folder if run.folder else None
+
+
+def _progress(kind: RunKind, facts: RunFacts, folder: Path | None) -> RunProgress:
+    result = None
+    step = 0
+    status = Status.PENDING
+    if folder is not None and (folder / RunRecord.FILE).exists():
+        result = Result.read(folder)
+        step = max((line.step for line in read_metrics(folder)), default=0)
+        if result is not None:
+            status = result.status
+        elif locks.is_locked(folder):
+            status = Status.RUNNING
+        elif step > 0:
+            status = Status.INTERRUPTED
+    return RunProgress(
+        kind=kind,
+        size=facts.size,
+        variant=facts.variant,
+        seed=facts.seed,
+        lr=facts.lr,
+        steps=facts.steps,
+        flops=facts.flops,
+        status=status,
+        step=step,
+        val_loss=result.val_loss if result else None,
+        error=result.error if result else None,
+    )

@@ -1,31 +1,28 @@
-"""`attnres train`."""
+"""Training one run that belongs to no study, in the caller's own process."""
 
-from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
-from attnres_jax import records
-from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import mesh_shape
-from sweeps.cli.output import note, warn
-from sweeps.planning.layering import read_document
-from sweeps.planning.runs import load_run, repetition_warning
-from sweeps.running import execution
+from sweeps.planning.runs import Run, warn_of_repetition
+from sweeps.running.execution import Ending, execute
 from sweeps.running.stopping import StopRequest
 
 
-def train(source: str, out: str, assignments: Sequence[str], cpu_devices: int | None) -> int:
-    run = load_run(read_document(source, ["runs"]), assignments)
-    folder = records.locate(out)
-    stop = StopRequest()
-    runtime.configure(cpu_devices)
+def train_run(run: Run, folder: Path, stop: StopRequest | None = None) -> Ending:
+    """Trains a run on all of this process's devices, or resumes it, or finds that it is done.
+
+    Args:
+        run: The run, from `load_run`.
+        folder: A new or empty folder, or one that holds this run.
+        stop: Is asked after each step whether to save and stop.
+
+    Raises:
+        StoppedError: `stop` asked for it, and the run is saved.
+        UserError: The run does not fit the devices, or the folder is busy or holds something else.
+    """
+    # Checked first, so that a mesh which cannot work is the user's mistake and not a failed run.
     mesh_shape(run.config, jax.device_count())
-    warn(repetition_warning([run]))
-    result, has_trained = execution.execute(run, folder, stop)
-    if result is None:
-        note("Stopped and saved. Run the same command to resume.")
-        return stop.exit_status
-    if not has_trained:
-        note("This run is already done.")
-    print(f"{run.name}: {execution.outcome(result)}")
-    return 0 if result["status"] == "finished" else 1
+    warn_of_repetition([run])
+    return execute(run, folder, stop or StopRequest())

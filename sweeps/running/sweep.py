@@ -1,49 +1,82 @@
-"""`attnres sweep`."""
+"""A whole sweep: training what a study's folder lacks, then writing its tables and its report."""
 
 import collections
-from collections.abc import Sequence
+import dataclasses
+from pathlib import Path
 
 import analysis
 from analysis.fits.base import TooFewError
 from analysis.sources.study_folder import read_study, write_results
-from attnres_jax import records
-from sweeps.cli._fit import REPORT, publish
-from sweeps.cli.output import note, warn
-from sweeps.planning.layering import read_document
-from sweeps.planning.runs import repetition_warning
-from sweeps.planning.study import load_study
-from sweeps.running.driver import Driver, StoppedError
+from attnres_jax.base.messages import warn
+from attnres_jax.records.status import Status
+from attnres_jax.records.study import REPORT
+from sweeps.planning.runs import warn_of_repetition
+from sweeps.planning.study import Study
+from sweeps.running.driver import Driver
 from sweeps.running.ledger import Ledger
 from sweeps.running.stopping import StopRequest
 
 
-def sweep(source: str, out: str, assignments: Sequence[str]) -> int:
-    study = load_study(read_document(source, ["studies"]), assignments)
-    driver = Driver(Ledger(study, records.locate(out)), StopRequest())
-    warn(repetition_warning(study.reported_runs()))
-    try:
-        driver.sweep()
-    except StoppedError:
-        note("Stopped and saved. Run the same command to resume.")
-        return driver.stop.exit_status
-    return conclude(driver.ledger, driver.is_leader)
+@dataclasses.dataclass(frozen=True)
+class Conclusion:
+    """What came of a sweep."""
+
+    folder: Path
+    """The study's folder."""
+
+    unfinished: dict[Status, int]
+    """How many reported runs diverged, failed or are missing. It is empty if all have finished."""
+
+    result: analysis.Analysis | None = None
+    """The fits and verdicts. It is None if too few runs finished, and on a host that does not lead its group."""
+
+    page: Path | None = None
+    """The report of `result`."""
 
 
-def conclude(ledger: Ledger, is_leader: bool) -> int:
-    """Writes the results and the report, and gives the exit status."""
+def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclusion:
+    """Trains a study's missing runs in child processes, then fits and reports. Calling it again resumes it.
+
+    Args:
+        study: The study, from `load_study`.
+        folder: A new or empty folder, or one that holds this study. For a URL, pass what `locate` returns.
+        stop: Is asked from time to time whether to save and stop.
+
+    Raises:
+        StoppedError: `stop` asked for it, and the current run is saved.
+        UserError: The folder holds something else, or a run does not fit the devices.
+    """
+    warn_of_repetition(study.reported_runs())
+    ledger = Ledger(study, folder)
+    driver = Driver(ledger, stop or StopRequest())
+    driver.sweep()
+    if not driver.is_leader:
+        return Conclusion(folder, _count_unfinished(ledger))
+    return conclude(ledger)
+
+
+def conclude(ledger: Ledger) -> Conclusion:
+    """Writes a study's tables and, if enough of its runs have finished, its report."""
     folder = ledger.folder
-    if is_leader:
-        write_results(read_study(folder), folder)
-        try:
-            publish(analysis.fit(folder), folder / REPORT)
-        except TooFewError as error:
-            warn(str(error))
-            if (folder / REPORT).exists():
-                warn(f"{folder / REPORT} is from an earlier sweep.")
-    outcomes = [ledger.outcome(run) if run else None for run in ledger.reported()]
-    unfinished = collections.Counter(outcome["status"] if outcome else "missing" for outcome in outcomes)
-    del unfinished["finished"]
-    if unfinished:
-        counts = ", ".join(f"{count} {status}" for status, count in unfinished.items())
-        note(f"error: not every reported run finished: {counts}. See `attnres status {folder}`.")
-    return 1 if unfinished else 0
+    report_folder = folder / REPORT
+    unfinished = _count_unfinished(ledger)
+    write_results(read_study(folder), folder)
+    try:
+        result = analysis.fit(folder)
+    except TooFewError as error:
+        warn(str(error))
+        if report_folder.exists():
+            warn(f"{report_folder} is from an earlier sweep.")
+        return Conclusion(folder, unfinished)
+    return Conclusion(folder, unfinished, result, page=result.save(report_folder))
+
+
+def _count_unfinished(ledger: Ledger) -> dict[Status, int]:
+    counts: collections.Counter[Status] = collections.Counter()
+    for run, is_settled in ledger.reported():
+        outcome = ledger.outcome(run) if is_settled else None
+        if outcome is None:
+            counts[Status.MISSING] += 1
+        elif outcome.status != Status.FINISHED:
+            counts[outcome.status] += 1
+    return dict(counts)

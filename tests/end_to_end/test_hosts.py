@@ -6,7 +6,8 @@ import signal
 import pandas as pd
 import pytest
 
-from attnres_jax import records
+from attnres_jax.records.metrics import read_metrics
+from attnres_jax.records.run import last_checkpoint
 from tests.support.helpers import MICRO, attnres, free_port, read_json, start, wait_for, write_yaml
 
 pytestmark = pytest.mark.slow
@@ -41,8 +42,7 @@ def test_a_host_killed_during_a_save_loses_nothing_and_one_host_finishes(study, 
 
     def second_run_is_saving_again():
         return any(
-            records.last_checkpoint(run) and list(run.glob("checkpoints/*tmp*"))
-            for run in tmp_path.glob("runs/*block*")
+            last_checkpoint(run) and list(run.glob("checkpoints/*tmp*")) for run in tmp_path.glob("runs/*block*")
         )
 
     wait_for(second_run_is_saving_again, group[0])
@@ -64,11 +64,11 @@ def test_a_host_killed_during_a_save_loses_nothing_and_one_host_finishes(study, 
 def test_sigterm_to_one_host_saves_on_both_and_the_group_resumes(study, tmp_path):
     arguments = ["sweep", study, "--out", tmp_path, "--set", "checkpoint.every=1000", "--set", "variants=[block]"]
     group = start_group(*arguments)
-    wait_for(lambda: any(records.read_metrics(run) for run in tmp_path.glob("runs/*")), group[0])
+    wait_for(lambda: any(read_metrics(run) for run in tmp_path.glob("runs/*")), group[0])
     group[1].terminate()
     finish(group, expect=143)
     (run,) = tmp_path.glob("runs/*")
-    saved = records.last_checkpoint(run)
+    saved = last_checkpoint(run)
     (leader, _), (follower, _) = finish(start_group(*arguments), expect=0)
     assert "Validation loss" in leader and "Validation loss" not in follower
     result, expected = (

@@ -8,12 +8,15 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import analysis
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import locate
 from attnres_jax.data.corpus import open_corpus
+from attnres_jax.records.metrics import MetricsLine, read_metrics
+from attnres_jax.records.run import RunRecord
+from attnres_jax.records.study import StudyManifest, read_outcomes
 from attnres_jax.training.monitoring import Monitor
 from sweeps.running import locks
-from tests.support.helpers import MICRO, make_config
+from tests.support.helpers import MICRO, SAMPLES, make_config, read_json
 
 
 @pytest.fixture
@@ -27,21 +30,37 @@ def bucket(monkeypatch):
     monkeypatch.setattr(MemoryFileSystem, "_open", open_object)
     monkeypatch.setattr(MemoryFileSystem, "mv", None)
     monkeypatch.setattr(locks, "SETTLE_SECONDS", 0)
-    return records.locate(f"memory://bucket/{uuid.uuid4().hex}")
+    return locate(f"memory://bucket/{uuid.uuid4().hex}")
 
 
 def test_records_and_metrics(bucket):
     run = bucket / "runs/a-1"
-    assert records.claim(run, records.RUN) is None
-    records.write(run / records.RUN, {"identity": "1"})
+    RunRecord.claim(run)
+    assert RunRecord.read(run) is None
+    record = RunRecord.read(next(SAMPLES.glob("study/runs/*")))
+    record.write(run)
+    assert RunRecord.read(run) == record
     for start, steps in ((0, [1, 2, 3]), (2, [3, 4])):
         with Monitor(make_config(MICRO), run, "1", start, active=True) as monitor:
             for step in steps:
-                monitor.log({"step": step})
-    assert [line["step"] for line in records.read_metrics(run)] == [1, 2, 3, 4]
-    assert records.read_outcomes(bucket) == {"a-1": None}
+                monitor.log(MetricsLine(step=step, tokens=step))
+    assert [line.step for line in read_metrics(run)] == [1, 2, 3, 4]
+    assert read_outcomes(bucket) == {"a-1": None}
     with pytest.raises(UserError, match="holds something else"):
-        records.claim(run, records.STUDY)
+        StudyManifest.claim(run)
+
+
+def test_a_lease_keeps_its_released_form(bucket):
+    with locks.lock(bucket):
+        assert list(read_json(bucket / ".lock")) == ["format", "owner", "until"]
+
+
+def test_a_copied_local_lock_is_free_and_a_damaged_lease_is_named(bucket):
+    (bucket / ".lock").write_bytes(b"")
+    assert not locks.is_locked(bucket)
+    (bucket / ".lock").write_text('{"format": 1, "owner": "somebody"}')
+    with pytest.raises(UserError, match=r"\.lock is damaged \(until"):
+        locks.is_locked(bucket)
 
 
 def test_a_lease_excludes_others_is_renewed_and_runs_out(bucket, monkeypatch):
@@ -52,17 +71,17 @@ def test_a_lease_excludes_others_is_renewed_and_runs_out(bucket, monkeypatch):
             assert (first, second) == (True, False)
         assert locks.is_locked(bucket)
     assert not locks.is_locked(bucket)
-    records.write(bucket / records.LOCK, {"owner": "a dead host", "until": time.time() - 1})
+    locks.Lease(owner="a dead host", until=time.time() - 1).write(bucket)
     with locks.lock(bucket) as third:
         assert third
 
 
 def test_of_two_that_start_together_one_gets_the_lease(bucket, monkeypatch):
-    rival = {"owner": "rival", "until": time.time() + 60}
-    monkeypatch.setattr(locks.time, "sleep", lambda _: records.write(bucket / records.LOCK, rival))
+    rival = locks.Lease(owner="rival", until=time.time() + 60)
+    monkeypatch.setattr(locks.time, "sleep", lambda _: rival.write(bucket))
     with locks.lock(bucket) as held:
         assert not held
-    assert records.read(bucket / records.LOCK)["owner"] == "rival"
+    assert locks.Lease.read(bucket) == rival
 
 
 def test_a_token_store_is_read_by_ranges(bucket):

@@ -11,9 +11,12 @@ import pandas as pd
 import pytest
 
 import analysis
-from attnres_jax import records
-from attnres_jax.base.errors import UserError
+from attnres_jax.records.metrics import read_metrics
+from attnres_jax.records.run import last_checkpoint
+from sweeps.planning.layering import read_document
+from sweeps.planning.study import load_study
 from sweeps.running import locks
+from sweeps.running.sweep import sweep
 from tests.support.helpers import MICRO, ROOT, attnres, read_json, start, wait_for, write_yaml
 
 SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
@@ -73,7 +76,8 @@ def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
 
 def test_a_worker_that_reuses_its_programs_gives_each_run_the_loss_of_a_fresh_process(tmp_path):
     sizes = {"a": {}, "rate": {"optimizer.lr": 0.05}, "clip": {"optimizer": {"lr": 0.05, "clip": 0.01}}}
-    attnres("sweep", study_file(tmp_path, sizes=sizes, seeds=[0, 1]), "--out", tmp_path / "out")
+    study = load_study(read_document(str(study_file(tmp_path, sizes=sizes, seeds=[0, 1])), ["studies"]), [])
+    assert sweep(study, tmp_path / "out").unfinished == {}
     losses = pd.read_csv(tmp_path / "out/results.csv", converters={"loss": float}).set_index(["size", "seed"]).loss
     assert losses.nunique() == 6
     run = write_yaml(tmp_path / "run.yaml", MICRO, {"seed": 1, "optimizer": {"lr": 0.05}})
@@ -113,7 +117,7 @@ def test_failed_and_diverged_runs_stop_no_other_and_only_failed_ones_are_retried
 def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
     study, out = study_file(tmp_path, sizes={"long": {"train": {"steps": 1500}}}), tmp_path / "out"
     driver = start("sweep", study, "--out", out, start_new_session=True)
-    wait_for(lambda: any(len(records.read_metrics(folder)) > 2 for folder in out.glob("runs/*")), driver)
+    wait_for(lambda: any(len(read_metrics(folder)) > 2 for folder in out.glob("runs/*")), driver)
     (folder,) = out.glob("runs/*")
     if how == "ctrl-c":
         os.killpg(driver.pid, signal.SIGINT)
@@ -121,7 +125,7 @@ def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
         driver.send_signal(signal.SIGTERM if how == "sigterm" else signal.SIGKILL)
     assert "Traceback" not in driver.communicate()[1]
     wait_for(lambda: not locks.is_locked(folder), None)
-    saved = records.last_checkpoint(folder)
+    saved = last_checkpoint(folder)
     assert driver.returncode != 0 and 0 < saved < 1500
     attnres("sweep", study, "--out", out)
     assert read_json(folder / "result.json")["resumed_from_step"] == saved
@@ -154,21 +158,6 @@ def test_a_mesh_that_cannot_fit_stops_the_sweep_before_any_run(tmp_path):
     done = attnres("sweep", study_file(tmp_path), "--out", tmp_path / "out", "--set", "mesh.fsdp=2", expect=2)
     assert done.stderr.count("\n") == 1 and "needs 2 devices" in done.stderr
     assert os.listdir(tmp_path / "out") == []
-
-
-def test_another_studys_folder_is_refused(tmp_path):
-    records.write(tmp_path / "study.json", {"name": "quickstart"})
-    assert "holds the study 'quickstart'" in attnres("sweep", "smoke", "--out", tmp_path, expect=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("out", "message"), [(".", "holds something else"), ("notes", "is a file"), ("notes/x", "Cannot write")]
-)
-def test_a_folder_that_is_not_ours_is_refused_and_untouched(tmp_path, out, message):
-    (tmp_path / "notes").write_text("mine")
-    with pytest.raises(UserError, match=message):
-        records.claim(tmp_path / out, records.STUDY)
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes", "mine")]
 
 
 @pytest.mark.slow

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 import pytest
 
-from attnres_jax import records
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.parallel.mesh import make_mesh
+from attnres_jax.records.metrics import read_metrics
+from attnres_jax.records.run import last_checkpoint
 from attnres_jax.training.checkpoints import load_weights
 from attnres_jax.training.program import Program
 from tests.support import oracle
@@ -35,16 +36,16 @@ def undisturbed(run_file):
 
 
 def curve(folder):
-    return {line["step"]: line["loss"] for line in records.read_metrics(folder) if "loss" in line}
+    return {line.step: line.loss for line in read_metrics(folder) if line.loss is not None}
 
 
 def assert_resumes_exactly(run_file, folder, undisturbed):
-    saved = records.last_checkpoint(folder) or 0
+    saved = last_checkpoint(folder) or 0
     attnres("train", run_file, "--out", folder)
     result = read_json(folder / "result.json")
     assert result["resumed_from_step"] == saved < 600
     assert result["val_loss"] == read_json(undisturbed / "result.json")["val_loss"]
-    steps = [line["step"] for line in records.read_metrics(folder) if "loss" in line]
+    steps = [line.step for line in read_metrics(folder) if line.loss is not None]
     assert steps == sorted(set(steps))
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["600"]
     return saved
@@ -68,7 +69,7 @@ def test_kill_9_during_a_save_loses_nothing_but_steps(run_file, undisturbed, tmp
     process = start("train", run_file, "--out", tmp_path)
 
     def is_saving_again():
-        return records.last_checkpoint(tmp_path) and list(tmp_path.glob("checkpoints/*tmp*"))
+        return last_checkpoint(tmp_path) and list(tmp_path.glob("checkpoints/*tmp*"))
 
     wait_for(is_saving_again, process)
     process.kill()
@@ -92,7 +93,7 @@ def test_a_signal_saves_the_current_step(run_file, undisturbed, tmp_path, number
 @pytest.mark.slow
 def test_a_failing_disk_keeps_the_last_checkpoint(run_file, undisturbed, tmp_path):
     process = start("train", run_file, "--out", tmp_path)
-    wait_for(lambda: records.last_checkpoint(tmp_path), process)
+    wait_for(lambda: last_checkpoint(tmp_path), process)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100, 100))
     assert "File too large" in process.communicate()[1]
     assert process.returncode == 1
@@ -110,10 +111,8 @@ def test_four_devices_agree_with_one(run_file, tmp_path):
     assert four["val_loss"] == pytest.approx(one["val_loss"], abs=1e-4)
 
 
-def test_a_folder_of_another_run_is_left_as_it_is(run_file, undisturbed):
+def test_a_run_that_is_done_is_left_as_it_is(run_file, undisturbed):
     before = (undisturbed / "result.json").read_bytes()
-    message = attnres("train", run_file, "--out", undisturbed, "--set", "optimizer.lr=0.5", expect=2).stderr
-    assert "optimizer.lr was 0.02, is now 0.5" in message
     assert "already done" in attnres("train", run_file, "--out", undisturbed).stderr
     assert (undisturbed / "result.json").read_bytes() == before
 
@@ -123,8 +122,6 @@ def test_mid_training_starts_from_the_other_runs_weights(run_file, undisturbed, 
     settings = [f"--set={one}" for one in ("train.init_from=parent", "data.context=32", "train.steps=5")]
     attnres("train", run_file, "--out", "child", *settings, cwd=tmp_path)
     assert curve(undisturbed)[1] > 5 and curve(tmp_path / "child")[1] < 3.3
-    wrong = attnres("train", run_file, "--out", "other", *settings, "--set=variant=full", cwd=tmp_path, expect=2)
-    assert "scheme is full here, but block" in wrong.stderr
 
 
 @pytest.mark.slow
@@ -149,10 +146,10 @@ def test_monitoring_leaves_the_result_alone(run_file, undisturbed, tmp_path):
     logging = "logging={tensorboard: true, wandb_project: test, profile_step: 25, peak_flops: 1e12,"
     logging += " eval_every: 300, diagnostics_every: null}"
     attnres("train", run_file, "--out", tmp_path, "--set", logging, env={**os.environ, "HOME": str(run_file.parent)})
-    result, lines = read_json(tmp_path / "result.json"), records.read_metrics(tmp_path)
+    result, lines = read_json(tmp_path / "result.json"), read_metrics(tmp_path)
     assert result["val_loss"] == read_json(undisturbed / "result.json")["val_loss"]
-    assert [line["step"] for line in lines if "val_loss" in line] == [300, 600]
-    assert lines[3]["mfu"] == pytest.approx(lines[3]["tokens_per_second"] * result["flops"] / result["tokens"] / 1e12)
+    assert [line.step for line in lines if line.val_loss is not None] == [300, 600]
+    assert lines[3].mfu == pytest.approx(lines[3].tokens_per_second * result["flops"] / result["tokens"] / 1e12)
 
     events, logged = next(tmp_path.glob("tensorboard/events*")).read_bytes(), {}
     while events:

@@ -8,9 +8,13 @@ import sys
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
-from attnres_jax import records
-from tests.support.helpers import MICRO, attnres, free_port, read_json, wait_for, write_yaml
+from attnres_jax.records.metrics import read_metrics
+from attnres_jax.records.run import RunRecord
+from sweeps.cli import app
+from sweeps.running import run_files
+from tests.support.helpers import MICRO, SAMPLES, free_port, read_json, wait_for, write_yaml
 
 AWKWARD = "it's a $(touch pwned) `name`; 100%"
 RECORDER = """#!{python}
@@ -32,6 +36,12 @@ def recorder(path):
     log.touch()
     env = stand_in(path, RECORDER.format(python=sys.executable, log=str(log)))
     return env, lambda: [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def attnres(*arguments, env=None):
+    done = CliRunner().invoke(app, [str(argument) for argument in arguments], env=env, catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
+    return done
 
 
 def study_file(tmp_path, **settings):
@@ -87,6 +97,20 @@ def test_a_slurm_dry_run_changes_nothing_and_its_script_starts_each_node(tmp_pat
     assert [call[:2] for call in calls()] == [["node1:20007", "0"], ["node1:20007", "1"]]
     assert os.path.dirname(calls()[0][-1]) == str(out / "runs")
     assert not (tmp_path / "pwned").exists()
+
+
+def test_a_follow_up_submits_no_run_that_has_had_its_job_and_reports_the_failure(sample_run, tmp_path):
+    env, sbatch_calls = recorder(tmp_path / "sbatch")
+    run = run_files.plan_announced_run(RunRecord.read(sample_run), sample_run)
+    run_files.write_failure(run, sample_run, "out of luck")
+    command = ["launch", "slurm", str(SAMPLES / "study.yaml"), f"--out={sample_run.parent.parent}"]
+    command += ["--set=sizes=[long]", "--set=variants=[block]"]  # With no finished run there is no report to draw.
+
+    follow_up = CliRunner().invoke(app, [*command, "--follow-up"], env=env, catch_exceptions=False)
+    assert follow_up.exit_code == 1 and "not every reported run finished: 1 failed" in follow_up.stderr
+    assert sbatch_calls() == []
+    attnres(*command, env=env)
+    assert [call[3] for call in sbatch_calls()] == [f"--job-name={sample_run.name}", "--job-name=attnres-follow-up"]
 
 
 @pytest.fixture
@@ -145,8 +169,8 @@ def test_a_real_slurm_tunes_requeues_and_reports(slurm, tmp_path):
     out = tmp_path / "my study"
     submitted = slurm(sys.executable, "-m", "sweeps", "launch", "slurm", study, "--out", out)
     assert submitted.returncode == 0, submitted.stderr
-    wait_for(lambda: any(records.read_metrics(run) for run in out.glob("runs/*")), None)
-    (stopped,) = (run for run in out.glob("runs/*") if records.read_metrics(run))
+    wait_for(lambda: any(read_metrics(run) for run in out.glob("runs/*")), None)
+    (stopped,) = (run for run in out.glob("runs/*") if read_metrics(run))
     slurm("scancel", "--signal=TERM", slurm("squeue", "-h", "--states=R", "--format=%i").stdout.strip())
     wait_for(lambda: (out / "report/index.html").exists(), None, timeout=400)
     assert read_json(stopped / "result.json")["resumed_from_step"] > 0

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from attnres_jax.base.errors import UserError
+from sweeps.planning.target import slice_devices
 from tests.support.helpers import attnres, write_yaml
 
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
@@ -57,5 +59,7 @@ def test_what_does_not_fit_gets_advice(settings, advice):
     assert not found["fits"] and advice in found["advice"]
 
 
-def test_an_unknown_slice_is_refused():
-    assert "as in v5e-256" in attnres("plan", "tiny", "--target", "v5e-7", expect=2).stderr
+@pytest.mark.parametrize("target", ["v5e-7", "v5e-2", "v5e-0", "v4-4", "v3-8", "v5e"])
+def test_an_unknown_slice_is_refused(target):
+    with pytest.raises(UserError, match="as in v5e-256"):
+        slice_devices(target)

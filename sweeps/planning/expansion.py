@@ -1,0 +1,110 @@
+"""Expanding a study's settings to one planned run for each size and variant.
+
+A run's settings are four layers, of which later ones win: `base`, the size, the variant and `--set`. The section
+`residual` is special, since each scheme has settings of its own: one that all variants share goes only to the
+schemes that have it.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.settings import validate
+from attnres_jax.config import RunConfig
+from attnres_jax.residuals import registry
+from sweeps.planning.layering import Tree, flatten, merge, run_layer
+from sweeps.planning.runs import Run, plan_run
+from sweeps.planning.study_config import StudyConfig
+
+# The names of a size and of a variant. The runs of a cell differ only in their seed, and trials also in their rate.
+type Cell = tuple[str, str]
+
+# The study decides these run settings, so no layer may. Each is mapped to the study key that decides it.
+AXES = {"variant": "variants", "size": "sizes", "seed": "seeds"}
+
+
+def expand(config: StudyConfig, folder: Path, overrides: Tree, need_corpus: bool) -> dict[Cell, Run]:
+    """Plans the run of each cell, at the first seed and before any tuning.
+
+    Args:
+        config: The study's settings.
+        folder: Where its relative paths start.
+        overrides: The run settings that `--set` gave.
+        need_corpus: Whether a corpus that does not exist yet is an error.
+    """
+    base = run_layer(config.base, folder)
+    cells: dict[Cell, Run] = {}
+    for size, size_layer in _size_layers(config, folder).items():
+        shared = merge(base, size_layer)
+        unused_keys = _residual_keys(shared) | _residual_keys(overrides)
+        for variant, variant_settings in config.variants.items():
+            own = run_layer(variant_settings, folder)
+            try:
+                _check_rate_is_left_to_tuning(config, merge(own, overrides))
+                values = _run_values(merge(shared, own, overrides), _residual_keys(own), variant)
+                values |= {"size": size, "variant": variant, "seed": config.seeds[0]}
+                run = plan_run(validate(RunConfig, values), need_corpus)
+            except UserError as error:
+                raise UserError(f"size {size}, variant {variant}: {error}") from None
+            cells[size, variant] = run
+            unused_keys -= run.config.residual.keys()
+        _check_unused(unused_keys, overrides, cells.values())
+    return cells
+
+
+def _size_layers(config: StudyConfig, folder: Path) -> dict[str, Tree]:
+    """Returns the settings of each size. With `budgets`, each size at each budget counts as a size of its own."""
+    layers = {name: run_layer(settings, folder) for name, settings in config.sizes.items()}
+    if not config.budgets:
+        return layers
+    grid = {}
+    for budget in config.budgets:
+        for name, layer in layers.items():
+            grid[f"{name}@{budget:g}"] = merge(layer, {"train": {"flops": budget}})
+    return grid
+
+
+def _check_rate_is_left_to_tuning(config: StudyConfig, layer: Tree) -> None:
+    if config.tuning and "optimizer.lr" in flatten(layer):
+        raise UserError("tuning chooses optimizer.lr. To set it yourself, add --set tuning=null.")
+
+
+def _residual_keys(layer: Tree) -> set[str]:
+    residual = layer.get("residual")
+    return set(residual) if isinstance(residual, dict) else set()
+
+
+def _run_values(merged: Tree, own_residual_keys: set[str], variant: str) -> Tree:
+    """Returns the merged layers, less the shared `residual` settings that this variant's scheme does not have."""
+    for key, study_key in AXES.items():
+        if key in merged:
+            raise UserError(f"a study sets '{key}' through its '{study_key}'.")
+    residual_keys = _residual_keys(merged)
+    if not residual_keys:
+        return merged
+    if "scheme" in residual_keys - own_residual_keys:
+        raise UserError("residual.scheme belongs under a variant; here it would make all variants alike.")
+
+    if isinstance(merged.get("plugins"), list):
+        for plugin in merged["plugins"]:
+            registry.load_plugin(Path(str(plugin)))
+    scheme = registry.find(merged["residual"].get("scheme", variant))
+    # A variant's own keys stay even if its scheme lacks them, so that validation refuses them.
+    kept_keys = own_residual_keys | scheme.settings_class.model_fields.keys()
+    residual = {key: value for key, value in merged["residual"].items() if key in kept_keys}
+    return merged | {"residual": residual}
+
+
+def _check_unused(unused_keys: set[str], overrides: Tree, runs: Collection[Run]) -> None:
+    """Refuses a shared `residual` setting that reached no run, if it is misspelt or came from `--set`.
+
+    A file may keep the setting of a scheme that is not among its variants, as `--set variants=` can leave any out.
+    """
+    for key in sorted(unused_keys):
+        if not any(key in scheme.settings_class.model_fields for scheme in registry.BUILT_IN.values()):
+            known: set[str] = set()
+            for run in runs:
+                known.update(type(run.config.scheme_settings).model_fields)
+            raise UserError(f"unknown key 'residual.{key}'. {suggest(key, known)}")
+        if key in _residual_keys(overrides):
+            raise UserError(f"--set residual.{key}: no variant of this study has that setting.")

@@ -1,0 +1,43 @@
+"""Refusing a study whose losses could not be compared.
+
+The analysis refuses such comparisons too, but only after the compute is spent. Both take the fields that must agree
+from `attnres_jax/records/fairness.py`.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.records.fairness import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch
+from attnres_jax.records.run import RunFacts
+from sweeps.planning.expansion import Cell
+from sweeps.planning.runs import Run
+from sweeps.planning.study_config import StudyConfig
+
+
+def check_fairness(config: StudyConfig, cells: Mapping[Cell, Run]) -> None:
+    """Raises a `UserError` about the first run that differs from the baseline in a field that is not allowed to."""
+    facts = {cell: run.describe() for cell, run in cells.items()}
+    baseline = config.baseline_name
+    first_size, _ = next(iter(cells))
+    for run in facts.values():
+        for field, other in _mismatches(run, facts[first_size, baseline], facts[run.size, baseline]):
+            if field not in config.allow_mismatch:
+                raise UserError(
+                    f"{run.size} {run.variant} and {other.size} {baseline} differ in {field}, so their losses are "
+                    f"not comparable. To compare them anyway, add {field} to allow_mismatch."
+                )
+
+
+def _mismatches(run: RunFacts, first: RunFacts, partner: RunFacts) -> Iterator[tuple[Mismatch, RunFacts]]:
+    """Yields each field in which `run` differs from a baseline run, together with that run.
+
+    Its data are held against those of `first`, at the first size, and the rest against `partner`, at its own size.
+    """
+    # A run that is planned without its corpus has no fingerprints to compare.
+    if run.fingerprints:
+        for data_field in SHARED_BY_ALL:
+            if run.fingerprints[data_field] != first.fingerprints.get(data_field):
+                yield data_field, first
+    for size_field in SHARED_BY_SIZE:
+        if getattr(run, size_field) != getattr(partner, size_field):
+            yield size_field, partner

@@ -1,0 +1,82 @@
+"""Writing the files that say what a run is and how it ended, and reading a run back from them."""
+
+import datetime
+import importlib.metadata
+import platform
+from pathlib import Path
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import validate
+from attnres_jax.config import RunConfig
+from attnres_jax.records.run import Measurements, Result, RunHeader, RunRecord
+from attnres_jax.records.status import Status
+from sweeps.planning.runs import Run, plan_run
+
+ERROR_LOG = "error.log"
+_RECORDED_PACKAGES = ("attnres-jax", "jax", "flax", "optax")
+
+
+def announce(run: Run, folder: Path) -> None:
+    """Writes the run.json from which a worker learns what to train."""
+    folder.mkdir(parents=True, exist_ok=True)
+    RunRecord(**_header(run).to_json(), defining_settings=run.defining_settings).write(folder)
+
+
+def read_announcement(folder: Path) -> RunRecord:
+    """Returns the run.json of a folder that must have one."""
+    record = RunRecord.read(folder)
+    if record is None:
+        raise UserError(f"{folder} is not a run's folder: it has no {RunRecord.FILE}.")
+    return record
+
+
+def plan_announced_run(record: RunRecord, folder: Path) -> Run:
+    """Plans the run that the run.json of `folder` describes."""
+    try:
+        return plan_run(validate(RunConfig, record.config))
+    except UserError as error:
+        raise UserError(f"{folder / RunRecord.FILE}: {error}") from None
+
+
+def write_result(run: Run, folder: Path, measured: Measurements) -> Result:
+    """Writes and returns the result.json of a run that has ended."""
+    versions = {"python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in _RECORDED_PACKAGES}
+    ended = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    result = Result(**measured.to_json(), **_header(run).to_json(), versions=versions, ended=ended)
+    result.write(folder)
+    return result
+
+
+def write_failure(run: Run, folder: Path, error: str) -> Result:
+    """Writes and returns the result.json of a run that `error` ended, of which nothing was measured."""
+    nothing = Measurements(status=Status.FAILED, error=error, val_loss=None, seconds=None, resumed_from_step=0, mesh={})
+    return write_result(run, folder, nothing)
+
+
+def clear_failure(folder: Path) -> None:
+    """Deletes the result and the traceback of a failed run that is about to be tried again."""
+    (folder / Result.FILE).unlink(missing_ok=True)
+    (folder / ERROR_LOG).unlink(missing_ok=True)
+
+
+def describe_ending(result: Result) -> str:
+    """Says in a few words how a run ended."""
+    match result.status:
+        case Status.FINISHED:
+            resumed = f", resumed from step {result.resumed_from_step}" if result.resumed_from_step else ""
+            return f"finished, validation loss {result.val_loss:.4f}{resumed}"
+        case Status.DIVERGED:
+            return f"diverged by step {result.steps_done}"
+        case Status.FAILED:
+            return f"failed: {result.error}"
+
+
+def _header(run: Run) -> RunHeader:
+    assert run.store is not None, "A run that was planned without its corpus cannot be trained."
+    return RunHeader(
+        **run.describe().to_json(),
+        identity=run.identity,
+        vocabulary=run.store.vocabulary,
+        config=run.config.model_dump(mode="json"),
+    )

@@ -1,0 +1,46 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from sweeps.cli import app
+from tests.support.helpers import MICRO, SAMPLES, read_json, write_yaml
+
+
+def plan(*arguments):
+    done = CliRunner().invoke(app, ["plan", str(SAMPLES / "study.yaml"), *arguments], catch_exceptions=False)
+    assert done.exit_code == 0
+    return done.stdout
+
+
+def test_the_json_holds_the_facts_that_the_release_stored_for_the_same_runs():
+    stored = read_json(SAMPLES / "study/study.json")["runs"]
+    expected = [{key: value for key, value in run.items() if key != "folder"} for run in stored]
+    total_flops = sum(run["flops"] for run in stored)
+    found = plan("--json", "--set=description=Words.")
+    assert found == json.dumps({"runs": expected, "trials": [], "total_flops": total_flops}, indent=2) + "\n"
+
+
+def test_trials_are_counted_in_the_cost():
+    tuning = "--set=tuning={protocol: baseline, lrs: [0.01, 0.02, 0.04]}"
+    stored = read_json(SAMPLES / "study/study.json")["runs"]
+    flops = sum(run["flops"] * (4 if run["variant"] == "prenorm" else 1) for run in stored)
+    assert json.loads(plan("--json", tuning))["total_flops"] == pytest.approx(flops)
+    text = plan(tuning, "--set=description=Words.")
+    assert text.startswith("Words.\n\n") and f"6 runs and at least 9 LR trials: {flops:.3g} FLOPs" in text
+
+
+def test_planning_and_importing_the_driver_start_no_backend(tmp_path):
+    study = {"base": MICRO, "sizes": ["a"], "variants": ["mhc", "block", "denseformer"]}
+    script = f"""
+import sweeps.running.sweep
+from jax._src import xla_bridge
+from sweeps.cli import app
+
+app(["plan", "kimi_48b"], standalone_mode=False)
+app(["plan", {str(write_yaml(tmp_path / "study.yaml", study))!r}, "--json"], standalone_mode=False)
+assert not xla_bridge.backends_are_initialized()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -1,0 +1,50 @@
+import functools
+
+import pytest
+
+from experiments.presets import presets
+from sweeps.planning.layering import read_document
+from sweeps.planning.runs import load_run
+from sweeps.planning.study import load_study
+
+
+@functools.cache
+def preset(name):
+    return load_study(read_document(name, ["studies"]), [], need_corpus=False)
+
+
+@pytest.mark.parametrize("name", sorted(presets("studies")))
+def test_every_preset_plans_without_its_corpus_and_states_its_cost(name):
+    study = preset(name)
+    assert "Hardware and cost" in study.config.description
+    runs = study.reported_runs()
+    assert all(run.epochs is None or run.epochs <= 1 for run in runs)
+    assert runs[0].store is not None or "attnres prepare" in study.config.description
+
+
+def test_quickstart_has_fifteen_runs_and_block_is_never_full():
+    runs = preset("quickstart").reported_runs()
+    assert len(runs) == 15
+    assert all(run.account.sublayers_per_block >= 2 for run in runs if run.config.variant == "block")
+
+
+def test_the_cpu_study_spans_a_hundredfold_and_repeats_no_data():
+    runs = preset("cpu").reported_runs()
+    for variant in {run.config.variant for run in runs}:
+        flops = [run.account.flops for run in runs if run.config.variant == variant]
+        assert len(flops) == 15 and max(flops) > 100 * min(flops)
+    assert max(run.epochs for run in runs) < 1
+
+
+def test_the_paper_presets_have_the_published_parameter_counts():
+    for run in preset("paper").reported_runs():
+        assert run.account.params == pytest.approx(float(run.config.size.removesuffix("M")) * 1e6, rel=0.02)
+    for assignments in ([], ["variant=prenorm"]):
+        large = load_run(read_document("kimi_48b", ["runs"]), assignments, need_corpus=False).account
+        assert large.total_params == pytest.approx(49.1e9, rel=0.002)
+        assert large.params == pytest.approx(2.73e9, rel=0.002)
+        assert large.params + large.params_by_part["head"] == pytest.approx(3.11e9, rel=0.002)
+    baselines = [run for run in preset("grid").reported_runs() if run.config.variant == "prenorm"]
+    assert len(baselines) == 25
+    for run in baselines:
+        assert (run.account.params, run.account.flops) == pytest.approx((2.3e8, 6.5e19), rel=0.03)

@@ -1,0 +1,51 @@
+import json
+import shutil
+
+import pytest
+from typer.testing import CliRunner
+
+from attnres_jax.base.errors import UserError
+from sweeps.cli import app
+from sweeps.running import locks, run_files
+from sweeps.running.progress import read_progress
+from tests.support.helpers import read_json
+
+
+def status(*arguments):
+    return CliRunner().invoke(app, ["status", *map(str, arguments)], catch_exceptions=False).stdout
+
+
+def test_each_state_is_told_apart_and_nothing_is_written(planned_run, sample_study):
+    stored = read_json(sample_study / "study.json")["runs"]
+    pending, queued, running, interrupted, _, failed = (sample_study / "runs" / run["folder"] for run in stored)
+    shutil.rmtree(pending)
+    (queued / "metrics.jsonl").unlink()
+    for folder in (queued, running, interrupted):
+        (folder / "result.json").unlink()
+    run_files.write_failure(planned_run, failed, "out of luck")
+
+    with locks.lock(running):
+        before = {path: path.stat().st_mtime_ns for path in sample_study.rglob("*")}
+        runs = json.loads(status(sample_study, "--json"))["runs"]
+        text = status(sample_study)
+        assert {path: path.stat().st_mtime_ns for path in sample_study.rglob("*")} == before
+    assert [(run["status"], run["step"]) for run in runs] == [
+        ("pending", 0),
+        ("pending", 0),
+        ("running", 30),
+        ("interrupted", 30),
+        ("finished", 90),
+        ("failed", 90),
+    ]
+    facts = {"kind": "run", "size": "long", "variant": "block", "seed": 0, "lr": 0.03, "steps": 90}
+    ending = {"status": "failed", "step": 90, "val_loss": None, "error": "out of luck"}
+    assert list(runs[-1].items()) == list({**facts, "flops": stored[-1]["flops"], **ending}.items())
+    share = sum(run["flops"] for run in stored[2:]) / sum(run["flops"] for run in stored)
+    assert f"2 pending, 1 running, 1 interrupted, 1 finished, 1 failed; {share:.0%} of the FLOPs." in text
+
+
+def test_a_single_run_and_a_folder_of_neither_kind(sample_run, tmp_path):
+    (run,) = read_progress(sample_run).runs
+    assert run.val_loss == read_json(sample_run / "result.json")["val_loss"]
+    with pytest.raises(UserError, match="not the folder of a study or a run"):
+        read_progress(tmp_path)

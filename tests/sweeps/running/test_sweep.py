@@ -1,0 +1,54 @@
+"""Sweeps that need no worker, on a copy of the stored study. The others are in end_to_end/test_sweep_command.py."""
+
+import json
+import re
+
+import pytest
+
+from attnres_jax.base.errors import UserError
+from sweeps.planning.layering import read_document
+from sweeps.planning.study import load_study
+from sweeps.running.driver import Driver
+from sweeps.running.ledger import Ledger
+from sweeps.running.progress import read_progress
+from sweeps.running.stopping import StopRequest
+from sweeps.running.sweep import sweep
+from tests.support.helpers import SAMPLES, read_json
+
+
+def study(*assignments):
+    return load_study(read_document(str(SAMPLES / "study.yaml"), ["studies"]), assignments)
+
+
+def test_a_finished_study_gets_the_manifest_that_the_release_wrote(sample_study, capsys):
+    Driver(Ledger(study(), sample_study), StopRequest()).sweep()
+    assert "6 of 6 runs are already done." in capsys.readouterr().err
+    assert (sample_study / "study.json").read_text() == (SAMPLES / "study/study.json").read_text()
+
+
+def test_another_studys_folder_is_refused(sample_study):
+    with pytest.raises(UserError, match="holds the study 'sample'"):
+        sweep(study("name=other"), sample_study)
+
+
+@pytest.mark.parametrize(
+    ("out", "message"), [(".", "holds something else"), ("notes", "is a file"), ("notes/x", "Cannot write")]
+)
+def test_a_folder_that_is_not_ours_is_refused_and_untouched(tmp_path, out, message):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(UserError, match=message):
+        sweep(study(), tmp_path / out)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes", "mine")]
+
+
+@pytest.mark.parametrize(("file", "key"), [("study.json", "runs"), ("runs/long-block-*/result.json", "status")])
+def test_a_damaged_record_is_named(sample_study, file, key):
+    (path,) = sample_study.glob(file)
+    record = read_json(path)
+    del record[key]
+    path.write_text(json.dumps(record))
+    message = re.escape(f"{path} is damaged ({key}: ")
+    with pytest.raises(UserError, match=message):
+        sweep(study(), sample_study)
+    with pytest.raises(UserError, match=message):
+        read_progress(sample_study)
