@@ -20,6 +20,7 @@ from sweeps.planning.layering import read_document
 from sweeps.planning.runs import Run
 from sweeps.planning.study import load_study
 from sweeps.running import locks, run_files, worker
+from sweeps.running.departures import warn_of_departures
 from sweeps.running.ledger import Ledger
 from sweeps.running.stopping import exit_status_for
 from sweeps.running.sweep import Conclusion, conclude
@@ -61,6 +62,7 @@ class Slurm:
             shell.require("sbatch")
             ledger.claim()
         ledger.update(read_outcomes(folder))
+        warn_of_departures(ledger)
         runs = _runs_to_submit(ledger, is_follow_up)
         if not self.dry_run:
             ledger.write_manifest()

@@ -20,6 +20,7 @@ from attnres_jax.records.study import read_outcomes
 from sweeps.planning.runs import Run
 from sweeps.running import locks, run_files, worker
 from sweeps.running.child import Child
+from sweeps.running.departures import warn_of_departures
 from sweeps.running.ledger import Ledger
 from sweeps.running.stopping import StoppedError, StopRequest, exit_status_for
 from sweeps.running.survey import Survey
@@ -51,6 +52,8 @@ class Driver:
         self._refresh()
         if self._has_work():
             self._check_devices()
+        if self.is_leader:
+            warn_of_departures(self.ledger)
         with contextlib.closing(self._child):
             self._tune()
             self._train_all(self.ledger.settled_runs(), "run")
