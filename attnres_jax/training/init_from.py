@@ -1,7 +1,6 @@
 """The setting `train.init_from`, which starts a run from the final weights of another run, its parent."""
 
 from pathlib import Path
-from typing import Any
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
@@ -55,17 +54,19 @@ def _check_compatible(config: RunConfig, tokenizer: str, parent: FinishedRun) ->
     their_residual = dict(stored["residual"])
     their_scheme = their_residual.pop("scheme", stored["variant"])
 
-    ours = _must_match(config.model) | {"tokenizer": tokenizer, "scheme": config.scheme}
-    theirs = _must_match(validate(ModelConfig, stored["model"]))
-    theirs |= {"tokenizer": parent.result.fingerprints["tokenizer"], "scheme": their_scheme}
-    if their_scheme == config.scheme:
-        ours |= _must_match(config.scheme_settings)
-        theirs |= _must_match(validate(type(config.scheme_settings), their_residual))
-
-    for key, value in ours.items():
-        if value != theirs[key]:
-            raise UserError(f"{key} is {value} here, but {theirs[key]} in {parent.folder}.")
+    _check_section(config.model, validate(ModelConfig, stored["model"]), parent)
+    _check_equal("tokenizer", tokenizer, parent.result.fingerprints["tokenizer"], parent)
+    _check_equal("scheme", config.scheme, their_scheme, parent)
+    _check_section(config.scheme_settings, validate(type(config.scheme_settings), their_residual), parent)
 
 
-def _must_match(settings: Settings) -> dict[str, Any]:
-    return dump_without(settings, Mark.OUTSIDE_IDENTITY, Mark.MAY_DIFFER_FROM_PARENT)
+def _check_section(ours: Settings, theirs: Settings, parent: FinishedRun) -> None:
+    may_differ = (Mark.OUTSIDE_IDENTITY, Mark.MAY_DIFFER_FROM_PARENT)
+    their_values = dump_without(theirs, *may_differ)
+    for key, value in dump_without(ours, *may_differ).items():
+        _check_equal(key, value, their_values[key], parent)
+
+
+def _check_equal(key: str, ours: object, theirs: object, parent: FinishedRun) -> None:
+    if ours != theirs:
+        raise UserError(f"{key} is {ours} here, but {theirs} in {parent.folder}.")

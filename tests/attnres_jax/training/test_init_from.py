@@ -37,7 +37,6 @@ SCHEME_MUST_MATCH = {
     "heads": 2,
     "sublayers_per_block": 1,
 }
-KNOWN_GAP = pytest.mark.xfail(strict=True, reason="residual.heads hides model.heads in the comparison")
 KIMI = {"model.backbone": "kimi_linear", "model.mlp_width": 8}
 
 
@@ -77,9 +76,7 @@ def test_the_data_the_optimiser_and_the_labels_may_differ():
     [("model", *change) for change in MODEL_MUST_MATCH.items()]
     + [("residual", *change) for change in SCHEME_MUST_MATCH.items()],
 )
-def test_any_other_setting_of_the_model_or_the_scheme_must_match(section, key, value, request):
-    if (section, key) == ("model", "heads"):
-        request.applymarker(KNOWN_GAP)
+def test_any_other_setting_of_the_model_or_the_scheme_must_match(section, key, value):
     with pytest.raises(UserError, match=re.escape(f"train.init_from: {key} is {value} here, but")):
         check({f"{section}.{key}": value})
 
