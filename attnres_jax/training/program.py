@@ -18,7 +18,7 @@ from attnres_jax.model.decoder import Decoder
 from attnres_jax.model.pipeline import make_schedule
 from attnres_jax.nn.params import Weights, bind, initial_value, parameters
 from attnres_jax.nn.sharding import constrain, sharding
-from attnres_jax.nn.stats import Stats
+from attnres_jax.nn.stats import Stats, combine_parts
 from attnres_jax.training import dynamics
 from attnres_jax.training.optimizer import make_optimizer
 
@@ -113,7 +113,7 @@ class Program:
         no_grads: Weights = optax.tree.zeros_like(weights)
         grads, by_part = jax.lax.scan(add_part, no_grads, batch_by_part)
         losses, stats_by_part = by_part
-        stats = [_combine_parts(sublayer_stats) for sublayer_stats in stats_by_part]
+        stats = [_combine_stats(sublayer_stats) for sublayer_stats in stats_by_part]
         return losses.sum(), grads, stats
 
     def eval_step(self, weights: Weights, batch: Batch, is_real: Bool[Array, " batch"]) -> tuple[Scalar, Stats]:
@@ -189,12 +189,9 @@ class Program:
         return jax.tree.map_with_path(with_layout, state)
 
 
-def _combine_parts(stats_by_part: Stats) -> Stats:
-    """Joins one sublayer's stats over the parts of a batch. A name that starts with `max_` is a maximum."""
-    return {
-        name: values.max(axis=0) if name.startswith("max_") else values.sum(axis=0)
-        for name, values in stats_by_part.items()
-    }
+def _combine_stats(stats_by_part: Stats) -> Stats:
+    """Joins one sublayer's stats over the parts of a batch."""
+    return {name: combine_parts(name, values) for name, values in stats_by_part.items()}
 
 
 def _step_metrics(loss: Scalar, grads: Weights, stats: list[Stats]) -> Stats:
