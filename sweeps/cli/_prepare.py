@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from attnres_jax import records
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.progress import Bar
-from attnres_jax.data import prepare as stores
+from attnres_jax.data import building as stores
 from attnres_jax.data.sources import list_files
 from attnres_jax.data.store import Vocabulary
 from attnres_jax.data.tokenizers import load_tokenizer

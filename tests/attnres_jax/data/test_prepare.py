@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data import prepare
+from attnres_jax.data import building as prepare
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.sources import list_files
 from attnres_jax.data.tokenizers import ByteTokenizer, load_tokenizer
