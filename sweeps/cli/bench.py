@@ -22,7 +22,7 @@ def mixing(
     as_json: Json = False,
 ) -> None:
     """Time the loss and gradient of block, full and block_stacked against prenorm."""
-    from sweeps.cli._bench import estimate, mixing
+    from sweeps.running.benchmarks import estimate, mixing
 
     if target and sublayers:
         raise UserError("--target takes one depth. Give it as --set model.blocks=N.")
@@ -40,7 +40,7 @@ def decode(
     as_json: Json = False,
 ) -> None:
     """Time a decoded token of block, full and block_stacked against prenorm."""
-    from sweeps.cli._bench import decode
+    from sweeps.running.benchmarks import decode
 
     variants = variant or ["block", "full", "block_stacked"]
     raise typer.Exit(decode(assignments or [], variants, batch or [1, 16], repeats, as_json))
@@ -54,6 +54,6 @@ def bench_sweep(
     as_json: Json = False,
 ) -> None:
     """Time what a sweep does around its training steps."""
-    from sweeps.cli._bench_sweep import bench_sweep
+    from sweeps.running.overhead import bench_sweep
 
     raise typer.Exit(bench_sweep(study, assignments or [], steps, repeats, as_json))

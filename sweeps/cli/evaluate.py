@@ -18,7 +18,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Bits per byte and downstream scores of finished runs."""
-    from sweeps.cli._evaluate import evaluate
+    from attnres_jax.inference.evaluation import evaluate
 
     names = [name.strip() for name in tasks.split(",") if name.strip()]
     options = {"num_fewshot": num_fewshot, "limit": limit, "confirm_run_unsafe_code": run_code}

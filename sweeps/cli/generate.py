@@ -20,7 +20,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue prompts with a finished run."""
-    from sweeps.cli._generate import Sampling, generate
+    from attnres_jax.inference.completion import Sampling, generate
 
     sampling = Sampling(temperature, top_k, seed)
     raise typer.Exit(generate(run, prompt or [""], max_new_tokens, sampling, batch, chunk, devices, as_json))

@@ -18,7 +18,7 @@ def prepare(
     vocab_size: Annotated[int | None, typer.Option(min=1, help="Of such token files.")] = None,
 ) -> None:
     """Make a token store, or resume making it."""
-    from sweeps.cli._prepare import Options, prepare
+    from attnres_jax.data.prepare import Options, prepare
 
     options = Options(tokenizer, separator, field, validation_share, dtype, vocab_size)
     raise typer.Exit(prepare(sources, out, options))
