@@ -1,4 +1,4 @@
-"""Making a token store from documents, or from token files that exist already."""
+"""Writing a token store, either by tokenizing documents or by linking to token files that exist already."""
 
 import contextlib
 import hashlib
@@ -6,26 +6,39 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from attnres_jax.data import sources, store
-from attnres_jax.data.store import SPLITS, Split, TokenStore, Vocabulary
+from attnres_jax.data.resuming import FileStamp, Preparation, TextRecipe, TokenFilesRecipe, start_or_resume
+from attnres_jax.data.sources import read_documents
+from attnres_jax.data.store import TokenStore, has_manifest, split_path, write_manifest
 from attnres_jax.data.tokenizers import Tokenizer
+from attnres_jax.records.store import SPLITS, Split, Vocabulary
 
-STATE = "prepare.json"
+# The tokenizer gets documents in batches, which end at whichever of these limits comes first.
 BATCH_BYTES = 2**22
+BATCH_DOCUMENTS = 10_000
+# An interruption loses the work on about this much text at most.
 SAVE_EVERY_BYTES = 2**26
 
 
+class _Batch(NamedTuple):
+    """Consecutive documents of one file."""
+
+    file: int
+    documents: list[bytes]
+    documents_done: int  # Of the file, with this batch.
+
+
 def split_of(document: bytes, validation_share: float) -> Split:
-    """Decided by content, so that copies of a document never end up on both sides."""
-    return "validation" if int.from_bytes(hashlib.sha256(document).digest()[:8]) < validation_share * 2**64 else "train"
+    """Returns the split that a document goes to. Its content decides, so that copies never end up on both sides."""
+    draw = int.from_bytes(hashlib.sha256(document).digest()[:8])
+    return "validation" if draw < validation_share * 2**64 else "train"
 
 
-def prepare(
+def tokenize_files(
     files: Sequence[Path],
     folder: Path,
     tokenizer: Tokenizer,
@@ -33,87 +46,116 @@ def prepare(
     validation_share: float,
     report: Callable[[int, int], None],
 ) -> TokenStore:
-    """Goes on from where an earlier call stopped. `report` gets the files done and the tokens written."""
-    recipe = {"tokenizer": tokenizer.vocabulary.fingerprint, "field": field, "validation_share": validation_share}
-    stamps = [[str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files]
-    state = _resume(folder, recipe, stamps)
-    if (folder / store.MANIFEST).exists():
-        return TokenStore.open(folder)
-    with contextlib.ExitStack() as stack:
-        outputs = {split: stack.enter_context(store.split_path(folder, split).open("ab")) for split in SPLITS}
-        for split, output in outputs.items():
-            if output.tell() < state["bytes"][split]:
-                raise UserError(f"{output.name} was cut short. Delete {folder} and start again.")
-            output.truncate(state["bytes"][split])
-            output.seek(0, os.SEEK_END)
+    """Makes a store from documents, or goes on from where an earlier call stopped.
 
-        records.write(folder / STATE, state)
-        unsaved, item_size = 0, tokenizer.vocabulary.numpy_dtype.itemsize
-        for index, done, batch in _batches(files, field, state["file"], state["documents"]):
-            if index != state["file"]:
-                state |= {"file": index, "file_start": state["bytes"]}
-            for document, tokens in zip(batch, tokenizer.encode(batch), strict=True):
+    Args:
+        files: The files of documents, in order.
+        folder: A local folder that is new, empty, or left by an earlier call.
+        tokenizer: It turns each document into tokens.
+        field: The field of a record that holds its text.
+        validation_share: The share of the documents that go to validation.
+        report: It is called after each batch, with the number of files finished and of tokens written.
+    """
+    vocabulary = tokenizer.vocabulary
+    recipe = TextRecipe(tokenizer=vocabulary.fingerprint, field=field, validation_share=validation_share)
+    progress = start_or_resume(folder, recipe, [FileStamp.of(file) for file in files])
+    if has_manifest(folder):
+        return TokenStore.open(folder)
+
+    with _open_splits(folder, progress.bytes) as outputs:
+        progress.write(folder)
+        unsaved_bytes = 0
+        for batch in _batches(files, field, progress.file, progress.documents):
+            for document, tokens in zip(batch.documents, tokenizer.encode(batch.documents), strict=True):
                 outputs[split_of(document, validation_share)].write(tokens.tobytes())
-            state |= {"documents": done, "bytes": {split: output.tell() for split, output in outputs.items()}}
-            if (unsaved := unsaved + sum(map(len, batch))) >= SAVE_EVERY_BYTES:
-                for output in outputs.values():
-                    output.flush()
-                    os.fsync(output.fileno())
-                records.write(folder / STATE, state)
-                unsaved = 0
-            report(index, sum(state["bytes"].values()) // item_size)
-        empty = [split for split, output in outputs.items() if not output.tell()]
-    if empty:
-        for path in (*(store.split_path(folder, split) for split in SPLITS), folder / STATE):
-            path.unlink()
-        advice = "Give more documents, or change --validation-share."
-        raise UserError("The corpus is empty." if len(empty) == 2 else f"No document fell into {empty[0]}. {advice}")
-    store.write_manifest(folder, tokenizer.vocabulary)
+                unsaved_bytes += len(document)
+            written = {split: output.tell() for split, output in outputs.items()}
+            progress = progress.advanced(batch.file, batch.documents_done, written)
+            if unsaved_bytes >= SAVE_EVERY_BYTES:
+                _save(progress, outputs, folder)
+                unsaved_bytes = 0
+            report(batch.file, sum(written.values()) // vocabulary.numpy_dtype.itemsize)
+
+    _refuse_empty_splits(folder, progress.bytes)
+    write_manifest(folder, vocabulary)
     return TokenStore.open(folder)
 
 
-def adopt(train: Path, validation: Path, folder: Path, vocabulary: Vocabulary) -> TokenStore:
-    """Links flat token files into a store. They are checked, and neither copied nor changed."""
-    files = {"train": train.resolve(), "validation": validation.resolve()}
+def link_token_files(train: Path, validation: Path, folder: Path, vocabulary: Vocabulary) -> TokenStore:
+    """Makes a store from two flat files of tokens. They are checked, and neither copied nor changed."""
+    files: dict[Split, Path] = {"train": train.resolve(), "validation": validation.resolve()}
     if files["train"] == files["validation"]:
         raise UserError("The training and validation tokens must be different files.")
-    for path in files.values():
-        if not path.stat().st_size or path.stat().st_size % vocabulary.numpy_dtype.itemsize:
-            raise UserError(f"{path} is empty, truncated, or not {vocabulary.dtype}.")
-        if (largest := int(np.memmap(path, vocabulary.numpy_dtype, "r").max())) >= vocabulary.size:
-            raise UserError(f"{path} holds the token {largest}, beyond a vocabulary of {vocabulary.size}.")
-    _resume(folder, {**vocabulary.to_json(), "files": list(map(str, files.values()))}, [])
-    for split in (split for split in SPLITS if not store.split_path(folder, split).is_symlink()):
-        store.split_path(folder, split).symlink_to(files[split])
-    store.write_manifest(folder, vocabulary)
+    for file in files.values():
+        _check_token_file(file, vocabulary)
+
+    recipe = TokenFilesRecipe(**dict(vocabulary), files=[str(file) for file in files.values()])
+    start_or_resume(folder, recipe, stamps=[])
+    for split, file in files.items():
+        link = split_path(folder, split)
+        if not link.is_symlink():
+            link.symlink_to(file)
+    write_manifest(folder, vocabulary)
     return TokenStore.open(folder)
 
 
-def _resume(folder: Path, recipe: records.Record, stamps: list[list[object]]) -> records.Record:
-    """A file that was not finished may have changed, as when a bad record was mended; it is read anew."""
-    nothing = dict.fromkeys(SPLITS, 0)
-    fresh = {"recipe": recipe, "files": stamps, "file": 0, "documents": 0, "bytes": nothing, "file_start": nothing}
-    state = records.claim(folder, STATE)
-    is_whole = (folder / store.MANIFEST).exists()
-    if state is not None and (is_whole or any(state["bytes"].values())):
-        finished = max(len(stamps), len(state["files"])) if is_whole else state["file"]
-        if state["recipe"] != recipe or state["files"][:finished] != stamps[:finished]:
-            raise UserError(f"{folder} was made from other files or settings. Choose a new folder.")
-        is_unchanged = state["files"][: finished + 1] == stamps[: finished + 1]
-        return {**state, "files": stamps} | ({} if is_unchanged else {"documents": 0, "bytes": state["file_start"]})
-    records.write(folder / STATE, fresh)
-    return fresh
+@contextlib.contextmanager
+def _open_splits(folder: Path, saved_bytes: dict[Split, int]) -> Iterator[dict[Split, BinaryIO]]:
+    """Opens each split's file for appending, and drops what was written after the last save."""
+    with contextlib.ExitStack() as stack:
+        outputs: dict[Split, BinaryIO] = {}
+        for split in SPLITS:
+            output = stack.enter_context(split_path(folder, split).open("ab"))
+            if output.tell() < saved_bytes[split]:
+                raise UserError(f"{output.name} was cut short. Delete {folder} and start again.")
+            output.truncate(saved_bytes[split])
+            output.seek(0, os.SEEK_END)
+            outputs[split] = output
+        yield outputs
 
 
-def _batches(files: Sequence[Path], field: str, first_file: int, skip: int) -> Iterator[tuple[int, int, list[bytes]]]:
-    """The file's index, how many of its documents are read with this batch, and the batch."""
+def _batches(files: Sequence[Path], field: str, first_file: int, skipped: int) -> Iterator[_Batch]:
+    """Yields the documents from `first_file` on, less the first `skipped` of that file. Each file ends a batch."""
     for index in range(first_file, len(files)):
-        done = skip if index == first_file else 0
-        batch, size = [], 0
-        for document in itertools.islice(sources.read_documents(files[index], field), done, None):
-            batch.append(document)
-            done, size = done + 1, size + len(document)
-            if size >= BATCH_BYTES or len(batch) >= 10_000:
-                yield index, done, batch
-                batch, size = [], 0
-        yield index, done, batch
+        done = skipped if index == first_file else 0
+        documents = []
+        size = 0
+        for document in itertools.islice(read_documents(files[index], field), done, None):
+            documents.append(document)
+            size += len(document)
+            done += 1
+            if size >= BATCH_BYTES or len(documents) >= BATCH_DOCUMENTS:
+                yield _Batch(index, documents, done)
+                documents = []
+                size = 0
+        yield _Batch(index, documents, done)
+
+
+def _save(progress: Preparation, outputs: dict[Split, BinaryIO], folder: Path) -> None:
+    """The tokens reach the disk first, so that the record never counts more than is there."""
+    for output in outputs.values():
+        output.flush()
+        os.fsync(output.fileno())
+    progress.write(folder)
+
+
+def _refuse_empty_splits(folder: Path, written: dict[Split, int]) -> None:
+    """Raises a `UserError` if a split got no tokens, and then leaves `folder` free for other files or settings."""
+    empty = [split for split in SPLITS if written[split] == 0]
+    if not empty:
+        return
+    for split in SPLITS:
+        split_path(folder, split).unlink()
+    (folder / Preparation.FILE).unlink()
+    if len(empty) == len(SPLITS):
+        raise UserError("The corpus is empty.")
+    raise UserError(f"No document fell into {empty[0]}. Give more documents, or change --validation-share.")
+
+
+def _check_token_file(file: Path, vocabulary: Vocabulary) -> None:
+    size = file.stat().st_size
+    if size == 0 or size % vocabulary.numpy_dtype.itemsize != 0:
+        raise UserError(f"{file} is empty, truncated, or not {vocabulary.dtype}.")
+    largest = int(np.memmap(file, vocabulary.numpy_dtype, "r").max())
+    if largest >= vocabulary.size:
+        raise UserError(f"{file} holds the token {largest}, beyond a vocabulary of {vocabulary.size}.")

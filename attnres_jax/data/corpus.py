@@ -1,4 +1,8 @@
-"""From the setting `data.corpus` to a token store. Small text corpora are tokenized into the cache."""
+"""From the setting `data.corpus` to a token store.
+
+A small text corpus needs no preparing: it is tokenized as bytes into the cache. Which of its bytes are read, and how
+they are split, enters the identity of every run that uses it.
+"""
 
 import functools
 import hashlib
@@ -8,104 +12,139 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import cache_folder
+from attnres_jax.base.paths import cache_folder, is_remote, locate
 from attnres_jax.config import STDLIB
-from attnres_jax.data import store
-from attnres_jax.data.store import TokenStore
+from attnres_jax.data.store import TokenStore, has_manifest, split_path, write_manifest
 from attnres_jax.data.tokenizers import ByteTokenizer
+from attnres_jax.records.store import SPLITS, Split
 
 VALIDATION_SHARE = 0.05
-MAX_TEXT_BYTES = 2**28  # Text is read whole, on every start, to notice changes.
-# Tests, third-party code, and files that describe one machine's build.
+# Text is read whole, on every start, in order to notice changes.
+MAX_TEXT_BYTES = 2**28
+# The beginnings of the names of tests, of third-party code, and of files that describe one machine's build.
 _NOT_STDLIB = ("test", "idle_test", "site-packages", "dist-packages", "config-", "_sysconfigdata")
+_NOT_PLAIN_TEXT = (".jsonl", ".ndjson", ".parquet", ".gz", ".zst")
 
 
 class MissingCorpusError(UserError):
-    """`plan` can go on without a corpus; training cannot."""
+    """The corpus does not exist. A plan can go on without it, but training cannot."""
 
 
 @functools.cache
 def open_corpus(corpus: str) -> TokenStore:
-    """`corpus` is `stdlib`, a token store, a text file or a folder of text files."""
+    """Returns the tokens of a corpus. A process opens each corpus once.
+
+    Args:
+        corpus: `stdlib`, or the path of a token store, of a text file or of a folder of text files.
+
+    Raises:
+        MissingCorpusError: Nothing is at that path.
+        UserError: What is there is neither a sound store nor plain text.
+    """
     if corpus == STDLIB:
         return _cached_store(stdlib_files(), "The standard library")
-    path = records.locate(corpus)
+    path = locate(corpus)
     if not path.exists():
         raise MissingCorpusError(f"data.corpus: {path} does not exist. Make it with `attnres prepare`.")
-    if (path / store.MANIFEST).exists() or store.split_path(path, "train").exists() or records.is_remote(path):
+    if has_manifest(path) or split_path(path, "train").exists() or is_remote(path):
         return TokenStore.open(path)
-    return _cached_store([path] if path.is_file() else list(_walk(path, skip=(".",))), f"data.corpus: {path}")
+    files = [path] if path.is_file() else list(_walk(path, skipped_prefixes=(".",)))
+    return _cached_store(files, f"data.corpus: {path}")
 
 
 def stdlib_files() -> list[Path]:
+    """Returns the source files of the running Python's standard library, which make up the built-in corpus."""
     root = Path(sysconfig.get_path("stdlib"))
     return [path for path in _walk(root, _NOT_STDLIB) if path.suffix == ".py"]
 
 
-def split_documents(documents: list[bytes]) -> dict[store.Split, list[bytes]]:
-    """Holds out whole documents in the order of their hashes; of a lone document, its end.
+def split_documents(documents: list[bytes]) -> dict[Split, list[bytes]]:
+    """Holds out whole documents for validation, in the order of their hashes. Of a lone document it holds out the end.
 
     Copies count once, so no document is on both sides. File names and their order do not matter.
     """
-    unique = sorted(set(documents), key=lambda document: hashlib.sha256(document).digest())
-    wanted = VALIDATION_SHARE * sum(map(len, unique))
+    unique = sorted(set(documents), key=_digest)
+    wanted_bytes = VALIDATION_SHARE * sum(len(document) for document in unique)
     if len(unique) == 1:
-        cut = len(unique[0]) - int(wanted)
-        return {"train": [unique[0][:cut]], "validation": [unique[0][cut:]]}
-    held_out: set[bytes] = set()
+        (document,) = unique
+        cut = len(document) - int(wanted_bytes)
+        return {"train": [document[:cut]], "validation": [document[cut:]]}
+
+    held_out = set()
     for document in unique:
-        if len(document) <= wanted:
+        if len(document) <= wanted_bytes:
             held_out.add(document)
-            wanted -= len(document)
-    held_out = held_out or {min(unique, key=len)}
+            wanted_bytes -= len(document)
+    if not held_out:
+        held_out.add(min(unique, key=len))
     return {
         "train": [document for document in unique if document not in held_out],
         "validation": [document for document in unique if document in held_out],
     }
 
 
-def _walk(root: Path, skip: tuple[str, ...]) -> Iterator[Path]:
+def _digest(document: bytes) -> bytes:
+    return hashlib.sha256(document).digest()
+
+
+def _walk(root: Path, skipped_prefixes: tuple[str, ...]) -> Iterator[Path]:
+    """Yields the files under `root`, without the files and folders whose names start with one of the prefixes."""
     for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not name.startswith(skip)]
-        yield from (Path(folder, name) for name in names if not name.startswith(skip))
+        subfolders[:] = [name for name in subfolders if not name.startswith(skipped_prefixes)]
+        for name in names:
+            if not name.startswith(skipped_prefixes):
+                yield Path(folder, name)
 
 
-def _read_text(files: list[Path], source: str) -> list[bytes]:
+def _read_documents(files: list[Path], label: str) -> list[bytes]:
+    """Returns the bytes of each file that is not blank. `label` names the corpus in messages."""
     if sum(path.stat().st_size for path in files) > MAX_TEXT_BYTES:
-        raise UserError(f"{source} has over {MAX_TEXT_BYTES >> 20} MB. Use `attnres prepare`.")
+        raise UserError(f"{label} has over {MAX_TEXT_BYTES // 2**20} MB. Use `attnres prepare`.")
     documents = []
     for path in files:
-        if path.suffix.lower() in (".jsonl", ".ndjson", ".parquet", ".gz", ".zst"):
-            raise UserError(f"{source}: {path.name} is not plain text. Make a token store with `attnres prepare`.")
+        if path.suffix.lower() in _NOT_PLAIN_TEXT:
+            raise UserError(f"{label}: {path.name} is not plain text. Make a token store with `attnres prepare`.")
         document = path.read_bytes()
         if b"\0" in document:
-            raise UserError(f"{source}: {path.name} is binary or UTF-16. A text corpus must be UTF-8.")
+            raise UserError(f"{label}: {path.name} is binary or UTF-16. A text corpus must be UTF-8.")
         if document.strip():
             documents.append(document)
     if not documents:
-        raise UserError(f"{source} is empty: it holds no text.")
+        raise UserError(f"{label} is empty: it holds no text.")
     return documents
 
 
-def _cached_store(files: list[Path], source: str) -> TokenStore:
-    splits = split_documents(_read_text(files, source))
-    digest = hashlib.sha256()
-    for split in store.SPLITS:
-        digest.update(split.encode() + b"".join(hashlib.sha256(text).digest() for text in splits[split]))
-    folder = cache_folder("corpora") / digest.hexdigest()[:16]
+def _cached_store(files: list[Path], label: str) -> TokenStore:
+    """Opens the store of these text files in the cache, and makes it if their content is new."""
+    splits = split_documents(_read_documents(files, label))
+    folder = cache_folder("corpora") / _content_name(splits)
     if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            staged = Path(scratch, "store")
-            staged.mkdir()
-            for split, documents in splits.items():
-                with store.split_path(staged, split).open("wb") as file:
-                    file.writelines(tokens.tobytes() for tokens in ByteTokenizer().encode(documents))
-            store.write_manifest(staged, ByteTokenizer.vocabulary)
-            try:
-                staged.rename(folder)
-            except OSError:
-                if not folder.exists():  # Otherwise another process made the same store first.
-                    raise
+        _write_store(splits, folder)
     return TokenStore.open(folder)
+
+
+def _content_name(splits: dict[Split, list[bytes]]) -> str:
+    content = hashlib.sha256()
+    for split in SPLITS:
+        content.update(split.encode())
+        for document in splits[split]:
+            content.update(_digest(document))
+    return content.hexdigest()[:16]
+
+
+def _write_store(splits: dict[Split, list[bytes]], folder: Path) -> None:
+    """Builds the store beside `folder` and then renames it, so that other processes see all of it or nothing."""
+    tokenizer = ByteTokenizer()
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        staged = Path(scratch, "store")
+        staged.mkdir()
+        for split, documents in splits.items():
+            with split_path(staged, split).open("wb") as file:
+                file.writelines(tokens.tobytes() for tokens in tokenizer.encode(documents))
+        write_manifest(staged, tokenizer.vocabulary)
+        try:
+            staged.rename(folder)
+        except OSError:
+            if not folder.exists():  # Otherwise another process made the same store first.
+                raise

@@ -1,4 +1,4 @@
-"""The token store: one flat, memory-mapped file of tokens per split, and a manifest."""
+"""The token store: a folder with one flat file of tokens for each split, and a manifest that describes them."""
 
 import dataclasses
 import functools
@@ -9,64 +9,82 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Int, UInt
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import is_remote
 from attnres_jax.records.store import SPLITS, Split, StoreManifest, Vocabulary
-
-MANIFEST = StoreManifest.FILE
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenStore:
+    """A tokenized corpus, on a local disk or in an object store. Tokens are read only when they are asked for."""
+
     folder: Path
     vocabulary: Vocabulary
     lengths: dict[Split, int]
+    """The number of tokens in each split."""
+
     digests: dict[Split, str]
+    """The hash that each split's file had when the store was made."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """Reads the manifest in `folder`, and checks the lengths of the files. Their hashes would take too long."""
         manifest = StoreManifest.read(folder)
         if manifest is None:
-            raise UserError(f"{folder} is not a token store: it has no {MANIFEST}.")
-        store = cls(folder, manifest.vocabulary, manifest.tokens, manifest.sha256)
+            raise UserError(f"{folder} is not a token store: it has no {StoreManifest.FILE}.")
         for split in SPLITS:
             path = split_path(folder, split)
-            expected = store.lengths[split] * store.vocabulary.numpy_dtype.itemsize
+            expected = manifest.tokens[split] * manifest.vocabulary.numpy_dtype.itemsize
             found = path.stat().st_size if path.exists() else 0
             if found != expected:
                 raise UserError(
                     f"{path} is truncated or damaged: it has {found:,} bytes, not {expected:,}. "
                     f"Copy it again, or delete {folder} and make it anew."
                 )
-        return store
+        return cls(folder, manifest.vocabulary, manifest.tokens, manifest.sha256)
 
     def tokens(self, split: Split) -> UInt[np.ndarray, " tokens"]:
-        """Of a local store."""
+        """Returns a whole split as a memory map. The store must be on a local disk."""
         return self._mapped[split]
 
     def read(self, split: Split, starts: Int[np.ndarray, " rows"], length: int) -> Int[np.ndarray, "rows length"]:
-        """From an object store, only the ranges that are asked for are fetched, side by side."""
-        if not records.is_remote(self.folder):
-            return np.lib.stride_tricks.sliding_window_view(self.tokens(split), length)[starts].astype(np.int32)
-        path: Any = split_path(self.folder, split)
+        """Returns `length` consecutive tokens from each of the positions `starts`, as int32."""
+        if is_remote(self.folder):
+            rows = self._fetch(split, starts, length)
+        else:
+            rows = np.lib.stride_tricks.sliding_window_view(self.tokens(split), length)[starts]
+        return rows.astype(np.int32)
+
+    def _fetch(self, split: Split, starts: Int[np.ndarray, " rows"], length: int) -> UInt[np.ndarray, "rows length"]:
+        """Asks the object store for just these ranges, side by side."""
+        path: Any = split_path(self.folder, split)  # A remote path also has `fs` and `path`.
         dtype = self.vocabulary.numpy_dtype
-        ranges = [(bound * dtype.itemsize).tolist() for bound in (starts, starts + length)]
-        pieces = path.fs.cat_ranges([path.path] * len(starts), *ranges, on_error="raise")
-        return np.stack([np.frombuffer(piece, dtype) for piece in pieces]).astype(np.int32)
+        first_bytes = starts * dtype.itemsize
+        end_bytes = first_bytes + length * dtype.itemsize
+        paths = [path.path] * len(starts)
+        pieces = path.fs.cat_ranges(paths, first_bytes.tolist(), end_bytes.tolist(), on_error="raise")
+        return np.stack([np.frombuffer(piece, dtype) for piece in pieces])
 
     @functools.cached_property
-    def _mapped(self) -> dict[Split, UInt[np.ndarray, " tokens"]]:
+    def _mapped(self) -> dict[Split, np.ndarray]:
         dtype = self.vocabulary.numpy_dtype
         return {split: np.asarray(np.memmap(split_path(self.folder, split), dtype, "r")) for split in SPLITS}
 
 
 def split_path(folder: Path, split: Split) -> Path:
+    """Returns where the store in `folder` keeps the tokens of a split."""
     return folder / f"{split}.bin"
 
 
+def has_manifest(folder: Path) -> bool:
+    """Tells whether `folder` holds a store that was completed."""
+    return (folder / StoreManifest.FILE).exists()
+
+
 def write_manifest(folder: Path, vocabulary: Vocabulary) -> None:
-    """Makes the token files in `folder` a store. It comes last, so half a store never opens."""
-    lengths, digests = {}, {}
+    """Makes the token files in `folder` a store. Call it last, so that half a store never opens."""
+    lengths = {}
+    digests = {}
     for split in SPLITS:
         with split_path(folder, split).open("rb") as file:
             digests[split] = hashlib.file_digest(file, "sha256").hexdigest()

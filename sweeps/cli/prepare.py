@@ -18,7 +18,19 @@ def prepare(
     vocab_size: Annotated[int | None, typer.Option(min=1, help="Of such token files.")] = None,
 ) -> None:
     """Make a token store, or resume making it."""
-    from attnres_jax.data.prepare import Options, prepare
+    from attnres_jax.data.prepare import prepare as make_store
 
-    options = Options(tokenizer, separator, field, validation_share, dtype, vocab_size)
-    raise typer.Exit(prepare(sources, out, options))
+    store = make_store(
+        sources,
+        out,
+        tokenizer=tokenizer,
+        separator=separator,
+        field=field,
+        validation_share=validation_share,
+        dtype=dtype,
+        vocab_size=vocab_size,
+    )
+    print(
+        f"{store.folder}: {store.lengths['train']:,} training and {store.lengths['validation']:,} validation tokens, "
+        f"vocabulary {store.vocabulary.size:,}."
+    )
