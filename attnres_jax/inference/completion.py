@@ -1,50 +1,80 @@
-"""`attnres generate`."""
+"""Continuing prompts with a finished run, from text to text."""
 
 from collections.abc import Sequence
 
-from attnres_jax import records
+from attnres_jax.base.messages import warn
 from attnres_jax.data.tokenizers import encode_prompt, tokenizer_of
-from attnres_jax.inference.generation import Generator, Sampling, check_prompts
+from attnres_jax.inference.generation import GREEDY, Generator, Sampling, check_prompts
+from attnres_jax.inference.stopping import Continuation, StopReason, StopRule, extend_until_stopped
 from attnres_jax.inference.trained import TrainedRun
-from attnres_jax.parallel import runtime
-from sweeps.cli.output import print_json, warn
+from attnres_jax.records.files import Record
+
+
+class Generation(Record):
+    """What a model wrote after one prompt."""
+
+    prompt: str
+    """The prompt as it was given."""
+
+    tokens: list[int]
+    """The new tokens, without a separator."""
+
+    stop: StopReason
+    """Why the text ended."""
+
+    text: str
+    """The new tokens as text."""
+
+
+class Generations(Record):
+    """What `attnres generate --json` prints."""
+
+    generations: list[Generation]
+    """One for each prompt, in the order of the prompts."""
 
 
 def generate(
-    folder: str,
-    texts: Sequence[str],
-    limit: int,
-    sampling: Sampling,
-    batch: int,
-    chunk: int,
-    devices: int,
-    as_json: bool,
-) -> int:
-    run = TrainedRun.open(records.locate(folder), devices)
-    tokenizer, context = tokenizer_of(run.vocabulary), run.config.data.context
-    prompts = [encode_prompt(tokenizer, text) for text in texts]
-    check_prompts(prompts, context)
-    runtime.configure()
+    run: TrainedRun,
+    prompts: Sequence[str],
+    *,
+    max_new_tokens: int = 128,
+    sampling: Sampling = GREEDY,
+    batch: int = 16,
+    chunk: int = 512,
+) -> Generations:
+    """Continues each prompt until a separator, `max_new_tokens` or the end of the context, of which it warns.
+
+    Args:
+        run: The finished run whose model writes.
+        prompts: The texts to continue. Each must fit the run's context together with one separator.
+        max_new_tokens: The most tokens to generate after each prompt.
+        sampling: How each token is chosen. A sample depends on the seed and on its prompt's place in the list.
+        batch: How many prompts are continued at a time.
+        chunk: How many tokens of a prompt the model takes at a time.
+
+    Returns:
+        Each prompt with its continuation, and the reason why that ended.
+    """
+    tokenizer = tokenizer_of(run.vocabulary)
+    context = run.config.data.context
+    encoded = [encode_prompt(tokenizer, prompt) for prompt in prompts]
+    check_prompts(encoded, context)
+
+    rule = StopRule(max_new_tokens, context)
+    continuations = [Continuation(tokens, rule, tokenizer) for tokens in encoded]
     generator = Generator(run.program, run.weights, run.vocabulary.size, chunk)
-    rooms = [min(limit, context + 1 - len(ids)) for ids in prompts]
-    found: list[records.Record] = [{"prompt": text, "tokens": [], "stop": None} for text in texts]
     for first in range(0, len(prompts), batch):
-        group = slice(first, first + batch)
-        for tokens in generator.stream(prompts[group], max(rooms[group]), sampling, first):
-            for one, token, room in zip(found[group], tokens, rooms[group], strict=True):
-                if one["stop"] is None and token == run.vocabulary.separator:
-                    one["stop"] = "separator"
-                elif one["stop"] is None:
-                    one["tokens"].append(token)
-                    one["stop"] = {room: "context", limit: "max_new_tokens"}.get(len(one["tokens"]))
-            if all(one["stop"] for one in found[group]):
-                break
-    for one in found:
-        one["text"] = tokenizer.decode(one["tokens"])
-    if cut := sum(one["stop"] == "context" for one in found):
-        warn(f"{cut} of {len(found)} texts stopped at the end of the context, {context} tokens.")
-    if as_json:
-        print_json({"generations": found})
-    else:
-        print("\n---\n".join(one["prompt"] + one["text"] for one in found))
-    return 0
+        group = continuations[first : first + batch]
+        steps = max(continuation.most_tokens for continuation in group)
+        stream = generator.stream([continuation.prompt for continuation in group], steps, sampling, first)
+        extend_until_stopped(group, stream)
+
+    generations = []
+    for prompt, continuation in zip(prompts, continuations, strict=True):
+        stop = continuation.stop
+        assert stop is not None
+        generations.append(Generation(prompt=prompt, tokens=continuation.tokens, stop=stop, text=continuation.text))
+    cut_short = sum(generation.stop == StopReason.CONTEXT for generation in generations)
+    if cut_short:
+        warn(f"{cut_short} of {len(generations)} texts stopped at the end of the context, {context} tokens.")
+    return Generations(generations=generations)

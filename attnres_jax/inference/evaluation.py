@@ -1,59 +1,102 @@
-"""`attnres evaluate`."""
+"""Evaluating finished runs: their bits per byte, and their scores on tasks of lm-evaluation-harness."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from attnres_jax import records
 from attnres_jax.base.errors import import_extra
+from attnres_jax.base.messages import warn
 from attnres_jax.data import packing
 from attnres_jax.data.corpus import MissingCorpusError
 from attnres_jax.data.tokenizers import Tokenizer, tokenizer_of
 from attnres_jax.inference.scoring import Predictor
 from attnres_jax.inference.trained import TrainedRun
-from attnres_jax.parallel import runtime
-from sweeps.cli.output import print_json, print_table, warn
+from attnres_jax.records.files import Record
+from attnres_jax.records.scores import Scores
+
+if TYPE_CHECKING:
+    from attnres_jax.inference.harness import Harness
+
+
+class Evaluation(Record):
+    """What `attnres evaluate --json` prints."""
+
+    runs: dict[str, Scores]
+    """All the scores that each run has, also from earlier evaluations, by the run's folder."""
 
 
 def evaluate(
-    folders: Sequence[str], tasks: Sequence[str], task_folder: str | None, batch: int, as_json: bool, **options: Any
-) -> int:
-    runs = [TrainedRun.open(records.locate(folder)) for folder in folders]
+    runs: Sequence[TrainedRun],
+    tasks: Sequence[str] = (),
+    *,
+    task_folder: str | None = None,
+    num_fewshot: int | None = None,
+    limit: int | None = None,
+    batch: int = 8,
+    run_code: bool = False,
+) -> Evaluation:
+    """Scores each run, and adds the scores to the `scores.json` in its folder.
+
+    Args:
+        runs: The finished runs.
+        tasks: Names of the harness's tasks, or `paper` for the paper's benchmarks. Without any, only the bits per
+            byte are computed, and the harness need not be installed.
+        task_folder: A folder of your own tasks.
+        num_fewshot: The number of examples in each prompt, or None for each task's own.
+        limit: How many of each task's questions to ask, or None for all.
+        batch: How many sequences the model takes at a time.
+        run_code: Whether tasks may execute what the model writes.
+
+    Returns:
+        What the runs' `scores.json` hold afterwards.
+    """
+    # Every tokenizer and task is checked before the first run is scored, which may take hours.
     tokenizers = [tokenizer_of(run.vocabulary) for run in runs]
-    runtime.configure()
+    harness = None
     if tasks:
         import_extra("lm_eval", "evaluate")
-        from attnres_jax.inference.harness import Harness, HarnessModel
+        from attnres_jax.inference.harness import Harness
 
-        harness = Harness(tasks, task_folder, **options)
-    found = {}
+        harness = Harness(tasks, task_folder, num_fewshot, limit, run_code)
+
+    scores_by_folder = {}
     for run, tokenizer in zip(runs, tokenizers, strict=True):
-        path = run.folder / records.SCORES
-        scores = found[str(run.folder)] = records.read(path) or {"bits_per_byte": None, "tasks": {}}
-        scores["bits_per_byte"] = scores["bits_per_byte"] or _bits_per_byte(run, tokenizer)
-        records.write(path, scores)
-        if tasks:
-            predictor = Predictor(run.program, run.weights, run.vocabulary.size, batch)
-            for task in harness.tasks:  # Saved one by one, so that a task that fails loses no other.
-                scores["tasks"] |= harness.score(HarnessModel(predictor, tokenizer), task)
-                records.write(path, scores)
-    if as_json:
-        print_json({"runs": found})
-        return 0
-    for run, scores in zip(runs, found.values(), strict=True):
-        rows = [[name, f"{value:.4f}"] for name, value in records.flat_scores(scores).items()]
-        print_table(run.config.name, ["score", "value"], rows)
-    return 0
+        scores = Scores.read(run.folder) or Scores(bits_per_byte=None, tasks={})
+        if not scores.bits_per_byte:
+            scores = scores.model_copy(update={"bits_per_byte": bits_per_byte(run, tokenizer)})
+        scores.write(run.folder)
+        if harness is not None:
+            scores = _add_tasks(scores, harness, run, tokenizer, batch)
+        scores_by_folder[str(run.folder)] = scores
+    return Evaluation(runs=scores_by_folder)
 
 
-def _bits_per_byte(run: TrainedRun, tokenizer: Tokenizer) -> float | None:
-    """The recorded validation loss, spread over the bytes of text that its tokens stand for."""
+def bits_per_byte(run: TrainedRun, tokenizer: Tokenizer) -> float | None:
+    """Returns the run's recorded validation loss, spread over the bytes of text that its targets stand for.
+
+    Unlike the loss per token, this can be compared between tokenizers. Without the corpus it warns and returns None.
+    """
     try:
-        store, data = run.corpus(), run.config.data
+        store = run.corpus()
     except MissingCorpusError as error:
         warn(f"No bits per byte: {error}")
         return None
-    targets = store.read("validation", packing.evaluation_windows(store, data) * data.context + 1, data.context)
-    return (
-        run.result.val_loss * targets.size / sum(tokenizer.count_bytes(row.tolist()) for row in targets) / math.log(2)
-    )
+    data = run.config.data
+    first_targets = packing.evaluation_windows(store, data) * data.context + 1
+    targets = store.read("validation", first_targets, data.context)
+    text_bytes = sum(tokenizer.count_bytes(row.tolist()) for row in targets)
+    assert run.result.val_loss is not None  # A finished run has one.
+    nats = run.result.val_loss * targets.size
+    return nats / text_bytes / math.log(2)
+
+
+def _add_tasks(scores: Scores, harness: "Harness", run: TrainedRun, tokenizer: Tokenizer, batch: int) -> Scores:
+    """Saves after each task, so that a task that fails loses no other."""
+    from attnres_jax.inference.harness import HarnessModel
+
+    predictor = Predictor(run.program, run.weights, run.vocabulary.size, batch)
+    for task in harness.tasks:
+        found = harness.score(HarnessModel(predictor, tokenizer), task)
+        scores = scores.model_copy(update={"tasks": scores.tasks | found})
+        scores.write(run.folder)
+    return scores

@@ -1,6 +1,7 @@
-"""A trained run as a model of EleutherAI's lm-evaluation-harness."""
+"""A trained run as a model of EleutherAI's lm-evaluation-harness. Importing this needs the `evaluate` extra."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lm_eval import simple_evaluate
@@ -8,85 +9,150 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
 
-from attnres_jax import records
 from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.data.tokenizers import Tokenizer, encode_prompt
 from attnres_jax.inference.generation import Ids
 from attnres_jax.inference.scoring import Predictor
+from attnres_jax.inference.stopping import Continuation, StopRule
+from attnres_jax.records.scores import TaskScore
 
-# The paper's benchmarks by their names in the harness. It has no CMath.
+# The paper's benchmarks by their names in the harness, which has no CMath.
 PAPER_TASKS = (
-    *("mmlu", "mmlu_pro", "gpqa_diamond_n_shot", "bbh", "arc_challenge", "hellaswag", "triviaqa", "gsm8k"),
-    *("mgsm_cot_native", "hendrycks_math", "humaneval", "mbpp", "cmmlu", "ceval-valid"),
+    "mmlu",
+    "mmlu_pro",
+    "gpqa_diamond_n_shot",
+    "bbh",
+    "arc_challenge",
+    "hellaswag",
+    "triviaqa",
+    "gsm8k",
+    "mgsm_cot_native",
+    "hendrycks_math",
+    "humaneval",
+    "mbpp",
+    "cmmlu",
+    "ceval-valid",
 )
+# The limit of a task that sets none.
 MAX_NEW_TOKENS = 256
+# A metric beyond this has overflowed, and is left out like one that is not finite.
+_LARGEST_METRIC = 1e300
 
 
 class HarnessModel(LM):
+    """Answers the harness's three kinds of request, which come as text, with a model that deals in tokens."""
+
     def __init__(self, predictor: Predictor, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self.predictor, self.tokenizer = predictor, tokenizer
-        self.separator = tokenizer.vocabulary.separator
+        self.predictor = predictor
+        self.tokenizer = tokenizer
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        return self.predictor.log_likelihoods([self._pair(*request.args) for request in requests])
+        """Returns the log probability of each continuation after its prompt, and whether it is the greedy one."""
+        pairs = [self._encode_pair(*request.args) for request in requests]
+        return [(found.log_probability, found.is_greedy) for found in self.predictor.log_likelihoods(pairs)]
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        pairs = [self._pair("", request.args[0]) for request in requests]
-        return [total for total, _ in self.predictor.log_likelihoods(pairs)]
+        """Returns the log probability of each whole text."""
+        pairs = [self._encode_pair("", request.args[0]) for request in requests]
+        return [found.log_probability for found in self.predictor.log_likelihoods(pairs)]
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        options = [request.args[1] for request in requests]
-        if any(one.get("do_sample") and one.get("temperature", 1) > 0 for one in options):
-            raise UserError("This task asks for sampling, and only greedy generation is supported.")
-        stops = [[until] if isinstance(until := one.get("until") or [], str) else until for one in options]
+        """Returns the greedy continuation of each prompt, up to a separator or the limits that its request sets."""
+        continuations = []
+        for request in requests:
+            prompt = encode_prompt(self.tokenizer, request.args[0])
+            continuations.append(Continuation(prompt, _stop_rule(request.args[1]), self.tokenizer))
+        self.predictor.generate(continuations)
+        return [continuation.text for continuation in continuations]
 
-        def text_before_stop(number: int, ids: Ids) -> tuple[str, bool]:
-            text = self.tokenizer.decode(ids)
-            ends = [text.index(stop) for stop in stops[number] if stop and stop in text]
-            return text[: min(ends, default=len(text))], bool(ends)
-
-        def is_complete(number: int, ids: Ids) -> bool:
-            is_full = len(ids) >= options[number].get("max_gen_toks", MAX_NEW_TOKENS)
-            return is_full or self.separator in ids[-1:] or text_before_stop(number, ids)[1]
-
-        prompts = [encode_prompt(self.tokenizer, request.args[0]) for request in requests]
-        generated = self.predictor.generate(prompts, is_complete)
-        return [text_before_stop(number, ids)[0] for number, ids in enumerate(generated)]
-
-    def _pair(self, prompt: str, continuation: str) -> tuple[Ids, Ids]:
-        """As in the harness's own models: spaces at the prompt's end belong to the continuation."""
-        start, whole = (encode_prompt(self.tokenizer, text) for text in (prompt.rstrip(), prompt + continuation))
-        return start, whole[len(start) :]
+    def _encode_pair(self, prompt: str, continuation: str) -> tuple[Ids, Ids]:
+        """As in the harness's own models, spaces at the end of the prompt belong to the continuation."""
+        prompt_tokens = encode_prompt(self.tokenizer, prompt.rstrip())
+        all_tokens = encode_prompt(self.tokenizer, prompt + continuation)
+        return prompt_tokens, all_tokens[len(prompt_tokens) :]
 
 
+@dataclasses.dataclass
 class Harness:
-    def __init__(self, tasks: Sequence[str], task_folder: str | None, **options: Any) -> None:
-        """`options` go to `simple_evaluate`. The name `paper` stands for `PAPER_TASKS`."""
-        self.tasks = [task for name in tasks for task in (PAPER_TASKS if name == "paper" else [name])]
-        self.options = options
-        # Indexing the harness's own thousands of tasks is slow, and needless for local ones.
-        self.manager = TaskManager(include_path=task_folder, include_defaults=False)
-        if not set(self.tasks) <= set(self.manager.all_tasks):
-            self.manager = TaskManager(include_path=task_folder)
-        for task in sorted(set(self.tasks) - set(self.manager.all_tasks)):
-            raise UserError(f"The harness has no task '{task}'. {suggest(task, self.manager.all_tasks)}")
+    """A choice of the harness's tasks, and the conditions under which they are run.
 
-    def score(self, model: HarnessModel, task: str) -> records.Record:
+    Making it checks the names, so that a mistyped one is noticed before any model is scored.
+    """
+
+    tasks: Sequence[str]
+    """The names of the tasks. The name `paper` is replaced by `PAPER_TASKS`."""
+
+    task_folder: str | None = None
+    """A folder of the user's own tasks."""
+
+    num_fewshot: int | None = None
+    """The number of examples in each prompt, or None for each task's own."""
+
+    limit: int | None = None
+    """How many of each task's questions to ask, or None for all."""
+
+    run_code: bool = False
+    """Whether tasks may execute what the model writes."""
+
+    def __post_init__(self) -> None:
+        self.tasks = _expand_paper(self.tasks)
+        # Indexing the harness's own thousands of tasks is slow, and needless for local ones.
+        self._manager = TaskManager(include_path=self.task_folder, include_defaults=False)
+        if self._unknown_tasks():
+            self._manager = TaskManager(include_path=self.task_folder)
+        unknown = self._unknown_tasks()
+        if unknown:
+            raise UserError(f"The harness has no task '{unknown[0]}'. {suggest(unknown[0], self._manager.all_tasks)}")
+
+    def score(self, model: HarnessModel, task: str) -> dict[str, TaskScore]:
+        """Runs one task, and returns its score by its name. A name that has no score of its own gives its members'."""
         try:
-            found = simple_evaluate(model, tasks=[task], task_manager=self.manager, log_samples=False, **self.options)
+            found = simple_evaluate(
+                model,
+                tasks=[task],
+                task_manager=self._manager,
+                log_samples=False,
+                num_fewshot=self.num_fewshot,
+                limit=self.limit,
+                confirm_run_unsafe_code=self.run_code,
+            )
         except UserError:
             raise
         except (OSError, ValueError) as error:  # Data that cannot be fetched, or code that may not run.
             raise UserError(f"The harness could not run '{task}': {str(error).splitlines()[0]}") from None
         assert found is not None
-        results = {task: found["results"][task]} if task in found["results"] else found["results"]
-        settings = {key: self.options[key] for key in ("num_fewshot", "limit")}
-        return {name: {"metrics": _metrics(values), **settings} for name, values in results.items()}
+        results = found["results"]
+        names = [task] if task in results else list(results)
+        return {
+            name: TaskScore(metrics=_metrics(results[name]), num_fewshot=self.num_fewshot, limit=self.limit)
+            for name in names
+        }
+
+    def _unknown_tasks(self) -> list[str]:
+        return sorted(set(self.tasks) - set(self._manager.all_tasks))
 
 
-def _metrics(values: Any) -> dict[str, float]:
-    numbers = {key.removesuffix(",none"): value for key, value in values.items() if "," in key}
-    return {
-        key: float(value) for key, value in numbers.items() if isinstance(value, int | float) and abs(value) < 1e300
-    }
+def _expand_paper(names: Sequence[str]) -> list[str]:
+    tasks: list[str] = []
+    for name in names:
+        tasks += PAPER_TASKS if name == "paper" else [name]
+    return tasks
+
+
+def _stop_rule(options: Mapping[str, Any]) -> StopRule:
+    """Translates a task's `generation_kwargs`. The rule sets no context, since the predictor slides it."""
+    if options.get("do_sample") and options.get("temperature", 1) > 0:
+        raise UserError("This task asks for sampling, and only greedy generation is supported.")
+    until = options.get("until") or []
+    stop_strings = [until] if isinstance(until, str) else until
+    return StopRule(options.get("max_gen_toks", MAX_NEW_TOKENS), stop_strings=stop_strings)
+
+
+def _metrics(result: Mapping[str, Any]) -> dict[str, float]:
+    """Picks the numbers from a task's result. The harness calls them `METRIC,FILTER`, where `none` is no filter."""
+    metrics = {}
+    for key, value in result.items():
+        if "," in key and isinstance(value, int | float) and abs(value) < _LARGEST_METRIC:
+            metrics[key.removesuffix(",none")] = float(value)
+    return metrics

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
+from attnres_jax.base.paths import locate
 from sweeps.cli.options import Json, RunFolders
+from sweeps.cli.output import print_json, print_table
 
 
 def evaluate(
@@ -18,8 +20,26 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Bits per byte and downstream scores of finished runs."""
-    from attnres_jax.inference.evaluation import evaluate
+    from attnres_jax.inference import evaluation
+    from attnres_jax.inference.trained import TrainedRun
+    from attnres_jax.parallel import runtime
 
     names = [name.strip() for name in tasks.split(",") if name.strip()]
-    options = {"num_fewshot": num_fewshot, "limit": limit, "confirm_run_unsafe_code": run_code}
-    raise typer.Exit(evaluate(runs, names, include_path, batch, as_json, **options))
+    trained_runs = [TrainedRun.open(locate(folder)) for folder in runs]
+    runtime.configure()
+    found = evaluation.evaluate(
+        trained_runs,
+        names,
+        task_folder=include_path,
+        num_fewshot=num_fewshot,
+        limit=limit,
+        batch=batch,
+        run_code=run_code,
+    )
+    if as_json:
+        print_json(found.to_json())
+        return
+    for run in trained_runs:
+        scores = found.runs[str(run.folder)]
+        rows = [[name, f"{value:.4f}"] for name, value in scores.by_name().items()]
+        print_table(run.config.name, ["score", "value"], rows)

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
+from attnres_jax.base.paths import locate
 from sweeps.cli.options import Json
+from sweeps.cli.output import print_json
 
 
 def generate(
@@ -20,7 +22,18 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue prompts with a finished run."""
-    from attnres_jax.inference.completion import Sampling, generate
+    from attnres_jax.inference import completion
+    from attnres_jax.inference.generation import Sampling
+    from attnres_jax.inference.trained import TrainedRun
+    from attnres_jax.parallel import runtime
 
     sampling = Sampling(temperature, top_k, seed)
-    raise typer.Exit(generate(run, prompt or [""], max_new_tokens, sampling, batch, chunk, devices, as_json))
+    trained = TrainedRun.open(locate(run), devices)
+    runtime.configure()
+    found = completion.generate(
+        trained, prompt or [""], max_new_tokens=max_new_tokens, sampling=sampling, batch=batch, chunk=chunk
+    )
+    if as_json:
+        print_json(found.to_json())
+    else:
+        print("\n---\n".join(generation.prompt + generation.text for generation in found.generations))

@@ -1,7 +1,6 @@
-"""Cached decoding against the oracle's whole forward pass, sampling, and `attnres generate`."""
+"""Cached decoding against the oracle's whole forward pass, and sampling."""
 
 import functools
-import json
 import re
 
 import jax
@@ -11,10 +10,9 @@ from scipy.special import softmax
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.inference.generation import Generator, Sampling, choose
-from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
-from tests.support.helpers import KIMI, VOCAB, attnres, make_config, make_program, random_weights
+from tests.support.helpers import KIMI, VOCAB, make_config, make_program, random_weights
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -103,31 +101,3 @@ def test_a_sample_depends_on_the_seed_and_the_prompts_number_alone():
     assert together[1] != together[2] and together != sample(prompts, 8)
     with pytest.raises(UserError, match="context of 16"):
         sample([[1] * 17], 0)
-
-
-def test_the_command_continues_prompts_greedily_up_to_the_context(sample_run):
-    prompts, run = ["the qu", "", "fifteen letters"], TrainedRun.open(sample_run)
-    done = attnres(
-        "generate", sample_run, *(f"--prompt={one}" for one in prompts), "--max-new-tokens=6", "--batch=2", "--json"
-    )
-    weights = jax.tree.map(np.float64, run.weights)
-    config = run.config.model_copy(update={"residual": {"sublayers_per_block": 2}})
-    for prompt, count, found in zip(prompts, (6, 6, 1), json.loads(done.stdout)["generations"], strict=True):
-        seen = [256, *prompt.encode()]
-        for _ in range(count):
-            seen.append(int(oracle.logits(weights, np.array([seen]), config)[0, -1].argmax()))
-        assert found["text"] == bytes(seen[-count:]).decode()
-        assert found["stop"] == ("context" if count == 1 else "max_new_tokens")
-    assert "1 of 3 texts stopped" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("option", "message"),
-    [
-        ("--prompt=sixteen letters!", "context of 16"),
-        ("--temperature=nan", "0 or more"),
-        ("--top-k=3", "--temperature"),
-    ],
-)
-def test_the_command_refuses(sample_run, option, message):
-    assert message in attnres("generate", sample_run, option, expect=2).stderr

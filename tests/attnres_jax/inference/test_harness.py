@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import analysis
+from attnres_jax.base.errors import UserError
 from attnres_jax.data.tokenizers import ByteTokenizer
 from attnres_jax.inference.scoring import Predictor
 from attnres_jax.inference.trained import TrainedRun
-from tests.support import oracle
+from tests.attnres_jax.inference.direct import AlphabetGenerator, Direct
 from tests.support.helpers import attnres, read_json, write_yaml
 
 pytestmark = pytest.mark.slow
@@ -20,30 +21,10 @@ CHOICES = [
 ]
 
 
-class Direct:
-    """Token by token, on the float64 oracle."""
+def harness_model(run, batch=3):
+    from attnres_jax.inference.harness import HarnessModel
 
-    def __init__(self, folder):
-        self.run = TrainedRun.open(folder)
-        self.weights = {path: np.float64(weight) for path, weight in self.run.weights.items()}
-        self.config = self.run.config.model_copy(update={"residual": {"sublayers_per_block": 2}})
-
-    def next_scores(self, seen):
-        return oracle.log_softmax(oracle.logits(self.weights, np.array([seen]), self.config)[0, -1])
-
-    def log_likelihood(self, prompt, continuation):
-        return sum(self.next_scores([*prompt, *continuation[:i]])[token] for i, token in enumerate(continuation))
-
-    def greedy(self, prompt, count):
-        seen = [256, *prompt.encode()]
-        for _ in range(count):
-            seen.append(int(self.next_scores(seen[-16:]).argmax()))
-        return bytes(seen[-count:]).decode()
-
-    def harness_model(self):
-        from attnres_jax.inference.harness import HarnessModel
-
-        return HarnessModel(Predictor(self.run.program, self.run.weights, 257, batch=3), ByteTokenizer())
+    return HarnessModel(Predictor(run.program, run.weights, 257, batch), ByteTokenizer())
 
 
 def requests(*arguments):
@@ -52,11 +33,9 @@ def requests(*arguments):
 
 def test_the_adapter_equals_a_direct_computation(sample_run):
     direct = Direct(sample_run)
-    model, long, best = (
-        direct.harness_model(),
-        "the quick brown fox jumps over the lazy dog",
-        direct.greedy("the qu", 3),
-    )
+    model = harness_model(direct.run)
+    long = "the quick brown fox jumps over the lazy dog"
+    best = direct.greedy("the qu", 3)
     found = model.loglikelihood(requests(("the ", "fox"), ("", "a"), (long, "s!"), ("the qu", best)))
     assert [total for total, _ in found[:3]] == pytest.approx(
         [
@@ -76,6 +55,23 @@ def test_the_adapter_equals_a_direct_computation(sample_run):
     stop = expected[0][5:7]
     asked = requests(("the qu", {"until": [stop], "max_gen_toks": 20}), (long, {"until": [], "max_gen_toks": 20}))
     assert model.generate_until(asked) == [expected[0].partition(stop)[0], expected[1]]
+
+
+def test_each_request_stops_by_its_own_rule(sample_run):
+    cases = [
+        ("a", {"until": "de"}, "bc"),
+        ("a", {"until": ["x", "e", "cd"]}, "b"),
+        ("a", {"until": ["d", "e"], "max_gen_toks": 1}, "b"),
+        ("a", {"max_gen_toks": 0}, ""),
+        ("w", {"until": None}, "xyz"),
+        ("a", {"until": [""], "do_sample": True, "temperature": 0}, "bcdefghijklmnopqrstuvwxyz"),
+    ]
+    model = harness_model(TrainedRun.open(sample_run))
+    model.predictor.generator = AlphabetGenerator()
+    asked = requests(*[(prompt, options) for prompt, options, _ in cases])
+    assert model.generate_until(asked) == [text for _, _, text in cases]
+    with pytest.raises(UserError, match="only greedy"):
+        model.generate_until(requests(("a", {"do_sample": True})))
 
 
 def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
@@ -123,4 +119,4 @@ def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
 def test_the_harness_knows_the_papers_benchmarks():
     from attnres_jax.inference.harness import Harness
 
-    assert len(Harness(["paper"], None).tasks) == 14
+    assert len(Harness(["paper"]).tasks) == 14
