@@ -1,14 +1,26 @@
 """The commands under `attnres bench`."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from attnres_jax.base.errors import UserError
 from sweeps.cli.options import Assignments, Json, Preset
+from sweeps.cli.output import print_json, print_table
+
+if TYPE_CHECKING:
+    from experiments.bench.mixing import CompilerEstimate
+    from experiments.bench.timing import StepTimes
+    from sweeps.running.benchmarks import DecodeReport, MixingReport
+    from sweeps.running.overhead import OverheadReport, Spread
 
 Variants = Annotated[list[str] | None, typer.Option("--variant", metavar="NAME", help="Instead of those. Repeatable.")]
 Rounds = Annotated[int, typer.Option("--repeats", min=1, help="Timed rounds over all variants.")]
+
+_USUAL_VARIANTS = ("block", "full", "block_stacked")
+_USUAL_BATCHES = (1, 16)
+_TIME_COLUMNS = ("variant", "time ratio (quartiles)", "seconds", "compile seconds")
 
 
 def mixing(
@@ -22,14 +34,26 @@ def mixing(
     as_json: Json = False,
 ) -> None:
     """Time the loss and gradient of block, full and block_stacked against prenorm."""
-    from sweeps.running.benchmarks import estimate, mixing
+    from attnres_jax.parallel import runtime
+    from sweeps.running import benchmarks
 
     if target and sublayers:
         raise UserError("--target takes one depth. Give it as --set model.blocks=N.")
     if target:
-        raise typer.Exit(estimate(assignments or [], variant or ["block"], target, as_json))
-    variants = variant or ["block", "full", "block_stacked"]
-    raise typer.Exit(mixing(assignments or [], variants, sublayers or [], repeats, as_json))
+        estimate = benchmarks.estimate_mixing(variant or ["block"], target, assignments or [])
+        if as_json:
+            print_json(estimate.to_json())
+        else:
+            _print_estimate(estimate)
+        return
+
+    runtime.configure()
+    report = benchmarks.time_mixing(variant or _USUAL_VARIANTS, repeats, assignments or [], sublayers or [])
+    if as_json:
+        print_json(report.to_json())
+    else:
+        _print_traffic(report)
+        _print_mixing(report)
 
 
 def decode(
@@ -40,10 +64,15 @@ def decode(
     as_json: Json = False,
 ) -> None:
     """Time a decoded token of block, full and block_stacked against prenorm."""
-    from sweeps.running.benchmarks import decode
+    from attnres_jax.parallel import runtime
+    from sweeps.running import benchmarks
 
-    variants = variant or ["block", "full", "block_stacked"]
-    raise typer.Exit(decode(assignments or [], variants, batch or [1, 16], repeats, as_json))
+    runtime.configure()
+    report = benchmarks.time_decoding(variant or _USUAL_VARIANTS, batch or _USUAL_BATCHES, repeats, assignments or [])
+    if as_json:
+        print_json(report.to_json())
+    else:
+        _print_decoding(report)
 
 
 def bench_sweep(
@@ -54,6 +83,76 @@ def bench_sweep(
     as_json: Json = False,
 ) -> None:
     """Time what a sweep does around its training steps."""
-    from sweeps.running.overhead import bench_sweep
+    from sweeps.running.overhead import measure_overhead
 
-    raise typer.Exit(bench_sweep(study, assignments or [], steps, repeats, as_json))
+    report = measure_overhead(study, steps, repeats, assignments or [])
+    if as_json:
+        print_json(report.to_json())
+    else:
+        _print_overhead(report)
+
+
+def _print_traffic(report: "MixingReport") -> None:
+    from experiments.bench.traffic import BLOCKS, SUBLAYERS
+
+    rows = []
+    for name, traffic in report.traffic.items():
+        ours = "-" if traffic.ours is None else f"{traffic.ours:.1f}"
+        rows.append([name, traffic.paper, ours])
+    title = f"Forward traffic per token and sublayer, in widths, at L = {SUBLAYERS} and N = {BLOCKS}"
+    print_table(title, ["variant", "the paper's", "ours, counted"], rows)
+
+
+def _print_mixing(report: "MixingReport") -> None:
+    rows = []
+    for depth, cost in report.by_sublayers.items():
+        columns = [cost.compile_seconds, cost.memory_ratio, cost.compile_ratio]
+        rows += _time_rows(depth, cost, columns)
+    title = f"Loss and gradient on {report.device}, median of {report.repeats} interleaved rounds"
+    print_table(title, ["sublayers", *_TIME_COLUMNS, "temporary memory ratio", "compile ratio"], rows)
+    for depth, cost in report.by_sublayers.items():
+        rate = f"{cost.matmul_flops_per_second / 1e9:,.0f} GFLOP/s"
+        print(f"At {depth} sublayers, prenorm reaches {cost.matmul_share:.0%} of a plain matmul's {rate}.")
+
+
+def _print_decoding(report: "DecodeReport") -> None:
+    rows = []
+    for batch, cost in report.by_batch.items():
+        rows += _time_rows(batch, cost, [cost.compile_seconds])
+    title = f"One token on one {report.device}, median of {report.repeats} interleaved rounds"
+    print_table(title, ["batch", *_TIME_COLUMNS], rows)
+
+
+def _time_rows(label: int, times: "StepTimes", more_columns: Sequence[dict[str, float]]) -> list[list[str]]:
+    """Returns a row for each variant: the label, its name, its times, and its value in each further column."""
+    rows = []
+    for name, ratio in times.step_ratio.items():
+        lower, upper = times.step_ratio_quartiles[name]
+        figures = [f"{column[name]:#.4g}" for column in (times.step_seconds, *more_columns)]
+        rows.append([str(label), name, f"{ratio:.3f} ({lower:.3f} to {upper:.3f})", *figures])
+    return rows
+
+
+def _print_estimate(estimate: "CompilerEstimate") -> None:
+    columns = {
+        "traffic ratio": estimate.traffic_ratio,
+        "in HBM alone": estimate.hbm_ratio,
+        "temporary memory ratio": estimate.memory_ratio,
+        "cycles outside kernels, ratio": estimate.cycle_ratio,
+    }
+    rows = []
+    for name, accessed in estimate.traffic_bytes.items():
+        ratios = [f"{column[name]:.3f}" for column in columns.values()]
+        rows.append([name, f"{accessed / 1e9:.2f}", *ratios])
+    title = f"The compiler's estimate for loss and gradient on one {estimate.estimated_for}. Nothing ran."
+    print_table(title, ["variant", "GB accessed", *columns], rows)
+
+
+def _print_overhead(report: "OverheadReport") -> None:
+    def cell(spread: "Spread") -> str:
+        return f"{spread.median:.2f} ({spread.low:.2f} to {spread.high:.2f})"
+
+    alone = dict(report.alone)
+    rows = [[activity, cell(in_sweep), cell(alone[activity])] for activity, in_sweep in report.in_sweep]
+    title = f"Seconds outside training steps with a warm compilation cache, median and range of {report.repeats}"
+    print_table(title, ["", "mean run of the sweep", "its slowest run, in a process of its own"], rows)

@@ -4,12 +4,15 @@ import json
 import jax
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from attnres_jax.nn.params import bind
+from attnres_jax.parallel import runtime
 from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.two_phase import operators
 from experiments.bench import decode, stacked, tpu_program, traffic
 from experiments.bench.timing import compare, interleave
+from sweeps.cli import app
 from tests.support import oracle
 from tests.support.helpers import MICRO, attnres, make_config, make_model, random_batch, random_weights, write_yaml
 
@@ -17,8 +20,8 @@ SHAPE = ["--set=model.width=16", "--set=data.context=8", "--repeats=3", "--varia
 
 
 def test_a_step_ratio_is_the_median_of_the_ratios_within_rounds():
-    assert compare({"prenorm": [1, 2, 4], "block": [3, 3, 4]})["step_ratio"]["block"] == 1.5
-    assert compare({"prenorm": [1, 2, 4], "block": [4, 2, 4]})["step_ratio"]["block"] == 1  # Not 4 / 2.
+    assert compare({"prenorm": [1, 2, 4], "block": [3, 3, 4]}).step_ratio["block"] == 1.5
+    assert compare({"prenorm": [1, 2, 4], "block": [4, 2, 4]}).step_ratio["block"] == 1  # Not 4 / 2.
 
 
 def test_every_round_makes_every_call_and_the_first_is_not_timed():
@@ -72,7 +75,7 @@ def test_mixing_measures_each_variant_and_depth_against_prenorm():
 def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree(monkeypatch):
     used, generator = [], decode.Generator
     monkeypatch.setattr(decode, "Generator", lambda *args: used.append(args[1]) or generator(*args))
-    backbone, base = decode._Backbone(), {"model": {"vocab_size": 19, "blocks": 1}}
+    backbone, base = decode._SharedBackbone(), {"model": {"vocab_size": 19, "blocks": 1}}
     first = backbone.one_token(make_config(base, {"variant": "prenorm"}), 2)
     logits = first()
     backbone.one_token(make_config(base, {"variant": "full"}), 2)()
@@ -84,8 +87,10 @@ def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree(m
     np.testing.assert_allclose(first(), logits, atol=1e-5)  # With one block, both write the same to the caches.
 
 
-def test_decode_measures_each_batch():
-    found = json.loads(attnres("bench", "decode", *SHAPE, "--set=model.blocks=1", "--batch=3").stdout)["by_batch"]
+def test_decode_measures_each_batch(monkeypatch):
+    monkeypatch.setattr(runtime, "configure", lambda: None)  # It would change this whole process.
+    command = ["bench", "decode", *SHAPE, "--set=model.blocks=1", "--batch=3"]
+    found = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)["by_batch"]
     assert list(found) == ["3"] and found["3"]["step_ratio"]["prenorm"] == 1 != found["3"]["step_ratio"]["full"]
 
 
