@@ -73,13 +73,10 @@ class HuggingFaceTokenizer:
     """
 
     def __init__(self, name: str, separator: str | int | None) -> None:
-        library = _import_tokenizers()
+        loader = _import_tokenizers().Tokenizer
         file = _tokenizer_file(name)
         try:
-            if file is None:
-                loaded = library.Tokenizer.from_pretrained(name)
-            else:
-                loaded = library.Tokenizer.from_file(str(file))
+            loaded = loader.from_pretrained(name) if file is None else loader.from_file(str(file))
             self._compiled = loaded.compile()
         except Exception as error:  # The library and the hub's client raise errors of many kinds.
             raise UserError(f"Cannot load the tokenizer '{name}': {str(error).splitlines()[0]}") from None
