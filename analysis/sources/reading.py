@@ -4,7 +4,7 @@ import importlib.resources
 from collections.abc import Mapping
 from pathlib import Path
 
-from analysis.sources.published import read_published
+from analysis.sources.study_tables import read_published
 from analysis.sources.runs import Runs
 from analysis.sources.study_folder import RESULTS, read_study
 from analysis.sources.tables.columns import ColumnMap
