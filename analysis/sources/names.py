@@ -1,4 +1,4 @@
-"""Matching names as people type them, and keeping them as text on the way out."""
+"""Matching names as people type them, and writing them for messages and spreadsheets."""
 
 import re
 import unicodedata
@@ -7,51 +7,80 @@ from collections.abc import Iterable
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 
 SCHEMES = tuple(BUILT_IN_SCHEMES)
+# The names that mark a variant as the baseline, best first.
 BASELINES = ("prenorm", "baseline", "base", "standard", "vanilla", "control")
+# The name of the one variant of a table that names none.
 NO_VARIANT = "all"
+
+_OUR_SPELLINGS = {name.replace("_", ""): name for name in (*SCHEMES, *BASELINES)}
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
+_COUNT_SUFFIXES = {"T": 1e12, "B": 1e9, "M": 1e6, "k": 1e3}
 
 
 def fold(name: object) -> str:
-    """A key that ignores letter case and spacing."""
+    """Returns a key that ignores letter case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
 def words(header: str) -> list[str]:
-    """`eval/valLoss (nats)` gives eval, val, loss, nats."""
-    return re.findall(r"[^\W_]+", fold(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", header)))
+    """Splits a header into words in lower case: `eval/valLoss (nats)` gives eval, val, loss and nats."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", header)
+    return re.findall(r"[^\W_]+", fold(spaced))
 
 
 def variant_name(text: str) -> str:
-    """Our spelling of a known scheme (`Pre-Norm` is `prenorm`); any other name as it is."""
-    known = {name.replace("_", ""): name for name in (*SCHEMES, *BASELINES)}
-    return known.get(re.sub(r"[-_ ]", "", fold(text)), text)
+    """Returns our spelling of a known scheme, so that `Pre-Norm` is `prenorm`, and any other name as it is."""
+    return _OUR_SPELLINGS.get(re.sub(r"[-_ ]", "", fold(text)), text)
+
+
+def is_known_variant(text: str) -> bool:
+    """Tells whether `text` names a built-in scheme or a baseline."""
+    return variant_name(text) in (*SCHEMES, *BASELINES)
+
+
+def unify_spellings(texts: Iterable[str]) -> list[str]:
+    """Replaces each text with the first one that differs from it only in letter case or spacing."""
+    first_spellings: dict[str, str] = {}
+    return [first_spellings.setdefault(fold(text), text) for text in texts]
 
 
 def find(name: str, candidates: Iterable[str]) -> str | None:
+    """Returns the variant that the user means by `name`. An exact match wins."""
     candidates = list(candidates)
     if name in candidates:
         return name
-    return next((other for other in candidates if fold(variant_name(other)) == fold(variant_name(name))), None)
+    for candidate in candidates:
+        if fold(variant_name(candidate)) == fold(variant_name(name)):
+            return candidate
+    return None
 
 
 def spreadsheet_safe(value: object) -> object:
-    """A spreadsheet would run `=...` as a formula. The apostrophe marks it as text."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_START) else value
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(value, str) and value.lstrip("'").startswith(_FORMULA_START):
+        return f"'{value}"
+    return value
 
 
 def spreadsheet_plain(text: str) -> str:
-    return text[1:] if text.startswith("'") and text[1:].startswith(_FORMULA_START) else text
+    """Undoes `spreadsheet_safe`."""
+    if text.lstrip("'").startswith(_FORMULA_START):
+        return text.removeprefix("'")
+    return text
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
-    items = [str(item) for item in items]
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+    """Joins the first `most` items with commas, and counts the rest."""
+    texts = [str(item) for item in items]
+    shown = ", ".join(texts[:most])
+    return f"{shown} and {len(texts) - most} more" if len(texts) > most else shown
 
 
 def count_label(value: float) -> str:
-    """194000000 is `194M`."""
-    for factor, suffix in ((1e15, None), (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+    """Writes a count in few characters: 194000000 is `194M`."""
+    if value >= 1e15:
+        return f"{value:.3g}"
+    for suffix, factor in _COUNT_SUFFIXES.items():
         if value >= factor:
-            return f"{value:.3g}" if suffix is None else f"{value / factor:.4g}{suffix}"
+            return f"{value / factor:.4g}{suffix}"
     return f"{value:.4g}"

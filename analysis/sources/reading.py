@@ -1,41 +1,88 @@
-"""Reading the runs from whatever the user named: a study's folder, a table or `paper`."""
+"""Reading the runs from whatever the user named: folders of a study, tables, or `paper`."""
 
+import dataclasses
 import importlib.resources
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from analysis.sources.study_tables import read_published
+from analysis.sources.merging import merge
 from analysis.sources.runs import Runs
-from analysis.sources.study_folder import RESULTS, read_study
+from analysis.sources.study_folder import is_study_folder, read_folder
+from analysis.sources.study_tables import as_study
 from analysis.sources.tables.columns import ColumnMap
 from analysis.sources.tables.filters import Filter
-from analysis.sources.tables.read import read_table
-from attnres_jax.records import STUDY, UserError, locate
+from analysis.sources.tables.read import TableOptions, read_table
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import locate
 
 PAPER = "paper"
+_PAPER_CITATION = 'Table 2 of Kimi Team, "Attention Residuals", arXiv 2603.15031'
 _PAPER_NOTE = (
     "The paper's own fits use a compute axis that it does not define, 1.2 to 1.4 times 6ND, "
     "so their prefactors differ from these."
 )
+_SHADOWED_PAPER_NOTE = f"Read the study in ./{PAPER}, not the published table. For that one, work in another folder."
 
 
 def read_source(
-    source: str | Path, columns: ColumnMap, units: Mapping[str, str | float], filters: list[Filter], perplexity: bool
+    source: str | Path | Sequence[str | Path],
+    columns: ColumnMap,
+    units: Mapping[str, str | float],
+    filters: Sequence[Filter],
+    perplexity: bool,
 ) -> tuple[Runs, list[Filter]]:
-    if not isinstance(source, str | Path) and isinstance(source, list | tuple):
-        (source,) = source
-    if source == PAPER:
-        with importlib.resources.as_file(importlib.resources.files("analysis.sources") / "paper_table2.csv") as table:
-            runs, filters = read_table(table, columns, units, filters, perplexity)
-        provenance = {"source": 'Table 2 of Kimi Team, "Attention Residuals", arXiv 2603.15031'}
-        return Runs(PAPER, runs.frame, [*runs.warnings, _PAPER_NOTE], provenance), filters
+    """Reads one source, or reads several and merges them.
+
+    Args:
+        source: Each is a study's folder, a table, or `"paper"`.
+        columns: A header by role, for the tables.
+        units: A unit by role, for the tables.
+        filters: Comparisons that every row must pass.
+        perplexity: Whether the tables hold perplexities.
+
+    Returns:
+        The runs, and the filters that are left for `select` because they name a role.
+    """
+    sources = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else [source]
+    if not sources:
+        raise UserError("Give at least one source: a study's folder, a table, or `paper`.")
+    options = TableOptions(columns, units, perplexity, filters)
+    has_table = any(not _is_folder(one) for one in sources)
+    if not has_table and (columns or units or perplexity):
+        raise UserError("--column, --unit and --perplexity are for tables, not for a study's folder.")
+
+    parts = [_read_one(one, options) for one in sources]
+    runs = parts[0] if len(parts) == 1 else merge(parts)
+    return runs, [test for test in filters if options.names_a_role(test)]
+
+
+def _means_the_paper(source: str | Path) -> bool:
+    """A folder named `paper` may just as well hold a manuscript, so only a study in it takes precedence."""
+    return source == PAPER and not is_study_folder(locate(PAPER))
+
+
+def _is_folder(source: str | Path) -> bool:
+    return not _means_the_paper(source) and locate(source).is_dir()
+
+
+def _read_one(source: str | Path, options: TableOptions) -> Runs:
+    if _means_the_paper(source):
+        return _read_paper(options)
     path = locate(source)
     if not path.exists():
         raise UserError(f"{source} does not exist. Give a study's folder, a table, or `paper`.")
     if not path.is_dir():
-        return read_table(path, columns, units, filters, perplexity)
-    if columns or units or perplexity:
-        raise UserError("--column, --unit and --perplexity are for tables, not for a study's folder.")
-    if (path / RESULTS).exists() and not (path / STUDY).exists():
-        return read_published(path, filters)
-    return read_study(path), filters
+        return as_study(read_table(path, options))
+    runs = read_folder(path, TableOptions(filters=options.filters))
+    if source == PAPER:
+        runs.warnings.append(_SHADOWED_PAPER_NOTE)
+    return runs
+
+
+def _read_paper(options: TableOptions) -> Runs:
+    resource = importlib.resources.files("analysis.sources") / "paper_table2.csv"
+    with importlib.resources.as_file(resource) as path:
+        runs = read_table(path, options)
+    return dataclasses.replace(
+        runs, source=PAPER, warnings=[*runs.warnings, _PAPER_NOTE], provenance={"source": _PAPER_CITATION}
+    )

@@ -10,6 +10,9 @@ from attnres_jax.records.fairness import Mismatch
 from attnres_jax.records.metrics import MAGNITUDES as MAGNITUDES
 from attnres_jax.records.study import ReportKind
 
+# The value of a setting whose cell is empty. A setting that is not known at all is NaN.
+BLANK = "(blank)"
+
 
 class LossUnit(enum.StrEnum):
     """What a source's losses measure. A perplexity is turned into nats when it is read."""
@@ -61,7 +64,7 @@ class Runs:
     """Where the numbers come from, for the foot of the report."""
 
     settings: tuple[str, ...] = ()
-    """The columns of `frame` that hold hyperparameters without a role. Their cells are text, and blank if unknown."""
+    """The columns of `frame` that hold hyperparameters without a role. Their cells are text, or NaN if unknown."""
 
     possible_settings: tuple[str, ...] = ()
     """Columns of somebody's table whose values look like those of a setting, but whose header says nothing."""

@@ -1,168 +1,167 @@
-"""Assigning a sheet's columns to roles: what the user said first, then headers, then values."""
+"""Assigning a sheet's columns to roles: what the user said comes first, then the headers, then the values."""
 
 import dataclasses
-import itertools
-import math
-import re
 import statistics
 from collections.abc import Mapping, Sequence
 
 from analysis.sources import names
-from analysis.sources.tables import numbers, roles
+from analysis.sources.tables import roles, settings
+from analysis.sources.tables.losses import find_losses, variant_names
+from analysis.sources.tables.samples import sample, tie, without_copies
 from analysis.sources.tables.sheet import Sheet
-from attnres_jax.records import UserError
+from attnres_jax.base.errors import UserError
 
+# What `--column` says: a header by role. `loss` and `setting` take several.
 type ColumnMap = Mapping[str, str | Sequence[str]]
+
+# `--column setting=HEADER` declares a hyperparameter.
+SETTING = "setting"
+# `--column ROLE=none` says that no column plays the role.
+NO_COLUMN = "none"
+
+# A wrong guess at one of these would change the result, so a tie is refused.
+_DECISIVE = ("variant", "seed", *roles.SCALE)
+_WIDEST_MODEL = 1e5
+_FEWEST_PARAMS = 1000
+_SIZES_OF_A_VARIANT = 3
 
 
 @dataclasses.dataclass
 class Layout:
-    headers: dict[str, str]  # Role -> header.
-    losses: dict[str | None, str]  # Variant -> header in a wide table; None -> header in a long one.
-    warnings: list[str]
+    """What each column of a sheet is for."""
+
+    headers: dict[str, str]
+    """The header of each role but the loss."""
+
+    losses: dict[str | None, str]
+    """The header of each variant's loss in a wide table. A long table has its one header under None."""
+
+    settings: list[str]
+    """The headers of hyperparameters that have no role."""
+
+    possible_settings: list[str]
+    """The headers of other columns whose values look like those of a setting."""
 
 
-def assign(sheet: Sheet, given: ColumnMap, perplexity: bool) -> Layout:
-    chosen = {role: [_header(sheet, name) for name in _as_list(value)] for role, value in given.items()}
-    layout = Layout({role: headers[0] for role, headers in chosen.items() if role != "loss"}, {}, [])
-    free = [header for header in sheet.columns if not any(header in taken for taken in chosen.values())]
-    free = [header for header in free if any(cell != "" for cell in sheet.columns[header])]
-    # `d` is the tokens in some tables and the width in others.
-    free = [h for h in free if names.fold(h) != "d" or max(_values(sheet, h, "tokens"), default=0) > 1e5]
-    for role in roles.ROLES:
-        if role != "loss" and role not in layout.headers:
-            _choose(sheet, layout, role, free)
-    if "params" not in layout.headers and _holds_counts(sheet, layout.headers.get("size")):
-        layout.headers["params"] = layout.headers.pop("size")
-    free = [header for header in free if header not in layout.headers.values()]
-    if "variant" not in layout.headers:
-        _find_variant(sheet, layout, free)
-    headers = chosen.get("loss") or _find_losses(sheet, layout, free, perplexity)
-    if len(headers) > 1 and "variant" in layout.headers:
-        raise _tie(sheet, "loss", headers)
-    layout.losses = {None: headers[0]} if len(headers) == 1 else dict(zip(_stems(headers), headers, strict=True))
-    return layout
+def headers_by_role(columns: ColumnMap) -> dict[str, list[str]]:
+    """Checks the roles that the user gave, and returns a list of headers for each."""
+    known = (*roles.ROLES, SETTING)
+    given = {}
+    for role, value in columns.items():
+        if role not in known:
+            raise UserError(f"--column: unknown role '{role}'. The roles are: {', '.join(known)}.")
+        given[role] = [value] if isinstance(value, str) else list(value)
+    return given
 
 
-def _as_list(value: str | Sequence[str]) -> Sequence[str]:
-    return [value] if isinstance(value, str) else value
+def assign(sheet: Sheet, given: Mapping[str, list[str]], perplexity: bool, warnings: list[str]) -> Layout:
+    """Gives the columns their roles.
+
+    Args:
+        sheet: The table.
+        given: The user's own choices, from `headers_by_role`.
+        perplexity: Whether the loss is a perplexity.
+        warnings: Gains a sentence for each doubtful choice.
+    """
+    chosen = {role: _find_headers(sheet, wanted) for role, wanted in given.items()}
+    headers = {role: found[0] for role, found in chosen.items() if found and role not in ("loss", SETTING)}
+    # The tokens may serve as the step, and the variant as the run, without giving up their own roles.
+    taken = {header for role, found in chosen.items() if role not in roles.PROGRESS for header in found}
+    free = [header for header in sheet.columns if header not in taken and _could_have_role(sheet, header)]
+    if sheet.is_ours and "loss" in sheet.columns:
+        # Our tables name each role exactly, and their other columns must not be taken for one.
+        free = [header for header in free if header in roles.ROLES]
+
+    open_roles = [role for role in roles.ROLES if role not in chosen and role != "loss"]
+    _guess_roles(sheet, headers, open_roles, free, warnings)
+    free = [header for header in free if header not in headers.values()]
+
+    is_long = "variant" in headers
+    loss_headers = chosen.get("loss") or find_losses(sheet, free, is_long, perplexity, warnings)
+    losses: dict[str | None, str] = {None: loss_headers[0]}
+    if len(loss_headers) > 1:
+        if is_long:
+            raise tie(sheet, "loss", loss_headers)
+        losses = dict(zip(variant_names(loss_headers), loss_headers, strict=True))
+
+    # `--column setting=none` switches the search for settings off.
+    others = [] if chosen.get(SETTING) == [] else [header for header in free if header not in loss_headers]
+    hyperparameters = [header for header in others if settings.is_hyperparameter(header)]
+    arms = len(set(sheet.columns[headers["variant"]])) if is_long else 1
+    unknown = [header for header in others if header not in hyperparameters]
+    possible = [header for header in unknown if settings.could_be_setting(sheet, header, arms)]
+    return Layout(headers, losses, [*chosen.get(SETTING, []), *hyperparameters], possible)
 
 
-def _header(sheet: Sheet, name: str) -> str:
-    header = roles.find_header(name, list(sheet.columns))
-    if header is None:
-        raise UserError(f"{sheet.path} has no column '{name}'. It has: {names.listing(sheet.columns, 30)}.")
-    return header
+def _find_headers(sheet: Sheet, wanted: Sequence[str]) -> list[str]:
+    headers = []
+    for name in wanted:
+        header = roles.find_header(name, sheet.columns)
+        if header is not None:
+            headers.append(header)
+        elif names.fold(name) != NO_COLUMN:
+            raise UserError(f"{sheet.path} has no column '{name}'. It has: {sheet.describe_headers()}.")
+    return headers
 
 
-def _distinct(sheet: Sheet, headers: Sequence[str]) -> list[str]:
-    """Columns with the same content count once."""
-    return list({tuple(sheet.columns[header]): header for header in reversed(headers)}.values())[::-1]
+def _could_have_role(sheet: Sheet, header: str) -> bool:
+    if names.fold(header) == "d":
+        # It is the tokens in some tables and the width in others.
+        return max(sample(sheet, header, "tokens"), default=0) > _WIDEST_MODEL
+    return any(cell != "" for cell in sheet.columns[header])
 
 
-def _tie(sheet: Sheet, role: str, headers: Sequence[str]) -> UserError:
-    return UserError(
-        f"{sheet.path}: {role} could be any of the columns {names.listing(map(repr, headers))}. "
-        f"Choose with --column '{role}={headers[0]}'."
-    )
-
-
-def _choose(sheet: Sheet, layout: Layout, role: str, free: Sequence[str]) -> None:
-    headers = _distinct(sheet, roles.candidates(free, role))
-    if len(headers) > 1 and role in ("variant", "seed", "params", "tokens", "flops"):
-        raise _tie(sheet, role, headers)
-    if len(headers) > 1:
-        layout.warnings.append(f"Ignored {role}, which could be {names.listing(headers)}. Choose with --column.")
-    elif headers:
-        layout.headers[role] = headers[0]
-
-
-def _values(sheet: Sheet, header: str, role: str) -> list[float]:
-    """The column's numbers, roughly, for judging what it holds. Empty if it is mostly text."""
-    values, unit = [], roles.split_unit(header, role)[1]
-    cells = [cell for cell in sheet.columns[header][:1000] if cell != ""]
-    for cell in cells:
-        try:
-            values.append(numbers.parse(cell, role, ".", unit, small=role == "loss"))
-        except ValueError:
+def _guess_roles(
+    sheet: Sheet, headers: dict[str, str], open_roles: Sequence[str], free: Sequence[str], warnings: list[str]
+) -> None:
+    """Adds to `headers` those of `open_roles` for which there is a free column."""
+    for role in open_roles:
+        if role in roles.PROGRESS:
             continue
-    return [value for value in values if math.isfinite(value)] if 2 * len(values) > len(cells) else []
+        found = without_copies(sheet, roles.candidates(free, role))
+        if len(found) == 1:
+            headers[role] = found[0]
+        elif found and role in _DECISIVE:
+            raise tie(sheet, role, found)
+        elif found:
+            warnings.append(f"Ignored {role}, which could be {names.listing(found)}. Choose with --column.")
+
+    if "params" in open_roles and "params" not in headers and _holds_counts(sheet, headers.get("size")):
+        headers["params"] = headers.pop("size")
+
+    def unused() -> list[str]:
+        return [header for header in free if header not in headers.values()]
+
+    def take_first(role: str, found: Sequence[str]) -> None:
+        if found and role in open_roles:
+            headers.setdefault(role, found[0])
+
+    take_first("variant", _columns_of_variants(sheet, headers, unused()))
+    take_first("step", roles.candidates(unused(), "step"))
+    take_first("run", roles.candidates(unused(), "run"))
+    if "step" in headers:
+        take_first("run", roles.candidates(unused(), "run beside a step"))
 
 
 def _holds_counts(sheet: Sheet, header: str | None) -> bool:
-    return header is not None and min(_values(sheet, header, "params"), default=0) >= 1000
+    return header is not None and min(sample(sheet, header, "params"), default=0) >= _FEWEST_PARAMS
 
 
-def _find_variant(sheet: Sheet, layout: Layout, free: Sequence[str]) -> None:
-    """A column such as `model` holds variants if each of its names stands at several sizes."""
-    scale = next((layout.headers[role] for role in ("size", "params", "flops") if role in layout.headers), None)
-    for header in free if scale else ():
-        sizes: dict[str, set[object]] = {}
-        for name, size in zip(sheet.columns[header], sheet.columns[scale or ""], strict=True):
-            sizes.setdefault(names.fold(name), set()).add(size)
-        has_baseline = any(names.variant_name(name) in ("prenorm", "baseline") for name in sizes)
-        is_label = roles.MAYBE_VARIANT.fullmatch(" ".join(names.words(header))) or has_baseline
-        if is_label and len(sizes) > 1 and statistics.median(map(len, sizes.values())) >= 3:
-            layout.headers["variant"] = header
-            return
-
-
-def _find_losses(sheet: Sheet, layout: Layout, free: Sequence[str], perplexity: bool) -> list[str]:
-    role = "perplexity" if perplexity and roles.candidates(free, "perplexity") else "loss"
-    best = roles.candidates(free, role)
-    alike = [header for header in free if roles.looks_like(header, role)]
-    if "variant" not in layout.headers and len(alike) > 1 and _names_variants(_stems(alike)):
-        return alike
-    if len(distinct := _distinct(sheet, best)) > 1:
-        raise _tie(sheet, "loss", distinct)
-    if best and (names.fold(best[0]) != "l" or _could_be_losses(sheet, best[0])):
-        if others := [header for header in alike if sheet.columns[header] != sheet.columns[best[0]]]:
-            layout.warnings.append(f"Took the loss from '{best[0]}', not from {names.listing(others, 4)}.")
-        elif re.search(r"\btrain", " ".join(names.words(best[0]))):
-            layout.warnings.append(f"'{best[0]}' looks like a training loss, not a validation loss.")
-        return best[:1]
-    if hinted := roles.candidates(free, "perplexity"):
-        raise UserError(f"{sheet.path} has no loss, but '{hinted[0]}' looks like a perplexity. Add --perplexity.")
-    wide = [] if "variant" in layout.headers else _wide_columns(sheet, free, perplexity)
-    if len(wide) < 2:
-        raise UserError(
-            f"{sheet.path} has no column for the loss. Name it with --column loss=HEADER, once per variant "
-            f"in a wide table. The columns are: {names.listing(sheet.columns, 30)}."
-        )
-    return wide
-
-
-def _could_be_losses(sheet: Sheet, header: str) -> bool:
-    values = _values(sheet, header, "loss")
-    return bool(values) and min(values) > 0 and not all(value.is_integer() for value in values)
-
-
-def _wide_columns(sheet: Sheet, free: Sequence[str], perplexity: bool) -> list[str]:
-    """The columns whose level is near the baseline's. Without a known baseline, all must be near."""
-    levels = {h: statistics.median(_values(sheet, h, "loss")) for h in free if _could_be_losses(sheet, h)}
-    baseline = next((h for h in levels if names.variant_name(h) in names.BASELINES), None)
-    reference, spread = (levels[baseline] if baseline else min(levels.values(), default=1), 10 if perplexity else 2)
-    near = [header for header, level in levels.items() if 1 / spread < level / reference < spread]
-    named = [header for header in free if names.variant_name(header) in names.SCHEMES]
-    return [header for header in free if header in near + named] if baseline or near == list(levels) else []
-
-
-def _stems(headers: Sequence[str]) -> list[str]:
-    """`loss_a`, `loss_b` give `a`, `b`."""
-    if not all(re.search("loss|ppl|perplexity", header, re.IGNORECASE) for header in headers):
-        return list(headers)
-    split = [re.findall(r"[^\W_]+|[\W_]+", header) for header in headers]
-    folded = [[part.casefold() for part in parts if part] for parts in split]
-    start = _shared_start(folded)
-    end = _shared_start([parts[start:][::-1] for parts in folded])
-    stems = ["".join(parts[start : len(parts) - end]).strip(" _-/.:()") for parts in split]
-    return stems if all(stems) and len(set(stems)) == len(stems) else list(headers)
-
-
-def _shared_start(sequences: Sequence[Sequence[str]]) -> int:
-    alike = (len(set(items)) == 1 for items in zip(*sequences, strict=False))
-    return len(list(itertools.takewhile(bool, alike)))
-
-
-def _names_variants(stems: Sequence[str]) -> bool:
-    return any(names.variant_name(stem) in (*names.SCHEMES, *names.BASELINES) for stem in stems)
+def _columns_of_variants(sheet: Sheet, headers: Mapping[str, str], free: Sequence[str]) -> list[str]:
+    """Returns the columns such as `model` that hold variants, and not the names of runs or of sizes."""
+    scales = [headers[role] for role in ("size", "params", "flops", "tokens") if role in headers]
+    size_of_row = sheet.columns[scales[0]] if scales else [""] * len(sheet.row_numbers)
+    found = []
+    for header in free:
+        sizes_by_name: dict[str, set[object]] = {}
+        for name, size in zip(sheet.columns[header], size_of_row, strict=True):
+            sizes_by_name.setdefault(names.fold(name), set()).add(size)
+        has_baseline = any(names.variant_name(name) in ("prenorm", "baseline") for name in sizes_by_name)
+        if len(sizes_by_name) < 2 or not (has_baseline or roles.looks_like(header, "variant or name")):
+            continue
+        usual_sizes = statistics.median(len(sizes) for sizes in sizes_by_name.values())
+        # With one or two sizes only a baseline among the names shows what they are.
+        at_every_size = has_baseline and usual_sizes == len(set(size_of_row))
+        if usual_sizes >= _SIZES_OF_A_VARIANT or at_every_size:
+            found.append(header)
+    return found

@@ -1,94 +1,148 @@
-"""JSON and JSON Lines as a grid. Nested keys become dotted headers."""
+"""A grid from JSON or JSON Lines. Nested keys become dotted headers."""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from analysis.sources.tables.sheet import MAX_COLUMNS, MAX_ROWS, Grid, Row, too_large
-from attnres_jax.records import UserError
+from attnres_jax.base.errors import UserError
 
 _MAX_CELLS = 20_000_000
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 def json_grid(path: Path, text: str) -> Grid:
+    """Reads a row from each run in the text. Rows are numbered by line in JSON Lines, and by position in JSON."""
     try:
-        documents = _documents(path, text)
-        numbered = documents if len(documents) > 1 else list(enumerate(_records(path, documents[0][1]), 1))
-        for number, record in numbered:
-            if not isinstance(record, dict):
-                raise UserError(f"{path}, row {number}: expected an object, got {str(record)[:40]!r}.")
-        flat = [(number, _flatten(record)) for number, record in numbered]
+        numbered = _documents(path, text)
+        if len(numbered) == 1:
+            numbered = list(enumerate(_runs_in(path, numbered[0][1]), 1))
+        table = _flat_table(path, numbered)
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a table.") from None
-    header = list(dict.fromkeys(key for _, record in flat for key in record))
-    if len(header) > MAX_COLUMNS or len(header) * len(flat) > _MAX_CELLS:
-        raise too_large(path, f"{MAX_COLUMNS:,} columns or {_MAX_CELLS:,} cells")
-    return Grid("", [Row(0, header), *(Row(n, [record.get(key) for key in header]) for n, record in flat)])
+    rows = [Row(number, cells) for (number, _), cells in zip(numbered, table.to_numpy().tolist(), strict=True)]
+    return Grid("", [Row(0, list(table.columns)), *rows])
 
 
 def _documents(path: Path, text: str) -> list[tuple[int, Any]]:
-    """Each top-level value with its line, so JSON Lines is just the case of several."""
-
-    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        record: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in record and record[key] != value:
-                raise UserError(f"{path}: the key '{key}' has two values in one object, from line {line} on.")
-            record[key] = value
-        return record
-
-    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
+    """Returns each top-level value with its line, so that JSON Lines is just the case of several."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_contradictions)
     documents: list[tuple[int, Any]] = []
-    line, counted, position = 1, 0, 0
-    while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
+    line = 1
+    previous_start = 0
+    next_value = _NOT_SPACE.search(text)
+    while next_value is not None:
+        start = next_value.start()
+        line += text.count("\n", previous_start, start)
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        except ValueError as error:
+            raise UserError(f"{path}: {error}, from line {line} on.") from None
         documents.append((line, value))
         if len(documents) > MAX_ROWS:
             raise too_large(path, f"{MAX_ROWS:,} rows")
+        previous_start = start
+        next_value = _NOT_SPACE.search(text, end)
     return documents
 
 
-def _records(path: Path, value: Any) -> list[Any]:
-    """Accepts a list of records, alone or under a key; lists by variant; and the layouts of pandas."""
-    if isinstance(value, dict) and isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        value = [value["columns"], *value["data"]]
-    if isinstance(value, list):
-        if value and all(isinstance(row, list) for row in value):
-            return [dict(zip(map(str, value[0]), row, strict=False)) for row in value[1:]]
-        return value
-    if not isinstance(value, dict):
+def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds an object. Left to itself, the decoder would silently keep the last of two losses."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields and fields[key] != value:
+            raise ValueError(f"the key '{key}' has two values in one object")
+        fields[key] = value
+    return fields
+
+
+def _runs_in(path: Path, document: Any) -> list[Any]:
+    """Finds the runs in one JSON value, in the layouts that scripts and pandas write."""
+    if _is_list_of(document, list):
+        return _under_header(document[0], document[1:])
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict):
         raise UserError(f"{path} must hold a list of runs.")
-    lists = {key: rows for key, rows in value.items() if rows and _all(rows, list, dict)}
-    if len(lists) == 1:
-        return next(iter(lists.values()))
-    if lists:
-        return [{"variant": key, **row} for key, rows in lists.items() for row in rows]
-    if _all(value, dict, list) and len({len(column) for column in value.values()}) == 1:
-        return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
-    if _all(value, dict, dict):
-        inner = list(dict.fromkeys(key for column in value.values() for key in column))
-        if all(key.isdigit() for key in inner):
-            return [{header: column.get(key) for header, column in value.items()} for key in inner]
-        if len(value) > 1:
-            return [{"name": key, **record} for key, record in value.items()]
-        return _records(path, next(iter(value.values())))
-    return [value]
+    if isinstance(document.get("columns"), list) and _is_list_of(document.get("data"), list):
+        return _under_header(document["columns"], document["data"])
+
+    lists_of_runs = {key: value for key, value in document.items() if _is_list_of(value, dict)}
+    if len(lists_of_runs) == 1:
+        return next(iter(lists_of_runs.values()))
+    if lists_of_runs:
+        return [{"variant": variant, **run} for variant, runs in lists_of_runs.items() for run in runs]
+
+    members = list(document.values())
+    if _is_list_of(members, list) and len({len(column) for column in members}) == 1:
+        return _under_header(list(document), list(zip(*members, strict=True)))
+    if _is_list_of(members, dict):
+        return _runs_in_objects(path, document)
+    return [document]
 
 
-def _all(container: Any, outer: type, inner: type) -> bool:
-    items = container.values() if isinstance(container, dict) else container
-    return isinstance(container, outer) and bool(container) and all(isinstance(item, inner) for item in items)
+def _runs_in_objects(path: Path, document: dict[str, dict[str, Any]]) -> list[Any]:
+    """An object of objects holds columns by row number, or runs by name, or is a mere wrapper."""
+    inner_keys = list(dict.fromkeys(key for member in document.values() for key in member))
+    if all(key.isdigit() for key in inner_keys):
+        rows = [[column.get(key) for column in document.values()] for key in inner_keys]
+        return _under_header(list(document), rows)
+    if len(document) > 1:
+        return [{"name": name, **run} for name, run in document.items()]
+    return _runs_in(path, next(iter(document.values())))
 
 
-def _flatten(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in record.items():
-        name = prefix + key.strip().casefold()  # Records of one file may spell a key differently.
-        flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
-    return flat
+def _under_header(header: list[Any], rows: list[Any]) -> list[dict[str, Any]]:
+    keys = [str(name) for name in header]
+    return [dict(zip(keys, row, strict=False)) for row in rows]
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and len(value) > 0 and all(isinstance(item, kind) for item in value)
+
+
+def _flat_table(path: Path, numbered: list[tuple[int, Any]]) -> pd.DataFrame:
+    headers: dict[str, None] = {}
+    runs = []
+    for number, run in numbered:
+        if not isinstance(run, dict):
+            raise UserError(f"{path}, row {number}: expected an object, got {str(run)[:40]!r}.")
+        runs.append(_regular(run, "", headers))
+    if len(headers) > MAX_COLUMNS or len(headers) * len(runs) > _MAX_CELLS:
+        raise too_large(path, f"{MAX_COLUMNS:,} columns or {_MAX_CELLS:,} cells")
+    table = pd.json_normalize(runs).reindex(columns=list(headers)).astype(object)
+    return table.where(table.notna(), None)
+
+
+def _regular(fields: dict[str, Any], prefix: str, headers: dict[str, None]) -> dict[str, Any]:
+    """Prepares a run for flattening, and adds the headers that it will need to `headers`.
+
+    The keys are put in lower case, since the runs of one file may spell a key differently.
+    """
+    regular = {}
+    for key, value in fields.items():
+        name = key.strip().casefold()
+        if _is_list_of(value, dict):
+            value = _by_label(value)
+        if isinstance(value, dict):
+            regular[name] = _regular(value, f"{prefix}{name}.", headers)
+        else:
+            regular[name] = value
+            headers[prefix + name] = None
+    return regular
+
+
+def _by_label(results: list[dict[str, Any]]) -> Any:
+    """Turns [{"split": "val", "loss": 2.5}] into {"val": {"loss": 2.5}}, if such labels tell the entries apart."""
+    labelled = {}
+    for result in results:
+        label = " ".join(value for value in result.values() if isinstance(value, str))
+        labelled[label] = {key: value for key, value in result.items() if not isinstance(value, str)}
+    if len(labelled) < len(results):
+        return results
+    return results[0] if list(labelled) == [""] else labelled

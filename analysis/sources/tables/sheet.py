@@ -1,97 +1,85 @@
 """Grids of cells as they stand in a file, and the sheet that a header row makes of one."""
 
 import dataclasses
+import itertools
+import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from analysis.sources.names import fold, spreadsheet_plain
-from attnres_jax.records import UserError
+from analysis.sources.names import listing, spreadsheet_plain
+from attnres_jax.base.errors import UserError
 
+MAX_BYTES = 50 * 2**20
 MAX_ROWS = 100_000
 MAX_COLUMNS = 5_000
-_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060]")
-_SUMMARY_ROW = re.compile(r"(grand |sub)?totals?:?|sum|mean|average|avg|median")
+# Every table that we write has this column. It holds the version of the format.
+FORMAT_COLUMN = "attnres_format"
 
-type Cell = str | float  # A float only where the file's format has numbers of its own.
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
+# Spreadsheets export ="007" to keep a cell as text.
+_TEXT_FORMULA = re.compile(r'^="([^"]*)"$')
+
+# A cell is a float only where the file's format has numbers of its own.
+type Cell = str | float
 
 
 class Row(NamedTuple):
+    """The raw cells of one row, and the number under which an editor shows it."""
+
     number: int
     cells: list[Any]
 
 
 class Grid(NamedTuple):
-    name: str  # Empty when it is one reading of the whole file.
+    """Rows that may hold the table. The name is empty if the grid is one reading of the whole file."""
+
+    name: str
     rows: list[Row]
 
 
 @dataclasses.dataclass
 class Sheet:
+    """A table's cells by header, before anything is known of what they mean."""
+
     path: Path
     row_numbers: list[int]
     columns: dict[str, list[Cell]]
-    skipped: list[int]  # Rows of notes and totals.
 
-    def keep(self, wanted: list[bool]) -> None:
-        def kept[T](items: list[T]) -> list[T]:
-            return [item for item, keep in zip(items, wanted, strict=True) if keep]
+    @property
+    def is_ours(self) -> bool:
+        """Whether this program wrote the table, so that its names mean exactly what they say."""
+        return FORMAT_COLUMN in self.columns
 
-        self.row_numbers = kept(self.row_numbers)
-        self.columns = {header: kept(cells) for header, cells in self.columns.items()}
+    def keep(self, wanted: Sequence[bool]) -> None:
+        """Drops the rows for which `wanted` is false."""
+        self.row_numbers = list(itertools.compress(self.row_numbers, wanted))
+        self.columns = {header: list(itertools.compress(cells, wanted)) for header, cells in self.columns.items()}
 
-    def error(self, index: int, problem: str) -> UserError:
-        return UserError(f"{self.path}, row {self.row_numbers[index]}: {problem}")
+    def describe_headers(self) -> str:
+        """Lists the headers for a message."""
+        return listing(self.columns, 30)
 
 
 def too_large(path: Path, limit: str) -> UserError:
+    """Returns the refusal of a file that would take too long or too much memory to read."""
     return UserError(f"{path} is over the limit of {limit}. A table needs one row per finished run.")
 
 
 def clean(value: Any) -> Cell:
+    """Turns a raw value into a number, or into text without stray spaces and a spreadsheet's escapes."""
+    if value is None:
+        return ""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return float(value) if abs(value) < 1e308 else float("nan")
-    text = "" if value is None else " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", str(value))).split())
-    return spreadsheet_plain(text[2:-1] if re.fullmatch(r'="[^"]*"', text) else text)
+        # JSON allows integers that no float holds.
+        return float(value) if abs(value) < 1e308 else math.nan
+    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", str(value)))
+    text = " ".join(text.split())
+    return spreadsheet_plain(_TEXT_FORMULA.sub(r"\1", text))
 
 
 def as_text(cell: Cell) -> str:
+    """Writes a cell as text, and a whole number without a decimal point."""
     return cell if isinstance(cell, str) else f"{cell:.15g}"
-
-
-def header_of(row: Row) -> list[str]:
-    header = [as_text(clean(cell)) for cell in row.cells]
-    return [header[0].removeprefix("# "), *header[1:]] if header else []
-
-
-def make_sheet(path: Path, grid: Grid, header_index: int) -> Sheet:
-    header = header_of(grid.rows[header_index])
-    if len(header) > MAX_COLUMNS:
-        raise too_large(path, f"{MAX_COLUMNS:,} columns")
-    folded_header = [fold(name) for name in header]
-    numbers, body, skipped = [], [], []
-    for row in grid.rows[header_index + 1 :]:
-        cells = [clean(cell) for cell in row.cells]
-        filled = [cell for cell in cells if cell != ""]
-        if not filled or (fold(cells[0]) == folded_header[0] and list(map(fold, cells)) == folded_header):
-            continue
-        first = fold(filled[0])
-        if len(filled) == 1 or first.startswith("# ") or _SUMMARY_ROW.fullmatch(first):
-            skipped.append(row.number)
-        elif any(cell != "" for cell in cells[len(header) :]):
-            raise UserError(
-                f"{path}, row {row.number}: {len(cells)} cells under a header of {len(header)}. "
-                "Put quotation marks around values that contain the delimiter."
-            )
-        else:
-            numbers.append(row.number)
-            body.append(cells + [""] * (len(header) - len(cells)))
-    if len(body) > MAX_ROWS:
-        raise too_large(path, f"{MAX_ROWS:,} rows")
-    columns: dict[str, list[Cell]] = {}
-    for index, name in enumerate(header):
-        cells = [row[index] for row in body]
-        if name and columns.setdefault(name, cells) != cells:
-            columns[f"{name} (column {index + 1})"] = cells
-    return Sheet(path, numbers, columns, skipped)

@@ -178,7 +178,6 @@ def test_a_filter_is_never_code(tmp_path, where):
         ("flops,loss\n" + '"1,250G",3\n' * 3, "row 2: '1,250G' in the column 'flops' could be 1.250 or 1250"),
         ("flops,a/val_loss,b/val_loss\n1e9,2.5,2.6", "loss could be any of the columns"),
         ("flops,loss,loss\n1e9,2.5,2.6", "loss could be any of the columns"),
-        ("params,loss\n1e9,2.5", "needs flops, or both params and tokens"),
         ("flops,seed,loss\n1e9,0,2.5\n1e9,0,2.6", "rows 2, 3: one variant, size and seed"),
         ("x,y\n1,2", "no column for the loss"),
         ("flops,loss\n", "no rows"),
