@@ -80,5 +80,6 @@ def _vocabulary_of_token_files(
         return vocabulary.model_copy(update={"dtype": dtype})
     if vocab_size and not tokenizer:
         fingerprint = hashlib.sha256(f"unknown:{vocab_size}".encode()).hexdigest()
-        return Vocabulary(name="unknown", size=vocab_size, separator=None, fingerprint=fingerprint, dtype=dtype)
+        fields = {"name": "unknown", "size": vocab_size, "separator": None, "fingerprint": fingerprint, "dtype": dtype}
+        return Vocabulary.model_validate(fields)
     raise UserError("With --dtype, give either the --tokenizer that made the files, or --vocab-size.")
