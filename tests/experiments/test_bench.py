@@ -75,7 +75,7 @@ def test_mixing_measures_each_variant_and_depth_against_prenorm():
 def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree(monkeypatch):
     used, generator = [], decode.Generator
     monkeypatch.setattr(decode, "Generator", lambda *args: used.append(args[1]) or generator(*args))
-    backbone, base = decode._SharedBackbone(), {"model": {"vocab_size": 19, "blocks": 1}}
+    backbone, base = decode._SharedBackbone(), {"model": {"vocab_size": 19, "blocks": 1}, "data.context": 2}
     first = backbone.one_token(make_config(base, {"variant": "prenorm"}), 2)
     logits = first()
     backbone.one_token(make_config(base, {"variant": "full"}), 2)()
@@ -89,7 +89,7 @@ def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree(m
 
 def test_decode_measures_each_batch(monkeypatch):
     monkeypatch.setattr(runtime, "configure", lambda: None)  # It would change this whole process.
-    command = ["bench", "decode", *SHAPE, "--set=model.blocks=1", "--batch=3"]
+    command = ["bench", "decode", *SHAPE, "--set=model.blocks=1", "--set=data.context=2", "--batch=3"]
     found = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)["by_batch"]
     assert list(found) == ["3"] and found["3"]["step_ratio"]["prenorm"] == 1 != found["3"]["step_ratio"]["full"]
 
