@@ -22,7 +22,12 @@ optimizer = nnx.Optimizer(stack, optax.adam(1e-2), wrt=nnx.Param)
 
 @nnx.jit
 def train_step(stack: ResidualStack, optimizer: nnx.Optimizer, x: jax.Array) -> jax.Array:
-    loss, grads = nnx.value_and_grad(lambda stack: optax.squared_error(stack(x), -x).mean())(stack)
+    """Makes one update on a toy task, which is to negate the input, and returns the loss."""
+
+    def loss_of(stack: ResidualStack) -> jax.Array:
+        return optax.squared_error(stack(x), -x).mean()
+
+    loss, grads = nnx.value_and_grad(loss_of)(stack)
     optimizer.update(stack, grads)
     return loss
 

@@ -1,7 +1,19 @@
-"""Attention Residuals, Block and Full, with the paper's ablations as settings.
+"""Attention Residuals (AttnRes), Block and Full, with the paper's ablations as settings.
 
-The carry is the sum of the current block's outputs, and starts as the embedding. It is sealed when the
-next block begins. So no source is an empty sum, and odd or short blocks need no special case.
+Each site reads a softmax mixture of its sources instead of their sum; depth_attention.py has the formula. The
+sublayers form blocks of S, and the sources are the embedding, the sum of each finished block's outputs, and the
+current block's sum so far. Full AttnRes is the case S = 1. With S = 2 and the outputs y0, y1, ...:
+
+    site   history                        carry      sources
+    0      [embedding]                    (sealed)   embedding
+    1      [embedding]                    y0         embedding, y0
+    2      [embedding, y0 + y1]           (sealed)   embedding, y0 + y1
+    3      [embedding, y0 + y1]           y2         embedding, y0 + y1, y2
+
+The carry starts as the embedding, and is sealed when the next block begins. So no source is an empty sum, and a block
+of odd length or a short last block needs no special case.
+
+The ablations always run the code below. Plain AttnRes may take the faster route of two_phase/ to the same function.
 """
 
 from collections.abc import Sequence
@@ -17,21 +29,35 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import Count, Settings
 from attnres_jax.nn.norm import inverse_rms, widen
 from attnres_jax.nn.params import declare
-from attnres_jax.residuals.depth_attention import EXACT, Weights, score, weighted_sum
+from attnres_jax.residuals.depth_attention import EXACT, depth_softmax, score, weighted_sum
 from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
 
 PAPER_BLOCK_COUNT = 8
 
+# The axis of heads is there only if there are several.
 type Score = Float[Array, "batch time *heads"]
+type BySource = Float[Array, "sources batch time *heads"]
+type KeyScale = Float[Array, "batch time 1"]
 
 
 class FullSettings(Settings):
-    # learned: a vector per site. projected: a d x d map of the normed carry. none: a scalar per source.
+    """The settings of Full AttnRes. The defaults are the paper's method, and each other value is an ablation."""
+
     query: Literal["learned", "projected", "none"] = "learned"
+    """Where the scores come from. `learned` is a vector for each site. `projected` is a d x d map of the normed latest
+    source. `none` has no query and no keys, and learns a score for each site and source. All start at 0."""
+
     activation: Literal["softmax", "sigmoid"] = "softmax"
+    """What turns scores into weights. The weights of `sigmoid` are not renormalised."""
+
     key_norm: bool = True
-    window: Count | None = None  # Read the embedding and only this many of the latest sources.
+    """Whether a source passes through an RMSNorm before it is scored."""
+
+    window: Count | None = None
+    """A site reads the embedding and only this many of the latest sources. By default it reads them all."""
+
     heads: Count = 1
+    """The channels form this many groups, each with a softmax of its own. The keys are normed as a whole."""
 
     @pydantic.model_validator(mode="after")
     def _check_keys(self) -> Self:
@@ -41,16 +67,29 @@ class FullSettings(Settings):
 
 
 class BlockSettings(FullSettings):
-    sublayers_per_block: Count | None = None  # None: about 8 blocks, of at least 2 sublayers.
+    """The settings of Block AttnRes, which are those of Full and the size of a block."""
+
+    sublayers_per_block: Count | None = None
+    """The size S of a block, in sublayers and not in transformer blocks. The default gives about 8 blocks, as in the
+    paper, and is at least 2."""
 
 
 class Sealed(NamedTuple):
+    """A source, together with the work on it that would be the same at every site that reads it."""
+
     value: Hidden
-    key_scale: Float[Array, "batch time 1"] | None
-    scores: dict[int, Score]  # By site. Learned queries ignore the input, so a source is scored once.
+    """The embedding, or a sum of outputs."""
+
+    key_scale: KeyScale | None
+    """One over the RMS of `value`. It is None if keys are not normed, or if `scores` already includes it."""
+
+    scores: dict[int, Score]
+    """The source's score at each site that reads it. Only learned queries, which ignore the input, allow this."""
 
 
 class BlockAttnRes(Scheme):
+    """Attention over the embedding and the sums of blocks of sublayers. Its memo is the depth weights."""
+
     settings_class: ClassVar[type[Settings]] = BlockSettings
 
     def __init__(self, shape: StackShape, settings: FullSettings) -> None:
@@ -58,101 +97,144 @@ class BlockAttnRes(Scheme):
         if shape.width % settings.heads:
             raise UserError(f"residual.heads ({settings.heads}) must divide the width ({shape.width}).")
         self.block_size = self._block_size()
-        sites, width = shape.sublayers + 1, shape.width
+        sites = shape.sublayers + 1
         self.norms = shape.norms(sites)
-        if settings.query == "none":
-            shapes = [(self.source_count(site), settings.heads) for site in range(sites)]
-            self.logits = nnx.List(declare(shape, 0.0, "query") for shape in shapes)
-            return
-        if settings.query == "learned":
-            self.queries = declare((sites, width), 0.0, "query")
-        else:
-            self.projections = nnx.List(
-                declare((width, width), 0.0, "query", axes=("width", "hidden")) for _ in range(sites)
-            )
-        if settings.key_norm:
-            self.key_gains = declare((sites, width), 1.0, "gain")
 
-    def _block_size(self) -> int:
-        nearest = (self.shape.sublayers + PAPER_BLOCK_COUNT // 2) // PAPER_BLOCK_COUNT
-        return self.settings.sublayers_per_block or max(nearest, 2)
+        # Zero scores weigh all sources alike, so after the norm the model starts as PreNorm's function.
+        if settings.query == "learned":
+            self.queries = declare((sites, shape.width), 0.0, "query")
+        elif settings.query == "projected":
+            square = (shape.width, shape.width)
+            self.projections = nnx.List(declare(square, 0.0, "query", axes=("width", "hidden")) for _ in range(sites))
+        else:
+            counts = [self.source_count(site) for site in range(sites)]
+            self.logits = nnx.List(declare((count, settings.heads), 0.0, "query") for count in counts)
+        if settings.query != "none" and settings.key_norm:
+            self.key_gains = declare((sites, shape.width), 1.0, "gain")
 
     def seals(self, index: int) -> bool:
+        """Tells whether a block begins here. The carry is then the finished block before it, or the embedding."""
         return index % self.block_size == 0
 
+    def seal(self, index: int, carry: Hidden) -> Sealed:
+        """Scores a finished block for all the sites that will read it, in one product."""
+        position = index // self.block_size
+        later_sites = range(index, self.shape.sublayers + 1)
+        readers = [site for site in later_sites if position in self._positions_read(site)]
+        return self._prepare(carry, readers)
+
     def reads(self, index: int, history_length: int) -> Sequence[int]:
+        """Returns the whole history, or with a window the embedding and the latest entries."""
         if self.settings.window is None:
             return range(history_length)
-        sealed_in_window = self.settings.window - (0 if self.seals(index) else 1)
-        return [0, *range(max(history_length - sealed_in_window, 1), history_length)]
+        # Inside a block, its sum so far takes one of the window's places.
+        sealed_in_window = self.settings.window if self.seals(index) else self.settings.window - 1
+        oldest = max(history_length - sealed_in_window, 1)
+        return [0, *range(oldest, history_length)]
 
-    def source_count(self, index: int) -> int:
-        return len(self._positions_read(index)) + (0 if self.seals(index) else 1)
-
-    def mixing_flops(self) -> float:
-        width, sites = self.shape.width, range(self.shape.sublayers + 1)
-        products = 1 if self.settings.query == "none" else 2  # The weighted sum, and the score.
-        projection = width**2 if self.settings.query == "projected" else 0
-        return 2.0 * sum(products * width * self.source_count(site) + projection for site in sites)
-
-    def seal(self, index: int, carry: Hidden) -> Sealed:
-        position = index // self.block_size
-        later = range(index, self.shape.sublayers + 1)
-        return self._prepare(carry, [site for site in later if position in self._positions_read(site)])
-
-    def read(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> tuple[Hidden, Weights]:
+    def read(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> tuple[Hidden, BySource]:
+        """Returns the normed mixture of the sources, and the weights that made it."""
         if not self.seals(index):
-            sources = [*sources, self._prepare(carry, [index])]
+            partial_sum = self._prepare(carry, [index])
+            sources = [*sources, partial_sum]
         weights = self.weights(index, carry, sources)
-        mix = weighted_sum(weights, tuple(self._split_heads(source.value) for source in sources))
-        return self.norms[index](mix.reshape(carry.shape)), weights
+        values = tuple(self._split_heads(source.value) for source in sources)
+        mix = weighted_sum(weights, values).reshape(carry.shape)
+        return self.norms[index](mix), weights
 
-    def write(self, index: int, carry: Hidden, output: Hidden, memo: Weights) -> Hidden:
-        return output if self.seals(index) else carry + output
+    def write(self, index: int, carry: Hidden, output: Hidden, memo: BySource) -> Hidden:
+        """Adds the output to its block's sum, which starts anew with the block's first sublayer."""
+        if self.seals(index):
+            return output
+        return carry + output
 
-    def weights(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> Weights:
+    def weights(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> BySource:
+        """Returns the depth weights of one site. Inside a block, `sources` must end with the block's sum so far."""
         if self.settings.query == "learned":
             scores = jnp.stack([source.scores[index] for source in sources])
         elif self.settings.query == "projected":
             scores = self._projected_scores(index, carry, sources)
         else:
-            tokens = self._split_heads(carry).shape[:-1]
-            scores = jnp.stack([jnp.broadcast_to(row, tokens) for row in self.logits[index][...]])
-        return jax.nn.sigmoid(scores) if self.settings.activation == "sigmoid" else jax.nn.softmax(scores, 0)
+            scores = self._fixed_scores(index, carry)
+        if self.settings.activation == "sigmoid":
+            return jax.nn.sigmoid(scores)
+        return depth_softmax(scores)
+
+    def source_count(self, index: int) -> int:
+        """Returns how many sources a site mixes, counting its block's sum so far."""
+        from_history = len(self._positions_read(index))
+        return from_history if self.seals(index) else from_history + 1
+
+    def mixing_flops(self) -> float:
+        """Counts each source's score and its term of the weighted sum, and the projection of a query."""
+        width = self.shape.width
+        products_per_source = 1 if self.settings.query == "none" else 2
+        multiply_adds = 0
+        for site in range(self.shape.sublayers + 1):
+            multiply_adds += products_per_source * width * self.source_count(site)
+            if self.settings.query == "projected":
+                multiply_adds += width**2
+        return 2.0 * multiply_adds
+
+    def _block_size(self) -> int:
+        if self.settings.sublayers_per_block is not None:
+            return self.settings.sublayers_per_block
+        # This rounds halves up. A size of 1 would be Full AttnRes.
+        nearest = (self.shape.sublayers + PAPER_BLOCK_COUNT // 2) // PAPER_BLOCK_COUNT
+        return max(nearest, 2)
 
     def _positions_read(self, index: int) -> Sequence[int]:
-        return self.reads(index, index // self.block_size + 1)
-
-    def _split_heads(self, x: Float[Array, "rows ... d"]) -> Float[Array, "rows ... head_size"]:
-        return x if self.settings.heads == 1 else x.reshape(*x.shape[:-1], self.settings.heads, -1)
+        """Returns what `reads` will answer at a site, before the loop gets there."""
+        history_length = index // self.block_size + 1
+        return self.reads(index, history_length)
 
     def _prepare(self, value: Hidden, sites: list[int]) -> Sealed:
-        scale = inverse_rms(value, self.shape.eps) if self.settings.key_norm else None
+        """Makes `value` a source for `sites`, which are always consecutive."""
+        key_scale = inverse_rms(value, self.shape.eps) if self.settings.key_norm else None
         if self.settings.query != "learned" or not sites:
-            return Sealed(value, scale, {})
-        queries = self.queries[...] * self.key_gains[...] if self.settings.key_norm else self.queries[...]
-        # The sites that read one source are always consecutive.
-        queries = self._split_heads(queries[sites[0] : sites[-1] + 1])
-        scorer = score if self.settings.heads == 1 else jax.vmap(score, in_axes=-2, out_axes=-1)
-        scores = self._scaled(scorer(queries, self._split_heads(value)), scale)
-        return Sealed(value, None, dict(zip(sites, jnp.unstack(scores), strict=True)))
+            return Sealed(value, key_scale, scores={})
 
-    def _projected_scores(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> Array:
+        queries = self.queries[...]
+        if self.settings.key_norm:
+            queries = queries * self.key_gains[...]
+        queries = self._split_heads(queries[sites[0] : sites[-1] + 1])
+        score_by_head = score if self.settings.heads == 1 else jax.vmap(score, in_axes=-2, out_axes=-1)
+        raw_scores = score_by_head(queries, self._split_heads(value))
+        scores = jnp.unstack(self._scaled(raw_scores, key_scale))
+        return Sealed(value, key_scale=None, scores=dict(zip(sites, scores, strict=True)))
+
+    def _projected_scores(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> BySource:
+        """Scores the sources with a query that each token computes from its carry."""
         normed = widen(carry) * inverse_rms(carry, self.shape.eps)
         query = jnp.matmul(normed, self.projections[index][...], precision=EXACT)
         if self.settings.key_norm:
-            query *= self.key_gains[index]
-        raw = [self._split_heads(query * source.value).sum(axis=-1) for source in sources]
-        return jnp.stack([self._scaled(s, source.key_scale) for s, source in zip(raw, sources, strict=True)])
+            query = query * self.key_gains[index]
+        raw_scores = [self._split_heads(query * source.value).sum(axis=-1) for source in sources]
+        scores = [self._scaled(raw, source.key_scale) for raw, source in zip(raw_scores, sources, strict=True)]
+        return jnp.stack(scores)
 
-    def _scaled(self, scores: Array, key_scale: Float[Array, "batch time 1"] | None) -> Array:
+    def _fixed_scores(self, index: int, carry: Hidden) -> BySource:
+        """Gives every token the same learned scores."""
+        score_shape = self._split_heads(carry).shape[:-1]
+        return jnp.stack([jnp.broadcast_to(by_head, score_shape) for by_head in self.logits[index][...]])
+
+    def _scaled(self, scores: Array, key_scale: KeyScale | None) -> Array:
+        """Turns products with a raw source into products with its normed key."""
         if key_scale is None:
             return scores
-        return scores * (key_scale[..., 0] if self.settings.heads == 1 else key_scale)
+        if self.settings.heads == 1:
+            return scores * key_scale[..., 0]
+        return scores * key_scale
+
+    def _split_heads(self, x: Float[Array, "... d"]) -> Float[Array, "... head_size"]:
+        """Splits the channels into `[heads, head_size]`. One head needs no axis."""
+        if self.settings.heads == 1:
+            return x
+        return x.reshape(*x.shape[:-1], self.settings.heads, -1)
 
 
 class FullAttnRes(BlockAttnRes):
-    """Every sublayer's output is a source of its own."""
+    """Attention over the embedding and every earlier sublayer's output, which is Block AttnRes with blocks of one."""
 
     settings_class = FullSettings
 

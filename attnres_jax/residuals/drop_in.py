@@ -15,13 +15,21 @@ from attnres_jax.residuals.scheme import Hidden, StackShape
 
 
 class ResidualStack(nnx.Module):
-    """Joins `sublayers` by a scheme. It applies all norms, the final one too; sublayers have none and no skip.
+    """A Flax NNX module that joins your sublayers by a residual scheme.
+
+    It applies all norms, the final one too, so a sublayer should have no norm and no skip of its own. It does not
+    touch your weights: under `deepnorm`, scale their initial values yourself.
 
     Args:
-        sublayers: Modules from `[batch, time, width]` to the same shape; two per transformer block.
-        scheme: A built-in or registered name.
-        seed: For the scheme's own random weights, if it has any.
+        sublayers: Modules from `[batch, time, width]` to the same shape, two for each transformer block.
+        width: The number of channels.
+        scheme: The name of a built-in scheme, or one given to `register_scheme`.
+        seed: The seed of the scheme's own random weights, if it has any.
+        eps: What every RMSNorm adds to the mean square.
         **settings: The scheme's settings, such as `sublayers_per_block=4`.
+
+    Raises:
+        UserError: There are no sublayers, or the scheme or one of the settings is unknown or invalid.
     """
 
     def __init__(
@@ -37,16 +45,30 @@ class ResidualStack(nnx.Module):
         self.sublayers = nnx.List(sublayers)
         if not self.sublayers:
             raise UserError("ResidualStack needs at least one sublayer.")
-        kind, shape = registry.find(scheme), StackShape(width, len(self.sublayers), eps)
-        self.residual = initialize(kind(shape, validate(kind.settings_class, settings)), seed)
+        scheme_class = registry.find(scheme)
+        shape = StackShape(width, len(self.sublayers), eps)
+        declared = scheme_class(shape, validate(scheme_class.settings_class, settings))
+        self.residual = initialize(declared, seed)
 
     def __call__(self, x: Hidden, *args: Any, **kwargs: Any) -> Hidden:
-        """Further arguments, such as a mask, go to every sublayer."""
-        if x.ndim != 3 or x.shape[-1] != self.residual.shape.width:
-            raise UserError(f"ResidualStack expects [batch, time, {self.residual.shape.width}], got {x.shape}.")
+        """Runs all sublayers.
+
+        Args:
+            x: The embedded tokens, `[batch, time, width]`.
+            *args: Further arguments, such as a mask, which go to every sublayer.
+            **kwargs: Keyword arguments, which also go to every sublayer.
+
+        Returns:
+            The final hidden state, with the shape of `x`. It is already normed, and ready for a head.
+        """
+        width = self.residual.shape.width
+        if x.ndim != 3 or x.shape[-1] != width:
+            raise UserError(f"ResidualStack expects [batch, time, {width}], got {x.shape}.")
 
         def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            return self.sublayers[index](x, *args, **kwargs).astype(x.dtype), {}
+            output = self.sublayers[index](x, *args, **kwargs)
+            return output.astype(x.dtype), {}
 
         # The direct loop needs no mesh of ours, and under `jax.vmap` or another sharding it behaves as any JAX code.
-        return run_depth(self.residual, branch, x)[0]
+        hidden, _ = run_depth(self.residual, branch, x, backend="direct")
+        return hidden

@@ -1,4 +1,7 @@
-"""Choosing how a scheme's depth loop is evaluated."""
+"""The choice of depth loop: the direct one, which serves every scheme, or the two-phase one for plain AttnRes.
+
+Both compute the same function, and differ only in rounding and speed. The setting `model.depth_backend` chooses.
+"""
 
 import jax
 
@@ -9,23 +12,8 @@ from attnres_jax.residuals.scheme import Hidden, Scheme
 from attnres_jax.residuals.stack import Branch, DepthLoop, Observer
 from attnres_jax.residuals.two_phase import loop as two_phase
 
-# docs/performance.md has the figures behind these. There are none for a GPU yet.
+# What `auto` means on each platform. docs/performance.md has the figures behind these. There are none for a GPU yet.
 _DEFAULTS = {"cpu": "xla", "tpu": "pallas_tpu"}
-
-
-def check_backend(backend: str, device: jax.Device) -> None:
-    """Elsewhere a kernel would be interpreted, which serves tests and is far too slow to train with."""
-    if backend.startswith("pallas_") and backend != f"pallas_{device.platform}":
-        raise UserError(f"model.depth_backend: {backend} does not run on this machine's {device.platform.upper()}.")
-
-
-def make_loop(scheme: Scheme, branch: Branch, remat: bool, backend: str, observe: Observer | None = None) -> DepthLoop:
-    """An observer is shown each site's depth weights, which only the direct loop has."""
-    if backend == "auto":
-        backend = _DEFAULTS.get(platform(), "direct")
-    if backend == "direct" or observe or not two_phase.applies_to(scheme):
-        return DepthLoop(scheme, branch, remat, observe)
-    return two_phase.TwoPhaseLoop(scheme, branch, remat, backend)
 
 
 def run_depth(
@@ -36,6 +24,37 @@ def run_depth(
     backend: str = "direct",
     observe: Observer | None = None,
 ) -> tuple[Hidden, list[Stats]]:
-    """The read-out, and each sublayer's stats."""
+    """Runs all of a model's sublayers, from the embedding to the read-out.
+
+    Args:
+        scheme: The residual scheme, with its weights bound.
+        branch: Runs one sublayer.
+        embedding: The embedded tokens.
+        remat: Whether the backward pass recomputes each site instead of keeping its activations.
+        backend: A value of `model.depth_backend`, or `one_token` for a step of decoding.
+        observe: If given, it is called after each sublayer, and adds to that sublayer's stats.
+
+    Returns:
+        The head's input, and each sublayer's stats.
+    """
     loop = make_loop(scheme, branch, remat, backend, observe)
     return loop.finish(range(scheme.shape.sublayers), scheme.start(embedding))
+
+
+def make_loop(scheme: Scheme, branch: Branch, remat: bool, backend: str, observe: Observer | None = None) -> DepthLoop:
+    """Returns the loop for one pass, for a caller that runs only some sites. The arguments are those of `run_depth`."""
+    if backend == "auto":
+        backend = _DEFAULTS.get(platform(), "direct")
+    # An observer is shown each site's depth weights, which only the direct loop has.
+    if backend == "direct" or observe is not None or not two_phase.applies_to(scheme):
+        return DepthLoop(scheme, branch, remat, observe)
+    return two_phase.TwoPhaseLoop(scheme, branch, remat, backend)
+
+
+def check_backend(backend: str, device: jax.Device) -> None:
+    """Refuses a kernel that was written for another kind of device.
+
+    There it would be interpreted, which serves tests and is far too slow to train with.
+    """
+    if backend.startswith("pallas_") and backend != f"pallas_{device.platform}":
+        raise UserError(f"model.depth_backend: {backend} does not run on this machine's {device.platform.upper()}.")

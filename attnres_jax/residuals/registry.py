@@ -1,4 +1,4 @@
-"""Schemes by name."""
+"""The residual schemes by name: the built-in ones of `base/catalogue.py`, and those that plugins register."""
 
 import functools
 import importlib.util
@@ -17,7 +17,15 @@ _schemes = dict(BUILT_IN)
 
 
 def register_scheme(name: str, scheme: type[Scheme]) -> None:
-    """Makes `scheme` available as `variant: NAME` and to `ResidualStack`."""
+    """Makes a scheme of your own available to studies and to `ResidualStack`, in this process.
+
+    Args:
+        name: What a study calls it, as a variant or as `residual.scheme`. Registering a name again replaces its scheme.
+        scheme: A subclass of `Scheme`, and not an instance.
+
+    Raises:
+        UserError: The name is that of a built-in scheme, or `scheme` is not such a class.
+    """
     if name in BUILT_IN:
         raise UserError(f"'{name}' is a built-in scheme. Register yours under another name.")
     if not (isinstance(scheme, type) and issubclass(scheme, Scheme)):
@@ -26,6 +34,7 @@ def register_scheme(name: str, scheme: type[Scheme]) -> None:
 
 
 def find(name: object) -> type[Scheme]:
+    """Returns the scheme of that name, or raises a `UserError` that suggests a known one."""
     if not isinstance(name, str) or name not in _schemes:
         raise UserError(f"unknown residual scheme {name!r}. {suggest(name, _schemes)}")
     return _schemes[name]
@@ -33,11 +42,12 @@ def find(name: object) -> type[Scheme]:
 
 @functools.cache
 def load_plugin(path: Path) -> None:
-    """Runs a user's Python file, which registers its schemes."""
+    """Runs a user's Python file, which registers its schemes. Each file runs once in a process."""
     spec = importlib.util.spec_from_file_location(f"attnres_plugin_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UserError(f"plugins: {path} is not a Python file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     try:
         spec.loader.exec_module(module)
     except Exception as error:

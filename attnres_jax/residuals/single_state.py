@@ -1,11 +1,14 @@
-"""Schemes whose carry is one hidden state. docs/schemes.md gives their sources and what we assumed."""
+"""The schemes whose carry is one hidden state, and which keep no history.
+
+In their formulas h is that state, f a sublayer and Norm an RMSNorm. docs/schemes.md says what we had to assume.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from flax import nnx
 
+from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.settings import Positive, Settings
 from attnres_jax.nn.linear import Linear
 from attnres_jax.nn.norm import widen
@@ -14,26 +17,31 @@ from attnres_jax.residuals.scheme import Entry, Hidden, Scheme, StackShape
 
 
 class PreNorm(Scheme):
-    """h + f(Norm(h))."""
+    """The standard residual connection, h + f(Norm(h)), and the baseline of most studies."""
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
         self.norms = shape.norms(shape.sublayers + 1)
 
     def read(self, index: int, carry: Hidden, sources: Sequence[Entry]) -> tuple[Hidden, Hidden]:
+        """Returns the normed state. It is the memo too, for subclasses that compute a gate from it."""
         normed = self.norms[index](carry)
         return normed, normed
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
+        """Adds the output to the state."""
         return carry + output
 
 
 class LayerScaleSettings(Settings):
+    """The settings of LayerScale."""
+
     init: Positive = 0.1
+    """The value at which every scale starts."""
 
 
 class LayerScale(PreNorm):
-    """h + lambda * f(Norm(h)), with a lambda per channel."""
+    """PreNorm with a learned scale for each sublayer and channel: h + scale * f(Norm(h))."""
 
     settings_class = LayerScaleSettings
 
@@ -42,30 +50,35 @@ class LayerScale(PreNorm):
         self.scales = declare((shape.sublayers, shape.width), settings.init, "scalar")
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
+        """Adds the scaled output to the state."""
         return (carry + self.scales[index] * output).astype(carry.dtype)
 
 
 class Highway(PreNorm):
-    """(1 - g) * h + g * f(Norm(h)), with g = sigmoid(Norm(h) W + b)."""
+    """A gate for each token and channel chooses between state and output: (1 - g) * h + g * f(Norm(h))."""
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
         self.gates = nnx.List(Linear(shape.width, shape.width) for _ in range(shape.sublayers))
+        # A negative bias makes the gates start by keeping most of the state.
         self.biases = declare((shape.sublayers, shape.width), -1.0, "scalar")
 
     def mixing_flops(self) -> float:
+        """Counts the gates' matrices."""
         return 2.0 * self.shape.sublayers * self.shape.width**2
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
+        """Moves the state towards the output, as far as the gate says."""
         gate = self.gate(index, memo)
         return ((1 - gate) * carry + gate * output).astype(carry.dtype)
 
     def gate(self, index: int, normed: Hidden) -> Hidden:
+        """Returns g = sigmoid(Norm(h) W + b), given Norm(h)."""
         return jax.nn.sigmoid(self.gates[index](normed) + self.biases[index])
 
 
 class PostNorm(Scheme):
-    """Norm(h + f(h)), with no final norm."""
+    """The original Transformer's connection, Norm(h + f(h)). The state is always normed, so there is no final norm."""
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
@@ -73,14 +86,17 @@ class PostNorm(Scheme):
         self.skip_scale = 1.0
 
     def read(self, index: int, carry: Hidden, sources: Sequence[Entry]) -> tuple[Hidden, None]:
+        """Returns the state as it is."""
         return carry, None
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: None) -> Hidden:
-        return self.norms[index](self.skip_scale * widen(carry) + output).astype(carry.dtype)
+        """Adds the output to the state, and norms the sum."""
+        summed = self.skip_scale * widen(carry) + output
+        return self.norms[index](summed).astype(carry.dtype)
 
 
 class DeepNorm(PostNorm):
-    """Norm(a h + f(h)), with a = (2 blocks)^(1/4) and branch weights times (8 blocks)^(-1/4)."""
+    """PostNorm with a stronger skip, Norm(a h + f(h)) for a = (2 blocks)^(1/4), and smaller initial sublayers."""
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
@@ -88,19 +104,26 @@ class DeepNorm(PostNorm):
 
     @classmethod
     def branch_init_scale(cls, shape: StackShape) -> float:
+        """Returns (8 blocks)^(-1/4), where a transformer block is two sublayers."""
         return (4 * shape.sublayers) ** -0.25
 
 
 class ReZero(Scheme):
-    """h + a f(h), with one a per transformer block, starting at 0. Only the read-out is normed."""
+    """The connection h + a f(h), with one a for each transformer block, which starts at 0."""
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
-        self.scales = declare(((shape.sublayers + 1) // 2,), 0.0, "scalar")
+        blocks = ceil_div(shape.sublayers, 2)
+        self.scales = declare((blocks,), 0.0, "scalar")
         self.norms = shape.norms(1)
 
-    def read(self, index: int, carry: Hidden, sources: Sequence[Entry]) -> tuple[Hidden, Any]:
-        return self.norms[0](carry) if index == self.shape.sublayers else carry, None
+    def read(self, index: int, carry: Hidden, sources: Sequence[Entry]) -> tuple[Hidden, None]:
+        """Returns the state as it is. Only the read-out is normed."""
+        if index == self.shape.sublayers:
+            return self.norms[0](carry), None
+        return carry, None
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: None) -> Hidden:
-        return (carry + self.scales[index // 2] * output).astype(carry.dtype)
+        """Adds the scaled output to the state."""
+        scale = self.scales[index // 2]
+        return (carry + scale * output).astype(carry.dtype)

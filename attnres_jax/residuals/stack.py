@@ -1,4 +1,7 @@
-"""The direct depth loop: a list of sublayers, joined by any residual scheme."""
+"""The depth loop, which runs a model's sublayers in order and joins them by any residual scheme.
+
+scheme.py defines the words site, carry, history, source and memo.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,66 +11,103 @@ import jax
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.scheme import Carry, Entry, Hidden, Scheme
 
+# Runs the sublayer of the given index on its input, and returns its output and its stats.
 type Branch = Callable[[int, Hidden], tuple[Hidden, Stats]]
 
 
 class Site(NamedTuple):
-    """What happened at one sublayer."""
+    """What happened at one sublayer, as an observer is shown it."""
 
     before: Carry
+    """The carry that arrived."""
+
     input: Hidden
+    """What the sublayer read."""
+
     memo: Any
+    """What the scheme handed from `read` to `write`. For AttnRes it is the depth weights."""
+
     output: Hidden
+    """What the sublayer computed."""
+
     after: Carry
+    """The carry that left."""
 
 
+# Measures the site of the given index. What it returns joins that sublayer's stats.
 type Observer = Callable[[int, Site], Stats]
 
 
 class DepthLoop:
-    """Owns the history of one pass. `branch(index, x)` runs a sublayer; `observe` adds to its stats."""
+    """One forward pass through the sublayers. It owns that pass's history, so make a new loop for each pass.
+
+    Args:
+        scheme: The residual scheme, with its weights bound.
+        branch: Runs one sublayer.
+        remat: Whether the backward pass recomputes each site instead of keeping its activations.
+        observe: If given, it is called after each sublayer.
+    """
 
     def __init__(self, scheme: Scheme, branch: Branch, remat: bool, observe: Observer | None = None) -> None:
-        self.scheme, self.branch, self.remat, self.observe = scheme, branch, remat, observe
-        # Lists of separate arrays: a stacked buffer would be saved again at every site.
-        self.sealed: list[Carry] = []
-        self.history: list[Entry] = []
-
-    def seal(self, index: int, carry: Carry) -> None:
-        self.sealed.append(carry)
-        with jax.named_scope("residual_seal"):
-            self.history.append(self.scheme.seal(index, carry))
+        self.scheme = scheme
+        self.branch = branch
+        self.remat = remat
+        self.observe = observe
+        # Both are lists of separate arrays, as a stacked buffer would be saved again at every site.
+        self.sealed: list[Carry] = []  # The carries as they were sealed, which a pipeline sends to its next stage.
+        self.history: list[Entry] = []  # What the scheme made of each.
 
     def run(self, sites: range, carry: Carry) -> tuple[Carry, list[Stats]]:
-        """The carry after these sublayers, and the stats of each."""
+        """Runs some consecutive sublayers. Returns the carry after them, and the stats of each."""
         all_stats = []
         for index in sites:
-            carry, stats = self._step(index, carry)
+            with jax.named_scope(f"sublayer_{index}"):
+                carry, stats = self._step(index, carry)
             all_stats.append(stats)
         return carry, all_stats
 
     def finish(self, sites: range, carry: Carry) -> tuple[Hidden, list[Stats]]:
-        """The same for the last sublayers, with the read-out in place of the carry."""
+        """Runs the model's last sublayers and the read-out. Returns the head's input, and each sublayer's stats."""
         carry, stats = self.run(sites, carry)
         return self.read_out(carry), stats
 
+    def read_out(self, carry: Carry) -> Hidden:
+        """Returns the head's input, given the carry after the last sublayer."""
+        with jax.named_scope("residual_read_out"):
+            sources = self._arrive(self.scheme.shape.sublayers, carry)
+            return self.scheme.read_out(carry, sources)
+
+    def seal(self, index: int, carry: Carry) -> None:
+        """Appends to the history the carry that arrived at site `index`."""
+        self.sealed.append(carry)
+        with jax.named_scope("residual_seal"):
+            self.history.append(self.scheme.seal(index, carry))
+
+    def sources(self, index: int) -> list[Entry]:
+        """Returns the entries that site `index` reads. It must be the latest site that the loop has reached."""
+        positions = self.scheme.reads(index, len(self.history))
+        return [self.history[position] for position in positions]
+
+    def _arrive(self, index: int, carry: Carry) -> list[Entry]:
+        """Seals the carry if this site does so, and returns the site's sources."""
+        if self.scheme.seals(index):
+            self.seal(index, carry)
+        return self.sources(index)
+
     def _step(self, index: int, carry: Carry) -> tuple[Carry, Stats]:
+        """Reads, runs the sublayer, and writes."""
+
         def site(carry: Carry, sources: list[Entry]) -> tuple[Carry, Stats]:
             with jax.named_scope("residual_read"):
                 x, memo = self.scheme.read(index, carry, sources)
             output, stats = self.branch(index, x)
             with jax.named_scope("residual_write"):
                 after = self.scheme.write(index, carry, output, memo)
-            return after, stats | (self.observe(index, Site(carry, x, memo, output, after)) if self.observe else {})
+            if self.observe is not None:
+                stats = stats | self.observe(index, Site(carry, x, memo, output, after))
+            return after, stats
 
-        with jax.named_scope(f"sublayer_{index}"):
-            return (jax.checkpoint(site) if self.remat else site)(carry, self._sources(index, carry))
-
-    def read_out(self, carry: Carry) -> Hidden:
-        with jax.named_scope("residual_read_out"):
-            return self.scheme.read_out(carry, self._sources(self.scheme.shape.sublayers, carry))
-
-    def _sources(self, index: int, carry: Carry) -> list[Entry]:
-        if self.scheme.seals(index):
-            self.seal(index, carry)
-        return [self.history[position] for position in self.scheme.reads(index, len(self.history))]
+        sources = self._arrive(index, carry)
+        if self.remat:
+            return jax.checkpoint(site)(carry, sources)
+        return site(carry, sources)

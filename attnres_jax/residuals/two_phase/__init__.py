@@ -1,6 +1,12 @@
-"""AttnRes in two phases: a group of sites reads its shared history once, and each site merges what came since.
+"""A faster evaluation of plain AttnRes, which gives the same function as the direct loop.
 
-loop.py schedules the sites. operators.py makes the two phases differentiable and picks a back end: xla.py, tpu.py,
-gpu.py, or one_token.py for decoding. formulas.py holds the arithmetic, forward and backward. The kernels run it as
-it stands, and the other two rearrange it.
+The sites form groups. In *phase 1*, one pass over the history serves every site of a group. In *phase 2*, each site
+merges its result, which it calls its *prior*, with the few sources that came since. docs/depth_attention.md has more.
+
+    loop.py       forms the groups, and runs their sites in order
+    operators.py  makes the two phases differentiable, and hands them to a back end
+    formulas.py   the arithmetic, forward and backward
+
+There are four back ends. The kernels in tpu.py and gpu.py, which share kernels.py, run the formulas as they stand.
+xla.py, and one_token.py for decoding, rearrange them.
 """

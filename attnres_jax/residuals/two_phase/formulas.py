@@ -1,25 +1,28 @@
-"""Depth attention and its gradient, token by token.
+"""Depth attention in two phases, and its gradient, token by token.
 
-A formula takes `(vectors, rows, eps)` and gives `(rows, vectors)`. Vectors are weights, or their gradients summed
-over tokens. Rows hold a vector or a scalar per token. The same code runs on a TPU's tile of
-tokens and on a GPU's single token, whose scalars have no axis. All arrays are float32 or wider.
+A *formula* takes `(vectors, rows, eps)` and returns `(rows, vectors)`, each a tree of arrays:
 
-A forward formula's rows are its result and what it keeps for the backward one. The backward formulas recompute the
-weights, and add to the gradient that later sites left for each source.
+- *Vectors* are the same for all tokens. Weights go in, and their gradients, summed over tokens, come out.
+- *Rows* hold a vector or a scalar for each token.
+
+A forward formula returns no vectors, and its rows are a pair: its result, and what it *keeps* for the backward
+formula. What is kept is up to the back end. The backward formulas here recompute the weights, and add to the gradient
+that later sites left for each source.
+
+The same code runs on a TPU's tile of tokens and on a GPU's single token. All arrays are float32 or wider.
 """
 
 import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-type Vector = Float[Array, " d"]
+type Vector = Float[Array, "... d"]  # It is [d], except that the TPU's kernel loads it as [1, d].
 type Row = Float[Array, "*tokens d"]
-type Scalar = Float[Array, "*tokens 1"]
+type Scalar = Float[Array, "..."]  # It is [*tokens, 1], except that it has no axis for the GPU's single token.
 type Formula = Callable[[Any, Any, float], tuple[PyTree[Array], PyTree[Array]]]
 
 
@@ -27,65 +30,134 @@ class Partial(NamedTuple):
     """Attention over some of a site's sources. It merges with the rest as one source whose score is `log_total`."""
 
     mix: Row
+    """The softmax mixture of those sources."""
+
     log_total: Scalar
+    """The log of that softmax's denominator."""
+
+
+class AttendBackwardRows(NamedTuple):
+    """The rows that the backward pass of phase 1 reads."""
+
+    sources: Sequence[Row]
+    kept: Any
+    partial_grads: Sequence[Partial]
+    source_grads: Sequence[Row]
+    """Each source's gradient from later sites."""
+
+
+class MergeRows(NamedTuple):
+    """The rows that phase 2 reads."""
+
+    sources: Sequence[Row]
+    """The sources that phase 1 did not see."""
+
+    prior: Partial | None
+    """The site's result from phase 1, or None if its group skipped that phase."""
+
+
+class MergeBackwardRows(NamedTuple):
+    """The rows that the backward pass of phase 2 reads."""
+
+    sources: Sequence[Row]
+    prior_log_total: Scalar | None
+    """This is all that it needs of the prior, so phase 1's mixes are not kept."""
+
+    normed: Row
+    """The forward result, before the norm's gain."""
+
+    kept: Any
+    output_grad: Row
+    source_grads: Sequence[Row]
+    """Each source's gradient from later sites."""
 
 
 def attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> tuple[tuple[list[Partial], None], None]:
-    """Phase 1: several sites' attention over the same sources."""
+    """Phase 1: computes several sites' attention over the same sources. It keeps nothing."""
     scales = [_inverse_rms(source, eps) for source in sources]
     softmaxes = [_softmax(_scores(query, sources, scales)) for query in queries]
-    return ([Partial(combine(weights, sources), log_total) for weights, log_total in softmaxes], None), None
+    partials = [Partial(combine(weights, sources), log_total) for weights, log_total in softmaxes]
+    return (partials, None), None
 
 
-def attend_backward(
-    queries: Sequence[Vector], rows: tuple[Sequence[Row], None, Sequence[Partial], Sequence[Row]], eps: float
-) -> tuple[list[Row], list[Vector]]:
-    sources, _, partial_grads, source_grads = rows
-    scales, query_grads = [_inverse_rms(source, eps) for source in sources], []
-    for query, grad in zip(queries, partial_grads, strict=True):
+def attend_backward(queries: Sequence[Vector], rows: AttendBackwardRows, eps: float) -> tuple[list[Row], list[Vector]]:
+    """Returns the sources' gradients with phase 1's share added, and each query's gradient."""
+    sources = rows.sources
+    scales = [_inverse_rms(source, eps) for source in sources]
+    source_grads = list(rows.source_grads)
+    query_grads = []
+    for query, grad in zip(queries, rows.partial_grads, strict=True):
         scores = _scores(query, sources, scales)
         weights, _ = _softmax(scores)
         weight_grads = [_dot(grad.mix, source) for source in sources]
+        # Through the softmax. A score also moves `log_total`, in proportion to its weight.
         shift = combine(weights, weight_grads) - grad.log_total
         score_grads = [weight * (own - shift) for weight, own in zip(weights, weight_grads, strict=True)]
         source_grads, query_grad = _pull_back(
             query, grad.mix, sources, scales, scores, weights, score_grads, source_grads
         )
         query_grads.append(query_grad)
-    return list(source_grads), query_grads
+    return source_grads, query_grads
 
 
-def merge(query: Vector, rows: tuple[Sequence[Row], Partial | None], eps: float) -> tuple[tuple[Row, Scalar], None]:
-    """Phase 2: one site's attention over the newer sources and phase 1's result, divided by its RMS."""
-    sources, prior = rows
-    scores = _scores(query, sources, [_inverse_rms(source, eps) for source in sources])
-    weights, _ = _softmax(scores if prior is None else [*scores, prior.log_total])
-    mix = combine(weights, sources if prior is None else [*sources, prior.mix])
-    scale = _inverse_rms(mix, eps)
-    return (mix * scale, scale), None
+def merge(query: Vector, rows: MergeRows, eps: float) -> tuple[tuple[Row, Scalar], None]:
+    """Phase 2: computes one site's attention over the newer sources and its prior, and divides it by its RMS.
+
+    It keeps one over that RMS.
+    """
+    scales = [_inverse_rms(source, eps) for source in rows.sources]
+    scores = _scores(query, rows.sources, scales)
+    values = list(rows.sources)
+    if rows.prior is not None:
+        scores.append(rows.prior.log_total)
+        values.append(rows.prior.mix)
+    weights, _ = _softmax(scores)
+    mix = combine(weights, values)
+    mix_scale = _inverse_rms(mix, eps)
+    return (mix * mix_scale, mix_scale), None
 
 
 def merge_backward(
-    vectors: tuple[Vector, Vector],
-    rows: tuple[Sequence[Row], Scalar | None, Row, Scalar, Row, Sequence[Row]],
-    eps: float,
+    vectors: tuple[Vector, Vector], rows: MergeBackwardRows, eps: float
 ) -> tuple[tuple[Partial | None, list[Row]], tuple[Vector, Vector]]:
-    """Through the norm's gain too. Of the prior it needs only `log_total`, so phase 1's mixes are not kept."""
-    (query, gain), (sources, log_total, normed, scale, output_grad, source_grads) = vectors, rows
+    """Returns the gradients of the prior and the sources, and those of the query and the norm's gain."""
+    query, gain = vectors
+    sources = rows.sources
+    has_prior = rows.prior_log_total is not None
     scales = [_inverse_rms(source, eps) for source in sources]
     scores = _scores(query, sources, scales)
-    weights, _ = _softmax(scores if log_total is None else [*scores, log_total])
-    product = output_grad * normed
-    along = _dot(product, gain)
-    grad = (output_grad * gain - normed * (along / normed.shape[-1])) * scale
-    shift = along * scale * scale * eps  # Equals grad . mix: but for eps, the norm ignores the length of the mix.
-    score_grads = [weight * (_dot(grad, source) - shift) for weight, source in zip(weights, sources, strict=False)]
+    weights, _ = _softmax(scores if rows.prior_log_total is None else [*scores, rows.prior_log_total])
+    source_weights = weights[: len(sources)]
+
+    # Through the norm, which takes away the part of the gradient that lies along the mix.
+    mix_scale = rows.kept
+    width = rows.normed.shape[-1]
+    gain_grad_by_token = rows.output_grad * rows.normed
+    along = _dot(gain_grad_by_token, gain)
+    mix_grad = (rows.output_grad * gain - rows.normed * (along / width)) * mix_scale
+
+    # Through the softmax. The shift equals mix_grad . mix: but for eps, the norm ignores the length of the mix.
+    shift = along * mix_scale * mix_scale * eps
+    score_grads = [
+        weight * (_dot(mix_grad, source) - shift) for weight, source in zip(source_weights, sources, strict=True)
+    ]
     source_grads, query_grad = _pull_back(
-        query, grad, sources, scales, scores, weights[: len(sources)], score_grads, source_grads
+        query, mix_grad, sources, scales, scores, source_weights, score_grads, rows.source_grads
     )
-    # The gradients of a softmax's scores add up to zero.
-    prior_grad = None if log_total is None else Partial(weights[-1] * grad, -_add(score_grads))
-    return (prior_grad, source_grads), (query_grad, _over_tokens(product))
+    prior_grad = None
+    if has_prior:
+        # The gradients of a softmax's scores add up to zero, which gives the prior's without its mix.
+        prior_grad = Partial(mix=weights[-1] * mix_grad, log_total=-_add(score_grads))
+    gain_grad = _over_tokens(gain_grad_by_token)
+    return (prior_grad, source_grads), (query_grad, gain_grad)
+
+
+def combine(weights: Sequence[Array], values: Sequence[Array]) -> Array:
+    """Returns sum_i weights[i] * values[i], adding each term as it is made."""
+    total = weights[0] * values[0]
+    for weight, value in zip(weights[1:], values[1:], strict=True):
+        total = total + weight * value
+    return total
 
 
 def _pull_back(
@@ -98,18 +170,20 @@ def _pull_back(
     score_grads: Sequence[Scalar],
     source_grads: Sequence[Row],
 ) -> tuple[list[Row], Vector]:
-    """One site's part of the sources' gradients, added to `source_grads`; and its query's gradient.
+    """Returns `source_grads` with one site's share added, and the gradient of that site's query.
 
-    A score is s = r q.v with r = 1 / rms(v), so ds/dv = r q - s r^2 v / d.
+    A source v counts as a value, and through its score s = r q.v with r = 1 / rms(v). There ds/dv = r q - s r^2 v / d.
     """
+    # A pull is the gradient of the raw product q.v.
     pulls = [grad * scale for grad, scale in zip(score_grads, scales, strict=True)]
-    totals = [
-        total + weight * mix_grad + pull * query - (pull * score * scale / source.shape[-1]) * source
-        for total, weight, pull, score, scale, source in zip(
-            source_grads, weights, pulls, scores, scales, sources, strict=True
-        )
-    ]
-    return totals, _over_tokens(combine(pulls, sources))
+    totals = []
+    for n, source in enumerate(sources):
+        total = source_grads[n] + weights[n] * mix_grad
+        total = total + pulls[n] * query
+        through_rms = pulls[n] * scores[n] * scales[n] / source.shape[-1]
+        totals.append(total - through_rms * source)
+    query_grad = _over_tokens(combine(pulls, sources))
+    return totals, query_grad
 
 
 def _scores(query: Vector, sources: Sequence[Row], scales: Sequence[Scalar]) -> list[Scalar]:
@@ -117,23 +191,20 @@ def _scores(query: Vector, sources: Sequence[Row], scales: Sequence[Scalar]) -> 
 
 
 def _softmax(scores: Sequence[Scalar]) -> tuple[list[Scalar], Scalar]:
-    """The weights, and the log of the sum of the exponentials."""
+    """Returns the weights, and the log of the sum of the exponentials."""
     largest = functools.reduce(jnp.maximum, scores)
     terms = [jnp.exp(score - largest) for score in scores]
     total = _add(terms)
-    return [term / total for term in terms], largest + jnp.log(total)
+    weights = [term / total for term in terms]
+    return weights, largest + jnp.log(total)
 
 
 def _inverse_rms(row: Row, eps: float) -> Scalar:
     return jax.lax.rsqrt(_dot(row, row) / row.shape[-1] + eps)
 
 
-def combine(weights: Sequence[Scalar], values: Sequence[Array]) -> Array:
-    return _add(weight * value for weight, value in zip(weights, values, strict=True))
-
-
-def _add(terms: Iterable[Array]) -> Array:
-    return functools.reduce(operator.add, terms)
+def _add(terms: Sequence[Array]) -> Array:
+    return sum(terms[1:], start=terms[0])
 
 
 def _dot(row: Row, other: Row | Vector) -> Scalar:
@@ -141,4 +212,6 @@ def _dot(row: Row, other: Row | Vector) -> Scalar:
 
 
 def _over_tokens(row: Row) -> Vector:
-    return row if row.ndim == 1 else jnp.sum(row, axis=tuple(range(row.ndim - 1)))
+    if row.ndim == 1:
+        return row
+    return jnp.sum(row, axis=tuple(range(row.ndim - 1)))

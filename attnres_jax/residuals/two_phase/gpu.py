@@ -1,6 +1,7 @@
 """The Mosaic GPU kernel: each warpgroup takes a run of tokens, and holds one token's rows in its registers."""
 
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -9,61 +10,89 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # JA
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.nn.sharding import platform
 from attnres_jax.residuals.two_phase import kernels
 from attnres_jax.residuals.two_phase.kernels import Job, Rows, Vectors
 
 _BLOCKS = 512  # Several for each multiprocessor. Each writes its own sums, which are added afterwards.
 _SHORTEST_RUN = 4
+_THREADS = 128  # In a warpgroup.
+
+# JAX 0.11 has no such argument. There the kernel is the same, but the compiler's count of bytes leaves it out.
+_TAKES_COST_ESTIMATE = "cost_estimate" in inspect.signature(plgpu.kernel).parameters
 
 
 def _kernel(job: Job, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | None]:
-    (count, width), like = vectors.shape, rows[0]
-    length = max(-(-len(like) // _BLOCKS), _SHORTEST_RUN)
-    rows = kernels.pad_tokens(rows, length)
+    varying_mesh_axes = tuple(jax.typeof(rows[0]).mat.varying)
+    run_length = max(ceil_div(len(rows[0]), _BLOCKS), _SHORTEST_RUN)
+    rows = kernels.pad_tokens(rows, run_length)
     tokens = len(rows[0])
+    blocks = tokens // run_length
+
+    results = [jax.ShapeDtypeStruct((tokens, result.width), result.dtype) for result in job.results]
+    if job.sums:
+        results.append(jax.ShapeDtypeStruct((blocks, job.sums, vectors.shape[1]), vectors.dtype))
+    options: dict[str, Any] = {}
+    if _TAKES_COST_ESTIMATE:
+        options["cost_estimate"] = kernels.cost([vectors, *rows], results)
 
     def one_block(vectors_ref: Any, *refs: Any) -> None:
-        block = jax.lax.axis_index("block")
-        own_vectors = [_load(vectors_ref, i) for i in range(count)]
+        _one_block(job, run_length, vectors_ref, row_refs=refs[: len(rows)], result_refs=refs[len(rows) :])
 
-        def one_token(offset: Array, totals: list[Array]) -> list[Array]:
-            token = block * length + offset
-            new_rows, sums = job.body(own_vectors, [_load(ref, token) for ref in refs[: len(rows)]])
-            for ref, row in zip(refs[len(rows) :], new_rows, strict=False):
-                ref[(token, 0) if row.ndim == 0 else token] = row.astype(ref.dtype)
-            return [total + part for total, part in zip(totals, sums, strict=True)]
-
-        zeros = plgpu.layout_cast(jnp.zeros(width, vectors.dtype), _layout(width))
-        for i, total in enumerate(jax.lax.fori_loop(0, length, one_token, [zeros] * job.sums)):
-            refs[-1][block, i] = total
-
-    results = [jax.ShapeDtypeStruct((tokens, size), dtype) for size, dtype in job.results]
-    if job.sums:
-        results.append(jax.ShapeDtypeStruct((tokens // length, job.sums, width), vectors.dtype))
-    found = plgpu.kernel(
+    outputs = plgpu.kernel(
         one_block,
         out_type=results,
-        grid=(tokens // length,),
+        grid=(blocks,),
         grid_names=("block",),
         kernel_name=job.name,
-        cost_estimate=kernels.cost([vectors, *rows], results),
         interpret=None if platform() in ("gpu", "cuda") else InterpretGPUParams(),
+        **options,
     )(vectors, *rows)
-    # In the pipeline: unlike the TPU's call, this one drops the mesh axes over which its results vary.
-    found = jax.lax.pcast(list(found), tuple(jax.typeof(like).mat.varying), to="varying")
-    return found[: len(job.results)], found[-1].sum(0) if job.sums else None
+    # This is for the pipeline. Unlike the TPU's call, this one drops the mesh axes over which its results vary.
+    outputs = jax.lax.pcast(list(outputs), varying_mesh_axes, to="varying")
+    sums = outputs[-1].sum(axis=0) if job.sums else None
+    return outputs[: len(job.results)], sums
+
+
+def _one_block(job: Job, run_length: int, vectors_ref: Any, row_refs: Any, result_refs: Any) -> None:
+    """Runs the job on one block's run of tokens. If the job has sums, the last result holds each block's own."""
+    block = jax.lax.axis_index("block")
+    count, width = vectors_ref.shape
+    vectors = [_load(vectors_ref, i) for i in range(count)]
+
+    def one_token(offset: Array, totals: list[Array]) -> list[Array]:
+        token = block * run_length + offset
+        rows = [_load(ref, token) for ref in row_refs]
+        new_rows, sums = job.body(vectors, rows)
+        for ref, row in zip(result_refs[: len(job.results)], new_rows, strict=True):
+            _store(ref, token, row)
+        return [total + part for total, part in zip(totals, sums, strict=True)]
+
+    zeros = plgpu.layout_cast(jnp.zeros(width, vectors_ref.dtype), _layout(width))
+    totals = jax.lax.fori_loop(0, run_length, one_token, [zeros] * job.sums)
+    for i, total in enumerate(totals):
+        result_refs[-1][block, i] = total
 
 
 def _load(ref: Any, index: Array | int) -> Array:
+    """Loads one row of a matrix. A row of one number becomes a scalar, which every thread holds."""
     if ref.shape[1] == 1:
         return ref[index, 0]
     return plgpu.load(ref.at[index], layout=_layout(ref.shape[1]), optimized=False)
 
 
+def _store(ref: Any, index: Array, row: Array) -> None:
+    if row.ndim == 0:
+        ref[index, 0] = row.astype(ref.dtype)
+    else:
+        ref[index] = row.astype(ref.dtype)
+
+
 def _layout(width: int) -> Any:
-    """The 128 threads share a row, in pieces of up to 4 channels."""
-    return plgpu.Layout.WG_STRIDED((width,), vec_size=next(size for size in (4, 2, 1) if width % (128 * size) == 0))
+    """The threads share a row, in the longest pieces of up to 4 channels that come out even."""
+    piece = next(size for size in (4, 2, 1) if width % (_THREADS * size) == 0)
+    return plgpu.Layout.WG_STRIDED((width,), vec_size=piece)
 
 
 run = functools.partial(kernels.launch, _kernel)

@@ -1,4 +1,8 @@
-"""What the TPU's and the GPU's kernels share: a formula as a function of flat lists, on each device's own tokens."""
+"""What the TPU's and the GPU's kernels share.
+
+A kernel knows nothing of attention. It is given a `Job`, which is a formula as a function of flat lists, and runs it
+over the tokens of one device. `launch` makes the job and handles the trees and the sharding.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,59 +13,109 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
+from attnres_jax.base.arithmetic import round_up
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.sharding import RULES, is_partitioned, partition
 from attnres_jax.residuals.two_phase.formulas import Formula
 
-type Rows = Sequence[Float[Array, "tokens d_or_1"]]
-type Vectors = Float[Array, "count d"]
+type Rows = Sequence[Float[Array, "_tokens _d_or_1"]]
+type Vectors = Float[Array, "_count d"]
+
+
+class RowType(NamedTuple):
+    """What a kernel must allocate for one row of its result."""
+
+    width: int
+    """The number of channels, which is 1 for a scalar per token."""
+
+    dtype: Any
 
 
 class Job(NamedTuple):
-    """A kernel runs `body` on all tokens, and adds up the vectors that it gives."""
+    """A formula in the form that a kernel runs."""
 
     name: str
+    """The kernel's name in profiles and compiled programs."""
+
     body: Callable[[Sequence[Array], Sequence[Array]], tuple[list[Array], list[Array]]]
-    results: list[tuple[int, Any]]  # The width and dtype of each row that it gives.
+    """Takes the vectors and some tokens' rows. Returns their new rows, and vectors to add up over all tokens."""
+
+    results: list[RowType]
+    """The type of each new row."""
+
     sums: int
+    """The number of vectors that `body` returns."""
 
 
+# Returns the new rows, which may end in padding, and the summed vectors if the job has any.
 type Kernel = Callable[[Job, Vectors, Rows], tuple[Rows, Vectors | None]]
 
 
 def launch(kernel: Kernel, formula: Formula, vectors: Any, rows: Any, eps: float) -> Any:
-    (vector_list, vector_tree), (row_list, row_tree) = jax.tree.flatten(vectors), jax.tree.flatten(rows)
+    """Computes `formula(vectors, rows, eps)` with a kernel, on each device's own tokens."""
+    flat_vectors, vector_tree = jax.tree.flatten(vectors)
+    flat_rows, row_tree = jax.tree.flatten(rows)
 
-    def apply(vectors: Sequence[Array], rows: Sequence[Array]) -> Any:
-        return formula(jax.tree.unflatten(vector_tree, vectors), jax.tree.unflatten(row_tree, map(widen, rows)), eps)
+    def apply(flat_vectors: Sequence[Array], flat_rows: Sequence[Array]) -> Any:
+        wide_rows = [widen(row) for row in flat_rows]
+        return formula(jax.tree.unflatten(vector_tree, flat_vectors), jax.tree.unflatten(row_tree, wide_rows), eps)
 
-    def body(vectors: Sequence[Array], rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        new_rows, sums = apply(vectors, rows)
+    def body(flat_vectors: Sequence[Array], flat_rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        new_rows, sums = apply(flat_vectors, flat_rows)
         return jax.tree.leaves(new_rows), jax.tree.leaves(sums)
 
-    shapes, like = jax.eval_shape(apply, vector_list, row_list), row_list[0]
-    results = [(x.shape[-1], like.dtype if x.shape == like.shape else x.dtype) for x in jax.tree.leaves(shapes[0])]
-    job = Job(f"depth_{formula.__name__}", body, results, len(jax.tree.leaves(shapes[1])))
-    axes = (*RULES["batch"], *RULES["sequence"]) if is_partitioned() else ()
-
-    def on_device(vectors: Vectors, rows: Rows) -> tuple[list[Array], list[Array]]:
-        tokens = rows[0].shape[:-1]
-        new_rows, sums = kernel(job, vectors, [row.reshape(-1, row.shape[-1]) for row in rows])
-        new_rows = [row[: math.prod(tokens)].reshape(*tokens, -1) for row in new_rows]
-        return new_rows, [] if sums is None else list(jnp.unstack(jax.lax.psum(sums, axes)))
-
-    by_token, whole = partition(("batch", "sequence")), partition(())
-    specs: dict[str, Any] = {"in_specs": (whole, by_token), "out_specs": (by_token, whole), "check_vma": False}
-    new_rows, sums = (jax.shard_map(on_device, **specs) if axes else on_device)(jnp.stack(vector_list), row_list)
-    return jax.tree.unflatten(jax.tree.structure(shapes), [*new_rows, *sums])
+    row_shapes, sum_shapes = jax.eval_shape(apply, flat_vectors, flat_rows)
+    job = Job(
+        name=f"depth_{formula.__name__}",
+        body=body,
+        results=[_row_type(shape, source=flat_rows[0]) for shape in jax.tree.leaves(row_shapes)],
+        sums=len(jax.tree.leaves(sum_shapes)),
+    )
+    new_rows, sums = _on_each_device(kernel, job, jnp.stack(flat_vectors), flat_rows)
+    result_tree = jax.tree.structure((row_shapes, sum_shapes))
+    return jax.tree.unflatten(result_tree, [*new_rows, *sums])
 
 
 def pad_tokens(rows: Rows, multiple: int) -> Rows:
-    """A token of zeros adds nothing to any sum."""
-    return [jnp.pad(row, ((0, -len(row) % multiple), (0, 0))) for row in rows]
+    """Appends tokens of zeros, which add nothing to any sum, until their number is a multiple of `multiple`."""
+    tokens = len(rows[0])
+    padding = round_up(tokens, multiple) - tokens
+    return [jnp.pad(row, ((0, padding), (0, 0))) for row in rows]
 
 
 def cost(operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]) -> pl.CostEstimate:
-    """A kernel reads each operand once and writes each result once. The compiler adds this to its own count."""
-    traffic = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((operands, results)))
+    """Returns a kernel's memory traffic, which the compiler adds to its own count.
+
+    A kernel reads each operand once and writes each result once.
+    """
+    traffic = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves((operands, results)))
     return pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=traffic)
+
+
+def _row_type(result: jax.ShapeDtypeStruct, source: Array) -> RowType:
+    """Whole rows are stored in the sources' dtype, and scalars stay as wide as they were computed."""
+    dtype = source.dtype if result.shape == source.shape else result.dtype
+    return RowType(result.shape[-1], dtype)
+
+
+def _on_each_device(kernel: Kernel, job: Job, vectors: Vectors, rows: list[Array]) -> tuple[list[Array], list[Array]]:
+    """Runs the kernel on rows of any token axes, and adds its sums over the devices that share the tokens."""
+    token_mesh_axes = (*RULES["batch"], *RULES["sequence"]) if is_partitioned() else ()
+
+    def on_device(vectors: Vectors, rows: list[Array]) -> tuple[list[Array], list[Array]]:
+        token_shape = rows[0].shape[:-1]
+        tokens = math.prod(token_shape)
+        matrices = [row.reshape(-1, row.shape[-1]) for row in rows]
+        padded_rows, own_sums = kernel(job, vectors, matrices)
+        new_rows = [row[:tokens].reshape(*token_shape, -1) for row in padded_rows]
+        if own_sums is None:
+            return new_rows, []
+        sums = jax.lax.psum(own_sums, token_mesh_axes)
+        return new_rows, list(jnp.unstack(sums))
+
+    if not token_mesh_axes:
+        return on_device(vectors, rows)
+    by_token = partition(("batch", "sequence"))
+    whole = partition(())
+    sharded = jax.shard_map(on_device, in_specs=(whole, by_token), out_specs=(by_token, whole), check_vma=False)
+    return sharded(vectors, rows)

@@ -1,9 +1,9 @@
-"""The depth loop of AttnRes, in groups of sites."""
+"""The depth loop of plain AttnRes, in groups of sites."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,31 +17,52 @@ from attnres_jax.residuals.stack import Branch, DepthLoop
 from attnres_jax.residuals.two_phase.formulas import Partial
 from attnres_jax.residuals.two_phase.operators import attend, merge
 
+# Under remat, the arrays with this name are all that a group keeps for the backward pass.
 _SOURCE = "depth_source"
-_TPU_GROUP_BLOCKS, _TPU_GROUP_SITES = 3, 12  # Short blocks join up to both limits.
+
+# On a TPU, short blocks join into one group up to both of these limits.
+_TPU_GROUP_BLOCKS = 3
+_TPU_GROUP_SITES = 12
+
+# How many rows move to or from memory, forward and backward together.
+_ROWS_PER_READING = 4  # When a source is read.
+_ROWS_PER_PRIOR = 5  # When phase 1 hands its result to a site.
 
 
 def applies_to(scheme: Scheme) -> bool:
-    """The ablations, and subclasses that may read their sources another way, are evaluated directly."""
-    changed = scheme.settings.model_dump(exclude_defaults=True, exclude={"sublayers_per_block"})
-    return type(scheme) in (BlockAttnRes, FullAttnRes) and not changed
+    """Tells whether `scheme` is plain AttnRes. An ablation is not, nor is a subclass, which may read another way."""
+    if type(scheme) not in (BlockAttnRes, FullAttnRes):
+        return False
+    ablations = scheme.settings.model_dump(exclude_defaults=True, exclude={"sublayers_per_block"})
+    return not ablations
 
 
 def group_size(sublayers: int, block_size: int, backend: str) -> int:
-    """Whole blocks. Phase 1 costs about L / G per site and phase 2 about G, so G is near the root of L."""
+    """Returns the number of sites G in a group, which is always whole blocks.
+
+    With L sublayers, phase 1 costs about L / G per site and phase 2 about G, so G is near the root of L.
+    """
     blocks = max(round(math.sqrt(sublayers)) // block_size, 1)
-    if backend == "pallas_tpu":  # For each group, the compiler also copies the history to and from on-chip memory.
-        blocks = max(blocks, min(_TPU_GROUP_BLOCKS, _TPU_GROUP_SITES // block_size))
+    if backend == "pallas_tpu":
+        # For each group, the compiler also copies the history to and from on-chip memory.
+        joined_blocks = min(_TPU_GROUP_BLOCKS, _TPU_GROUP_SITES // block_size)
+        blocks = max(blocks, joined_blocks)
     return block_size * blocks
 
 
 def shares_history(sources: int, sites: int) -> bool:
-    """Whether phase 1 saves traffic. A reading of a source moves 4 rows, forward and backward; a partial result, 5."""
-    return 4 * sources + 5 * sites < 4 * sources * sites
+    """Tells whether phase 1 saves memory traffic, for a group of `sites` that all read `sources` sealed sources."""
+    with_phase_1 = _ROWS_PER_READING * sources + _ROWS_PER_PRIOR * sites
+    without = _ROWS_PER_READING * sources * sites
+    return with_phase_1 < without
 
 
 class TwoPhaseLoop(DepthLoop):
-    """Its list of sources is the history followed by the carry, which is just what the next site reads."""
+    """A `DepthLoop` for plain AttnRes that uses the scheme's weights, but not its `read` and `write`.
+
+    It passes on one list, the history followed by the carry, because those are just the sources of the next site.
+    Sealing moves nothing: a block's first output is appended to the list, and the others are added to its last entry.
+    """
 
     scheme: BlockAttnRes
 
@@ -51,52 +72,77 @@ class TwoPhaseLoop(DepthLoop):
         self.queries = jnp.unstack(self.scheme.queries[...] * self.scheme.key_gains[...])
 
     def seal(self, index: int, carry: Hidden) -> None:
+        """Appends a carry to the history. Scoring it is left to the phases."""
         self.sealed.append(carry)
 
     def run(self, sites: range, carry: Hidden) -> tuple[Hidden, list[Stats]]:
+        """Runs some consecutive sites, group by group. Returns the carry after them, and the stats of each."""
         size = group_size(self.scheme.shape.sublayers, self.scheme.block_size, self.backend)
-        sources, stats = [*self.sealed, carry], []
-        for _, members in itertools.groupby(sites, lambda index: index // size):
-            group: Callable[..., Any] = functools.partial(self._group, list(members))
-            if self.remat:  # Keeps one array per site, as PreNorm does: phase 1 is recomputed too.
-                group = jax.checkpoint(group, policy=jax.checkpoint_policies.save_only_these_names(_SOURCE))
-            sources, more = group(sources)
-            stats += more
-        *self.sealed, carry = sources
-        return carry, stats
+        sources = [*self.sealed, carry]
+        all_stats = []
+        for _, members in itertools.groupby(sites, key=lambda index: index // size):
+            run_group: Callable[..., Any] = functools.partial(self._group, list(members))
+            if self.remat:
+                # This keeps one array per site, as PreNorm does, so phase 1 is recomputed too.
+                keep_only_sources = jax.checkpoint_policies.save_only_these_names(_SOURCE)
+                run_group = jax.checkpoint(run_group, policy=keep_only_sources)
+            sources, group_stats = run_group(sources)
+            all_stats += group_stats
+        self.sealed = sources[:-1]
+        return sources[-1], all_stats
 
     def finish(self, sites: range, carry: Hidden) -> tuple[Hidden, list[Stats]]:
+        """Runs the read-out as one more site, so that it can share the last group's phase 1."""
         hidden, stats = self.run(range(sites.start, sites.stop + 1), carry)
         return hidden, stats[:-1]
 
     def _group(self, sites: list[int], sources: list[Hidden]) -> tuple[list[Hidden], list[Stats]]:
-        count = len(sources) - (not self.scheme.seals(sites[0]))  # A pipeline's chunk may begin inside a block.
-        priors: list[Partial] | list[None] = [None] * len(sites)
-        settled: list[Hidden] = []
-        fresh, all_stats = sources, []
-        if shares_history(count, len(sites)):
-            with jax.named_scope("residual_history"):
-                queries = [self.queries[index] for index in sites]
-                priors, settled = attend(self.backend, self.scheme.shape.eps, queries, sources[:count])
-            fresh = sources[count:]
+        """Runs one group. Returns the sources of the site after it, and the stats of each of its sites."""
+        priors, settled, fresh = self._phase_1(sites, sources)
+        all_stats = []
         for index, prior in zip(sites, priors, strict=True):
-            site = functools.partial(self._site, index)
+            run_site: Callable[..., Any] = functools.partial(self._site, index)
+            if self.remat:
+                run_site = jax.checkpoint(run_site)
             with jax.named_scope(f"sublayer_{index}"):
-                fresh, stats = (jax.checkpoint(site) if self.remat else site)(prior, fresh)
+                fresh, stats = run_site(prior, fresh)
             fresh[-1] = checkpoint_name(fresh[-1], _SOURCE)
             all_stats.append(stats)
         return [*settled, *fresh], all_stats
 
+    def _phase_1(
+        self, sites: list[int], sources: list[Hidden]
+    ) -> tuple[Sequence[Partial | None], list[Hidden], list[Hidden]]:
+        """Returns each site's prior, the settled sources that the priors cover, and the fresh ones left for phase 2."""
+        # A pipeline's chunk may begin inside a block, where the last source is a sum that will still grow.
+        finished = len(sources) if self.scheme.seals(sites[0]) else len(sources) - 1
+        if not shares_history(finished, len(sites)):
+            return [None] * len(sites), [], sources
+        with jax.named_scope("residual_history"):
+            queries = [self.queries[index] for index in sites]
+            priors, settled = attend(self.backend, self.scheme.shape.eps, queries, sources[:finished])
+        return priors, settled, sources[finished:]
+
     def _site(self, index: int, prior: Partial | None, fresh: list[Hidden]) -> tuple[list[Hidden], Stats]:
-        """The read-out takes the place of a last output."""
-        norm = self.scheme.norms[index]
+        """Runs one site. Returns the fresh sources with its output taken in, and its stats."""
         with jax.named_scope("residual_read"):
-            if len(fresh) + (prior is not None) == 1:
-                x = norm(fresh[0] if prior is None else prior.mix)
-            else:
-                x, fresh = merge(self.backend, norm.eps, (self.queries[index], norm.gain[...]), prior, fresh)
+            x, fresh = self._phase_2(index, prior, fresh)
         if index == self.scheme.shape.sublayers:
+            # The read-out takes the place of a last output, so `run` returns it as the carry.
             return [*fresh, x], {}
         output, stats = self.branch(index, x)
         with jax.named_scope("residual_write"):
-            return [*fresh, output] if self.scheme.seals(index) else [*fresh[:-1], fresh[-1] + output], stats
+            if self.scheme.seals(index):
+                return [*fresh, output], stats
+            return [*fresh[:-1], fresh[-1] + output], stats
+
+    def _phase_2(self, index: int, prior: Partial | None, fresh: list[Hidden]) -> tuple[Hidden, list[Hidden]]:
+        """Returns the site's normed input, and the fresh sources as later sites must read them."""
+        norm = self.scheme.norms[index]
+        # A softmax over one candidate is that candidate.
+        if prior is None and len(fresh) == 1:
+            return norm(fresh[0]), fresh
+        if prior is not None and not fresh:
+            return norm(prior.mix), fresh
+        query_and_gain = (self.queries[index], norm.gain[...])
+        return merge(self.backend, norm.eps, query_and_gain, prior, fresh)

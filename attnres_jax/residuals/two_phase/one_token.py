@@ -1,65 +1,101 @@
-"""The forward pass for decoding. With one token to a sequence, operations and temporaries cost more than arithmetic.
+"""The back end for decoding, which has only the forward pass.
 
-Barriers keep XLA from computing the weights anew in each operation that reads them.
+With one token to a sequence, operations and temporaries cost more than arithmetic, so the formulas are rearranged to
+need few of either. Barriers keep XLA from computing the weights anew in each operation that reads them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
+from jaxtyping import Array, Float
 
 from attnres_jax.nn.norm import widen
 from attnres_jax.residuals.depth_attention import EXACT
 from attnres_jax.residuals.two_phase import formulas
-from attnres_jax.residuals.two_phase.formulas import Formula, Partial, Row, Scalar, Vector, combine
+from attnres_jax.residuals.two_phase.formulas import Formula, MergeRows, Partial, Row, Scalar, Vector, combine
 
 _FOLDS = 16
 
 
 def run(formula: Formula, vectors: Any, rows: Any, eps: float) -> Any:
-    forms: dict[Formula, Any] = {formulas.attend: _attend, formulas.merge: _merge}
-    return (forms[formula](vectors, rows, eps), None), None
+    """Computes what a forward formula does, and keeps nothing for a backward pass."""
+    result = _REARRANGED[formula](vectors, rows, eps)
+    return (result, None), None
 
 
 def _attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> list[Partial]:
-    by_site, width = jnp.stack(queries, axis=-1), len(queries[0])
-    products = [jnp.matmul(widen(source), by_site, precision=EXACT) for source in sources]
-    scales = [jax.lax.rsqrt(squares / width + eps) for squares in _dots(sources, sources)]
-    scores = jnp.stack([product * scale for product, scale in zip(products, scales, strict=True)], axis=-2)
+    width = len(queries[0])
+    query_columns = jnp.stack(queries, axis=-1)
+    products = [jnp.matmul(widen(source), query_columns, precision=EXACT) for source in sources]
+    scales = [_inverse_rms(squares, width, eps) for squares in _dots(sources, sources)]
+    scores_by_source = [product * scale for product, scale in zip(products, scales, strict=True)]
+    scores = jnp.stack(scores_by_source, axis=-2)  # [*tokens, sources, sites]
+
     largest = scores.max(axis=-2, keepdims=True)
     terms = jnp.exp(scores - largest)
     totals = terms.sum(axis=-2, keepdims=True)
     weights, log_totals = barrier((terms / totals, largest + jnp.log(totals)))
-    mixes = (combine([weights[..., n, s, None] for n in range(len(sources))], sources) for s in range(len(queries)))
-    return [Partial(mix.astype(sources[0].dtype), log_totals[..., s]) for s, mix in enumerate(mixes)]
+
+    partials = []
+    for site in range(len(queries)):
+        site_weights = [weights[..., n, site, None] for n in range(len(sources))]
+        mix = combine(site_weights, sources).astype(sources[0].dtype)
+        partials.append(Partial(mix, log_totals[..., site]))
+    return partials
 
 
-def _merge(query: Vector, rows: tuple[Sequence[Row], Partial | None], eps: float) -> Row:
-    (sources, prior), width = rows, len(query)
-    dots = _dots([*sources, *sources], [*[query] * len(sources), *sources])
-    scores = [dots[n] * jax.lax.rsqrt(dots[len(sources) + n] / width + eps) for n in range(len(sources))]
-    scores += [prior.log_total] if prior else []
+def _merge(query: Vector, rows: MergeRows, eps: float) -> Row:
+    width = len(query)
+    sources = list(rows.sources)
+    count = len(sources)
+    # One call gives each source's product with the query, and then its product with itself.
+    dots = _dots(sources + sources, [query] * count + sources)
+    scores = [dots[n] * _inverse_rms(dots[count + n], width, eps) for n in range(count)]
+    values = sources
+    if rows.prior is not None:
+        scores = [*scores, rows.prior.log_total]
+        values = [*sources, rows.prior.mix]
+
     # A softmax with no separate maximum or sum. An overflow gives the right weight, zero.
-    weights = [jnp.reciprocal(sum(jnp.exp(other - score) for other in scores)) for score in scores]
-    weights = jnp.split(barrier(jnp.concatenate(weights, axis=-1)), len(scores), axis=-1)
-    mix = combine(weights, [*sources, prior.mix] if prior else sources)
-    return (mix * jax.lax.rsqrt(_sum(_fold(mix, mix)) / width + eps)).astype(sources[0].dtype)
+    weights = []
+    for score in scores:
+        inverse_weight = sum(jnp.exp(other - score) for other in scores)
+        weights.append(jnp.reciprocal(inverse_weight))
+    written_once = barrier(jnp.concatenate(weights, axis=-1))
+    mix = combine(jnp.split(written_once, len(scores), axis=-1), values)
+
+    squares = _sum(_fold(mix, mix))
+    normed = mix * _inverse_rms(squares, width, eps)
+    return normed.astype(sources[0].dtype)
+
+
+def _inverse_rms(sum_of_squares: Scalar, width: int, eps: float) -> Scalar:
+    return jax.lax.rsqrt(sum_of_squares / width + eps)
 
 
 def _dots(rows: Sequence[Row], others: Sequence[Row | Vector]) -> Sequence[Scalar]:
-    """Of each pair, all in two operations."""
-    return jnp.unstack(_sum(jnp.stack(list(map(_fold, rows, others)), axis=-2)), axis=-2)
+    """Returns the dot product of each pair, all in two operations."""
+    folded = [_fold(row, other) for row, other in zip(rows, others, strict=True)]
+    sums = _sum(jnp.stack(folded, axis=-2))
+    return jnp.unstack(sums, axis=-2)
 
 
-def _fold(row: Row, other: Row | Vector) -> Row:
-    """A short row with the sum of `row * other`, so that little is written out."""
+def _fold(row: Row, other: Row | Vector) -> Float[Array, "*tokens shorter"]:
+    """Returns a short row that has the same sum as `row * other`, so that little is written out."""
     count = math.gcd(row.shape[-1], _FOLDS)
-    return combine(*(jnp.split(widen(factor), count, axis=-1) for factor in (row, other)))
+    row_parts = jnp.split(widen(row), count, axis=-1)
+    other_parts = jnp.split(widen(other), count, axis=-1)
+    return combine(row_parts, other_parts)
 
 
 def _sum(row: Row) -> Scalar:
-    """As a product it is one operation. XLA would split a reduction into three."""
-    return jnp.matmul(row, jnp.ones((row.shape[-1], 1), row.dtype), precision=EXACT)
+    """Sums the channels. As a product that is one operation, where XLA would split a reduction into three."""
+    ones = jnp.ones((row.shape[-1], 1), row.dtype)
+    return jnp.matmul(row, ones, precision=EXACT)
+
+
+_REARRANGED: dict[Formula, Callable[..., Any]] = {formulas.attend: _attend, formulas.merge: _merge}

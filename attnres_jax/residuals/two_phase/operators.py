@@ -1,4 +1,4 @@
-"""The two phases as differentiable operators.
+"""The two phases as differentiable operators, on any back end.
 
 Both hand their sources back, and later sites must read those. The backward pass then receives each source's gradient
 so far and adds to it in the same sweep. Otherwise every site's share would be written out and summed later.
@@ -13,25 +13,48 @@ import jax
 
 from attnres_jax.nn.sharding import is_partitioned
 from attnres_jax.residuals.two_phase import formulas
-from attnres_jax.residuals.two_phase.formulas import Formula, Partial, Row, Vector
+from attnres_jax.residuals.two_phase.formulas import (
+    AttendBackwardRows,
+    Formula,
+    MergeBackwardRows,
+    MergeRows,
+    Partial,
+    Row,
+    Vector,
+)
 
+# Each back end's module has a function `run(formula, vectors, rows, eps)`.
 _MODULES = {"xla": "xla", "pallas_tpu": "tpu", "pallas_gpu": "gpu", "one_token": "one_token"}
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def attend(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> tuple[list[Partial], list[Row]]:
-    """Phase 1. The keys' gain is folded into the queries."""
-    return _attend_forward(backend, eps, queries, sources)[0]
+    """Phase 1: lets several sites attend to the same sources, in one pass over them.
+
+    Args:
+        backend: One of `xla`, `pallas_tpu`, `pallas_gpu` and `one_token`. The last has no gradient.
+        eps: What the keys' norm adds to the mean square.
+        queries: One for each site, with the keys' gain folded in.
+        sources: The history that all these sites read.
+
+    Returns:
+        Each site's prior, and the sources.
+    """
+    result, _ = _attend_forward(backend, eps, queries, sources)
+    return result
 
 
-def _attend_forward(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> Any:
+def _attend_forward(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> tuple[Any, Any]:
     (partials, kept), _ = _run(formulas.attend, backend, eps, queries, sources)
-    return (partials, sources), (queries, sources, kept)
+    saved = (queries, sources, kept)
+    return (partials, sources), saved
 
 
-def _attend_backward(backend: str, eps: float, saved: Any, grads: Any) -> Any:
-    queries, *rows = saved
-    source_grads, query_grads = _run(formulas.attend_backward, backend, eps, queries, (*rows, *grads))
+def _attend_backward(backend: str, eps: float, saved: Any, grads: Any) -> tuple[Any, ...]:
+    queries, sources, kept = saved
+    partial_grads, later_source_grads = grads
+    rows = AttendBackwardRows(sources, kept, partial_grads, later_source_grads)
+    source_grads, query_grads = _run(formulas.attend_backward, backend, eps, queries, rows)
     return query_grads, source_grads
 
 
@@ -42,22 +65,40 @@ attend.defvjp(_attend_forward, _attend_backward)
 def merge(
     backend: str, eps: float, query_and_gain: tuple[Vector, Vector], prior: Partial | None, sources: list[Row]
 ) -> tuple[Row, list[Row]]:
-    """Phase 2, and the sublayer's RMSNorm, whose gain this takes."""
-    return _merge_forward(backend, eps, query_and_gain, prior, sources)[0]
+    """Phase 2: completes one site's attention, and applies the sublayer's RMSNorm in the same pass.
+
+    Args:
+        backend: As for `attend`.
+        eps: What both the keys' norm and the sublayer's add to the mean square.
+        query_and_gain: The site's query with the keys' gain folded in, and the gain of the sublayer's norm.
+        prior: The site's result from phase 1, if there was one.
+        sources: The sources that phase 1 did not see.
+
+    Returns:
+        The sublayer's input, and the sources.
+    """
+    result, _ = _merge_forward(backend, eps, query_and_gain, prior, sources)
+    return result
 
 
-def _merge_forward(backend: str, eps: float, vectors: Any, prior: Partial | None, sources: list[Row]) -> Any:
-    query, gain = vectors
-    (normed, kept), _ = _run(formulas.merge, backend, eps, query, (sources, prior))
+def _merge_forward(
+    backend: str, eps: float, query_and_gain: tuple[Vector, Vector], prior: Partial | None, sources: list[Row]
+) -> tuple[Any, Any]:
+    query, gain = query_and_gain
+    (normed, kept), _ = _run(formulas.merge, backend, eps, query, MergeRows(sources, prior))
     # The gain is left to XLA. It can apply it inside the sublayer's matmuls, and keep only `normed`.
     output = (normed * gain).astype(normed.dtype)
-    return (output, sources), (vectors, sources, prior and prior.log_total, normed, kept)
+    prior_log_total = None if prior is None else prior.log_total
+    saved = (query_and_gain, sources, prior_log_total, normed, kept)
+    return (output, sources), saved
 
 
-def _merge_backward(backend: str, eps: float, saved: Any, grads: Any) -> Any:
-    vectors, *rows = saved
-    row_grads, vector_grads = _run(formulas.merge_backward, backend, eps, vectors, (*rows, *grads))
-    return vector_grads, *row_grads
+def _merge_backward(backend: str, eps: float, saved: Any, grads: Any) -> tuple[Any, ...]:
+    query_and_gain, sources, prior_log_total, normed, kept = saved
+    output_grad, later_source_grads = grads
+    rows = MergeBackwardRows(sources, prior_log_total, normed, kept, output_grad, later_source_grads)
+    (prior_grad, source_grads), vector_grads = _run(formulas.merge_backward, backend, eps, query_and_gain, rows)
+    return vector_grads, prior_grad, source_grads
 
 
 merge.defvjp(_merge_forward, _merge_backward)
@@ -66,11 +107,14 @@ merge.defvjp(_merge_forward, _merge_backward)
 def _run(formula: Formula, backend: str, eps: float, vectors: Any, rows: Any) -> Any:
     # As a call of its own, a phase frees its temporaries at once, and compiles alike wherever it stands.
     # XLA aborts on some such calls after partitioning them.
-    return _jitted(backend, backend == "xla" and not is_partitioned())(formula, vectors, rows, eps)
+    stays_a_call = backend == "xla" and not is_partitioned()
+    return _jitted(backend, stays_a_call)(formula, vectors, rows, eps)
 
 
 @functools.cache
 def _jitted(backend: str, stays_a_call: bool) -> Callable[..., Any]:
-    """Imported on first use, as Pallas is slow to load. Under `jit`, sites of one shape are traced once."""
-    run = importlib.import_module(f"{__package__}.{_MODULES[backend]}").run
-    return jax.jit(run, static_argnums=(0, 3), inline=jax.Inline.XLA_LATE if stays_a_call else jax.Inline.AUTO)
+    """Returns a back end's `run` under `jit`, so that sites of one shape are traced once."""
+    # The import waits until here because Pallas is slow to load.
+    module = importlib.import_module(f"{__package__}.{_MODULES[backend]}")
+    inline = jax.Inline.XLA_LATE if stays_a_call else jax.Inline.AUTO
+    return jax.jit(module.run, static_argnums=(0, 3), inline=inline)

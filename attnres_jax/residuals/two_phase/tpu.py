@@ -7,86 +7,121 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from attnres_jax.nn.sharding import platform
 from attnres_jax.residuals.two_phase import kernels
 from attnres_jax.residuals.two_phase.kernels import Job, Rows, Vectors
 
 _CORES = 2  # Of a v4 or v5p chip. Each has its own sums; a chip with one core runs both halves.
-_SMALLEST_TILE, _LARGEST_TILE = 16, 256
+_SMALLEST_TILE = 16
+_LARGEST_TILE = 256
 _TILE_BYTES = 4 * 2**20  # All rows of a tile, in float32. With buffers and temporaries that fits every chip's VMEM.
+_FLOAT32_BYTES = 4
 
 
 def _kernel(job: Job, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | None]:
-    width, like = vectors.shape[1], rows[0]
-    token_bytes = 4 * (sum(row.shape[1] for row in rows) + sum(size for size, _ in job.results))
-    tile = min(max(2 ** ((_TILE_BYTES // token_bytes).bit_length() - 1), _SMALLEST_TILE), _LARGEST_TILE)
+    width = vectors.shape[1]
+    # In the pipeline, a result must say over which mesh axes it varies.
+    result_type = functools.partial(jax.ShapeDtypeStruct, manual_axis_type=jax.typeof(rows[0]).mat)
+    row_widths = [row.shape[1] for row in rows]
+    result_widths = [result.width for result in job.results]
+    token_bytes = _FLOAT32_BYTES * (sum(row_widths) + sum(result_widths))
+    tile = _tile_size(token_bytes)
     rows = kernels.pad_tokens(rows, _CORES * tile)
     tokens = len(rows[0])
     steps = tokens // (_CORES * tile)
 
-    def stored(size: int) -> tuple[int, ...]:
-        """A column of scalars would be padded to 128 lanes in HBM, so each tile's scalars lie along the lanes."""
-        return (tokens // tile, 1, tile) if size == 1 else (tokens, size)
+    def stored_shape(row_width: int) -> tuple[int, ...]:
+        # A column of scalars would be padded to 128 lanes in HBM, so each tile's scalars lie along the lanes.
+        if row_width == 1:
+            return (tokens // tile, 1, tile)
+        return (tokens, row_width)
 
-    def block(size: int) -> pl.BlockSpec:
-        if size == 1:
+    def tile_spec(row_width: int) -> pl.BlockSpec:
+        if row_width == 1:
             return pl.BlockSpec((None, 1, tile), lambda core, step: (core * steps + step, 0, 0))
-        return pl.BlockSpec((tile, size), lambda core, step: (core * steps + step, 0))
+        return pl.BlockSpec((tile, row_width), lambda core, step: (core * steps + step, 0))
 
-    # In the pipeline, a result must say over which mesh axes it varies.
-    result = functools.partial(jax.ShapeDtypeStruct, manual_axis_type=jax.typeof(like).mat)
-    operands = [vectors, *(row.reshape(stored(row.shape[1])) for row in rows)]
-    results = [result(stored(size), dtype) for size, dtype in job.results]
-    result_blocks = [block(size) for size, _ in job.results]
+    operands = [vectors]
+    operand_specs = [pl.BlockSpec(vectors.shape, lambda core, step: (0, 0))]
+    for row, row_width in zip(rows, row_widths, strict=True):
+        operands.append(row.reshape(stored_shape(row_width)))
+        operand_specs.append(tile_spec(row_width))
+    results = [result_type(stored_shape(result.width), result.dtype) for result in job.results]
+    result_specs = [tile_spec(result.width) for result in job.results]
     if job.sums:
-        results.append(result((_CORES, job.sums, width), vectors.dtype))
-        result_blocks.append(pl.BlockSpec((None, job.sums, width), lambda core, step: (core, 0, 0)))
-    found = pl.pallas_call(
+        results.append(result_type((_CORES, job.sums, width), vectors.dtype))
+        result_specs.append(pl.BlockSpec((None, job.sums, width), lambda core, step: (core, 0, 0)))
+
+    # Even the smallest tile can exceed the budget. It then asks for room for its buffers and temporaries too.
+    tile_bytes = tile * token_bytes
+    vmem_limit = 4 * tile_bytes if tile_bytes > _TILE_BYTES else None
+    outputs = pl.pallas_call(
         functools.partial(_one_tile, job, len(rows)),
         results,
         grid=(_CORES, steps),
-        in_specs=[pl.BlockSpec(vectors.shape, lambda core, step: (0, 0)), *(block(row.shape[1]) for row in rows)],
-        out_specs=result_blocks,
+        in_specs=operand_specs,
+        out_specs=result_specs,
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "arbitrary"),
-            vmem_limit_bytes=4 * tile * token_bytes if tile * token_bytes > _TILE_BYTES else None,
+            dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=vmem_limit
         ),
         cost_estimate=kernels.cost(operands, results),
         interpret=platform() != "tpu",
         name=job.name,
     )(*operands)
-    return [row.reshape(tokens, -1) for row in found[: len(job.results)]], found[-1].sum(0) if job.sums else None
+    new_rows = [row.reshape(tokens, -1) for row in outputs[: len(job.results)]]
+    sums = outputs[-1].sum(axis=0) if job.sums else None
+    return new_rows, sums
 
 
-def _one_tile(job: Job, row_count: int, vectors: Any, *refs: Any) -> None:
-    rows = [_to_column(ref[...]) if ref.shape[0] == 1 else ref[...] for ref in refs[:row_count]]
-    new_rows, sums = job.body([vectors[i : i + 1] for i in range(vectors.shape[0])], rows)
-    for ref, row in zip(refs[row_count:], new_rows, strict=False):
-        ref[...] = _to_lanes(row) if ref.shape[0] == 1 else row.astype(ref.dtype)
-    if sums:
-        totals = refs[-1]
-
-        @pl.when(pl.program_id(1) == 0)
-        def _() -> None:
-            totals[...] = jnp.zeros_like(totals)
-
-        for i, part in enumerate(sums):
-            totals[i : i + 1] += part[None]
+def _tile_size(token_bytes: int) -> int:
+    """Returns the largest power of two of tokens that fits the budget, within the bounds on a tile."""
+    tile = _LARGEST_TILE
+    while tile > _SMALLEST_TILE and tile * token_bytes > _TILE_BYTES:
+        tile //= 2
+    return tile
 
 
-def _to_column(lanes: Array) -> Array:
+def _one_tile(job: Job, row_count: int, vectors_ref: Any, *refs: Any) -> None:
+    """Runs the job on one tile. `refs` are the rows that it reads, those that it writes, and its core's sums."""
+    row_refs = refs[:row_count]
+    result_refs = refs[row_count : row_count + len(job.results)]
+    rows = [_to_column(ref[...]) if _holds_scalars(ref) else ref[...] for ref in row_refs]
+    vectors = [vectors_ref[i : i + 1] for i in range(vectors_ref.shape[0])]
+    new_rows, sums = job.body(vectors, rows)
+    for ref, row in zip(result_refs, new_rows, strict=True):
+        ref[...] = _to_lanes(row) if _holds_scalars(ref) else row.astype(ref.dtype)
+    if not sums:
+        return
+
+    totals_ref = refs[-1]
+
+    @pl.when(pl.program_id(1) == 0)
+    def _start_from_zero() -> None:
+        totals_ref[...] = jnp.zeros_like(totals_ref)
+
+    for i, part in enumerate(sums):
+        totals_ref[i : i + 1] += part[None]
+
+
+def _holds_scalars(ref: Any) -> bool:
+    return ref.shape[0] == 1
+
+
+def _to_column(lanes: Float[Array, "1 tile"]) -> Float[Array, "tile 1"]:
     return jnp.sum(jnp.where(_diagonal(lanes.size), lanes, 0.0), axis=1, keepdims=True)
 
 
-def _to_lanes(column: Array) -> Array:
+def _to_lanes(column: Float[Array, "tile 1"]) -> Float[Array, "1 tile"]:
     return jnp.sum(jnp.where(_diagonal(column.size), column, 0.0), axis=0, keepdims=True)
 
 
 def _diagonal(size: int) -> Bool[Array, "size size"]:
-    """Masking by it transposes a vector of any length."""
-    return jax.lax.broadcasted_iota(jnp.int32, (size, size), 0) == jax.lax.broadcasted_iota(jnp.int32, (size, size), 1)
+    """Returns the identity as a mask. Masking by it and summing transposes a vector of any length."""
+    row_numbers = jax.lax.broadcasted_iota(jnp.int32, (size, size), 0)
+    column_numbers = jax.lax.broadcasted_iota(jnp.int32, (size, size), 1)
+    return row_numbers == column_numbers
 
 
 run = functools.partial(kernels.launch, _kernel)

@@ -1,10 +1,12 @@
 """The back end for every platform: the formulas, rearranged into whole-array passes that XLA runs well.
 
-Phase 1 has the sites as an axis, so that each pass over a source serves them all. The forward pass keeps its scalars.
-Barriers mark what is written out. They also make the passes over each source alike, and XLA compiles those once.
+Each function here stands for the one of the same name in formulas.py, which explains the arithmetic. The differences:
+
+- Phase 1 has the sites as an axis, so that each pass over a source serves them all. Phase 2 is the case of one site.
+- The forward pass keeps its scalars instead of leaving the backward pass to recompute them.
+- Barriers mark what is written out. They also make the passes over each source alike, and XLA compiles those once.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,111 +17,156 @@ from jaxtyping import Array, Float
 from attnres_jax.nn.norm import inverse_rms, widen
 from attnres_jax.residuals.depth_attention import EXACT
 from attnres_jax.residuals.two_phase import formulas
-from attnres_jax.residuals.two_phase.formulas import Formula, Partial, Row, Scalar, Vector, combine
+from attnres_jax.residuals.two_phase.formulas import (
+    AttendBackwardRows,
+    Formula,
+    MergeBackwardRows,
+    MergeRows,
+    Partial,
+    Row,
+    Scalar,
+    Vector,
+    combine,
+)
 
 type BySite = Float[Array, "*tokens sites"]
 
 
 class Softmax(NamedTuple):
-    """By source. A prior has a weight too, which comes last."""
+    """The scalars that the forward pass keeps, each as a list by source."""
 
     scales: list[Scalar]
+    """One over each source's RMS."""
+
     scores: list[BySite]
     weights: list[BySite]
+    """A prior has a weight too, which comes last."""
 
 
 def run(formula: Formula, vectors: Any, rows: Any, eps: float) -> Any:
+    """Computes what `formula` does, by its rearranged form."""
     return _REARRANGED[formula](vectors, rows, eps)
 
 
 def _attend(
     queries: Sequence[Vector], sources: Sequence[Row], eps: float
 ) -> tuple[tuple[list[Partial], Softmax], None]:
-    kept, log_totals = _softmax(jnp.stack(queries), sources, None, eps)
-    mixes = combine([weight[..., None] for weight in kept.weights], [source[..., None, :] for source in sources])
-    by_site = jnp.unstack(barrier(mixes.astype(sources[0].dtype)), axis=-2)
-    return (list(map(Partial, by_site, jnp.split(log_totals, len(queries), axis=-1))), kept), None
+    softmax, log_totals = _softmax(jnp.stack(queries), sources, None, eps)
+    weights = [weight[..., None] for weight in softmax.weights]
+    values = [source[..., None, :] for source in sources]
+    mixes = barrier(combine(weights, values).astype(sources[0].dtype))  # [*tokens, sites, d]
+    mix_by_site = jnp.unstack(mixes, axis=-2)
+    log_total_by_site = jnp.split(log_totals, len(queries), axis=-1)
+    partials = [Partial(mix, log_total) for mix, log_total in zip(mix_by_site, log_total_by_site, strict=True)]
+    return (partials, softmax), None
 
 
-def _attend_backward(
-    queries: Sequence[Vector], rows: tuple[Sequence[Row], Softmax, Sequence[Partial], Sequence[Row]], eps: float
-) -> tuple[list[Row], list[Vector]]:
-    sources, kept, partial_grads, source_grads = rows
-    mix_grads = barrier(jnp.stack([grad.mix for grad in partial_grads], axis=-2))
-    weight_grads = [jnp.einsum("...sd,...d->...s", mix_grads, widen(source), precision=EXACT) for source in sources]
-    shift = barrier(-jnp.concatenate([grad.log_total for grad in partial_grads], axis=-1))
-    for weight, weight_grad in zip(kept.weights, weight_grads, strict=True):
+def _attend_backward(queries: Sequence[Vector], rows: AttendBackwardRows, eps: float) -> tuple[list[Row], list[Vector]]:
+    softmax = rows.kept
+    mix_grads = barrier(jnp.stack([grad.mix for grad in rows.partial_grads], axis=-2))
+    weight_grads = [
+        jnp.einsum("...sd,...d->...s", mix_grads, widen(source), precision=EXACT) for source in rows.sources
+    ]
+    log_total_grads = jnp.concatenate([grad.log_total for grad in rows.partial_grads], axis=-1)
+    shift = barrier(-log_total_grads)
+    for weight, weight_grad in zip(softmax.weights, weight_grads, strict=True):
         shift = barrier(shift + weight * weight_grad)
-    totals, query_grads = _pull_back(jnp.stack(queries), mix_grads, sources, kept, weight_grads, shift, source_grads)
-    return totals, list(jnp.unstack(query_grads))
+    source_grads, query_grads = _pull_back(
+        jnp.stack(queries), mix_grads, rows.sources, softmax, weight_grads, shift, rows.source_grads
+    )
+    return source_grads, list(jnp.unstack(query_grads))
 
 
-def _merge(
-    query: Vector, rows: tuple[Sequence[Row], Partial | None], eps: float
-) -> tuple[tuple[Row, tuple[Softmax, Scalar]], None]:
-    sources, prior = rows
-    kept, _ = _softmax(query[None], sources, prior, eps)
-    mix = barrier(combine(kept.weights, sources if prior is None else [*sources, prior.mix]))
-    scale = barrier(inverse_rms(mix, eps))
-    return ((mix * scale).astype(sources[0].dtype), (kept, scale)), None
+def _merge(query: Vector, rows: MergeRows, eps: float) -> tuple[tuple[Row, tuple[Softmax, Scalar]], None]:
+    softmax, _ = _softmax(query[None], rows.sources, rows.prior, eps)
+    values = list(rows.sources)
+    if rows.prior is not None:
+        values.append(rows.prior.mix)
+    mix = barrier(combine(softmax.weights, values))
+    mix_scale = barrier(inverse_rms(mix, eps))
+    normed = (mix * mix_scale).astype(rows.sources[0].dtype)
+    kept = (softmax, mix_scale)
+    return (normed, kept), None
 
 
 def _merge_backward(
-    vectors: tuple[Vector, Vector],
-    rows: tuple[Sequence[Row], Scalar | None, Row, tuple[Softmax, Scalar], Row, Sequence[Row]],
-    eps: float,
+    vectors: tuple[Vector, Vector], rows: MergeBackwardRows, eps: float
 ) -> tuple[tuple[Partial | None, list[Row]], tuple[Vector, Vector]]:
-    (query, gain), (sources, log_total, normed, (kept, scale), output_grad, source_grads) = vectors, rows
-    product = barrier(widen(output_grad) * normed)
-    along = _project(product, gain[None])
-    grad = barrier((output_grad * gain - normed * (along / normed.shape[-1])) * scale)
-    weight_grads = [jnp.sum(grad * source, axis=-1, keepdims=True) for source in sources]
-    shift = barrier(along * scale * scale * eps)
-    totals, query_grads = _pull_back(query[None], grad[..., None, :], sources, kept, weight_grads, shift, source_grads)
-    vector_grads = query_grads[0], _over_tokens(jnp.ones_like(scale), product)[0]
-    if log_total is None:
-        return (None, totals), vector_grads
-    log_total_grad = combine(kept.weights[:-1], [shift - own for own in weight_grads])
-    return (Partial((kept.weights[-1] * grad).astype(normed.dtype), log_total_grad), totals), vector_grads
+    query, gain = vectors
+    softmax, mix_scale = rows.kept
+    width = rows.normed.shape[-1]
+
+    # Through the norm.
+    gain_grad_by_token = barrier(widen(rows.output_grad) * rows.normed)
+    along = _project(gain_grad_by_token, gain[None])
+    mix_grad = barrier((rows.output_grad * gain - rows.normed * (along / width)) * mix_scale)
+
+    # Through the softmax.
+    weight_grads = [jnp.sum(mix_grad * source, axis=-1, keepdims=True) for source in rows.sources]
+    shift = barrier(along * mix_scale * mix_scale * eps)
+    source_grads, query_grads = _pull_back(
+        query[None], mix_grad[..., None, :], rows.sources, softmax, weight_grads, shift, rows.source_grads
+    )
+    query_grad = query_grads[0]
+    gain_grad = _over_tokens(jnp.ones_like(mix_scale), gain_grad_by_token)[0]
+
+    prior_grad = None
+    if rows.prior_log_total is not None:
+        *source_weights, prior_weight = softmax.weights
+        log_total_grad = combine(source_weights, [shift - own for own in weight_grads])
+        prior_mix_grad = (prior_weight * mix_grad).astype(rows.normed.dtype)
+        prior_grad = Partial(prior_mix_grad, log_total_grad)
+    return (prior_grad, source_grads), (query_grad, gain_grad)
 
 
 def _pull_back(
     queries: Float[Array, "sites d"],
     mix_grads: Float[Array, "*tokens sites d"],
     sources: Sequence[Row],
-    kept: Softmax,
+    softmax: Softmax,
     weight_grads: Sequence[BySite],
     shift: BySite,
     source_grads: Sequence[Row],
 ) -> tuple[list[Row], Float[Array, "sites d"]]:
-    queries, totals, query_grads = barrier(queries), [], []
-    for source, total, weight_grad, scale, scores, weights in zip(
-        sources, source_grads, weight_grads, *kept, strict=False
-    ):
-        pulls = barrier(scale * weights * (weight_grad - shift))
-        total -= jnp.sum(pulls * scores, axis=-1, keepdims=True) * (scale / source.shape[-1]) * source
-        for s, query in enumerate(queries):
-            total += weights[..., s, None] * mix_grads[..., s, :] + pulls[..., s, None] * query
+    """Returns `source_grads` with every site's share added, and the gradients of the queries."""
+    queries = barrier(queries)
+    totals = []
+    query_grads_by_source = []
+    for n, source in enumerate(sources):
+        scale = softmax.scales[n]
+        weights = softmax.weights[n]
+        pulls = barrier(scale * weights * (weight_grads[n] - shift))
+        through_rms = jnp.sum(pulls * softmax.scores[n], axis=-1, keepdims=True) * (scale / source.shape[-1])
+        total = source_grads[n] - through_rms * source
+        for site, query in enumerate(queries):
+            as_value = weights[..., site, None] * mix_grads[..., site, :]
+            as_key = pulls[..., site, None] * query
+            total = total + (as_value + as_key)
         totals.append(barrier(total.astype(source.dtype)))
-        query_grads.append(_over_tokens(pulls, source))
-    return totals, _fold(jnp.add, query_grads)
+        query_grads_by_source.append(_over_tokens(pulls, source))
+    return totals, _reduce(jnp.add, query_grads_by_source)
 
 
 def _softmax(
     queries: Float[Array, "sites d"], sources: Sequence[Row], prior: Partial | None, eps: float
 ) -> tuple[Softmax, BySite]:
-    """And the log of the sum of the exponentials."""
+    """Returns each site's softmax over the sources and the prior, and the log of its denominator."""
     scales = [barrier(inverse_rms(source, eps)) for source in sources]
     scores = [barrier(_project(source, queries) * scale) for source, scale in zip(sources, scales, strict=True)]
     logits = scores if prior is None else [*scores, prior.log_total]
-    largest = _fold(jnp.maximum, logits)
+    largest = _reduce(jnp.maximum, logits)
     terms = [barrier(jnp.exp(logit - largest)) for logit in logits]
-    total = _fold(jnp.add, terms)
-    return Softmax(scales, scores, [barrier(term / total) for term in terms]), largest + jnp.log(total)
+    total = _reduce(jnp.add, terms)
+    weights = [barrier(term / total) for term in terms]
+    return Softmax(scales, scores, weights), largest + jnp.log(total)
 
 
-def _fold(function: Callable[[Array, Array], Array], arrays: Sequence[Array]) -> Array:
-    return functools.reduce(lambda left, right: barrier(function(left, right)), arrays)
+def _reduce(function: Callable[[Array, Array], Array], arrays: Sequence[Array]) -> Array:
+    """Joins the arrays from left to right, with a barrier after each step."""
+    result = arrays[0]
+    for array in arrays[1:]:
+        result = barrier(function(result, array))
+    return result
 
 
 def _project(row: Row, vectors: Float[Array, "sites d"]) -> BySite:
@@ -127,6 +174,7 @@ def _project(row: Row, vectors: Float[Array, "sites d"]) -> BySite:
 
 
 def _over_tokens(factors: BySite, row: Row) -> Float[Array, "sites d"]:
+    """Returns, for each site, the sum over tokens of its factor times the row."""
     return jnp.einsum("...s,...d->sd", factors, row, precision=EXACT)
 
 
