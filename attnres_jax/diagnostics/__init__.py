@@ -1,1 +1,1 @@
-"""Looking inside a trained run: depth weights, the mixing matrix, dropped layers, rank collapse."""
+"""Looking inside a trained run. inspection.py gathers what the other files measure, for `attnres inspect`."""

@@ -1,86 +1,143 @@
-"""All that `attnres inspect` measures on one run."""
+"""All that `attnres inspect` measures on finished runs, and the file in which it stores that."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Int
 
-from attnres_jax import records
+from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.data import packing
-from attnres_jax.diagnostics import collapse, mixing
-from attnres_jax.diagnostics.trace import Trace, trace_depth
+from attnres_jax.diagnostics import collapse, depth_weights, mixing
+from attnres_jax.diagnostics.collapse import CollapseMeasures
+from attnres_jax.diagnostics.depth_weights import DepthWeights
+from attnres_jax.diagnostics.dropped_sublayers import losses_without_each_sublayer
+from attnres_jax.diagnostics.mixing import MixingSummary
+from attnres_jax.diagnostics.trace import Trace, trace_model
 from attnres_jax.inference.trained import TrainedRun
-from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import Weights, bind
-from attnres_jax.nn.stats import Stats
+from attnres_jax.records.files import Record, StoredRecord
 from attnres_jax.residuals.attnres import BlockAttnRes
-from attnres_jax.residuals.evaluation import run_depth
-from attnres_jax.residuals.scheme import Hidden
 
-# The traces hold every sublayer's activations, so they take fewer and shorter sequences than the losses.
+# A trace holds every sublayer's activations, so it takes fewer and shorter sequences than the losses.
 TRACED_TOKENS = 1024
 TRACED_CONTEXT = 256
-ROWS_PER_PASS = 8
 
 
-def inspect_run(run: TrainedRun, tokens: int) -> records.Record:
-    """Measured on about `tokens` tokens of the run's validation split."""
-    store, model, context = run.corpus(), run.program.model, run.config.data.context
-    data = run.config.data.model_copy(update={"eval_tokens": max(tokens, context)})
-    rows = store.read("validation", packing.evaluation_windows(store, data) * context, context + 1)
-    traced = rows[:, :-1][:, :TRACED_CONTEXT]
-    traced = traced[:: -(-traced.size // TRACED_TOKENS)]
-    tracer = jax.jit(lambda weights: trace_model(bind(model, weights), jnp.asarray(traced)))
-    trained, initial = (jax.device_get(tracer(weights)) for weights in (run.weights, run.program.initial_weights()))
-    scheme = bind(model, run.weights).residual
-    loss, *dropped = losses_without_each_sublayer(model, run.weights, rows)
-    return {
-        **{key: getattr(run.result, key) for key in ("variant", "size", "seed", "identity")},
-        "tokens": rows[:, 1:].size,
-        "loss": loss,
-        "loss_without_sublayer": dropped,
-        "depth_weights": _depth_weights(scheme, trained) if isinstance(scheme, BlockAttnRes) else None,
-        "mixing": mixing.summarize(scheme, trained),
-        "collapse": {
-            "initial": collapse.measures(np.stack(initial.inputs)),
-            "trained": collapse.measures(np.stack(trained.inputs)),
-        },
-    }
+class CollapseByStage(Record):
+    """The measures of rank collapse on each site's input, before and after training."""
+
+    initial: CollapseMeasures
+    """With the weights that the run's seed draws."""
+
+    trained: CollapseMeasures
+    """With the weights after the last step."""
 
 
-def trace_model(model: Decoder, tokens: Int[Array, "batch time"]) -> Trace:
-    return trace_depth(model.residual, model.branch, model.embed(tokens))
+class RunInspection(Record):
+    """What was measured on one run."""
+
+    variant: str
+    """The name of the run's variant."""
+
+    size: str
+    """The name of its size."""
+
+    seed: int
+    """Its seed."""
+
+    identity: str
+    """The hash of everything that decides its result."""
+
+    tokens: int
+    """The number of validation tokens behind the losses."""
+
+    loss: float
+    """The mean loss of the whole model on those tokens, in nats."""
+
+    loss_without_sublayer: list[float]
+    """That loss with each sublayer's output set to zero in turn."""
+
+    depth_weights: DepthWeights | None
+    """The mean depth weights. Only AttnRes has them."""
+
+    mixing: MixingSummary | None
+    """The mixing matrix. MRLA and users' schemes have none."""
+
+    collapse: CollapseByStage
+    """How alike the tokens are at each site."""
 
 
-def losses_without_each_sublayer(
-    model: Decoder, weights: Weights, rows: Int[np.ndarray, "batch time+1"]
-) -> list[float]:
-    """The plain loss, then the loss with each sublayer's output set to zero in turn."""
+class Inspection(StoredRecord):
+    """The result of `attnres inspect`."""
+
+    FILE: ClassVar[str] = "inspection.json"
+
+    runs: list[RunInspection]
+    """One entry for each run, in the order in which they were given."""
+
+
+def inspect_runs(runs: Sequence[TrainedRun], folder: Path, tokens: int) -> Inspection:
+    """Measures each run as `inspect_run` does, and stores the result in `folder`.
+
+    Raises:
+        UserError: A run's corpus is gone or has changed, or `folder` holds something else. This is checked first.
+    """
+    for run in runs:
+        run.corpus()
+    Inspection.claim(folder)
+    inspection = Inspection(runs=[inspect_run(run, tokens) for run in runs])
+    inspection.write(folder)
+    return inspection
+
+
+def inspect_run(run: TrainedRun, tokens: int) -> RunInspection:
+    """Measures one run, with about `tokens` tokens of its validation split for the losses."""
+    model = run.program.model
+    rows = _validation_rows(run, tokens)
+    loss, loss_without_sublayer = losses_without_each_sublayer(model, run.weights, rows)
+
+    traced_rows = _rows_to_trace(rows)
 
     @jax.jit
-    def total(weights: Weights, batch: Int[Array, "batch time+1"], dropped: Int[Array, ""]) -> Float[Array, ""]:
-        bound = bind(model, weights)
+    def trace(weights: Weights) -> Trace:
+        return trace_model(bind(model, weights), jnp.asarray(traced_rows))
 
-        def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            return bound.branch(index, x)[0] * (index != dropped), {}
+    trained = jax.device_get(trace(run.weights))
+    initial = jax.device_get(trace(run.program.initial_weights()))
+    scheme = bind(model, run.weights).residual
+    return RunInspection(
+        variant=run.result.variant,
+        size=run.result.size,
+        seed=run.result.seed,
+        identity=run.result.identity,
+        tokens=rows[:, 1:].size,
+        loss=loss,
+        loss_without_sublayer=loss_without_sublayer,
+        depth_weights=depth_weights.summarize(scheme, trained) if isinstance(scheme, BlockAttnRes) else None,
+        mixing=mixing.summarize(scheme, trained),
+        collapse=CollapseByStage(
+            initial=collapse.measures(np.stack(initial.inputs)),
+            trained=collapse.measures(np.stack(trained.inputs)),
+        ),
+    )
 
-        hidden, _ = run_depth(bound.residual, branch, bound.embed(batch[:, :-1]))
-        return bound.head.cross_entropy(hidden, batch[:, 1:]).sum()
 
-    batches = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
-    return [
-        sum(float(total(weights, batch, dropped)) for batch in batches) / rows[:, 1:].size
-        for dropped in range(-1, len(model.sublayers))
-    ]
+def _validation_rows(run: TrainedRun, tokens: int) -> Int[np.ndarray, "rows tokens"]:
+    """Returns at least one window of the validation split. Several are evenly spaced over it."""
+    store = run.corpus()
+    context = run.config.data.context
+    data = run.config.data.model_copy(update={"eval_tokens": max(tokens, context)})
+    starts = packing.evaluation_windows(store, data) * context
+    return store.read("validation", starts, context + 1)
 
 
-def _depth_weights(scheme: BlockAttnRes, trace: Trace) -> records.Record:
-    """`locality` is the weight on the latest source; both means leave out site 0, which has one source."""
-    table = mixing.depth_weights(scheme, trace)
-    return {
-        "pre_attention": table[0:-1:2],
-        "pre_mlp": table[1:-1:2],
-        "read_out": table[-1],
-        "locality": float(np.mean([weights[-1].mean() for weights in trace.memos[1:]])),
-        "embedding_share": float(np.mean([weights[0].mean() for weights in trace.memos[1:]])),
-    }
+def _rows_to_trace(rows: Int[np.ndarray, "rows tokens"]) -> Int[np.ndarray, "fewer_rows time"]:
+    """Returns the start of every n-th row's inputs, about `TRACED_TOKENS` in all."""
+    inputs = rows[:, :-1]
+    starts = inputs[:, :TRACED_CONTEXT]
+    stride = ceil_div(starts.size, TRACED_TOKENS)
+    return starts[::stride]

@@ -1,10 +1,19 @@
 """The commands `attnres inspect` and `attnres collapse`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from attnres_jax.base.messages import note
+from attnres_jax.base.paths import locate
 from sweeps.cli.options import Json, RunFolders
+from sweeps.cli.output import print_json, print_table
+
+if TYPE_CHECKING:
+    from attnres_jax.diagnostics.collapse import CollapseMeasures
+    from attnres_jax.diagnostics.inspection import RunInspection
+
+_INSPECTION_HEADER = ["run", "locality", "embedding's share", "rank of M", "worst drop", "final relative residual"]
 
 
 def inspect(
@@ -14,9 +23,25 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Depth weights, the mixing matrix, dropped sublayers and rank collapse, from finished runs."""
-    from sweeps.cli._inspect import inspect
+    from analysis.report.figures.inspection import OF_RUNS, of_runs
+    from analysis.report.saving import save_figures
+    from attnres_jax.diagnostics.inspection import inspect_runs
+    from attnres_jax.inference.trained import TrainedRun
+    from attnres_jax.parallel import runtime
 
-    raise typer.Exit(inspect(runs, out, tokens, as_json))
+    trained_runs = [TrainedRun.open(locate(source)) for source in runs]
+    folder = locate(out) if out else trained_runs[0].folder / "inspection"
+    runtime.configure()
+    inspection = inspect_runs(trained_runs, folder, tokens)
+    save_figures(of_runs([found.to_json() for found in inspection.runs]), folder, OF_RUNS)
+
+    if as_json:
+        print_json(inspection.to_json())
+    else:
+        names = [run.config.name for run in trained_runs]
+        rows = [_inspection_row(name, found) for name, found in zip(names, inspection.runs, strict=True)]
+        print_table("Inspection", _INSPECTION_HEADER, rows)
+    note(f"Figures and JSON: {folder}")
 
 
 def collapse(
@@ -27,6 +52,47 @@ def collapse(
     as_json: Json = False,
 ) -> None:
     """The rank-collapse experiment of Dong et al. on random networks, and on the real schemes."""
-    from sweeps.cli._inspect import collapse
+    from analysis.report.figures.collapse import of_collapse
+    from analysis.report.saving import save_figures
+    from attnres_jax.parallel import runtime
+    from experiments import rank_collapse
 
-    raise typer.Exit(collapse(seeds, layers, variant or [], out, as_json))
+    folder = locate(out) if out else None
+    if folder is not None:
+        rank_collapse.CollapseResult.claim(folder)
+    runtime.configure()
+    result = rank_collapse.run(seeds, layers, variant or rank_collapse.SCHEMES)
+    if folder is not None:
+        result.write(folder)
+        save_figures(of_collapse(result.to_json()), folder, ())
+
+    if as_json:
+        print_json(result.to_json())
+        return
+    title = f"After {layers} layers, median of {seeds} seeds"
+    _print_final_measures(title, "mode", result.by_mode())
+    _print_final_measures(title, "scheme, attention only", result.schemes)
+    note("Add --out DIR for the figures." if folder is None else f"Figures and JSON: {folder}")
+
+
+def _inspection_row(name: str, found: "RunInspection") -> list[str]:
+    weights = found.depth_weights
+    worst_rise = max(found.loss_without_sublayer) - found.loss
+    initial_residual = found.collapse.initial.relative_residual[-1]
+    trained_residual = found.collapse.trained.relative_residual[-1]
+    return [
+        name,
+        "-" if weights is None else f"{weights.locality:.3f}",
+        "-" if weights is None else f"{weights.embedding_share:.3f}",
+        "-" if found.mixing is None else str(found.mixing.semiseparable_rank),
+        f"{worst_rise:+.3f}",
+        f"{initial_residual:.3f} at first, {trained_residual:.3f} trained",
+    ]
+
+
+def _print_final_measures(title: str, first_column: str, measures_by_name: dict[str, "CollapseMeasures"]) -> None:
+    rows = []
+    for name, measures in measures_by_name.items():
+        finals = [measures.relative_residual[-1], measures.mean_cosine[-1], measures.singular_ratio[-1]]
+        rows.append([name, *(f"{final:.3g}" for final in finals)])
+    print_table(title, [first_column, "relative_residual", "mean_cosine", "singular_ratio"], rows)
