@@ -16,37 +16,18 @@ from tests.support.helpers import (
     counting_batches,
     in_float64,
     initial_weights,
-    make_config,
     make_model,
     make_program,
     random_batch,
     random_weights,
     train_steps,
 )
+from tests.support.schemes import CASES, config_of
 
-ABLATIONS = {
-    "block": {"scheme": "block", "sublayers_per_block": 2},
-    "block-odd": {"scheme": "block", "sublayers_per_block": 3},
-    "block-short-last": {"scheme": "block", "sublayers_per_block": 5},
-    "block-single": {"scheme": "block", "sublayers_per_block": 7},
-    "block-heads": {"scheme": "block", "sublayers_per_block": 4, "heads": 4},
-    "block-no-norm": {"scheme": "block", "sublayers_per_block": 4, "key_norm": False},
-    "block-all": {"scheme": "block", "sublayers_per_block": 2, "window": 2, "query": "projected", "heads": 2},
-    "full-projected": {"scheme": "full", "query": "projected"},
-    "full-scalars": {"scheme": "full", "query": "none"},
-    "full-sigmoid": {"scheme": "full", "activation": "sigmoid"},
-    "full-no-norm": {"scheme": "full", "key_norm": False},
-    "full-window": {"scheme": "full", "window": 2},
-}
-CASES = {name: {"scheme": name} for name in BUILT_IN} | ABLATIONS
 _QUICK = {*BUILT_IN, "block-odd", "block-all"} - {"hc", "mhc"}
 every_case = pytest.mark.parametrize(
     "case", [name if name in _QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 )
-
-
-def config_of(case, *layers):
-    return make_config({"residual": CASES[case]}, *layers)
 
 
 def evaluator(config):

@@ -1,0 +1,100 @@
+"""The kernels inside a whole model: under sharding, and lowered for the devices that they were written for."""
+
+import functools
+import importlib.util
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.parallel.mesh import make_mesh, mesh_shape
+from attnres_jax.residuals.two_phase import gpu, loop
+from attnres_jax.training.program import Program
+from sweeps.planning.target import slice_devices
+from tests.support.helpers import (
+    assert_trees_close,
+    loss_and_gradient,
+    make_config,
+    make_program,
+    random_batch,
+    random_weights,
+)
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+# The least that runs both phases: the second block's three sites share two sources.
+KERNEL_MODEL = {"variant": "block", "model": {"blocks": 3, "width": 128}, "residual.sublayers_per_block": 3}
+KERNELS = {"depth_attend", "depth_attend_backward", "depth_merge", "depth_merge_backward"}
+LAYOUTS = [{"mesh.tensor": 2}, {"mesh.stage": 2, "model.blocks": 6}]
+REAL_SHAPE = {"model": {"width": 256, "dtype": "bfloat16"}, "train.batch": 8, "data.context": 64}
+
+
+@pytest.fixture
+def short_groups(monkeypatch):
+    """So that the TPU's kernels run phase 1 in that model too."""
+    monkeypatch.setattr(loop, "_TPU_GROUP_BLOCKS", 1)
+
+
+@pytest.mark.slow
+def test_the_tpus_longer_groups_give_the_direct_loops_gradient():
+    deep = KERNEL_MODEL, {"model.blocks": 7, "residual.sublayers_per_block": 2, "data.context": 2}
+    direct, kernels = (
+        make_program(make_config(*deep, {"model.depth_backend": one})) for one in ("direct", "pallas_tpu")
+    )
+    assert loop.group_size(14, 2, "pallas_tpu") == 6 > loop.group_size(14, 2, "xla")
+    weights, batch = random_weights(direct.model, np.float32), random_batch(direct.config)
+    weights["residual.queries"] *= 0.2  # Scores of about 1, at this width.
+    assert_trees_close(*(loss_and_gradient(one, weights, batch)[1] for one in (kernels, direct)), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout"),
+    [
+        ("pallas_tpu", {"mesh.tensor": 2}),
+        slow("pallas_tpu", {"mesh.stage": 2, "model.remat": True}),
+        slow("pallas_gpu", {"mesh.tensor": 2}),
+        ("xla", {"mesh.tensor": 2, "mesh.fsdp": 2}),
+    ],
+)
+def test_kernels_work_under_sharding_and_in_the_pipeline(backend, layout, monkeypatch, short_groups):
+    # JAX's interpreters cannot run where a mesh's variance is checked, and the GPU's not in a pipeline at all.
+    monkeypatch.setattr(jax, "shard_map", functools.partial(jax.shard_map, check_vma=False))
+    # With fewer blocks, neither of two stages would run phase 1.
+    model = KERNEL_MODEL, {"train.batch": 4, "data.context": 2, "model.blocks": 6 if "mesh.stage" in layout else 3}
+    direct = make_program(make_config(*model, {"model.depth_backend": "direct"}))
+    split = make_program(make_config(*model, layout, {"model.depth_backend": backend}), 4)
+    weights, batch = random_weights(direct.model, np.float32), random_batch(direct.config)
+    weights["residual.queries"] *= 0.2  # Scores of about 1, at this width.
+    (loss, gradient, _), expected = (loss_and_gradient(one, weights, batch) for one in (split, direct))
+    assert loss == pytest.approx(expected[0], abs=1e-5)
+    assert_trees_close(gradient, expected[1], 1e-4)
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS[0], slow(LAYOUTS[1])])
+def test_the_gpu_kernels_lower_for_cuda(layout, monkeypatch, request):
+    monkeypatch.setattr(gpu, "platform", lambda: "cuda")
+    request.addfinalizer(jax.clear_caches)  # No later test may find these traces.
+    program = make_program(make_config(KERNEL_MODEL, REAL_SHAPE, layout, {"model.depth_backend": "pallas_gpu"}), 4)
+    with jax.set_mesh(program.mesh):
+        traced = jax.jit(program.loss_and_gradient).trace(program.abstract_state.weights, program.abstract_batch(8))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    calls = "".join(line for line in text.splitlines() if "custom_call @mosaic_gpu" in line)
+    assert set(re.findall(r"depth_(?:attend|merge)(?:_backward)?", calls)) == KERNELS
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
+@pytest.mark.parametrize(("target", "layout"), list(zip(["v4-8", "v5e-4"], LAYOUTS, strict=True)))
+def test_the_tpu_kernels_are_the_default_there_and_compile(target, layout, short_groups):
+    config = make_config(KERNEL_MODEL, REAL_SHAPE, layout)
+    program = Program(config, 19, make_mesh(mesh_shape(config, 4), slice_devices(target)))
+    calls = [
+        line for line in program.compile(program.lower_train_step()).as_text().splitlines() if "tpu_custom_call" in line
+    ]
+    assert {name for line in calls for name in re.findall(r"%(depth_[a-z_]+)[.\d]* = ", line)} == KERNELS
+
+
+def test_the_gpu_kernel_refuses_a_width_that_its_threads_cannot_share():
+    with pytest.raises(UserError, match="multiple of 128"):
+        make_config({"model.depth_backend": "pallas_gpu"})
