@@ -39,3 +39,8 @@ def random_scheme(config, dtype=np.float64):
 def toy_branch(index, x):
     """Stands in for the sublayers where only the scheme is under test, as it takes next to no time to compile."""
     return jnp.sin(x + index), {}
+
+
+def numpy_toy_branch(index, x):
+    """The same sublayers, as the oracle takes them."""
+    return np.sin(x + index)

@@ -10,6 +10,11 @@ from attnres_jax.inference.trained import TrainedRun
 from tests.support.helpers import read_json
 
 
+def remove_records(run):
+    (run / "run.json").unlink()
+    (run / "result.json").unlink()
+
+
 def mark_as_diverged(run):
     result = read_json(run / "result.json") | {"status": "diverged"}
     (run / "result.json").write_text(json.dumps(result))
@@ -23,7 +28,7 @@ def mark_as_diverged(run):
         (lambda run: next(run.glob("checkpoints/*/commit_success.txt")).unlink(), "is missing or incomplete"),
         (lambda run: shutil.rmtree(next(run.glob("checkpoints/*/weights"))), "is damaged"),
         (mark_as_diverged, "diverged"),
-        (lambda run: (run / "run.json").unlink(), "not a run's folder"),
+        (remove_records, "not a run's folder"),
     ],
 )
 def test_a_missing_or_unfinished_checkpoint_gets_a_clear_message(sample_run, damage, message):

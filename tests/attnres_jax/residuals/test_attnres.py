@@ -12,7 +12,6 @@ from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.scheme import StackShape
 from tests.support import oracle
 from tests.support.helpers import initial_weights, make_config, make_model, make_program, random_batch, random_weights
-from tests.support.schemes import toy_branch
 
 
 def logits_of(config, weights):
@@ -20,39 +19,35 @@ def logits_of(config, weights):
     return np.asarray(jax.jit(lambda w, tokens: bind(model, w)(tokens))(weights, random_batch(config)[:, :-1]))
 
 
+@pytest.fixture(scope="module")
+def prenorms_first_logits():
+    config = make_config({"variant": "prenorm", "model.norm_eps": 1e-12})
+    return logits_of(config, initial_weights(make_model(config)))
+
+
 @pytest.mark.parametrize("variant", ["block", "full"])
-def test_starts_with_zero_queries_and_prenorms_logits(variant):
-    base, config = (make_config({"variant": name, "model.norm_eps": 1e-12}) for name in ("prenorm", variant))
+def test_starts_with_zero_queries_and_prenorms_logits(variant, prenorms_first_logits):
+    config = make_config({"variant": variant, "model.norm_eps": 1e-12})
     weights = make_program(config).initial_weights()
     assert not np.any(weights["residual.queries"])
-    np.testing.assert_allclose(
-        logits_of(config, weights), logits_of(base, initial_weights(make_model(base))), atol=2e-5
-    )
+    np.testing.assert_allclose(logits_of(config, weights), prenorms_first_logits, atol=2e-5)
 
 
 def test_block_of_one_is_full_and_block_of_two_is_not():
     full = make_config({"variant": "full"})
     weights = random_weights(make_model(full), np.float32)
     one, two = (make_config({"variant": "block", "residual.sublayers_per_block": size}) for size in (1, 2))
-    np.testing.assert_array_equal(logits_of(one, weights), logits_of(full, weights))
-    assert np.abs(logits_of(two, weights) - logits_of(full, weights)).max() > 0.1
+    full_logits = logits_of(full, weights)
+    np.testing.assert_array_equal(logits_of(one, weights), full_logits)
+    assert np.abs(logits_of(two, weights) - full_logits).max() > 0.1
 
 
 @pytest.mark.parametrize(("blocks", "size"), [(12, 5), (13, 3), (14, 4), (16, 4), (17, 7)])
 def test_depths_that_the_block_size_need_not_divide(blocks, size):
     config = make_config({"variant": "block", "model.blocks": blocks, "residual.sublayers_per_block": size})
-    scheme = make_model(config).residual
-    weights = random_weights(scheme, np.float32)
-    embedding = np.random.default_rng(0).normal(size=(2, 6, 8)).astype(np.float32)
-
-    @jax.jit
-    def read_out(weights, embedding):
-        return run_depth(bind(scheme, weights), toy_branch, embedding, backend="auto")[0]
-
-    exact_weights = jax.tree.map(np.float64, weights)
-    reference = oracle.Residuals(exact_weights, config.residual, 2 * blocks, 1e-6, lambda index, x: np.sin(x + index))
-    expected = reference.block(np.float64(embedding))
-    np.testing.assert_allclose(read_out(weights, embedding), expected, atol=1e-4 * np.abs(expected).max())
+    weights = random_weights(make_model(config), np.float32)
+    expected = oracle.logits(jax.tree.map(np.float64, weights), random_batch(config)[:, :-1], config)
+    np.testing.assert_allclose(logits_of(config, weights), expected, atol=1e-4 * np.abs(expected).max())
 
 
 class Recorder(BlockAttnRes):

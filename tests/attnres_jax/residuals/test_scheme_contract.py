@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from attnres_jax.nn.params import bind
+from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
 from tests.support.helpers import (
@@ -22,7 +23,7 @@ from tests.support.helpers import (
     random_weights,
     train_steps,
 )
-from tests.support.schemes import CASES, config_of
+from tests.support.schemes import CASES, config_of, numpy_toy_branch, toy_branch
 
 _QUICK = {*BUILT_IN, "block-odd", "block-all"} - {"hc", "mhc"}
 every_case = pytest.mark.parametrize(
@@ -43,17 +44,19 @@ def evaluator(config):
 
 
 def check_against_oracle(config):
-    weights, batch, evaluate = random_weights(make_model(config)), random_batch(config), evaluator(config)
+    weights = random_weights(make_model(config))
+    batch = random_batch(config)
+    evaluate = evaluator(config)
     (loss, logits), gradient = evaluate(weights, batch)
     np.testing.assert_allclose(logits, oracle.logits(weights, batch[:, :-1], config), rtol=0, atol=1e-10)
     np.testing.assert_allclose(loss, oracle.loss(weights, batch, config), rtol=1e-12)
     oracle.assert_gradient(functools.partial(oracle.loss, batch=batch, config=config), weights, gradient)
-    return evaluate, weights, batch, logits, gradient
+    return evaluate, weights, batch, logits
 
 
 @every_case
-def test_matches_the_oracle_is_causal_and_survives_remat(case, x64):
-    evaluate, weights, batch, logits, gradient = check_against_oracle(in_float64(config_of(case)))
+def test_matches_the_oracle_and_is_causal(case, x64):
+    evaluate, weights, batch, logits = check_against_oracle(in_float64(config_of(case)))
 
     for position in (1, 4):
         changed = batch.copy()
@@ -63,13 +66,41 @@ def test_matches_the_oracle_is_causal_and_survives_remat(case, x64):
         np.testing.assert_array_equal(other[1], logits[1])
         assert np.abs(other[0, position] - logits[0, position]).max() > 1e-6
 
-    _, with_remat = evaluator(in_float64(config_of(case, {"model.remat": True})))(weights, batch)
-    assert_trees_close(with_remat, gradient, 1e-10)
+
+@every_case
+def test_has_the_oracles_gradient_under_remat(case, x64):
+    """Remat wraps the scheme and a sublayer alike whatever the sublayer is, so this leaves out the backbone."""
+    config = config_of(case)
+    scheme = make_model(config).residual
+    embedding, direction = np.random.default_rng(0).normal(size=(2, 2, 3, config.model.width))
+    given = random_weights(scheme) | {"embedding": embedding}
+
+    def total(given):
+        hidden, _ = run_depth(bind(scheme, given), toy_branch, given["embedding"], remat=True, backend="auto")
+        return (hidden * direction).sum()
+
+    def oracles_total(given):
+        model = config.model
+        residuals = oracle.Residuals(given, config.residual, model.sublayers, model.norm_eps, numpy_toy_branch)
+        hidden = getattr(residuals, config.scheme)(given["embedding"])
+        return (hidden * direction).sum()
+
+    oracle.assert_gradient(oracles_total, given, jax.jit(jax.grad(total))(given))
+
+
+def test_remat_changes_no_gradient_of_a_whole_model(x64):
+    plain, with_remat = (in_float64(config_of("prenorm", {"model.remat": remat})) for remat in (False, True))
+    weights = random_weights(make_model(plain))
+    batch = random_batch(plain)
+    _, expected = evaluator(plain)(weights, batch)
+    _, found = evaluator(with_remat)(weights, batch)
+    assert_trees_close(found, expected, 1e-10)
 
 
 @every_case
 def test_shares_the_backbone_init_up_to_its_declared_scale(case):
-    base, own = (initial_weights(make_model(config_of(name)), seed=3) for name in ("prenorm", case))
+    base = initial_weights(make_model(config_of("prenorm")), seed=3)
+    own = initial_weights(make_model(config_of(case)), seed=3)
     scale = (8 * 3) ** -0.25 if case == "deepnorm" else 1.0
     backbone = [path for path in base if not path.startswith("residual.")]
     assert backbone == [path for path in own if not path.startswith("residual.")]

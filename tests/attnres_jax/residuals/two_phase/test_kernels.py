@@ -36,16 +36,29 @@ def short_groups(monkeypatch):
     monkeypatch.setattr(loop, "_TPU_GROUP_BLOCKS", 1)
 
 
+def sized(blocks, *layers):
+    return make_config(KERNEL_MODEL, {"train.batch": 4, "data.context": 2, "model.blocks": blocks}, *layers)
+
+
+@functools.cache
+def by_the_direct_loop(blocks, block_size=3):
+    """Returns random weights and a batch, and the direct loop's loss and gradient there."""
+    config = sized(blocks, {"residual.sublayers_per_block": block_size, "model.depth_backend": "direct"})
+    program = make_program(config)
+    weights = random_weights(program.model, np.float32)
+    weights["residual.queries"] *= 0.2  # Scores of about 1, at this width.
+    batch = random_batch(config)
+    loss, gradient, _ = loss_and_gradient(program, weights, batch)
+    return weights, batch, loss, gradient
+
+
 @pytest.mark.slow
 def test_the_tpus_longer_groups_give_the_direct_loops_gradient():
-    deep = KERNEL_MODEL, {"model.blocks": 7, "residual.sublayers_per_block": 2, "data.context": 2}
-    direct, kernels = (
-        make_program(make_config(*deep, {"model.depth_backend": one})) for one in ("direct", "pallas_tpu")
-    )
     assert loop.group_size(14, 2, "pallas_tpu") == 6 > loop.group_size(14, 2, "xla")
-    weights, batch = random_weights(direct.model, np.float32), random_batch(direct.config)
-    weights["residual.queries"] *= 0.2  # Scores of about 1, at this width.
-    assert_trees_close(*(loss_and_gradient(one, weights, batch)[1] for one in (kernels, direct)), 1e-4)
+    weights, batch, _, expected = by_the_direct_loop(blocks=7, block_size=2)
+    kernels = make_program(sized(7, {"residual.sublayers_per_block": 2, "model.depth_backend": "pallas_tpu"}))
+    _, gradient, _ = loss_and_gradient(kernels, weights, batch)
+    assert_trees_close(gradient, expected, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -61,14 +74,12 @@ def test_kernels_work_under_sharding_and_in_the_pipeline(backend, layout, monkey
     # JAX's interpreters cannot run where a mesh's variance is checked, and the GPU's not in a pipeline at all.
     monkeypatch.setattr(jax, "shard_map", functools.partial(jax.shard_map, check_vma=False))
     # With fewer blocks, neither of two stages would run phase 1.
-    model = KERNEL_MODEL, {"train.batch": 4, "data.context": 2, "model.blocks": 6 if "mesh.stage" in layout else 3}
-    direct = make_program(make_config(*model, {"model.depth_backend": "direct"}))
-    split = make_program(make_config(*model, layout, {"model.depth_backend": backend}), 4)
-    weights, batch = random_weights(direct.model, np.float32), random_batch(direct.config)
-    weights["residual.queries"] *= 0.2  # Scores of about 1, at this width.
-    (loss, gradient, _), expected = (loss_and_gradient(one, weights, batch) for one in (split, direct))
-    assert loss == pytest.approx(expected[0], abs=1e-5)
-    assert_trees_close(gradient, expected[1], 1e-4)
+    blocks = 6 if "mesh.stage" in layout else 3
+    weights, batch, expected_loss, expected_gradient = by_the_direct_loop(blocks)
+    split = make_program(sized(blocks, layout, {"model.depth_backend": backend}), devices=4)
+    loss, gradient, _ = loss_and_gradient(split, weights, batch)
+    assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert_trees_close(gradient, expected_gradient, 1e-4)
 
 
 @pytest.mark.parametrize("layout", [LAYOUTS[0], slow(LAYOUTS[1])])

@@ -1,5 +1,7 @@
 """Each back end's two phases and their gradients, against the formula in NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,6 +52,17 @@ def value_and_gradient(backend, given):
     return found, gradient
 
 
+@functools.cache
+def rounded_operands(tokens, dtype):
+    """Returns operands with sources of `dtype`, the same numbers in float64, and the gradient at those."""
+    given = jax.tree.map(np.float32, operands(tokens))
+    given["sources"] = given["sources"].astype(jnp.dtype(dtype))
+    exact = jax.tree.map(np.float64, given)
+    with jax.enable_x64(True):
+        _, gradient = jax.device_get(value_and_gradient("xla", exact))
+    return given, exact, gradient
+
+
 def test_the_backward_pass_is_the_formulas_gradient(x64):
     given = operands((2, 3), width=8)
     found, gradient = value_and_gradient("xla", given)
@@ -66,11 +79,7 @@ def test_the_backward_pass_is_the_formulas_gradient(x64):
     ],
 )
 def test_each_back_end_gives_the_formula_and_its_gradient(backend, tokens, dtype, tolerance):
-    given = jax.tree.map(np.float32, operands(tokens))
-    given["sources"] = given["sources"].astype(jnp.dtype(dtype))
-    exact = jax.tree.map(np.float64, given)
-    with jax.enable_x64(True):
-        expected = jax.device_get(value_and_gradient("xla", exact)[1])
+    given, exact, expected = rounded_operands(tokens, dtype)
     found, gradient = value_and_gradient(backend, given)
     assert found.dtype == gradient["sources"].dtype == dtype
     assert_trees_close({"rows": np.float64(found)}, {"rows": by_the_formula(exact)}, tolerance)
