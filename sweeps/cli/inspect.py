@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from attnres_jax.diagnostics.inspection import RunInspection
 
 _INSPECTION_HEADER = ["run", "locality", "embedding's share", "rank of M", "worst drop", "final relative residual"]
+_INSPECTION_KEY = """\
+locality, embedding's share: the mean depth weight of the latest source, and of the embedding.
+rank of M: the semiseparable rank of the mixing matrix, which is 1 for a single residual stream.
+worst drop: the largest rise in loss, in nats, when one sublayer's output is set to zero.
+final relative residual: how far the head's input is from all tokens being one vector, which would give 0."""
 
 
 def inspect(
@@ -41,6 +46,7 @@ def inspect(
         names = [run.config.name for run in trained_runs]
         rows = [_inspection_row(name, found) for name, found in zip(names, inspection.runs, strict=True)]
         print_table("Inspection", _INSPECTION_HEADER, rows)
+        note(_INSPECTION_KEY)
     note(f"Figures and JSON: {folder}")
 
 
