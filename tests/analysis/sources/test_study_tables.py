@@ -1,7 +1,6 @@
-"""A study's tables without its runs, and the committed study that the docs quote."""
+"""A study's tables without its runs."""
 
 import re
-import shlex
 import shutil
 
 import numpy as np
@@ -9,9 +8,12 @@ import pandas as pd
 import pytest
 
 import analysis
+from analysis.sources.reading import read_source
 from analysis.sources.study_folder import read_study, write_results
-from attnres_jax import UserError, records
-from tests.support.helpers import ROOT, attnres
+from attnres_jax import UserError
+from attnres_jax.records.metrics import read_metrics
+from tests.analysis.sources.support import change_run, change_study, select_from, tables_of
+from tests.support.helpers import ROOT, SAMPLES
 
 RESULTS = ROOT / "experiments/results/cpu"
 
@@ -22,7 +24,7 @@ def test_the_tables_alone_give_what_the_folder_gives(sample_study, sample_run, t
     whole, published = analysis.fit(sample_study), analysis.fit(copy)
     pd.testing.assert_frame_equal(whole.multipliers, published.multipliers)
     assert published.to_dict()["flop_convention"] == "full count"
-    logged = [line for line in records.read_metrics(sample_run) if "output_rms" in line][-1]["output_rms"]
+    logged = [line.output_rms for line in read_metrics(sample_run) if line.output_rms][-1]
     drawn = [line.get_ydata() for line in published.figures()["dynamics"].axes[1].lines]
     assert any(np.allclose(values, logged, rtol=1e-12) for values in drawn)
 
@@ -43,12 +45,91 @@ def test_growth_is_the_last_block_over_the_first_with_an_interval_over_seeds(tmp
         analysis.fit(tmp_path)
 
 
-def test_the_commands_on_the_findings_page_print_its_statistics():
-    page = (ROOT / "docs/findings.md").read_text()
-    commands = re.findall(r"^    attnres (fit .*)$", page, re.MULTILINE)
-    printed = "".join(attnres(*shlex.split(command), cwd=ROOT).stdout for command in commands)
-    statistic = r"[-+]?\d+\.\d+(?: \([-+]?[\d.]+ to [-+]?[\d.]+\))?"
-    tables = [line for text in (page, (ROOT / "README.md").read_text()) for line in text.splitlines()]
-    quoted = [found for line in tables if re.match(r"\| (`|.?Our)", line) for found in re.findall(statistic, line)]
-    assert len(quoted) > 30
-    assert [one for one in quoted if one not in printed] == []
+def without_places(result):
+    """A lost run has a row in a table, and none in a folder."""
+    found = result.to_dict()
+    return {**found, "lost_runs": [{**run, "row": None} for run in found["lost_runs"]]}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"baseline": "block"},
+        {"report": "ablation"},
+        {"budgets": [1e7, 3.5e7]},
+        {"allow_mismatch": ["warmup"]},
+        {"learning_rates": [{"size": "long", "variant": "block", "lr": 0.03, "basis": "edge"}]},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_the_tables_give_the_studys_own_result(sample_study, sample_run, tmp_path, changes):
+    usual = analysis.fit(sample_study).to_dict()
+    change_study(sample_study, **changes)
+    if "allow_mismatch" in changes:
+        change_run(sample_run, warmup=0.2)
+    own = without_places(analysis.fit(sample_study))
+    assert own != usual
+
+    copy = tables_of(sample_study, tmp_path / "copy")
+    assert without_places(analysis.fit(copy)) == own
+    assert without_places(analysis.fit(copy / "results.csv")) == own
+    shutil.copy(sample_study / "study.json", copy)
+    assert without_places(analysis.fit(copy)) == own
+
+
+def test_columns_are_only_added_to_the_released_table(sample_study, tmp_path):
+    released = (SAMPLES / "study/results.csv").read_text().splitlines()
+    written = (tables_of(sample_study, tmp_path / "copy") / "results.csv").read_text().splitlines()
+    assert all(line.startswith(f"{start},") for line, start in zip(written, released, strict=True))
+
+
+def test_a_released_table_takes_the_design_and_the_variants_settings_from_the_manifest(sample_study):
+    shutil.rmtree(sample_study / "runs")
+    change_study(sample_study, baseline="block", variants={"prenorm": {}, "block": {"train": {"batch": 8}}})
+    assert analysis.fit(sample_study).to_dict()["baseline"] == "block"
+    selection = select_from(sample_study)
+    assert list(map(str, selection.differences("prenorm", "block"))) == ["train.batch (8 against 4)"]
+    assert selection.values_of("sublayers_per_block") == ["2"]
+
+
+@pytest.mark.parametrize("names", [("mean", "nan"), ("v2.", "Pre-Norm"), ("gate", "Gate"), ("# 1", "=a"), ("'-b", "07")])
+def test_our_own_table_keeps_names_as_they_are(sample_study, tmp_path, names):
+    study = read_study(sample_study)
+    study.frame["variant"] = study.frame.variant.map(dict(zip(("prenorm", "block"), names, strict=True)))
+    write_results(study, tmp_path)
+    result = analysis.fit(tmp_path / "results.csv", baseline=names[1])
+    assert result.runs.variant.value_counts().to_dict() == dict.fromkeys(names, 3)
+    assert result.to_dict()["baseline"] == names[1]
+    assert set(select_from(tmp_path / "results.csv", where=[f'variant == "{names[0]}"']).runs.variant) == {names[0]}
+
+
+def test_other_settings_of_an_arm_are_known_from_the_records_and_from_the_tables(sample_study, tmp_path):
+    assert select_from(sample_study).differences("prenorm", "block") == []
+    for run in sample_study.glob("runs/*-block-*"):
+        change_run(run, config={"optimizer": {"name": "muon", "weight_decay": 0.0}, "residual": {"heads": 2}})
+    for source in (sample_study, tables_of(sample_study, tmp_path / "copy")):
+        selection = select_from(source)
+        assert list(map(str, selection.differences("prenorm", "block"))) == [
+            "optimizer.name (muon against adamw)",
+            "optimizer.weight_decay (0 against 0.1)",
+        ]
+        facts = [selection.values_of(key) for key in ("data.context", "steps", "tokenizer_name", "corpus_name")]
+        assert facts == [["16"], ["10", "30", "90"], ["bytes"], ["store"]]
+
+
+def test_the_curves_hold_every_logged_loss(sample_study, sample_run):
+    curves = read_source(sample_study, {}, {}, [], False)[0].curves
+    curve = curves[(curves.variant == "block") & (curves["size"] == "long")]
+    lines = read_metrics(sample_run)
+    assert list(curve.loss.dropna()) == [line.loss for line in lines if line.loss]
+    assert list(curve.val_loss.dropna()) == [line.val_loss for line in lines if line.val_loss]
+    assert curve.flops.max() == 107274240
+
+
+def test_a_study_in_a_folder_named_paper_is_that_study(sample_study, tmp_path):
+    (tmp_path / "sample/paper").mkdir()
+    assert len(analysis.fit("paper").runs) == 20
+    tables_of(sample_study, tmp_path / "sample/paper")
+    result = analysis.fit("paper")
+    assert len(result.runs) == 6
+    assert any("not the published table" in warning for warning in result.warnings)

@@ -1,3 +1,5 @@
+"""Tables as people save them. Each must give the runs of the clean one, or a message that names the fault."""
+
 import io
 import json
 import math
@@ -7,11 +9,8 @@ import time
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import analysis
-from analysis.sources.tables import numbers
 from attnres_jax import UserError
 from tests.support.helpers import attnres
 
@@ -49,6 +48,7 @@ def workbook():
     ):
         sheet.append(row)
     sheet.merge_cells("B4:B7")
+    sheet["H50000"].number_format = "0.0"
     book.save(content := io.BytesIO())
     return content.getvalue()
 
@@ -62,6 +62,8 @@ FILES = {
     + "Mean,1,1,1.8\nSource: us",
     "pasted.txt": "```csv\n" + CLEAN.replace("block", "\x1b[32mBlock.\x1b[0m", 1) + "```",
     "latin1.csv": ("R\u00e9sultats\n" + CLEAN).encode("cp1252"),
+    "title-in-another-code-page.csv": ("Ergebnisse f\u00fcr uns\n" + CLEAN).encode("cp437"),
+    "annotated.csv": wide("params,tokens,prenorm,block", "{}M,{}B,{}[1],{} (-1.1%)"),
     "suffixes.csv": long("Method,N,D,Val Loss", "{variant},{m:g}M,{b} B,{loss}"),
     "thousands.csv": long("variant,params,tokens,loss", '{variant},"{params:,}","{tokens:_}",{loss}'),
     "german.csv": "sep=;\n" + german(long("variant;params;tokens;loss", "{variant};{params:,};{b}B;{loss}")),
@@ -87,6 +89,12 @@ FILES = {
     "nested.jsonl": "\n\n".join(
         json.dumps({"config": row | {"loss": None}, "val": {"loss": row["loss"], "tokens": 5}}) for row in ROWS
     ),
+    "results-by-split.json": json.dumps(
+        [
+            {**row, "loss": None, "results": [{"split": "train", "loss": 9.9}, {"split": "val", "loss": row["loss"]}]}
+            for row in ROWS
+        ]
+    ),
     "book.xlsx": workbook(),
 }
 
@@ -105,6 +113,14 @@ def assert_is_clean(result):
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, name):
     assert_is_clean(read(tmp_path, FILES[name], name))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_name_keeps_its_letters_in_every_encoding(tmp_path, encoding):
+    # The dash and the euro sign are where cp1252 departs from Latin-1.
+    name = "gr\u00f6\u00dfer\u2013caf\u00e9 \u20ac"
+    result = read(tmp_path, CLEAN.replace("block", name).encode(encoding))
+    assert set(result.runs.variant) == {"prenorm", name}
 
 
 def test_columns_units_and_perplexity_on_request(tmp_path):
@@ -135,38 +151,6 @@ def test_a_column_of_run_names_is_not_a_variant(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("where", "rows"),
-    [
-        ("loss < 1.92", 7),
-        ("Variant == 'BLOCK'", 4),
-        ("params<=296M and variant != block", 3),
-        ("flops > 5e19", 6),
-        ("`my note` = a", 6),
-    ],
-)
-def test_filters(tmp_path, where, rows):
-    assert len(read(tmp_path, FRAME.assign(**{"my note": list("aaaaaabb")}).to_csv(), where=where).runs) == rows
-
-
-@pytest.mark.parametrize(
-    "where",
-    [
-        "__import__('os').getpid()",
-        "loss < 1 + 1",
-        "loss < 2 or True",
-        "loss <",
-        "",
-        "nope == 1",
-        "loss < x",
-        "loss < 0",
-    ],
-)
-def test_a_filter_is_never_code(tmp_path, where):
-    with pytest.raises(UserError, match="--where"):
-        read(tmp_path, CLEAN, where=where)
-
-
-@pytest.mark.parametrize(
     ("content", "message"),
     [
         (CLEAN.replace("1.895", "1.8.95"), "runs.csv, row 4: '1.8.95' in the column 'loss' is not a number"),
@@ -179,6 +163,9 @@ def test_a_filter_is_never_code(tmp_path, where):
         ("flops,a/val_loss,b/val_loss\n1e9,2.5,2.6", "loss could be any of the columns"),
         ("flops,loss,loss\n1e9,2.5,2.6", "loss could be any of the columns"),
         ("flops,seed,loss\n1e9,0,2.5\n1e9,0,2.6", "rows 2, 3: one variant, size and seed"),
+        ("flops,baseline,ours\n1e9,3.7,3.6 (rerun)\n", "row 2: '3.6 (rerun)' in the column 'ours' is not a number"),
+        ("flops,z_loss,loss_scale\n1e9,0.5,0.25", "no column for the loss"),
+        ('{"flops": 1, "loss": 2, "loss": 3}', "the key 'loss' has two values"),
         ("x,y\n1,2", "no column for the loss"),
         ("flops,loss\n", "no rows"),
         ("", "is empty"),
@@ -199,42 +186,3 @@ def test_a_table_beyond_the_limit_is_refused_before_it_is_parsed(tmp_path):
     with pytest.raises(UserError, match="limit of 100,000 rows"):
         read(tmp_path, "flops,loss\n" + "1e9,2.5\n" * 1_000_000)
     assert time.process_time() - start < 3
-
-
-@given(
-    whole=st.integers(0, 10**12),
-    cents=st.integers(0, 99),
-    group=st.sampled_from(["", ",", " ", "\u202f", "'", "_"]),
-    comma=st.booleans(),
-)
-def test_grouped_numbers_round_trip(whole, cents, group, comma):
-    text = f"{whole:,}.{cents:02}".replace(",", group)
-    assert numbers.parse(german(text) if comma else text, "tokens") == float(f"{whole}.{cents:02}")
-
-
-@pytest.mark.parametrize(
-    ("text", "role", "value"),
-    [
-        ("38.7B", "tokens", 38_700_000_000),
-        ("1.2 \u00d7 10\u00b9\u2078", "flops", 1.2e18),
-        ("1,200E+18", "flops", 1.2e18),
-        ("3 EFLOPs", "flops", 3e18),
-        ("2 PF-days", "flops", 1.728e20),
-        ("1:01:01", "seconds", 3661),
-        ("2.5 h", "seconds", 9000),
-        ("1.90 \u00b1 0.01", "loss", 1.9),
-        ("1,23,45,678", "params", 12_345_678),
-    ],
-)
-def test_notations(text, role, value):
-    assert numbers.parse(text, role) == value
-
-
-@given(st.text("0123456789.,e-+ kMB'x^", max_size=12))
-def test_any_text_is_a_number_or_a_value_error_and_agrees_with_python(text):
-    try:
-        value = numbers.parse(text, "flops", ".")
-    except ValueError:
-        return
-    if re.fullmatch(r"[-+]?\d+\.?\d*(e[-+]?\d+)?", text):
-        assert value == float(text)

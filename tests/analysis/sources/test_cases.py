@@ -1,0 +1,68 @@
+"""Invented tables with a known answer, each after a kind of file that is easy to misread."""
+
+import json
+import math
+
+import pandas as pd
+import pytest
+
+import analysis
+from analysis.sources.reading import read_source
+from analysis.sources.runs import LossUnit
+from tests.analysis.sources.support import CASES, saved, says
+
+
+def only_multiplier(result):
+    (multiplier,) = result.to_dict()["multipliers"].values()
+    return multiplier
+
+
+def only_gaps(result):
+    (gaps,) = result.to_dict()["gaps"].values()
+    return gaps
+
+
+def test_a_swept_batch_size_is_named_and_its_best_value_counts():
+    result = analysis.fit(CASES / "lr_and_batch.csv")
+    assert only_multiplier(result)["value"] == pytest.approx(1.0, abs=1e-6)
+    assert says(result, "batch_size")
+
+
+def test_a_rate_at_which_most_seeds_diverge_cannot_win():
+    result = analysis.fit(CASES / "lr_survivor.csv")
+    assert set(result.runs.lr) == {0.004}
+    assert only_multiplier(result)["value"] == pytest.approx(1.0, abs=0.02)
+    assert says(result, "lr 0.008")
+
+
+def test_arms_with_other_params_are_paired_by_tokens():
+    result = analysis.fit(CASES / "paired_by_tokens.csv")
+    assert only_multiplier(result)["method"].startswith("paired")
+    assert only_multiplier(result)["seeds_needed"] is None
+    assert [gap["value"] for gap in only_gaps(result)] == pytest.approx([-0.0366] * 4)
+
+
+def test_the_z_loss_is_not_the_loss():
+    losses = [run["results"][0]["loss"] for run in json.loads((CASES / "z_loss.json").read_text())]
+    assert list(analysis.fit(CASES / "z_loss.json").runs.loss) == losses
+
+
+def test_bits_per_byte_are_a_loss_and_come_before_the_training_loss(tmp_path):
+    with_training_loss = pd.read_csv(CASES / "bpb.csv").assign(train_loss=math.pi)
+    for path in (CASES / "bpb.csv", saved(with_training_loss, tmp_path / "runs.csv")):
+        assert analysis.fit(path).fits.alpha["all"] == pytest.approx(0.050, abs=5e-4)
+        assert read_source(path, {}, {}, [], False)[0].loss_unit == LossUnit.BITS_PER_BYTE
+
+
+def test_a_change_in_brackets_does_not_hide_the_loss():
+    runs = analysis.fit(CASES / "annotated_cells.md").runs
+    assert list(runs.loss[runs.variant == "ours"]) == [3.690, 3.291, 2.942]
+
+
+@pytest.mark.parametrize("status", ["TIMEOUT", "cancelled", "CANCELLED by 7", "error", "parked", "not finished"])
+def test_only_a_finished_run_is_fitted(tmp_path, status):
+    table = pd.read_csv(CASES / "blown_up_clean.csv").assign(status=[status, *["COMPLETED"] * 29])
+    result = analysis.fit(saved(table, tmp_path / "runs.csv"))
+    assert len(result.runs) == 29
+    assert says(result, f"row 2 ({status.lower()})")
+    assert says(result, f"unknown status '{status}'") == (status in ("parked", "not finished"))
