@@ -109,9 +109,11 @@ def _joined_design(parts: Sequence[Runs], warnings: list[str]) -> Design | None:
     if len(study_names) > 1:
         warnings.append(f"Merged studies with different names: {names.listing(sorted(study_names))}.")
 
-    # The only variant of a study is its baseline by default, which says nothing about the whole.
+    # The only variant of a study is its baseline by default, which counts only if it is named like one.
     comparisons = [part.design for part in parts if part.design and part.frame.variant.nunique() > 1]
-    baselines = {design.baseline for design in comparisons if design.baseline}
+    baselines = {design.baseline for design in comparisons if design.baseline is not None}
+    if not baselines:
+        baselines = set(names.BASELINES) & {design.baseline for design in designs.values()}
     if len(baselines) > 1:
         warnings.append(f"The sources name different baselines: {names.listing(sorted(baselines))}. Use --baseline.")
     return dataclasses.replace(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from analysis.sources.differences import known_values
 from analysis.sources.names import listing
 from analysis.sources.rows.cells import SAME_BUDGET
 from analysis.sources.runs import Runs
@@ -18,7 +19,7 @@ class _Mismatch(NamedTuple):
     values: pd.Series
 
     def __str__(self) -> str:
-        shown = [f"{value:.15g}" if isinstance(value, float) else repr(value) for value in self.values.unique()]
+        shown = known_values(self.values)
         return f"{self.runs} differ in {self.field} ({listing(shown, 4)})"
 
 

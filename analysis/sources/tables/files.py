@@ -13,7 +13,8 @@ from analysis.sources.tables.workbook import workbook_grids
 from attnres_jax.base.errors import UserError
 
 # What editors and spreadsheets save. With every encoding allowed, cp1252 is mistaken for its neighbours.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Latin-1 takes the five bytes that cp1252 lacks, so that a title in another code page does not stop the table.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _ZIP_SIGNATURE = b"PK\x03\x04"
 # Old Excel, Parquet, gzip and PDF.
 _OTHER_SIGNATURES = (b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b", b"%PDF")
@@ -49,7 +50,7 @@ def read_grids(path: Path) -> Iterator[Grid]:
 
 
 def _text(path: Path, content: bytes) -> str:
-    # A table is mostly digits and punctuation, which the default threshold takes for signs of a wrong encoding.
+    # A table is no prose, so the best of the encodings is taken however odd the text looks in it.
     decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
     if decoded is None or "\0" in str(decoded) or content.startswith(_OTHER_SIGNATURES):
         raise UserError(f"{path} is not a table that can be read. Save it as CSV, JSON or Markdown in UTF-8, or xlsx.")

@@ -173,9 +173,9 @@ def _notes_and_totals(body: list[Row], header: list[str]) -> set[int]:
 def _variants_in_first_column(body: list[Row], header: list[str]) -> set[str]:
     """Returns the first cells that surely name a variant, however much they look like `mean` or a comment."""
     if FORMAT_COLUMN in header:
-        version = header.index(FORMAT_COLUMN)
-        versioned = [row for row in body if version < len(row.cells) and row.cells[version] != ""]
-        return {names.fold(row.cells[0]) for row in versioned}
+        # Our rows start with a variant and a size. A total that a spreadsheet has added has no size.
+        runs = [row for row in body if len(row.cells) == len(header) > 1 and row.cells[1] != ""]
+        return {names.fold(row.cells[0]) for row in runs}
     if not roles.looks_like(header[0], "variant"):
         return set()
     counts = collections.Counter(names.fold(row.cells[0]) for row in body if len(_filled(row)) == len(header))

@@ -1,5 +1,6 @@
 """Which role a column plays, and in which unit, as far as its header tells."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -123,6 +124,7 @@ def split_unit(header: str, role: str) -> tuple[str, float]:
     return " ".join(parts), 1.0
 
 
+@functools.lru_cache(maxsize=2**14)
 def _rank(header: str, role: str) -> int | None:
     """Returns the place of the first of the role's patterns that the header matches."""
     if len(header) > _LONGEST_HEADER:

@@ -74,6 +74,7 @@ def test_measurements_and_numbers_of_repeats_are_no_settings(select):
     noise = np.random.default_rng(0).random(len(LADDER))
     table = LADDER.rename(columns={"seed": "repeat"}).assign(batch_time=noise, hellaswag=noise.round(3), host="a")
     table.loc[table.variant == VARIANT, "host"] = "b"
+    table["loss"] += noise / 1e6  # Two of its rounded losses are equal, and would pass for copies.
     selection = select(table)
     assert len(selection.runs) == len(LADDER)
     assert selection.differences("baseline", VARIANT) == []

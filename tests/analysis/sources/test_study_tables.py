@@ -92,7 +92,9 @@ def test_a_released_table_takes_the_design_and_the_variants_settings_from_the_ma
     assert selection.values_of("sublayers_per_block") == ["2"]
 
 
-@pytest.mark.parametrize("names", [("mean", "nan"), ("v2.", "Pre-Norm"), ("gate", "Gate"), ("# 1", "=a"), ("'-b", "07")])
+@pytest.mark.parametrize(
+    "names", [("mean", "nan"), ("v2.", "Pre-Norm"), ("gate", "Gate"), ("# 1", "=a"), ("'-b", "07")]
+)
 def test_our_own_table_keeps_names_as_they_are(sample_study, tmp_path, names):
     study = read_study(sample_study)
     study.frame["variant"] = study.frame.variant.map(dict(zip(("prenorm", "block"), names, strict=True)))
