@@ -51,7 +51,9 @@ def read_source(
     if not has_table and (columns or units or perplexity):
         raise UserError("--column, --unit and --perplexity are for tables, not for a study's folder.")
 
-    parts = [_read_one(one, options) for one in sources]
+    # A source that is named twice is there once.
+    parts_by_name = {part.source: part for part in (_read_one(one, options) for one in sources)}
+    parts = list(parts_by_name.values())
     runs = parts[0] if len(parts) == 1 else merge(parts)
     return runs, [test for test in filters if options.names_a_role(test)]
 

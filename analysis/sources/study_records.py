@@ -142,7 +142,7 @@ def _frame(manifest: StudyManifest, runs: Sequence[PlannedRun], results: Sequenc
 def _row(manifest: StudyManifest, run: PlannedRun, result: Result | None) -> dict[str, Any]:
     # What the run recorded wins over the plan, except for its labels, which the study may have changed.
     facts = result or run
-    row = {"variant": run.variant, "size": run.size, **facts.model_dump(include=_FACTS), **facts.fingerprints}
+    row = _labels(run) | facts.model_dump(include=_FACTS) | facts.fingerprints
     row |= planned_columns(manifest, run)
     row["folder"] = run.folder
     if result is None:

@@ -10,7 +10,7 @@ from analysis.sources.names import listing
 from analysis.sources.rows.cells import SAME_BUDGET
 from analysis.sources.runs import Runs
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.fairness import SHARED_BY_ALL, SHARED_BY_SIZE
+from attnres_jax.records.fairness import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch
 
 
 class _Mismatch(NamedTuple):
@@ -38,6 +38,7 @@ def check_fairness(source: Runs, frame: pd.DataFrame, allowed: Collection[str], 
 
 def _mismatches(source: Runs, frame: pd.DataFrame) -> Iterator[_Mismatch]:
     # Tokens that merely follow from C = 6ND differ whenever a scheme costs more, so only given fields count.
+    field: Mismatch
     for field in SHARED_BY_ALL:
         if field in source.frame and _differ(_known(frame, field)[field]):
             yield _Mismatch(field, "the runs", _known(frame, field)[field])

@@ -105,7 +105,7 @@ def _check_same_outcome(source: Runs, rows: pd.DataFrame) -> None:
     for other in by_origin[1:]:
         first = by_origin[0]
         losses = [of_origin.loss.where(is_finished(of_origin)).to_numpy() for of_origin in (first, other)]
-        if len(first) == len(other) and np.allclose(*losses, rtol=_SAME_LOSS, atol=0, equal_nan=True):
+        if len(first) == len(other) and np.allclose(losses[0], losses[1], rtol=_SAME_LOSS, atol=0, equal_nan=True):
             continue
         raise UserError(
             f"The sources disagree about one run: {_outcome(source, first.iloc[0])}, but "

@@ -38,7 +38,7 @@ class _Candidate(NamedTuple):
     """The row of a grid that looks most like a header."""
 
     grid: Grid
-    index: int
+    position: int
     evidence: int
     fits_the_rows: bool
 
@@ -72,7 +72,7 @@ def find_sheet(path: Path, expected: Sequence[str], warnings: list[str]) -> Shee
     ignored = [other.grid.name for other in candidates if other is not best and other.merit >= worth_naming]
     if any(ignored):
         warnings.append(f"Read {best.grid.name}, and ignored {names.listing(ignored)}.")
-    sheet = _make_sheet(path, best.grid.rows[best.index :], warnings)
+    sheet = _make_sheet(path, best.grid.rows[best.position :], warnings)
     _check_version(sheet)
     return sheet
 
