@@ -85,7 +85,7 @@ class _Streams(Scheme):
 
     settings_class: ClassVar[type[Settings]] = HyperSettings
 
-    def __init__(self, shape: StackShape, settings: HyperSettings) -> None:
+    def __init__(self, shape: StackShape, settings: HyperSettings | LiteSettings) -> None:
         super().__init__(shape, settings)
         self.norms = shape.norms(shape.sublayers + 1)
         self.generators = nnx.List(self.generator(index % settings.streams) for index in range(shape.sublayers))
