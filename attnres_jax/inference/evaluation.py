@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Evaluation(Record):
-    """What `attnres evaluate --json` prints."""
+    """The scores of several runs."""
 
     runs: dict[str, Scores]
     """All the scores that each run has, also from earlier evaluations, by the run's folder."""

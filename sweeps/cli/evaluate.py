@@ -37,7 +37,7 @@ def evaluate(
         run_code=run_code,
     )
     if as_json:
-        print_json(found.to_json())
+        print_json({"runs": {folder: scores.to_stored_json() for folder, scores in found.runs.items()}})
         return
     for run in trained_runs:
         scores = found.runs[str(run.folder)]

@@ -79,7 +79,7 @@ def test_the_command_adds_to_the_stored_scores_and_keeps_what_it_does_not_know(s
     # The sample's validation split has no separator among its targets, so each token is one byte.
     bits_per_token = read_json(sample_run / "result.json")["val_loss"] / math.log(2)
     expected = {"bits_per_byte": pytest.approx(bits_per_token), **earlier}
-    assert json.loads(done.stdout) == {"runs": {str(sample_run): expected}}
+    assert json.loads(done.stdout) == {"runs": {str(sample_run): {"format": 1, **expected}}}
     assert read_json(sample_run / "scores.json") == {"format": 1, **expected}
     assert "pick acc, limit 4" in CliRunner().invoke(app, ["evaluate", str(sample_run)]).stdout
 

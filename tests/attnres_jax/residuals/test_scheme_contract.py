@@ -88,8 +88,11 @@ def test_has_the_oracles_gradient_under_remat(case, x64):
     oracle.assert_gradient(oracles_total, given, jax.jit(jax.grad(total))(given))
 
 
-def test_remat_changes_no_gradient_of_a_whole_model(x64):
-    plain, with_remat = (in_float64(config_of("prenorm", {"model.remat": remat})) for remat in (False, True))
+@pytest.mark.parametrize(
+    "case", [name if name == "prenorm" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
+def test_remat_changes_no_gradient_of_a_whole_model(case, x64):
+    plain, with_remat = (in_float64(config_of(case, {"model.remat": remat})) for remat in (False, True))
     weights = random_weights(make_model(plain))
     batch = random_batch(plain)
     _, expected = evaluator(plain)(weights, batch)
