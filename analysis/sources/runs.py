@@ -7,7 +7,6 @@ from typing import Any
 import pandas as pd
 
 from attnres_jax.records.fairness import Mismatch
-from attnres_jax.records.metrics import MAGNITUDES as MAGNITUDES
 from attnres_jax.records.study import ReportKind
 
 # The value of a setting whose cell is empty. A setting that is not known at all is NaN.

@@ -1,5 +1,6 @@
 """From a file to grids of cells. A file can offer several: one for each sheet, table or delimiter."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,7 +52,7 @@ def read_grids(path: Path) -> Iterator[Grid]:
 
 def _text(path: Path, content: bytes) -> str:
     # A table is no prose, so the best of the encodings is taken however odd the text looks in it.
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     if decoded is None or "\0" in str(decoded) or content.startswith(_OTHER_SIGNATURES):
         raise UserError(f"{path} is not a table that can be read. Save it as CSV, JSON or Markdown in UTF-8, or xlsx.")
     text = re.sub(r"\r\n?", "\n", str(decoded))
