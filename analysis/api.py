@@ -4,18 +4,21 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from analysis.compare.assemble import assemble_findings
-from analysis.fits import FORMS
+from analysis.compare.assemble import assemble_findings, own_form
+from analysis.fits.forms import Form, Law
 from analysis.result import Analysis
 from analysis.sources.reading import read_source
-from analysis.sources.selection import MISMATCHES, select
+from analysis.sources.selection import select
 from analysis.sources.tables.columns import ColumnMap
 from analysis.sources.tables.filters import parse_filters
-from attnres_jax.records import UserError
+from attnres_jax.base.errors import UserError
+from attnres_jax.records.fairness import MISMATCHES
+
+_CONVENTIONS = ("full", "6nd")
 
 
 def fit(
-    source: str | Path,
+    source: str | Path | Sequence[str | Path],
     *,
     form: str | None = None,
     baseline: str | None = None,
@@ -26,36 +29,61 @@ def fit(
     perplexity: bool = False,
     convention: str = "full",
     allow_mismatch: str | Collection[str] = (),
+    floor: float | None = None,
+    tie_exponents: bool = False,
 ) -> Analysis:
-    """Fits a scaling law per variant and compares each variant with the baseline.
+    """Fits a scaling law to each variant, and compares each variant with the baseline.
+
+    Runs with fewer than three sizes, or without a count of their compute, allow no law. Their gaps in loss are given
+    all the same, unless `form` asks for one.
 
     Args:
-        source: A study's folder or a copy of its tables; any table; or `"paper"`.
-        form: `power`, `floor`, `chinchilla` or `isoflop`. By default `power`, or a study's own form.
-        baseline: By default `prenorm`, or a study's own baseline.
-        at: The FLOPs at which to read the multiplier off the curves. By default the baseline's largest.
-        columns: Role -> header. Several headers for `loss` make a wide table.
-        units: Role -> a factor, or a name such as `M` or `GFLOPs`.
+        source: A study's folder or a copy of its tables, any table, or `"paper"`. Several sources are merged.
+        form: `power`, `floor`, `chinchilla` or `isoflop`. By default it is `power`, or a study's own form.
+        baseline: The variant to compare with. By default it is `prenorm`, or a study's own baseline.
+        at: The FLOPs at which to read the multiplier off its trend. By default they are the baseline's largest.
+        columns: The header of each role that is not recognised. Several headers for `loss` make a wide table.
+        units: For each role that needs one, a factor or a name such as `M` or `GFLOPs`.
         where: Comparisons such as `"loss < 3.44"` that every row must pass.
-        perplexity: The loss column holds perplexities.
-        convention: `full` takes the source's FLOPs; `6nd` counts 6 x params x tokens.
-        allow_mismatch: Fields in which the compared runs may differ.
+        perplexity: Whether the loss column holds perplexities.
+        convention: `full` takes the source's FLOPs, and `6nd` counts 6 x params x tokens.
+        allow_mismatch: The fields in which compared runs may differ.
+        floor: The value at which to pin E, under the form `floor` or `chinchilla`. By itself it implies `floor`.
+        tie_exponents: Whether to hold beta equal to alpha. By itself it implies `chinchilla`.
+
+    Returns:
+        The laws, multipliers, gaps and warnings, from which figures and a report can be made.
 
     Raises:
-        attnres_jax.UserError: With a message that names the cause.
+        attnres_jax.UserError: The source cannot be read or compared. The message names the cause.
     """
     allowed = {allow_mismatch} if isinstance(allow_mismatch, str) else set(allow_mismatch)
-    _check_choice("form", [form or "power"], FORMS)
-    _check_choice("convention", [convention.lower()], ("full", "6nd"))
-    _check_choice("allow-mismatch", allowed, MISMATCHES)
+    for field in sorted(allowed):
+        _check_choice("--allow-mismatch", field, MISMATCHES)
+    _check_choice("--convention", convention.lower(), _CONVENTIONS)
     if at is not None and not 0 < at < math.inf:
         raise UserError(f"--at must be a positive number of FLOPs, got {at}.")
+    wanted_law = _wanted_law(form, floor, tie_exponents)
+
     filters = parse_filters([where] if isinstance(where, str) else where)
     runs, filters = read_source(source, columns or {}, units or {}, filters, perplexity)
-    selection = select(runs, filters, convention.lower(), allowed | set((runs.study or {}).get("allow_mismatch", [])))
-    return Analysis(assemble_findings(runs, selection, form, baseline, at))
+    selection = select(runs, filters, convention.lower(), allowed)
+    law = wanted_law or Law(own_form(runs))
+    return Analysis(assemble_findings(runs, selection, law, insist=wanted_law is not None, baseline=baseline, at=at))
 
 
-def _check_choice(option: str, values: Collection[str], known: Collection[str]) -> None:
-    for value in set(values) - set(known):
-        raise UserError(f"--{option} cannot be '{value}'. Choose from: {', '.join(known)}.")
+def _wanted_law(form: str | None, floor: float | None, tie_exponents: bool) -> Law | None:
+    """Returns the law that these options ask for, or None if they leave it to the source."""
+    if floor is not None and not 0 <= floor < math.inf:
+        raise UserError(f"--floor must be a loss of 0 or more, got {floor}.")
+    if form:
+        _check_choice("--form", form, list(Form))
+        return Law(Form(form), floor, tie_exponents)
+    if tie_exponents:
+        return Law(Form.CHINCHILLA, floor, tie_exponents)
+    return None if floor is None else Law(Form.FLOOR, floor)
+
+
+def _check_choice(option: str, value: str, known: Collection[str]) -> None:
+    if value not in known:
+        raise UserError(f"{option} cannot be '{value}'. Choose from: {', '.join(known)}.")

@@ -1,1 +1,11 @@
-"""Comparing each variant with the baseline: paired gaps, the compute multiplier and the verdict."""
+"""Comparing each variant with the baseline. docs/statistics.md explains the method.
+
+pairs.py           which runs are set against which
+gaps.py            the difference in loss at each size
+baseline_curve.py  how a difference in loss becomes one in compute
+matched.py         the multiplier for arms that share their sizes; unmatched.py for those that do not
+verdict.py         better, worse, curves cross or inconclusive
+multiplier.py      all of that for one variant and one kind of cost
+comparison.py      one variant against the baseline; outliers.py finds the runs that stand out
+assemble.py        every variant, giving the `Findings` of findings.py, which record.py stores as fit.json
+"""

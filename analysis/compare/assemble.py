@@ -1,122 +1,240 @@
-"""Fitting every variant and comparing each with the baseline."""
-
-import math
+"""Fitting every variant and comparing each with the baseline, as far as the data allow."""
 
 import pandas as pd
 
-from analysis.compare import multiplier
-from analysis.compare.findings import Comparison, Findings
-from analysis.fits import FORMS
-from analysis.fits.base import Fit, TooFewError
+from analysis.compare import cautions
+from analysis.compare.comparison import Comparison, comparable_runs, multiplier_in, paired_gaps
+from analysis.compare.findings import Findings
+from analysis.compare.outliers import Outlier, find_outliers
+from analysis.compare.pairs import NO_SEED, Pairing
+from analysis.fits.base import Fit, TooFewError, last_checkpoints
+from analysis.fits.forms import Form, Law
 from analysis.fits.isoflop import name_budgets_like
 from analysis.sources import names
 from analysis.sources.runs import Runs
 from analysis.sources.selection import Selection
-from attnres_jax.records import UserError
+from attnres_jax.base.errors import UserError
 
 MAX_VARIANTS = 200
+_NOT_A_VARIANT = "A column of run names is not a variant."
+_NO_COMPUTE = "the source gives neither FLOPs nor both parameters and tokens (--column ROLE=HEADER names them)"
+_NOT_A_LADDER = "this study compares losses at given sizes, and is no ladder of sizes"
+
+
+def own_form(source: Runs) -> Form:
+    """Returns the form that fits a source when the user names none."""
+    return Form.ISOFLOP if source.design and source.design.budgets else Form.POWER
 
 
 def assemble_findings(
-    runs: Runs, selection: Selection, form: str | None, baseline: str | None, at: float | None
+    source: Runs, selection: Selection, law: Law, *, insist: bool, baseline: str | None, at: float | None
 ) -> Findings:
-    warnings = [*runs.warnings, *selection.warnings]
+    """Analyses the selected runs.
+
+    Args:
+        source: Everything that was read.
+        selection: The runs to analyse.
+        law: The law to fit to each variant.
+        insist: Whether the user asked for this law. If not, runs that allow no law only have their losses compared.
+        baseline: The variant to compare with, or None for the source's own.
+        at: The FLOPs at which to read multipliers, or None for the baseline's largest.
+
+    Raises:
+        TooFewError: There is nothing to report, or the law that the user insists on fits no variant.
+    """
+    warnings = [*source.warnings, *selection.warnings]
+    runs = selection.runs
+    variants = _variants(source, selection)
+    baseline = _choose_baseline(source, variants, baseline)
+    variants.sort(key=lambda name: name != baseline)
+    if baseline is None and len(variants) > 1:
+        warnings.append(f"No multipliers: name the baseline with --baseline, from {names.listing(variants)}.")
+    if law.floor is not None and law.floor >= runs.loss.min():
+        raise UserError(f"--floor must lie below every loss, and the least is {runs.loss.min():g}.")
+
+    arms = {name: runs[runs.variant == name] for name in variants}
+    wants_a_law = insist or source.design is None or source.design.report == "scaling"
+    if not wants_a_law:
+        fits, refusals = {}, dict.fromkeys(variants, _NOT_A_LADDER)
+    elif not selection.has_compute:
+        fits, refusals = {}, dict.fromkeys(variants, _NO_COMPUTE)
+    else:
+        fits, refusals = _fit_each(arms, law)
+
+    outliers = find_outliers(source, last_checkpoints(runs), baseline)
+    comparisons = {}
+    if baseline is not None:
+        comparer = _Comparer(selection, law, baseline, len(variants) - 1, fits, refusals)
+        comparisons = {name: comparer.compare(arms[baseline], arms[name], name, outliers) for name in variants[1:]}
+
+    no_law = None
+    if not fits:
+        has_gaps = any(len(comparison.gaps) for comparison in comparisons.values())
+        if insist or (source.design is None and not has_gaps):
+            raise TooFewError(_refusal(source, arms, refusals, baseline))
+        no_law = f"There is no scaling law and no multiplier: {refusals[variants[0]]}."
+        if has_gaps:
+            no_law += " The gaps in loss are given instead."
+
+    if at is None:
+        has_baseline_runs = baseline is not None and len(arms[baseline]) > 0
+        at = float(runs.flops[runs.variant == baseline].max() if has_baseline_runs else runs.flops.max())
+    findings = Findings(source, selection, law, variants, baseline, fits, comparisons, at, warnings, no_law, outliers)
+    if wants_a_law:
+        warnings += [no_law] if no_law else _fit_warnings(fits, refusals)
+    warnings += _outlier_warnings(findings, arms)
+    warnings += _comparison_warnings(findings, arms)
+    return findings
+
+
+def _variants(source: Runs, selection: Selection) -> list[str]:
+    """Returns the variants in the order of their first rows, including those that lost all their runs."""
+    if selection.runs.empty:
+        raise TooFewError(f"{source.source} has no finished run to fit. {' '.join(selection.warnings)}".strip())
     rows = pd.concat([selection.runs, selection.lost]).sort_index()
     variants = [name for name in rows.variant.unique() if name]
-    if selection.runs.empty:
-        raise TooFewError(f"{runs.source} has no finished run to fit. {' '.join(selection.warnings)}".strip())
     if len(variants) > MAX_VARIANTS:
-        raise UserError(f"{runs.source} has {len(variants)} variants. A column of run names is not a variant.")
-    baseline = _baseline(runs, variants, baseline, warnings)
-    variants.sort(key=lambda name: name != baseline)
-    arms = {name: selection.runs[selection.runs.variant == name] for name in variants}
-    chosen = form or _own_form(runs)
-    # A study at one size, or at one compute, has its losses compared and nothing fitted.
-    fits = _fit_all(runs, arms, chosen or "power", bool(form) or runs.study is None, warnings) if chosen else {}
-    comparisons = {}
-    for name in (name for name in variants if baseline and name != baseline):
-        assert baseline is not None
-        comparisons[name] = _compare(selection, baseline, name, fits, chosen == "isoflop", warnings)
-    largest = (arms[baseline] if baseline and len(arms[baseline]) else selection.runs).flops.max()
-    return Findings(runs, selection, chosen or "power", variants, baseline, fits, comparisons, at or largest, warnings)
+        raise UserError(f"{source.source} has {len(variants)} variants. {_NOT_A_VARIANT}")
+    return variants
 
 
-def _own_form(runs: Runs) -> str | None:
-    if runs.study is None:
-        return "power"
-    if runs.study["report"] != "scaling":
-        return None
-    return "isoflop" if runs.study["budgets"] else "power"
-
-
-def _baseline(runs: Runs, variants: list[str], wanted: str | None, warnings: list[str]) -> str | None:
+def _choose_baseline(source: Runs, variants: list[str], wanted: str | None) -> str | None:
     if wanted is not None:
-        if found := names.find(wanted, variants):
-            return found
-        raise UserError(f"--baseline: {runs.source} has no variant '{wanted}'. It has: {names.listing(variants)}.")
-    for name in [runs.study["baseline"]] if runs.study else names.BASELINES:
-        if name in variants:
-            return name
-    if len(variants) > 1:
-        warnings.append(f"No multipliers: name the baseline with --baseline, from {names.listing(variants)}.")
-    return None
+        found = names.find(wanted, variants)
+        if found is None:
+            known = names.listing(variants)
+            raise UserError(f"--baseline: {source.source} has no variant '{wanted}'. It has: {known}.")
+        return found
+    candidates = [source.design.baseline] if source.design else list(names.BASELINES)
+    return next((name for name in candidates if name in variants), None)
 
 
-def _fit_all(runs: Runs, arms: dict[str, pd.DataFrame], form: str, must: bool, warnings: list[str]) -> dict[str, Fit]:
-    fits, refusals = {}, {}
+def _fit_each(arms: dict[str, pd.DataFrame], law: Law) -> tuple[dict[str, Fit], dict[str, str]]:
+    """Returns the fits, and for each variant that has none, the reason."""
+    fits = {}
+    refusals = {}
     for name, arm in arms.items():
         try:
-            fits[name] = FORMS[form](arm)
-            warnings += [f"{name}: {warning}." for warning in fits[name].warnings]
+            fits[name] = law.fit(arm)
         except TooFewError as error:
             refusals[name] = str(error)
-    if must and not fits:
-        name, reason = next(iter(refusals.items()))
-        hint = (
-            " A column of run names is not a variant."
-            if len(arms) > 3 and all(len(a) == 1 for a in arms.values())
-            else ""
-        )
-        raise TooFewError(f"{runs.source}, variant {name}: {reason}.{hint}")
-    for reason in dict.fromkeys(refusals.values()):
-        warnings.append(
-            f"Not fitted: {names.listing(name for name in refusals if refusals[name] == reason)}: {reason}."
-        )
-    return fits
+    return fits, refusals
 
 
-def _compare(
-    selection: Selection, baseline: str, name: str, fits: dict[str, Fit], use_minima: bool, warnings: list[str]
-) -> Comparison:
-    base, arm = (selection.runs[selection.runs.variant == one] for one in (baseline, name))
-    comparison = Comparison(multiplier.paired_gaps(base, arm), lost_pairs=_lost_pairs(selection, baseline, name))
-    if baseline not in fits or name not in fits:
+def _refusal(source: Runs, arms: dict[str, pd.DataFrame], refusals: dict[str, str], baseline: str | None) -> str:
+    name, reason = next(iter(refusals.items()))
+    message = f"{source.source}, variant {name}: {reason}."
+    if len(arms) > 3 and all(len(arm) == 1 for arm in arms.values()):
+        message += f" {_NOT_A_VARIANT}"
+    if baseline is None and len(arms) > 1:
+        message += f" To compare the losses, name the baseline with --baseline, from {names.listing(arms)}."
+    return message
+
+
+class _Comparer:
+    """Compares variants with one baseline."""
+
+    def __init__(
+        self, selection: Selection, law: Law, baseline: str, count: int, fits: dict[str, Fit], refusals: dict[str, str]
+    ) -> None:
+        self.selection = selection
+        self.law = law
+        self.baseline = baseline
+        self.count = count
+        self.fits = fits
+        self.refusals = refusals
+
+    def compare(self, baseline: pd.DataFrame, variant: pd.DataFrame, name: str, outliers: list[Outlier]) -> Comparison:
+        """Compares all runs of the variant `name`, and once more without the outliers if it has any."""
+        baseline, variant = comparable_runs(baseline, variant)
+        refusal = self.refusals.get(name) or self.refusals.get(self.baseline)
+        comparison = self._compare_runs(baseline, variant, self.fits, name, refusal)
+        comparison.lost_pairs = self._count_lost_pairs(baseline, variant, name, comparison)
+        comparison.differences = self.selection.differences(self.baseline, name)
+
+        comparison.outliers = [outlier for outlier in outliers if outlier.variant in (self.baseline, name)]
+        if comparison.outliers:
+            labels = [outlier.label for outlier in comparison.outliers]
+            baseline = baseline.drop(index=labels, errors="ignore")
+            variant = variant.drop(index=labels, errors="ignore")
+            fits = {}
+            if self.law.form == Form.ISOFLOP and not refusal:
+                fits, refusals = _fit_each({self.baseline: baseline, name: variant}, self.law)
+                refusal = next(iter(refusals.values()), None)
+            comparison.without_outliers = self._compare_runs(baseline, variant, fits, name, refusal)
         return comparison
-    if use_minima:
-        name_budgets_like(fits[name], fits[baseline])
-        base, arm = (fits[one].ladder.reset_index().assign(seed="") for one in (baseline, name))
-    comparison.flops = multiplier.compare(base, arm, "flops")
-    comparison.seconds = multiplier.compare(base, arm, "seconds") if "seconds" in base else None
-    if comparison.seconds and "device" in base and pd.concat([base.device, arm.device]).nunique() > 1:
-        warnings.append(f"{name}: the runs used different devices, so the wall-clock multiplier compares those too.")
-    if comparison.flops and "unpaired" in comparison.flops.method:
-        warnings.append(f"{name}: the interval is unpaired, as its sizes or seeds do not match those of {baseline}.")
-    if comparison.flops and math.isnan(comparison.flops.estimate.value):
-        warnings.append(f"{name}: there is no multiplier, as the loss does not fall with compute.")
-    if comparison.lost_pairs:
-        warnings.append(
-            f"{name}: the verdict lost {comparison.lost_pairs} pair(s) to diverged or missing runs, which can bias it."
-        )
-    return comparison
+
+    def _compare_runs(
+        self, baseline: pd.DataFrame, variant: pd.DataFrame, fits: dict[str, Fit], name: str, refusal: str | None
+    ) -> Comparison:
+        comparison = Comparison(paired_gaps(baseline, variant, self.count), no_law=refusal)
+        if refusal:
+            return comparison
+        if self.law.form == Form.ISOFLOP:
+            # Each arm is free to choose its own best size for a budget, so the minima are what is compared.
+            name_budgets_like(fits[name], fits[self.baseline])
+            baseline = fits[self.baseline].ladder.reset_index().assign(seed=NO_SEED)
+            variant = fits[name].ladder.reset_index().assign(seed=NO_SEED)
+        comparison.flops = multiplier_in("flops", baseline, variant, self.count)
+        if comparison.flops is None:
+            comparison.no_law = "a multiplier needs runs of three sizes in each arm"
+        else:
+            comparison.seconds = multiplier_in("seconds", baseline, variant, self.count)
+        return comparison
+
+    def _count_lost_pairs(self, baseline: pd.DataFrame, variant: pd.DataFrame, name: str, found: Comparison) -> int:
+        """Counts the pairs with a run that has no loss, and the runs whose partner is absent from matching arms."""
+        lost_runs = self.selection.lost
+        lost = _sizes_and_seeds(lost_runs[lost_runs.variant.isin([self.baseline, name])])
+        of_baseline = _sizes_and_seeds(baseline)
+        of_variant = _sizes_and_seeds(variant)
+        sizes_differ = found.flops is not None and found.flops.method == Pairing.SIZES_DIFFER
+        needs_no_partners = self.law.form == Form.ISOFLOP or sizes_differ
+        if of_baseline & of_variant and not needs_no_partners:
+            lost |= of_baseline ^ of_variant
+        return len(lost)
 
 
-def _lost_pairs(selection: Selection, baseline: str, name: str) -> int:
-    """Pairs with a run that has no loss, and runs whose partner is absent from arms that otherwise match."""
+def _sizes_and_seeds(runs: pd.DataFrame) -> set[tuple[str, str]]:
+    return set(zip(runs.cell, runs.seed, strict=True))
 
-    def keys(frame: pd.DataFrame, variant: str) -> set[tuple[str, str]]:
-        arm = frame[frame.variant == variant]
-        return set(zip(arm.cell, arm.seed, strict=True))
 
-    base, arm = keys(selection.runs, baseline), keys(selection.runs, name)
-    lost = keys(selection.lost, baseline) | keys(selection.lost, name)
-    return len(lost | (base ^ arm if base & arm else set()))
+def _fit_warnings(fits: dict[str, Fit], refusals: dict[str, str]) -> list[str]:
+    warnings = []
+    for name, fit in fits.items():
+        warnings += [f"{name}: {warning}." for warning in fit.warnings]
+    for reason in dict.fromkeys(refusals.values()):
+        refused = [name for name in refusals if refusals[name] == reason]
+        warnings.append(f"Not fitted: {names.listing(refused)}: {reason}.")
+    return warnings
+
+
+def _outlier_warnings(findings: Findings, arms: dict[str, pd.DataFrame]) -> list[str]:
+    """Names each outlier. Where no comparison shows the result without it, the law without it is given here."""
+    warnings = [cautions.about_outlier(outlier) for outlier in findings.outliers]
+    if findings.comparisons:
+        return warnings
+    labels = [outlier.label for outlier in findings.outliers]
+    touched = dict.fromkeys(outlier.variant for outlier in findings.outliers if outlier.variant in findings.fits)
+    refits, _ = _fit_each({name: arms[name].drop(index=labels, errors="ignore") for name in touched}, findings.law)
+    for name, fit in refits.items():
+        parameters = ", ".join(f"{symbol} = {estimate.show()}" for symbol, estimate in fit.parameters.items())
+        warnings.append(f"{name}: without the outliers, {parameters}.")
+    return warnings
+
+
+def _comparison_warnings(findings: Findings, arms: dict[str, pd.DataFrame]) -> list[str]:
+    if findings.baseline is None or not findings.comparisons:
+        return []
+    warnings = []
+    if findings.selection.has_checkpoints:
+        warnings.append("The checkpoints of a run share its luck, so variants are compared at each run's last one.")
+    for name, comparison in findings.comparisons.items():
+        notes = cautions.about_comparison(comparison, findings.baseline)
+        both_arms = pd.concat([arms[findings.baseline], arms[name]])
+        if comparison.seconds and "device" in both_arms and both_arms.device.nunique() > 1:
+            notes.append("the runs used different devices, so the wall-clock multiplier compares those too.")
+        if both_arms.run.nunique() == 2 and len(both_arms) > 2:
+            notes.append("the rows are checkpoints of one run per arm, so there is no interval and no verdict.")
+        warnings += [f"{name}: {note}" for note in notes]
+    return warnings

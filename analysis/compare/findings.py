@@ -1,114 +1,203 @@
-"""All that an analysis found, and its JSON form."""
+"""All that an analysis found. The report is made from this, and so is fit.json."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 
-from analysis.compare.multiplier import Multiplier, along_compute
-from analysis.fits.base import Fit
+from analysis.compare import record
+from analysis.compare.comparison import Comparison
+from analysis.compare.method import describe_method
+from analysis.compare.multiplier import Multiplier
+from analysis.compare.outliers import Outlier
+from analysis.fits.base import Fit, last_checkpoints
+from analysis.fits.forms import Form, Law
+from analysis.fits.stats import Estimate
 from analysis.sources.runs import Runs
 from analysis.sources.selection import Selection
-from attnres_jax import records
-
-
-@dataclasses.dataclass(repr=False)
-class Comparison:
-    """One variant against the baseline."""
-
-    gaps: pd.DataFrame
-    flops: Multiplier | None = None
-    seconds: Multiplier | None = None
-    lost_pairs: int = 0
 
 
 @dataclasses.dataclass(repr=False)
 class Findings:
+    """The laws of all variants, and each variant's comparison with the baseline."""
+
     source: Runs
+    """Everything that was read."""
+
     selection: Selection
-    form: str
+    """The part of it that was analysed."""
+
+    law: Law
+    """The law that was fitted, or that would have been."""
+
     variants: list[str]
+    """Their names, the baseline's first."""
+
     baseline: str | None
+    """The variant that the others are compared with, if there is one."""
+
     fits: dict[str, Fit]
+    """The law of each variant that has enough sizes for one."""
+
     comparisons: dict[str, Comparison]
+    """Each variant but the baseline."""
+
     at: float
+    """The FLOPs at which multipliers and allocations are read. It is NaN if the source gives no compute."""
+
     warnings: list[str]
+    """Whole sentences on everything that a reader of the numbers should know."""
+
+    no_law: str | None = None
+    """A sentence on why `fits` is empty, if it is."""
+
+    outliers: list[Outlier] = dataclasses.field(default_factory=list)
+    """The runs that stand out. They are part of every fit and comparison."""
+
+    @property
+    def form(self) -> Form:
+        """The form of the laws."""
+        return self.law.form
+
+    @property
+    def formula(self) -> str:
+        """The law in one line of plain text."""
+        return self.law.formula
+
+    @property
+    def floor(self) -> float | None:
+        """The value at which the user pinned E, if any."""
+        return self.law.floor
+
+    @property
+    def tie_exponents(self) -> bool:
+        """Whether the user held beta equal to alpha."""
+        return self.law.tie_exponents
+
+    @property
+    def method(self) -> str:
+        """A paragraph on how the numbers of this analysis were computed."""
+        return describe_method(self.law if self.fits else None, self.comparisons)
 
     @property
     def multipliers(self) -> dict[str, Multiplier]:
+        """The multiplier in FLOPs of each variant that has one."""
         return {name: comparison.flops for name, comparison in self.comparisons.items() if comparison.flops}
 
     @property
+    def losses(self) -> pd.DataFrame:
+        """The mean loss, with a row for each size and a column for each variant.
+
+        Seeds differ by as much as variants do, so a size is averaged over the seeds that all its variants have. Only
+        if there is no such seed does each variant keep its own.
+        """
+        runs = last_checkpoints(self.selection.runs)
+        variants_at_size = runs.groupby("cell").variant.transform("nunique")
+        is_shared = runs.groupby(["cell", "seed"]).variant.transform("nunique") == variants_at_size
+        size_has_a_shared_seed = is_shared.groupby(runs.cell).transform("any")
+        compared = runs[is_shared | ~size_has_a_shared_seed]
+        means = compared.pivot_table("loss", index="cell", columns="variant", aggfunc="mean")
+        return means.loc[runs.cell.unique(), [name for name in self.variants if name in means]]
+
+    @property
     def dynamics(self) -> pd.DataFrame:
-        """The magnitudes by sublayer at the largest size that has them."""
+        """The magnitudes by sublayer, at the largest size that has them."""
         lines = self.source.dynamics
         if lines.empty:
             return lines
-        sizes = [size for size in self.selection.runs["size"].unique() if size in set(lines["size"])]
-        return lines[lines["size"].isin(sizes[-1:]) & lines.variant.isin(self.variants)].dropna(axis=1, how="all")
+        measured = set(lines["size"])
+        sizes = [size for size in self.selection.runs["size"].unique() if size in measured]
+        is_shown = lines["size"].isin(sizes[-1:]) & lines.variant.isin(self.variants)
+        return lines[is_shown].dropna(axis=1, how="all")
 
-    def along_compute(self, variant: str, flops: Any) -> pd.DataFrame:
-        return along_compute(self.fits[self.baseline or ""], self.fits[variant], np.atleast_1d(flops).astype(float))
+    def along_compute(self, variant: str, flops: npt.ArrayLike) -> pd.DataFrame:
+        """Returns the multiplier at each of `flops`, with `value`, `low`, `high`, `extrapolated` and `flops`."""
+        costs = np.atleast_1d(np.asarray(flops, float))
+        return self.multipliers[variant].along(costs).assign(flops=costs)
 
-    def to_dict(self) -> dict[str, Any]:
-        lost = self.selection.lost.reindex(columns=["variant", "size", "seed", "status", "row"])
-        return _plain(
-            {
-                "format": records.FORMAT,
-                "form": self.form,
-                "flop_convention": self.selection.convention,
-                "baseline": self.baseline,
-                "fits": {name: self._fit(fit) for name, fit in self.fits.items()},
-                "multipliers": {name: self._multiplier(name) for name in self.multipliers},
-                "gaps": {name: _rows(c.gaps.drop(columns="error")) for name, c in self.comparisons.items()},
-                "scores": self.source.scores.to_dict("records"),
-                "lost_runs": lost.to_dict("records"),
-                "warnings": self.warnings,
-            }
+    def to_record(self) -> record.FitRecord:
+        """Returns the content of fit.json."""
+        lost_runs = self.selection.lost.reindex(columns=list(record.LostRunRecord.model_fields))
+        gaps_without_outliers = {}
+        for name, comparison in self.comparisons.items():
+            if comparison.without_outliers:
+                gaps_without_outliers[name] = _gap_records(comparison.without_outliers)
+        return record.FitRecord(
+            form=self.form,
+            flop_convention=self.selection.convention,
+            baseline=self.baseline,
+            fits={name: _law_record(fit, self.at) for name, fit in self.fits.items()},
+            multipliers={name: _compute_record(self.comparisons[name], self.at) for name in self.multipliers},
+            gaps={name: _gap_records(comparison) for name, comparison in self.comparisons.items()},
+            scores=[record.ScoreRecord(**row) for row in self.source.scores.to_dict("records")],
+            lost_runs=[record.LostRunRecord(**row) for row in lost_runs.to_dict("records")],
+            warnings=self.warnings,
+            no_law=self.no_law,
+            differences={name: comparison.differences for name, comparison in self.comparisons.items()},
+            outliers=[record.OutlierRecord(**dataclasses.asdict(outlier)) for outlier in self.outliers],
+            gaps_without_outliers=gaps_without_outliers,
         )
 
-    def _fit(self, fit: Fit) -> dict[str, Any]:
-        held_out = fit.held_out
-        residuals = fit.cells[["flops", "loss", "predicted"]].assign(residual=fit.cells.loss - fit.cells.predicted)
-        return {
-            **{name: estimate.value for name, estimate in fit.parameters.items()},
-            "intervals": {name: [estimate.low, estimate.high] for name, estimate in fit.parameters.items()},
-            "errors": {name: estimate.error for name, estimate in fit.parameters.items()},
-            "held_out": held_out and {**held_out._asdict(), "error": held_out.predicted - held_out.measured},
-            "optimal": fit.allocation and {"flops": self.at, **fit.allocation.at(self.at)},
-            "residuals": _rows(residuals),
-        }
-
-    def _multiplier(self, name: str) -> dict[str, Any]:
-        def fields(multiplier: Multiplier) -> dict[str, Any]:
-            per_size = [
-                {"size": size, "value": one.value, "low": one.low, "high": one.high}
-                for size, one in multiplier.per_size.items()
-            ]
-            value, low, high, _ = multiplier.estimate
-            rest = {key: getattr(multiplier, key) for key in ("verdict", "method", "seeds_needed")}
-            return {"value": value, "low": low, "high": high, **rest, "per_size": per_size}
-
-        comparison = self.comparisons[name]
-        return {
-            **fields(self.multipliers[name]),
-            "at": self.along_compute(name, self.at).to_dict("records")[0],
-            "wall_clock": comparison.seconds and fields(comparison.seconds),
-            "lost_pairs": comparison.lost_pairs,
-        }
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the content of fit.json as plain values."""
+        return self.to_record().to_stored_json()
 
 
-def _rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    return frame.rename_axis("size").reset_index().to_dict("records")
+def _law_record(fit: Fit, at: float) -> record.LawRecord:
+    held_out = None
+    if fit.held_out:
+        size, predicted, measured = fit.held_out
+        held_out = record.HeldOutRecord(size=size, predicted=predicted, measured=measured, error=predicted - measured)
+    cells = fit.cells.assign(size=fit.cells.index, residual=fit.cells.loss - fit.cells.predicted)
+    return record.LawRecord(
+        **{name: estimate.value for name, estimate in fit.parameters.items()},
+        intervals={name: (estimate.low, estimate.high) for name, estimate in fit.parameters.items()},
+        errors={name: estimate.error for name, estimate in fit.parameters.items()},
+        held_out=held_out,
+        optimal=record.OptimalRecord(flops=at, **fit.allocation.at(at)) if fit.allocation else None,
+        residuals=[record.ResidualRecord(**cell) for cell in cells.to_dict("records")],
+    )
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN and no infinity; both become null."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _interval(estimate: Estimate) -> record.Interval:
+    return record.Interval(value=estimate.value, low=estimate.low, high=estimate.high)
+
+
+def _multiplier_record(multiplier: Multiplier) -> record.MultiplierRecord:
+    smallest, largest = multiplier.ends
+    trend = record.TrendRecord(
+        **dict(_interval(multiplier.trend)),
+        sign=multiplier.trend_sign,
+        smallest=_interval(smallest),
+        largest=_interval(largest),
+    )
+    return record.MultiplierRecord(
+        **dict(_interval(multiplier.estimate)),
+        verdict=multiplier.verdict,
+        method=multiplier.method,
+        seeds_needed=multiplier.seeds_needed,
+        per_size=[record.SizeRecord(size=size, **dict(_interval(one))) for size, one in multiplier.per_size.items()],
+        comparisons=multiplier.comparisons,
+        corrected=_interval(multiplier.corrected),
+        trend=trend,
+        local_slope=multiplier.local_slope,
+    )
+
+
+def _compute_record(comparison: Comparison, at: float) -> record.ComputeMultiplierRecord:
+    assert comparison.flops is not None
+    (at_compute,) = comparison.flops.along(np.array([at], float)).to_dict("records")
+    cleaned = comparison.without_outliers
+    return record.ComputeMultiplierRecord(
+        **dict(_multiplier_record(comparison.flops)),
+        at=record.AtRecord(flops=at, **at_compute),
+        wall_clock=_multiplier_record(comparison.seconds) if comparison.seconds else None,
+        lost_pairs=comparison.lost_pairs,
+        without_outliers=_compute_record(cleaned, at) if cleaned and cleaned.flops else None,
+    )
+
+
+def _gap_records(comparison: Comparison) -> list[record.GapRecord]:
+    return [record.GapRecord(size=size, **gap) for size, gap in comparison.gaps.to_dict("index").items()]

@@ -1,4 +1,13 @@
-"""Comparing one variant with the baseline: pairing its runs, then the multiplier in each of its forms."""
+"""The effective compute multiplier: the baseline's cost of reaching the variant's loss, over the variant's cost.
+
+A multiplier of 1.25 says that the baseline needs a quarter more compute to do as well. It is found in three steps:
+
+1. The runs are paired by size and seed (pairs.py).
+2. Each size's gap in loss becomes a ratio of costs, and the sizes are pooled (matched.py, or unmatched.py).
+3. The verdict is read from the result (verdict.py).
+
+The pooled value, the values by size and the value at any compute all come from that one estimate.
+"""
 
 import dataclasses
 import math
@@ -6,135 +15,167 @@ import math
 import numpy as np
 import pandas as pd
 
-from analysis.compare import pooled
-from analysis.compare.pooled import Arm, Pooled
-from analysis.fits.base import Fit, distinct
-from analysis.fits.stats import Estimate, Vector
+from analysis.compare import verdict
+from analysis.compare.evidence import Evidence
+from analysis.compare.matched import estimate_matched
+from analysis.compare.pairs import Arm, Pairing, pair_up, weakest_pairing
+from analysis.compare.unmatched import Ladder, estimate_unmatched
+from analysis.compare.verdict import Verdict
+from analysis.fits.base import count_distinct
+from analysis.fits.stats import ROUNDING, Estimate, Vector
 
-PAIRED = "paired by size and seed"
-PAIRED_BY_SIZE = "paired by size"
-SEEDS_UNPAIRED = "unpaired seeds, matched by size"
-UNPAIRED = "unpaired"
+LEAST_SIZES = 3
+_UNKNOWN = Estimate(math.nan)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Multiplier:
-    """The baseline's cost of reaching the variant's loss, divided by the variant's cost."""
+    """One variant's multiplier in one kind of cost. Its values are NaN if the loss does not fall with the cost."""
 
-    estimate: Estimate
-    verdict: str
-    method: str
-    per_size: dict[str, Estimate]
-    seeds_needed: int | None  # Only for an inconclusive verdict.
+    evidence: Evidence
+    """The estimate in logs, from which the properties below are read."""
+
+    method: Pairing
+    """How the runs were paired."""
+
+    comparisons: int
+    """The number of variants that the verdict is corrected for."""
+
+    sizes: int
+    """The number of sizes that it rests on. For unmatched arms, that of the arm with fewer."""
+
+    seeds: float
+    """The mean number of seeds at a size."""
+
+    size_costs: dict[str, float]
+    """The variant's cost at each size that the arms share."""
+
+    measured: tuple[float, float]
+    """The least and the greatest log cost at which the multiplier is no extrapolation."""
+
+    @property
+    def estimate(self) -> Estimate:
+        """The headline: the geometric mean over the sizes, with its 95% interval."""
+        return self.evidence.pooled.exp()
+
+    @property
+    def corrected(self) -> Estimate:
+        """The headline with the wider interval that holds for all variants at once. The verdict rests on it."""
+        return verdict.corrected(self.evidence.pooled, self.evidence.dof, self.comparisons).exp()
+
+    @property
+    def verdict(self) -> Verdict:
+        """Whether the variant is better."""
+        return verdict.decide(self.evidence, self.comparisons)
+
+    @property
+    def seeds_needed(self) -> int | None:
+        """The seeds per size that would settle an inconclusive case. None if it is settled, or no number would."""
+        if self.verdict != Verdict.INCONCLUSIVE:
+            return None
+        if self.trend_sign != 0:  # The answer depends on the size, and more seeds would not change that.
+            return None
+        return verdict.seeds_needed(self.evidence, self.seeds, self.comparisons)
+
+    @property
+    def per_size(self) -> dict[str, Estimate]:
+        """The multiplier at each shared size, with an interval where the size has several seeds."""
+        return {size: estimate.exp() for size, estimate in self.evidence.by_size.items()}
+
+    @property
+    def at_every_size(self) -> bool:
+        """Whether each size by itself supports the verdict."""
+        return verdict.sign_at_every_size(self.evidence) != 0
+
+    @property
+    def relative_loss(self) -> dict[str, Estimate]:
+        """At each shared size, the variant's loss over the baseline's at the same cost, minus 1."""
+        relative = {}
+        for size, slope in self.evidence.slopes.items():
+            gain = self.evidence.by_size[size]
+            value, low, high = np.expm1(-slope * np.array([gain.value, gain.high, gain.low])).tolist()
+            relative[size] = Estimate(value, low, high, slope * gain.error)
+        return relative
+
+    @property
+    def trend(self) -> Estimate:
+        """The factor by which the multiplier changes when the cost grows tenfold."""
+        if self.evidence.trend is None:
+            return _UNKNOWN
+        return Estimate(*(math.log(10) * number for number in self.evidence.trend.slope)).exp()
+
+    @property
+    def trend_sign(self) -> int:
+        """+1 if the multiplier rises with size, -1 if it falls, and 0 if the data show neither."""
+        return verdict.sign_of_trend(self.evidence, self.comparisons)
+
+    @property
+    def ends(self) -> tuple[Estimate, Estimate]:
+        """The multiplier on its trend line at the smallest size and at the largest."""
+        if self.evidence.trend is None:
+            return _UNKNOWN, _UNKNOWN
+        smallest, largest = self.evidence.trend.ends
+        return smallest.exp(), largest.exp()
+
+    @property
+    def local_slope(self) -> bool:
+        """Whether each size was read at its own slope, and not at that of one straight line."""
+        return self.evidence.local_slope
+
+    @property
+    def shared_seed_effect(self) -> bool:
+        """Whether a seed's luck clearly carries over from size to size."""
+        return self.evidence.shared_seed_effect
+
+    def along(self, costs: Vector) -> pd.DataFrame:
+        """Returns the trend line at each of the variant's `costs`: `value`, `low`, `high` and `extrapolated`."""
+        trend = self.evidence.trend
+        log_costs = np.log(costs)
+        estimates = [trend.at(log_cost).exp() if trend else _UNKNOWN for log_cost in log_costs]
+        band = pd.DataFrame(estimates, columns=Estimate._fields).drop(columns="error")
+        least, greatest = self.measured
+        return band.assign(extrapolated=(log_costs < least - ROUNDING) | (log_costs > greatest + ROUNDING))
 
 
-def match(base: pd.DataFrame, variant: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """Log costs and losses side by side (`x` and `x_base`), a row per pair, and how they were paired.
+def estimate_multiplier(baseline: Arm, variant: Arm, comparisons: int = 1) -> Multiplier | None:
+    """Estimates how much more the baseline must spend to reach the variant's loss.
 
-    Where a size has no seed in common, its two means make one pair.
+    Args:
+        baseline: The baseline's runs, each with a known cost.
+        variant: The variant's runs, likewise.
+        comparisons: How many variants the study compares with this baseline.
+
+    Returns:
+        The multiplier, or None if either arm has fewer than three sizes.
     """
-    measures = [name for name in ("flops", "seconds", "loss") if name in base]
+    shared = pair_up(baseline, variant)
+    baseline_costs = np.array([size.baseline.log_cost.mean() for size in shared], float)
+    variant_costs = np.array([size.variant.log_cost.mean() for size in shared], float)
+    if count_distinct(np.exp(variant_costs)) < LEAST_SIZES:
+        return _for_different_sizes(Ladder.of(baseline), Ladder.of(variant), comparisons)
+    all_costs = np.concatenate([baseline_costs, variant_costs])
+    return Multiplier(
+        evidence=estimate_matched(shared),
+        method=weakest_pairing(shared),
+        comparisons=comparisons,
+        sizes=len(shared),
+        seeds=float(np.mean([size.pairs for size in shared])),
+        size_costs={size.name: math.exp(cost) for size, cost in zip(shared, variant_costs, strict=True)},
+        measured=(float(all_costs.min()), float(all_costs.max())),
+    )
 
-    def logs(runs: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-        values = runs[measures].astype(float)
-        return np.log(values.where(values > 0)).groupby([runs[key] for key in keys]).mean()
 
-    def side_by_side(keys: list[str]) -> pd.DataFrame:
-        return logs(variant, keys).join(logs(base, keys).add_suffix("_base"), how="inner").reset_index()
-
-    by_seed, by_size = side_by_side(["cell", "seed"]), side_by_side(["cell"])
-    rest = by_size[~by_size.cell.isin(by_seed.cell)].assign(seed="")
-    pairs = pd.concat([by_seed, rest], ignore_index=True).sort_values(["flops_base", "cell", "seed"])
-    if len(rest):
-        return pairs, SEEDS_UNPAIRED
-    return pairs, PAIRED if (pairs.seed != "").all() else PAIRED_BY_SIZE
-
-
-def compare(base: pd.DataFrame, variant: pd.DataFrame, cost: str) -> Multiplier | None:
-    """`cost` is `flops` or `seconds`. None if either arm has it for fewer than three sizes."""
-    base, variant = (runs[runs[cost] > 0] for runs in (base, variant))
-    pairs, method = match(base, variant)
-    cells = pairs.drop(columns="seed").groupby("cell", sort=False).mean()
-    if distinct(np.exp(cells[cost])) >= 3:
-        return _matched(pairs, cells, cost, method)
-    arms = [np.log(runs[[cost, "loss"]].astype(float)).groupby(runs.cell).mean() for runs in (base, variant)]
-    if min(distinct(np.exp(arm[cost])) for arm in arms) < 3:
+def _for_different_sizes(baseline: Ladder, variant: Ladder, comparisons: int) -> Multiplier | None:
+    if min(baseline.sizes, variant.sizes) < LEAST_SIZES:
         return None
-    result = pooled.pool_unmatched(*(Arm(*arm.to_numpy().T) for arm in arms))
-    sizes = sum(map(len, arms))
-    return _multiplier(result, UNPAIRED, {}, sizes - 2, (len(base) + len(variant)) / sizes, math.nan)
-
-
-def _matched(pairs: pd.DataFrame, cells: pd.DataFrame, cost: str, method: str) -> Multiplier:
-    result = pooled.pool_matched(
-        Arm(cells[f"{cost}_base"].to_numpy(), cells.loss_base.to_numpy()),
-        Arm(cells[cost].to_numpy(), cells.loss.to_numpy()),
+    both_have_begun = max(baseline.cost.min(), variant.cost.min())
+    first_has_ended = min(baseline.cost.max(), variant.cost.max())
+    return Multiplier(
+        evidence=estimate_unmatched(baseline, variant),
+        method=Pairing.SIZES_DIFFER,
+        comparisons=comparisons,
+        sizes=min(len(baseline.cost), len(variant.cost)),
+        seeds=float(np.concatenate([baseline.seeds, variant.seeds]).mean()),
+        size_costs={},
+        measured=(float(both_have_begun), float(first_has_ended)),
     )
-    alpha = result.alpha
-    each = (pairs.loss_base - pairs.loss) / alpha.value - (pairs[cost] - pairs[f"{cost}_base"])
-    groups, dof = each.groupby(pairs.cell, sort=False), len(pairs) - len(cells)
-    seed_variance = float(np.square(each - groups.transform("mean")).sum() / dof) if dof else math.nan
-    errors = np.sqrt(
-        seed_variance / groups.size() + ((cells.loss_base - cells.loss) * alpha.error / alpha.value**2) ** 2
-    )
-    per_size = {
-        cell: Estimate.student(value, errors[cell], min(dof, len(cells) - 1)).exp()
-        for cell, value in zip(cells.index, result.by_size, strict=True)
-    }
-    return _multiplier(result, method, per_size, len(cells), len(pairs) / len(cells), seed_variance)
-
-
-def _multiplier(
-    result: Pooled, method: str, per_size: dict[str, Estimate], sizes: int, seeds: float, seed_variance: float
-) -> Multiplier:
-    needed = pooled.seeds_needed(result, sizes, seeds, seed_variance) if result.verdict == "inconclusive" else None
-    return Multiplier(result.log_multiplier.exp(), result.verdict, method, per_size, needed)
-
-
-def along_compute(base: Fit, variant: Fit, flops: Vector) -> pd.DataFrame:
-    """The multiplier from the two fitted curves, with a pointwise band where both are least-squares fits."""
-    loss = variant.curve.loss(flops)
-    base_flops = base.curve.flops(loss)
-    errors, dof = np.full(len(flops), math.nan), 0
-    if terms := base.least_squares_terms:
-        with np.errstate(all="ignore"):
-            log_slope = base.curve.alpha * (1 - base.curve.floor / loss)
-            errors = np.sqrt(_gap_variance(base, base_flops, variant, flops)) / log_slope
-        dof = min(len(base.ladder), len(variant.ladder)) - terms
-    with np.errstate(divide="ignore"):
-        logs = np.log(base_flops / flops)
-    band = pd.DataFrame([Estimate.student(*point, dof).exp() for point in zip(logs, errors, strict=True)])
-    measured = pd.concat([base.ladder.flops, variant.ladder.flops])
-    start = max(base.ladder.flops.min(), variant.ladder.flops.min())
-    end = min(base.ladder.flops.max(), variant.ladder.flops.max())
-    start, end = (measured.min(), measured.max()) if base.ladder.index.equals(variant.ladder.index) else (start, end)
-    extrapolated = (flops < start * (1 - 1e-9)) | (flops > end * (1 + 1e-9))
-    return band.drop(columns="error").assign(flops=flops, extrapolated=extrapolated)
-
-
-def _gap_variance(base: Fit, base_flops: Vector, variant: Fit, flops: Vector) -> Vector:
-    """Of the difference of two fitted log losses. Noise that the arms share at a size cancels in it."""
-
-    def linearise(fit: Fit, at: Vector) -> tuple[pd.DataFrame, pd.Series, float]:
-        terms = fit.least_squares_terms
-        influence = np.linalg.pinv(fit.curve.gradient(fit.ladder.flops.to_numpy())[:, :terms], rcond=0)
-        weights = pd.DataFrame(fit.curve.gradient(at)[:, :terms] @ influence, columns=fit.ladder.index)
-        residuals = np.log(fit.ladder.loss / fit.ladder.predicted)
-        return weights, residuals, math.sqrt(np.square(residuals).sum() / (len(residuals) - terms))
-
-    (w, e, s), (v, f, t) = linearise(base, base_flops), linearise(variant, flops)
-    variance = s**2 * np.square(w.to_numpy()).sum(axis=1) + t**2 * np.square(v.to_numpy()).sum(axis=1)
-    shared = e.index.intersection(f.index)
-    if len(shared) > base.least_squares_terms and (norms := np.linalg.norm(e[shared]) * np.linalg.norm(f[shared])):
-        variance -= 2 * (e[shared] @ f[shared]) / norms * s * t * (w[shared] * v[shared]).to_numpy().sum(axis=1)
-    return np.maximum(variance, 0)
-
-
-def paired_gaps(base: pd.DataFrame, variant: pd.DataFrame) -> pd.DataFrame:
-    """The variant's loss minus the baseline's, in nats, per size, with an interval over seeds."""
-    pairs, _ = match(base, variant)
-    groups = (np.exp(pairs.loss) - np.exp(pairs.loss_base)).groupby(pairs.cell, sort=False)
-    summary = groups.agg(["mean", "sem", "size"])
-    estimates = [Estimate.student(mean, error, count - 1) for mean, error, count in summary.to_numpy()]
-    gaps = pd.DataFrame(estimates, index=summary.index, columns=Estimate._fields)
-    return gaps.assign(pairs=summary["size"], flops=np.exp(pairs.groupby("cell").flops_base.mean()))

@@ -1,6 +1,7 @@
-"""L = E + A / N^alpha + B / D^beta (Hoffmann et al., 2022), as corrected by Besiroglu et al. (2024).
+"""L = E + A / N^alpha + B / D^beta (Hoffmann et al., 2022), fitted as Besiroglu et al. (2024) do.
 
-It minimises the *sum* of Huber losses. With the mean, an optimiser's default tolerances stop it far too early.
+The fit minimises the sum of Huber losses of the errors in log loss, from many starts. The intervals come from a
+bootstrap that draws whole training runs, so that neither seeds nor checkpoints pass for more evidence than they are.
 """
 
 import itertools
@@ -8,143 +9,189 @@ import math
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from analysis.fits import base
-from analysis.fits.base import Allocation, Curve, Fit, HeldOut, TooFewError
-from analysis.fits.curves import MAX_EXPONENT
-from analysis.fits.stats import CONFIDENCE, Estimate, Vector
+from analysis.fits import base, huber
+from analysis.fits.base import MAX_EXPONENT, MIN_EXPONENT, Allocation, Curve, Fit, HeldOut, PowerLaw, TooFewError
+from analysis.fits.stats import SIGNIFICANCE, Estimate, Vector
 from analysis.sources.tables.numbers import PFLOPS_DAY
 
-HUBER_DELTA = 1e-3
 RESAMPLES = 1000
+_LEAST_GROUPS = 5  # Resamples of fewer groups are too much alike to give an interval.
 _PREFACTOR_SPAN = 100.0
+_STARTING_SHARES = ((0.9, 0.05, 0.05), (0.6, 0.2, 0.2), (0.5, 0.45, 0.05), (0.5, 0.05, 0.45), (0.1, 0.45, 0.45))
+_STARTING_EXPONENTS = (0.05, 0.2, 0.5, 1.0)
 
-# The logs of the three terms at the middle of the data, then alpha and beta.
-type Terms = Float[np.ndarray, "5"]
+# The search works on five terms: the logs of the law's three summands at the middle of the data, then the exponents.
+_FLOOR, _BY_PARAMS, _BY_TOKENS, _ALPHA, _BETA = range(5)
+
+
+def fit_chinchilla(runs: pd.DataFrame, floor: float | None = None, tie_exponents: bool = False) -> Fit:
+    """Fits the law to every row of `runs`, checkpoints included.
+
+    Args:
+        runs: One variant's rows, with `params` and `tokens`.
+        floor: The value at which E is pinned, or None to fit it.
+        tie_exponents: Whether beta is held equal to alpha, as in Gadre et al. (2024).
+    """
+    cells = base.cell_means(runs)
+    if "params" not in cells or "tokens" not in cells:
+        raise TooFewError("the form chinchilla needs two of params, tokens and flops")
+    problem = _Problem(runs, floor, tie_exponents)
+    base.require(len(cells), problem.unknowns + 1, "chinchilla", "pairs of params and tokens")
+    base.require(base.count_distinct(cells.params), 3, "chinchilla", "parameter counts")
+    base.require(base.count_distinct(cells.tokens), 3, "chinchilla", "token counts")
+
+    best = problem.search()
+    law = problem.law(best)
+    parameters = {name: Estimate(value) for name, value in law.items()}
+    groups = _independent_groups(problem.runs)
+    group_count = groups.max() + 1
+    if group_count >= _LEAST_GROUPS:
+        parameters = _bootstrap(problem, best, groups)
+        warnings = _warnings(parameters, cells, problem)
+    else:
+        warnings = [f"{group_count} independent runs are too few to resample, so the parameters have no intervals"]
+    if floor is not None:
+        parameters["E"] = Estimate(floor)
+
+    curve, allocation = _frontier(law)
+    cells = cells.assign(predicted=_predict(law, cells))
+    return Fit(parameters, curve, cells, cells, _hold_out(problem), warnings, allocation)
 
 
 class _Problem:
-    def __init__(self, runs: pd.DataFrame) -> None:
-        runs = runs.sort_values(["flops", "params", "loss"])  # The resamples must not depend on row order.
-        self.cell_of_run = pd.factorize(runs.cell)[0]
-        logs = np.log(runs[["params", "tokens"]].to_numpy(float)).T
-        self.middle = logs.mean(axis=1)
-        self.logs = logs - self.middle[:, None]
-        self.log_loss = np.log(runs.loss.to_numpy(float))
+    """The rows to fit, and the terms that are free to move."""
 
-    def search(self) -> Terms:
-        shares = [(0.9, 0.05, 0.05), (0.6, 0.2, 0.2), (0.5, 0.45, 0.05), (0.5, 0.05, 0.45), (0.1, 0.45, 0.45)]
-        exponents = (0.05, 0.2, 0.5, 1.0)
-        starts = [
-            np.array([*(np.log(share) + self.log_loss.mean()), alpha, beta])
-            for share, alpha, beta in itertools.product(shares, exponents, exponents)
-        ]
-        weights = np.ones(len(self.log_loss))
-        return min((self.descend(start, weights) for start in starts), key=lambda found: found[0])[1]
+    def __init__(self, runs: pd.DataFrame, floor: float | None, tie_exponents: bool) -> None:
+        self.runs = runs.sort_values(["flops", "params", "loss"])  # The resamples must not depend on the rows' order.
+        self.floor = floor
+        self.tie_exponents = tie_exponents
+        log_sizes = np.log(self.runs[["params", "tokens"]].to_numpy(float))
+        self.middle = log_sizes.mean(axis=0)
+        self.log_params, self.log_tokens = (log_sizes - self.middle).T
+        self.log_loss = np.log(self.runs.loss.to_numpy(float))
 
-    def descend(self, start: Terms, weights: Vector) -> tuple[float, Terms]:
-        from scipy import optimize  # Slow to import, and the other forms need none of it.
+        self.free_terms = [_FLOOR, _BY_PARAMS, _BY_TOKENS, _ALPHA, _BETA]
+        self.terms_per_unknown = np.eye(5)
+        if floor is not None:
+            self.free_terms.remove(_FLOOR)
+        if tie_exponents:
+            self.free_terms.remove(_BETA)
+            self.terms_per_unknown[_ALPHA, _BETA] = 1
+        self.terms_per_unknown = self.terms_per_unknown[self.free_terms]
+        self.unknowns = len(self.free_terms)
 
-        used = weights > 0
+    def search(self) -> Vector:
+        """Returns the unknowns at the best of the minima that a grid of starts leads to."""
+        starts = []
+        for shares, alpha, beta in itertools.product(_STARTING_SHARES, _STARTING_EXPONENTS, _STARTING_EXPONENTS):
+            starts.append([*(np.log(shares) + self.log_loss.mean()), alpha, beta])
+        distinct_starts = np.unique(np.array(starts)[:, self.free_terms], axis=0)
+        minima, costs = self.descend(distinct_starts, np.ones((len(distinct_starts), len(self.runs))))
+        return minima[costs.argmin()]
+
+    def descend(self, starts: huber.Points, weights: huber.PerRow) -> tuple[huber.Points, Vector]:
+        """Returns the minimum that each start leads to under its own weights, and the cost there."""
         level = self.log_loss.mean()
-        result = optimize.minimize(
-            _objective,
-            start,
-            args=(self.logs[:, used], self.log_loss[used], weights[used]),
-            jac=True,
-            method="L-BFGS-B",
-            bounds=[(level - 20, level + 5)] * 3 + [(0, MAX_EXPONENT)] * 2,
-            options={"ftol": 1e-13, "gtol": 1e-9, "maxiter": 1000, "maxcor": 20},
-        )
-        return result.fun, result.x
+        lower = np.array([level - 20, level - 20, level - 20, 0, 0])
+        upper = np.array([level + 5, level + 5, level + 5, MAX_EXPONENT, MAX_EXPONENT])
+        return huber.minimise(self._errors, starts, weights, lower[self.free_terms], upper[self.free_terms])
 
-    def parameters(self, terms: Terms) -> dict[str, float]:
-        log_a, log_b = terms[1:3] + terms[3:] * self.middle
-        values = (math.exp(terms[0]), math.exp(log_a), math.exp(log_b), terms[3], terms[4])
-        return dict(zip(("E", "A", "B", "alpha", "beta"), map(float, values), strict=True))
+    def law(self, unknowns: Vector) -> dict[str, float]:
+        """Returns the parameters as the formula names them."""
+        terms = unknowns @ self.terms_per_unknown
+        return {
+            "E": math.exp(terms[_FLOOR]) if self.floor is None else self.floor,
+            "A": math.exp(terms[_BY_PARAMS] + terms[_ALPHA] * self.middle[0]),
+            "B": math.exp(terms[_BY_TOKENS] + terms[_BETA] * self.middle[1]),
+            "alpha": float(terms[_ALPHA]),
+            "beta": float(terms[_BETA]),
+        }
 
-
-def _objective(
-    terms: Terms, logs: Float[np.ndarray, "2 runs"], log_loss: Vector, weights: Vector
-) -> tuple[float, Terms]:
-    """Divided by delta, which leaves the minimum in place and brings the gradient near 1."""
-    floor, parts = math.exp(terms[0]), np.exp(terms[1:3, None] - terms[3:, None] * logs)
-    loss = floor + parts[0] + parts[1]
-    errors = np.log(loss) - log_loss
-    clipped = np.minimum(np.maximum(errors, -HUBER_DELTA), HUBER_DELTA)
-    slopes = weights * clipped / HUBER_DELTA
-    pull = slopes / loss
-    gradient = np.concatenate([[floor * pull.sum()], parts @ pull, -(parts * logs) @ pull])
-    return float(slopes @ (errors - clipped / 2)), gradient
+    def _errors(self, unknowns: huber.Points) -> tuple[huber.PerRow, huber.Jacobians]:
+        terms = (unknowns @ self.terms_per_unknown).T[:, :, None]
+        floor = np.exp(terms[_FLOOR]) if self.floor is None else self.floor
+        by_params = np.exp(terms[_BY_PARAMS] - terms[_ALPHA] * self.log_params)
+        by_tokens = np.exp(terms[_BY_TOKENS] - terms[_BETA] * self.log_tokens)
+        loss = floor + by_params + by_tokens
+        params_share = by_params / loss
+        tokens_share = by_tokens / loss
+        by_alpha = -params_share * self.log_params
+        by_beta = -tokens_share * self.log_tokens
+        by_term = np.stack([floor / loss, params_share, tokens_share, by_alpha, by_beta], axis=-1)
+        return np.log(loss) - self.log_loss, by_term @ self.terms_per_unknown.T
 
 
-def _predict(p: dict[str, float], cells: pd.DataFrame) -> pd.Series:
-    return p["E"] + p["A"] / cells.params ** p["alpha"] + p["B"] / cells.tokens ** p["beta"]
+def _independent_groups(runs: pd.DataFrame) -> Int[np.ndarray, " rows"]:
+    """Numbers the rows so that the seeds of a cell, and the checkpoints of a run, have one number."""
+    from scipy import sparse  # Slow to import, and the other forms need none of it.
+
+    cell_of_row, cells = pd.factorize(runs.cell)
+    run_of_row, _ = pd.factorize(runs.run)
+    cells_by_run = sparse.coo_array((np.ones(len(runs)), (run_of_row, cell_of_row)), (len(runs), len(cells))).tocsr()
+    share_a_run = cells_by_run.T @ cells_by_run
+    _, group_of_cell = sparse.csgraph.connected_components(share_a_run, directed=False)
+    return group_of_cell[cell_of_row]
 
 
-def fit_chinchilla(runs: pd.DataFrame) -> Fit:
-    cells = base.cell_means(runs)
-    if "params" not in cells:
-        raise TooFewError("the form chinchilla needs two of params, tokens and flops")
-    base.require(len(cells), 6, "chinchilla", "pairs of params and tokens")
-    base.require(base.distinct(cells.params), 3, "chinchilla", "parameter counts")
-    base.require(base.distinct(cells.tokens), 3, "chinchilla", "token counts")
-    problem = _Problem(runs)
-    terms = problem.search()
-    best = problem.parameters(terms)
-    parameters = _bootstrap(problem, terms)
-    curve, allocation = _frontier(best)
-    cells = cells.assign(predicted=_predict(best, cells))
-    return Fit(parameters, curve, cells, cells, _hold_out(runs), _warnings(parameters, cells), allocation=allocation)
+def _bootstrap(problem: _Problem, best: Vector, groups: Int[np.ndarray, " rows"]) -> dict[str, Estimate]:
+    random = np.random.default_rng(0)
+    count = groups.max() + 1
+    times_drawn = np.array([np.bincount(random.integers(count, size=count), minlength=count) for _ in range(RESAMPLES)])
+    weights: Float[np.ndarray, "resamples rows"] = times_drawn.astype(np.float32)[:, groups]
+    refits, _ = problem.descend(np.tile(best, (RESAMPLES, 1)), weights)
+    samples = pd.DataFrame([problem.law(refit) for refit in refits])
+    estimates = {}
+    for name, value in problem.law(best).items():
+        low, high = samples[name].quantile([SIGNIFICANCE / 2, 1 - SIGNIFICANCE / 2])
+        estimates[name] = Estimate(value, low, high, float(samples[name].std()))
+    return estimates
 
 
-def _bootstrap(problem: _Problem, terms: Terms) -> dict[str, Estimate]:
-    """Resamples whole cells, so that seeds do not pass for more sizes."""
-    random, count = np.random.default_rng(0), problem.cell_of_run.max() + 1
-    draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-    refits = (problem.descend(terms, draw[problem.cell_of_run])[1] for draw in draws)
-    samples = pd.DataFrame(map(problem.parameters, refits))
-    tails = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
-    return {
-        name: Estimate._make([value, *samples[name].quantile(tails).tolist(), float(samples[name].std())])
-        for name, value in problem.parameters(terms).items()
-    }
+def _predict(law: dict[str, float], cells: pd.DataFrame) -> pd.Series:
+    return law["E"] + law["A"] / cells.params ** law["alpha"] + law["B"] / cells.tokens ** law["beta"]
 
 
-def _hold_out(runs: pd.DataFrame) -> HeldOut | None:
-    is_largest = runs.params > 0.99 * runs.params.max()
-    rest, largest = runs[~is_largest], runs[is_largest]
-    if rest.cell.nunique() < 5 or base.distinct(rest.params) < 3:
+def _hold_out(problem: _Problem) -> HeldOut | None:
+    is_largest = problem.runs.params > 0.99 * problem.runs.params.max()
+    largest = problem.runs[is_largest]
+    others = problem.runs[~is_largest]
+    if others.cell.nunique() < problem.unknowns or base.count_distinct(others.params) < 3:
         return None
-    problem = _Problem(rest)
-    predicted = _predict(problem.parameters(problem.search()), largest)
+    smaller = _Problem(others, problem.floor, problem.tie_exponents)
+    predicted = _predict(smaller.law(smaller.search()), largest)
     return HeldOut(largest["size"].iloc[0], float(predicted.mean()), float(largest.loss.mean()))
 
 
-def _frontier(p: dict[str, float]) -> tuple[Curve, Allocation | None]:
-    """The least loss at each C = 6ND."""
-    alpha, beta = p["alpha"], p["beta"]
-    if min(alpha, beta) < 1e-3:
-        return Curve(p["E"], math.nan, math.nan), None
-    share = beta / (alpha + beta)
-    log_g = math.log(alpha * p["A"] / (beta * p["B"])) / (alpha + beta)
-    params, tokens = (log_g - share * math.log(6), share), (-log_g - (1 - share) * math.log(6), 1 - share)
-    log_params = params[0] + share * math.log(PFLOPS_DAY)
-    log_scale = math.log(p["A"] * (1 + alpha / beta)) - alpha * log_params
-    return Curve(p["E"], log_scale, alpha * share), Allocation(params, tokens)
+def _frontier(law: dict[str, float]) -> tuple[Curve, Allocation | None]:
+    """Returns the least loss at each C = 6ND, and the sizes that reach it: equation 4 of Hoffmann et al."""
+    alpha = law["alpha"]
+    beta = law["beta"]
+    if min(alpha, beta) < MIN_EXPONENT:
+        return Curve(law["E"], math.nan, math.nan), None
+    params_exponent = beta / (alpha + beta)
+    tokens_exponent = 1 - params_exponent
+    log_balance = math.log(alpha * law["A"] / (beta * law["B"])) / (alpha + beta)
+    params = PowerLaw(log_balance - params_exponent * math.log(6), params_exponent)
+    tokens = PowerLaw(-log_balance - tokens_exponent * math.log(6), tokens_exponent)
+    log_params_for_a_day = params.intercept + params.exponent * math.log(PFLOPS_DAY)
+    log_scale = math.log(law["A"] * (1 + alpha / beta)) - alpha * log_params_for_a_day
+    return Curve(law["E"], log_scale, alpha * params_exponent), Allocation(params, tokens)
 
 
-def _warnings(parameters: dict[str, Estimate], cells: pd.DataFrame) -> list[str]:
-    warnings = base.floor_warnings(parameters["E"], cells.loss.min())
-    for name in ("alpha", "beta"):
-        if 1e-3 < parameters[name].value < 0.999 * MAX_EXPONENT:
-            warnings += base.exponent_warnings(name, parameters[name])
-        else:
-            warnings.append(f"{name} sits on a bound of its range, 0 to {MAX_EXPONENT:g}")
+def _warnings(parameters: dict[str, Estimate], cells: pd.DataFrame, problem: _Problem) -> list[str]:
+    warnings = []
+    if problem.floor is None:
+        warnings += base.floor_warnings(parameters["E"], cells.loss.min())
+    for name in ["alpha"] if problem.tie_exponents else ["alpha", "beta"]:
+        exponent = parameters[name]
+        warnings += base.bound_warnings(name, exponent.value) or base.exponent_warnings(name, exponent)
     for name in ("A", "B"):
         if parameters[name].high > _PREFACTOR_SPAN * parameters[name].low:
             warnings.append(f"{name} is not identified: {parameters[name].show('.3g')}")
-    if np.corrcoef(np.log(cells.params), np.log(cells.tokens))[0, 1] > 0.98:
-        warnings.append("params and tokens grow together, so alpha and beta are not identified apart")
+    grow_together = np.corrcoef(np.log(cells.params), np.log(cells.tokens))[0, 1] > 0.98
+    if grow_together:
+        confounded = "A and B" if problem.tie_exponents else "alpha and beta"
+        warnings.append(f"params and tokens grow together, so {confounded} are not identified apart")
     return warnings

@@ -7,7 +7,6 @@ import pandas as pd
 
 from analysis.compare.findings import Comparison, Findings
 from analysis.compare.multiplier import Multiplier
-from analysis.fits import FORMULAS
 from analysis.fits.base import cell_means
 from analysis.fits.stats import Estimate
 from analysis.sources.names import count_label
@@ -122,7 +121,7 @@ def _fits(findings: Findings) -> Table:
         rows.append(
             [variant, *(fit.parameters[name].show("#.5g" if name == "A" else "#.4g") for name in parameters), held_out]
         )
-    title = f"{FORMULAS[findings.form]} (FLOPs: {findings.selection.convention}; 95% intervals)"
+    title = f"{findings.formula} (FLOPs: {findings.selection.convention}; 95% intervals)"
     return Table(title, ["variant", *parameters, "held-out error"], rows)
 
 

@@ -1,19 +1,33 @@
 """The command `attnres fit`."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import note
 from sweeps.cli.options import Json
+from sweeps.cli.output import print_json
+
+if TYPE_CHECKING:
+    from analysis import Analysis
+
+_ROLES_WITH_SEVERAL_HEADERS = ("loss", "setting")
 
 
 def fit(
-    source: Annotated[str, typer.Argument(help="A study's folder, a table, or `paper`.")],
+    source: Annotated[list[str], typer.Argument(help="A study's folder, a table, or `paper`. Several are merged.")],
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Write the report here.")] = None,
     as_json: Json = False,
     form: Annotated[str | None, typer.Option(help="power, floor, chinchilla or isoflop.")] = None,
+    floor: Annotated[float | None, typer.Option(metavar="LOSS", help="Pin the law's floor E at this loss.")] = None,
+    tie_exponents: Annotated[
+        bool, typer.Option("--tie-exponents", help="Fit a Chinchilla law with beta = alpha.")
+    ] = False,
     baseline: Annotated[str | None, typer.Option(metavar="NAME", help="By default prenorm.")] = None,
-    at: Annotated[float | None, typer.Option(metavar="FLOPS", help="Read the curves at this compute.")] = None,
+    at: Annotated[float | None, typer.Option(metavar="FLOPS", help="Read the multiplier at this compute.")] = None,
     column: Annotated[list[str] | None, typer.Option(metavar="ROLE=HEADER", help="Repeatable.")] = None,
     unit: Annotated[list[str] | None, typer.Option(metavar="ROLE=UNIT", help="Such as flops=GFLOPs.")] = None,
     where: Annotated[list[str] | None, typer.Option(metavar="EXPR", help="Such as 'loss < 3.44'.")] = None,
@@ -22,10 +36,75 @@ def fit(
     allow_mismatch: Annotated[
         list[str] | None, typer.Option(metavar="FIELD", help="Compare runs that differ in FIELD. Repeatable.")
     ] = None,
+    figure_width: Annotated[float, typer.Option(metavar="INCHES", help="3.25 fits one column of a paper.")] = 6.75,
+    name: Annotated[
+        list[str] | None, typer.Option(metavar="VARIANT=TEXT", help="Show a variant under this name. Repeatable.")
+    ] = None,
+    colour: Annotated[
+        list[str] | None, typer.Option(metavar="VARIANT=COLOUR", help="Draw a variant in this colour. Repeatable.")
+    ] = None,
 ) -> None:
     """Fit scaling laws and compute multipliers."""
-    from sweeps.cli._fit import fit
+    import analysis
 
-    options = {"form": form, "baseline": baseline, "at": at, "perplexity": perplexity, "convention": convention}
-    lists = {"where": where or [], "allow_mismatch": allow_mismatch or []}
-    raise typer.Exit(fit(source, out, as_json, column or [], unit or [], **options, **lists))
+    names = dict(_split_pairs("--name", "VARIANT=TEXT", name))
+    colours = dict(_split_pairs("--colour", "VARIANT=COLOUR", colour))
+    result = analysis.fit(
+        source[0] if len(source) == 1 else source,
+        form=form,
+        baseline=baseline,
+        at=at,
+        columns=_headers_by_role(column),
+        units={role.lower(): text for role, text in _split_pairs("--unit", "ROLE=UNIT", unit)},
+        where=where or [],
+        perplexity=perplexity,
+        convention=convention,
+        allow_mismatch=allow_mismatch or [],
+        floor=floor,
+        tie_exponents=tie_exponents,
+    )
+    page = result.save(_report_folder(out), width=figure_width, names=names, colours=colours) if out else None
+    show(result, page, as_json, names)
+
+
+def show(result: "Analysis", page: Path | None, as_json: bool = False, names: dict[str, str] | None = None) -> None:
+    """Prints an analysis: the answer first, then the warnings, then where its report lies."""
+    from analysis.report.terminal import wrap
+
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result.summary(names=names), flush=True)
+    for warning in result.warnings:
+        note(wrap(f"warning: {warning}"))
+    if not as_json:
+        note(f"Report: {page}" if page else "Add --out DIR for the report and its figures.")
+
+
+def _report_folder(out: str) -> Path:
+    """A study's own folder stands for the report's folder inside it."""
+    from attnres_jax.base.paths import locate
+    from attnres_jax.records.study import REPORT, StudyManifest
+
+    folder = locate(out)
+    return folder / REPORT if (folder / StudyManifest.FILE).exists() else folder
+
+
+def _headers_by_role(texts: Sequence[str] | None) -> dict[str, list[str]]:
+    headers: dict[str, list[str]] = {}
+    for typed_role, header in _split_pairs("--column", "ROLE=HEADER", texts):
+        role = typed_role.lower()
+        if role in headers and role not in _ROLES_WITH_SEVERAL_HEADERS:
+            raise UserError(f"--column names {role} twice.")
+        headers.setdefault(role, []).append(header)
+    return headers
+
+
+def _split_pairs(option: str, shape: str, texts: Sequence[str] | None) -> list[tuple[str, str]]:
+    pairs = []
+    for text in texts or []:
+        key, _, value = text.partition("=")
+        if not value.strip():
+            raise UserError(f"{option} expects {shape}, got '{key}'.")
+        pairs.append((key.strip(), value.strip()))
+    return pairs

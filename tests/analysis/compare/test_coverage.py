@@ -1,51 +1,57 @@
-"""Do the intervals cover? `pytest tests/test_coverage.py -s` prints the figures of docs/statistics.md."""
+"""Do the intervals cover? This is a quick form of the table in docs/statistics.md."""
 
 import numpy as np
 import pytest
+from scipy import stats
 
-from analysis.compare.multiplier import along_compute, compare
-from analysis.fits import fit_power
-from tests.support.simulation import FLOPS, simulate
+import analysis
+from analysis.compare.multiplier import estimate_multiplier
+from analysis.compare.pairs import Arm
+from tests.support.simulation import FLOPS, SITUATIONS, Situation, as_table, measure
 
-STUDIES = 2000
-pytestmark = pytest.mark.slow
-
-
-def arms(study):
-    study = study.assign(cell=study["size"])
-    return study[study.variant == "prenorm"], study[study.variant == "block"]
+STUDIES = 100
+# A coverage of 93% falls short of this in one draw of a thousand. The full table holds the rates themselves.
+LEAST_COVERED = stats.binom.ppf(0.001, STUDIES, 0.93) / STUDIES
 
 
-def run_studies(count, planted, **design):
+@pytest.mark.parametrize("name", [name for name in SITUATIONS if "checkpoints" not in name])
+def test_the_intervals_cover_and_no_effect_seldom_gets_a_verdict(name):
+    situation = SITUATIONS[name]
+    shares = measure(situation, STUDIES)
+    assert shares.covers >= LEAST_COVERED
+    assert shares.at_largest >= LEAST_COVERED
+    if situation.seeds > 1 and not situation.tuning_noise:  # Bad tuning is part of what a size's own interval covers.
+        assert shares.worst_size >= LEAST_COVERED
+    if "no effect" in name.lower():
+        assert shares.verdict <= 1 - LEAST_COVERED
+    elif "Falling" in name:
+        assert shares.trend >= 0.8
+    else:
+        assert shares.verdict >= 0.95
+
+
+def test_checkpoints_of_one_run_get_no_interval():
+    shares = measure(SITUATIONS["12 checkpoints of one run, no effect"], 3)
+    assert "covers" not in shares
+    assert shares.verdict == 0
+
+
+def test_the_unpaired_interval_covers():
     random = np.random.default_rng(0)
-    found = [compare(*arms(simulate(random, planted, **design)), "flops") for _ in range(count)]
-    covered = np.mean([one.estimate.low <= planted <= one.estimate.high for one in found])
-    decided = np.mean([one.verdict != "inconclusive" for one in found])
-    print(f"\nplanted {planted}, {design}: covered {covered:.1%}, a verdict in {decided:.1%}")
-    return covered, decided
+    covered = []
+    for _ in range(STUDIES):
+        baseline, _ = Situation(seeds=1).draw(random)
+        _, variant = Situation(seeds=1, flops=1.4 * FLOPS).draw(random)
+        renamed = Arm([f"other {size}" for size in variant.size], *variant[1:])
+        estimate = estimate_multiplier(baseline, renamed).estimate
+        covered.append(estimate.low <= 1.25 <= estimate.high)
+    assert np.mean(covered) >= LEAST_COVERED
 
 
-@pytest.mark.parametrize("seeds", [1, 3])
-@pytest.mark.parametrize("planted", [1.0, 1.25])
-def test_the_pooled_interval_covers(planted, seeds):
-    covered, decided = run_studies(STUDIES, planted, seeds=seeds)
-    assert 0.93 <= covered <= 0.98
-    assert decided <= 0.08 if planted == 1 else decided > 0.9
-
-
-def test_seeds_do_not_hide_a_size_that_is_badly_tuned():
-    covered, _ = run_studies(1000, 1.0, seeds=3, run_noise=0.001, tuning_noise=0.005)
-    assert 0.93 <= covered <= 0.98
-
-
-def test_the_band_and_the_unpaired_interval_cover():
-    random, band, unpaired = np.random.default_rng(0), [], []
-    for _ in range(500):
-        at = along_compute(*map(fit_power, arms(simulate(random))), FLOPS[-1:]).iloc[0]
-        band.append(at.low <= 1.25 <= at.high)
-        base, variant = arms(simulate(random))[0], arms(simulate(random, flops=1.4 * FLOPS))[1]
-        estimate = compare(base, variant.assign(cell=variant.cell + "b"), "flops").estimate
-        unpaired.append(estimate.low <= 1.25 <= estimate.high)
-    print(f"\nband at the largest size {np.mean(band):.1%}, unpaired {np.mean(unpaired):.1%}")
-    assert 0.92 <= np.mean(band) <= 0.99
-    assert 0.92 <= np.mean(unpaired) <= 0.99
+def test_the_simulation_measures_what_fit_reports(tmp_path):
+    arms = SITUATIONS["A shared seed effect, no effect"].draw(np.random.default_rng(0))
+    as_table(*arms).to_csv(tmp_path / "runs.csv", index=False)
+    reported = analysis.fit(tmp_path / "runs.csv").to_dict()["multipliers"]["block"]
+    simulated = estimate_multiplier(*arms)
+    assert [reported[key] for key in ("value", "low", "high")] == pytest.approx(simulated.estimate[:3], rel=1e-5)
+    assert reported["verdict"] == simulated.verdict

@@ -5,12 +5,13 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import optimize
 
 import analysis
-from analysis.compare.pooled import Arm, pool_matched
+from analysis.compare.multiplier import estimate_multiplier
 from attnres_jax import UserError
 from tests.support.helpers import attnres
-from tests.support.simulation import ALPHA, FLOPS, exact, simulate
+from tests.support.simulation import FLOPS, Situation, exact, simulate
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +37,23 @@ def test_fit_paper_gives_the_refit_of_table_2():
         "full": (1.8354, 0.05583),
         "mhc_lite": (1.8384, 0.05495),
     }
-    assert {
-        name: [*(round(value, 3) for value in (m["value"], m["low"], m["high"], m["at"]["value"])), m["verdict"]]
-        for name, m in found["multipliers"].items()
-    } == {
-        "block": [1.239, 1.184, 1.297, 1.283, "better"],
-        "full": [1.306, 1.232, 1.385, 1.333, "better"],
-        "mhc_lite": [1.264, 1.216, 1.314, 1.265, "better"],
-    }
+    straight_line = {"block": 1.239, "full": 1.306, "mhc_lite": 1.264}
+    assert {name: one["value"] for name, one in found["multipliers"].items()} == pytest.approx(straight_line, rel=0.01)
+    assert {one["verdict"] for one in found["multipliers"].values()} == {"better"}
+
+
+def test_the_papers_sizes_agree_with_inverting_a_floor_law_that_scipy_fits():
+    result = analysis.fit("paper")
+    baseline, block = (result.runs[result.runs.variant == name] for name in ("prenorm", "block"))
+    days = baseline.flops.to_numpy() / 8.64e19
+    (floor, scale, alpha), _ = optimize.curve_fit(
+        lambda c, e, a, alpha: np.log(e + a * c**-alpha), days, np.log(baseline.loss), [1, 1, 0.1], ftol=1e-14
+    )
+    to_reach = (floor + scale * days**-alpha) * block.loss.to_numpy() / baseline.loss.to_numpy()
+    expected = ((to_reach - floor) / scale) ** (-1 / alpha) / days
+    found = result.to_dict()["multipliers"]["block"]
+    assert [size["value"] for size in found["per_size"]] == pytest.approx(expected, rel=1e-4)
+    assert found["value"] == pytest.approx(np.exp(np.log(expected).mean()), rel=1e-4)
 
 
 @settings(max_examples=15)
@@ -67,11 +77,11 @@ def test_a_variant_against_itself_gives_one(fit):
 
 
 @given(st.integers(0, 10**6))
-def test_swapping_the_arms_inverts_the_interval(seed):
-    losses = -ALPHA * np.log(FLOPS) + 0.004 * np.random.default_rng(seed).normal(size=(2, 5))
-    one, other = Arm(np.log(FLOPS), losses[0]), Arm(np.log(1.1 * FLOPS), losses[1])
-    forward, backward = pool_matched(one, other).log_multiplier, pool_matched(other, one).log_multiplier
-    assert forward[:3] == pytest.approx((-backward.value, -backward.high, -backward.low))
+def test_swapping_the_arms_inverts_a_straight_line_interval(seed):
+    one, other = Situation(flops=FLOPS[::2], overhead=1.1).draw(np.random.default_rng(seed))
+    forward = estimate_multiplier(one, other).estimate
+    backward = estimate_multiplier(other, one).estimate
+    assert forward[:3] == pytest.approx((1 / backward.value, 1 / backward.high, 1 / backward.low))
 
 
 def test_row_order_does_not_matter_and_more_seeds_are_not_more_sizes(fit):
@@ -98,12 +108,9 @@ def test_the_seeds_asked_for_settle_most_such_studies(fit):
     study = exact(1.05)
     study.loc[study.variant == "block", "loss"] += np.array([1, -1, 0, -1, 1]) * 0.005 * 2**0.5
     seeds = fit(study)["multipliers"]["block"]["seeds_needed"]
-    random, verdicts = np.random.default_rng(0), []
-    for _ in range(300):
-        means = np.log(simulate(random, 1.05, seeds, size_noise=0).pivot_table("loss", "flops", "variant"))
-        verdicts.append(
-            pool_matched(*(Arm(np.log(FLOPS), means[name].to_numpy()) for name in ("prenorm", "block"))).verdict
-        )
+    random = np.random.default_rng(0)
+    larger_study = Situation(1.05, seeds, size_noise=0)
+    verdicts = [estimate_multiplier(*larger_study.draw(random)).verdict for _ in range(300)]
     assert 0.68 < verdicts.count("better") / 300 < 0.92
 
 

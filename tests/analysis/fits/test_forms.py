@@ -1,5 +1,6 @@
 import itertools
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,40 @@ def test_chinchilla_recovers_a_planted_law_despite_an_outlier(tmp_path):
     assert abs(found["held_out"]["error"]) < 0.002
 
 
+def dozen_runs():
+    sizes = itertools.product(np.geomspace(1e7, 1e9, 4), np.geomspace(1e9, 1e11, 3))
+    return pd.DataFrame(sizes, columns=["params", "tokens"])
+
+
+def test_a_chinchilla_fit_of_a_dozen_noisy_runs_takes_seconds(tmp_path):
+    runs = dozen_runs()
+    runs["loss"] = law(runs.params, runs.tokens) + 0.02 * np.random.default_rng(0).normal(size=12)
+    started = time.process_time()
+    found = fit(tmp_path, runs, form="chinchilla")["fits"]["all"]
+    assert time.process_time() - started < 10
+    assert found["intervals"]["alpha"][0] < LAW["alpha"] < found["intervals"]["alpha"][1]
+
+
+def test_chinchilla_with_tied_exponents_and_a_pinned_floor(tmp_path):
+    runs = dozen_runs()
+    runs["loss"] = 1.7 + 400 / runs.params**0.3 + 900 / runs.tokens**0.3
+    found = fit(tmp_path, runs, floor=1.7, tie_exponents=True)["fits"]["all"]
+    assert [found[name] for name in LAW] == pytest.approx([1.7, 400, 900, 0.3, 0.3], rel=1e-5)
+    wrong = fit(tmp_path, runs.assign(loss=law(runs.params, runs.tokens)), floor=1.0, tie_exponents=True)["fits"]["all"]
+    assert (wrong["E"], wrong["intervals"]["E"], wrong["beta"]) == (1.0, [None, None], wrong["alpha"])
+
+
+def test_a_pinned_floor_needs_only_three_sizes_and_must_lie_below_them(tmp_path):
+    days = np.array([0.01, 1, 100])
+    runs = pd.DataFrame({"flops": days * 8.64e19, "loss": 1.5 + 0.7 * days**-0.15})
+    found = fit(tmp_path, runs, floor=1.5)["fits"]["all"]
+    assert [found[name] for name in ("E", "A", "alpha")] == pytest.approx([1.5, 0.7, 0.15])
+    with pytest.raises(UserError, match="below every loss"):
+        fit(tmp_path, runs, floor=2)
+    with pytest.raises(UserError, match="the form power has no floor"):
+        fit(tmp_path, runs, floor=1, form="power")
+
+
 def isoflop_grid(variant, gain):
     rows = [
         (flops, best_params(flops) * factor) for flops in np.geomspace(1e18, 1e20, 5) for factor in (0.5, 0.8, 1.2, 2)
@@ -148,3 +183,11 @@ def test_the_misfitting_table_warns():
     warnings = " ".join(reference("misfitting_final.csv", form="chinchilla").warnings)
     assert "edge of its grid in 43 of 78 cells" in warnings
     assert "alpha is not identified" in warnings
+
+
+def test_gemstones_checkpoints_are_resampled_by_run():
+    by_run = reference("gemstones_checkpoints.jsonl", form="chinchilla").fits.loc["all"]
+    assert by_run[["E", "alpha", "beta"]].tolist() == pytest.approx([2.143, 0.2929, 0.7129], abs=1e-3)
+    unaware = {"run": "none", "step": "none"}
+    by_row = reference("gemstones_checkpoints.jsonl", form="chinchilla", columns=unaware).fits.loc["all"]
+    assert by_run.alpha_high - by_run.alpha_low > 1.5 * (by_row.alpha_high - by_row.alpha_low)

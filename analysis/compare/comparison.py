@@ -1,0 +1,84 @@
+"""One variant against the baseline: its gaps in loss, and its multipliers in FLOPs and in seconds."""
+
+import dataclasses
+import math
+
+import pandas as pd
+
+from analysis.compare.gaps import estimate_gaps
+from analysis.compare.multiplier import Multiplier, estimate_multiplier
+from analysis.compare.outliers import Outlier
+from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.verdict import decide_on_loss
+from analysis.fits.base import last_checkpoints
+from analysis.sources.differences import Difference
+
+_GAP_COLUMNS = ["value", "low", "high", "error", "pairs", "flops", "loss", "baseline_loss", "verdict"]
+
+
+@dataclasses.dataclass(repr=False)
+class Comparison:
+    """All that was found about one variant."""
+
+    gaps: pd.DataFrame
+    """A row for each shared size. `GapRecord` in record.py explains the columns."""
+
+    flops: Multiplier | None = None
+    """The multiplier in FLOPs, if the sizes allow one."""
+
+    seconds: Multiplier | None = None
+    """The multiplier in the seconds of training, if those are known too."""
+
+    no_law: str | None = None
+    """A clause that says why there is no multiplier."""
+
+    lost_pairs: int = 0
+    """The number of pairs of which a run diverged or is missing."""
+
+    differences: list[Difference] = dataclasses.field(default_factory=list)
+    """The settings besides the scheme in which the arms differ."""
+
+    outliers: list[Outlier] = dataclasses.field(default_factory=list)
+    """The runs of either arm that stand out. Everything above includes them."""
+
+    without_outliers: "Comparison | None" = None
+    """The same comparison without those runs, if there are any."""
+
+
+def comparable_runs(baseline: pd.DataFrame, variant: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Keeps one row of each training run: its last checkpoint that the other arm has too, or else its very last."""
+    return _last_shared_checkpoints(baseline, variant), _last_shared_checkpoints(variant, baseline)
+
+
+def _last_shared_checkpoints(arm: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
+    if arm.run.is_unique:
+        return arm
+    is_shared = arm.cell.isin(other.cell)
+    run_has_a_shared_one = is_shared.groupby(arm.run).transform("any")
+    return last_checkpoints(arm[is_shared | ~run_has_a_shared_one])
+
+
+def paired_gaps(baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int) -> pd.DataFrame:
+    """Returns the variant's loss minus the baseline's at each shared size, on the seeds that both have."""
+    sizes = pair_up(Arm.of(baseline, "flops"), Arm.of(variant, "flops"))
+    rows = []
+    for size, gap in zip(sizes, estimate_gaps(sizes), strict=True):
+        row = {
+            **gap.estimate._asdict(),
+            "pairs": min(len(size.baseline.loss), len(size.variant.loss)),
+            "flops": math.exp(size.baseline.log_cost.mean()),
+            "loss": size.variant.loss.mean(),
+            "baseline_loss": size.baseline.loss.mean(),
+            "verdict": decide_on_loss(gap.estimate, gap.dof, comparisons),
+        }
+        rows.append(row)
+    return pd.DataFrame(rows, index=pd.Index([size.name for size in sizes], name="cell"), columns=_GAP_COLUMNS)
+
+
+def multiplier_in(cost: str, baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int) -> Multiplier | None:
+    """Returns the multiplier in the column `cost`, from the runs that have one. None if those are too few."""
+    if cost not in baseline:
+        return None
+    baseline_arm = Arm.of(baseline[baseline[cost] > 0], cost)
+    variant_arm = Arm.of(variant[variant[cost] > 0], cost)
+    return estimate_multiplier(baseline_arm, variant_arm, comparisons)

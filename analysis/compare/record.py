@@ -1,0 +1,310 @@
+"""The file fit.json, which is also what `attnres fit --json` prints."""
+
+import math
+from typing import Annotated, Any, ClassVar
+
+import pydantic
+
+from analysis.compare.pairs import Pairing
+from analysis.compare.verdict import Verdict
+from analysis.fits.forms import Form
+from analysis.sources.differences import Difference
+from attnres_jax.records.files import Record, StoredRecord
+
+
+def _none_unless_finite(value: Any) -> Any:
+    is_unknown = isinstance(value, float) and not math.isfinite(value)
+    return None if is_unknown else value
+
+
+# JSON has neither NaN nor infinity. Both become null, which stands for what the data cannot give.
+type Number = Annotated[float | None, pydantic.BeforeValidator(_none_unless_finite)]
+type Label = Annotated[int | str | None, pydantic.BeforeValidator(_none_unless_finite)]
+
+
+class Interval(Record):
+    """A value with its 95% interval."""
+
+    value: Number
+    """The estimate."""
+
+    low: Number
+    """The lower end, or null if the data support no interval."""
+
+    high: Number
+    """The upper end, likewise."""
+
+
+class HeldOutRecord(Record):
+    """The largest size, predicted by a fit to the others."""
+
+    size: str
+    """Its label."""
+
+    predicted: Number
+    """The loss that the smaller sizes lead one to expect."""
+
+    measured: Number
+    """The loss that it had."""
+
+    error: Number
+    """The first minus the second."""
+
+
+class OptimalRecord(Record):
+    """The sizes that make the most of a given compute."""
+
+    flops: Number
+    """The compute, as chosen with `--at`."""
+
+    params: Number
+    """The best number of parameters."""
+
+    tokens: Number
+    """The best number of training tokens."""
+
+
+class ResidualRecord(Record):
+    """How far one cell lies from its variant's law."""
+
+    size: str
+    """The cell's label."""
+
+    flops: Number
+    """Its training compute."""
+
+    loss: Number
+    """The geometric mean of its seeds' losses."""
+
+    predicted: Number
+    """The law's loss for it."""
+
+    residual: Number
+    """`loss` minus `predicted`."""
+
+
+class LawRecord(Record):
+    """One variant's scaling law. It has only the parameters of its form."""
+
+    E: Number = None
+    """The floor: the loss that no compute removes."""
+
+    A: Number
+    """The prefactor of the power of compute, in PFLOP/s-days, or under `chinchilla` of the power of the parameters."""
+
+    B: Number = None
+    """The prefactor of the power of the tokens."""
+
+    alpha: Number
+    """The exponent that goes with A."""
+
+    beta: Number = None
+    """The exponent that goes with B."""
+
+    params_exponent: Number = None
+    """Under `isoflop`, the power of compute with which the best number of parameters grows."""
+
+    tokens_exponent: Number = None
+    """The same for the best number of tokens."""
+
+    intervals: dict[str, tuple[Number, Number]]
+    """The 95% interval of each parameter. Its ends are null for a pinned one."""
+
+    errors: dict[str, Number]
+    """The standard error of each parameter."""
+
+    held_out: HeldOutRecord | None
+    """A test of the law, if the smaller sizes suffice for a fit."""
+
+    optimal: OptimalRecord | None
+    """The best sizes, under `chinchilla` and `isoflop`."""
+
+    residuals: list[ResidualRecord]
+    """The fitted cells, from the least compute to the most."""
+
+
+class SizeRecord(Interval):
+    """The multiplier at one size. It has an interval if the size has several seeds."""
+
+    size: str
+    """The cell's label."""
+
+
+class AtRecord(Interval):
+    """The multiplier at one compute, read off its trend line."""
+
+    flops: Number
+    """The variant's compute."""
+
+    extrapolated: bool
+    """Whether that lies outside the measured range."""
+
+
+class TrendRecord(Interval):
+    """The factor by which the multiplier changes when the cost grows tenfold."""
+
+    sign: int
+    """1 if the multiplier rises with size, -1 if it falls, and 0 if the data show neither."""
+
+    smallest: Interval
+    """The multiplier on the trend line at the smallest size."""
+
+    largest: Interval
+    """The same at the largest size."""
+
+
+class MultiplierRecord(Interval):
+    """The baseline's cost of reaching the variant's loss over the variant's cost, pooled over the sizes."""
+
+    verdict: Verdict
+    """Whether the variant is better. It rests on `corrected`, on the sizes and on the trend."""
+
+    method: Pairing
+    """How the runs were paired."""
+
+    seeds_needed: int | None
+    """The seeds per size that would settle an inconclusive case, if any number would."""
+
+    per_size: list[SizeRecord]
+    """The multiplier at each size that the arms share."""
+
+    comparisons: int = 1
+    """The number of variants that were compared with the baseline."""
+
+    corrected: Interval | None = None
+    """The wider interval that holds for all those variants at once."""
+
+    trend: TrendRecord | None = None
+    """How the multiplier changes with size."""
+
+    local_slope: bool = False
+    """Whether each size was read at its own slope of the curve, and not at that of one straight line."""
+
+
+class ComputeMultiplierRecord(MultiplierRecord):
+    """One variant's multiplier in FLOPs, and what goes with it."""
+
+    at: AtRecord
+    """Its value at the compute chosen with `--at`."""
+
+    wall_clock: MultiplierRecord | None
+    """The multiplier in seconds of training, if those are known."""
+
+    lost_pairs: int
+    """The number of pairs of which a run diverged or is missing."""
+
+    without_outliers: "ComputeMultiplierRecord | None" = None
+    """The multiplier without the outliers of both arms, if they have any and enough sizes remain."""
+
+
+class GapRecord(Interval):
+    """The variant's loss minus the baseline's at one size, on the seeds that both have."""
+
+    size: str
+    """The cell's label."""
+
+    pairs: int
+    """The number of seeds. With one, there is no interval."""
+
+    flops: Number
+    """The baseline's compute at this size, if it is known."""
+
+    loss: Number = None
+    """The variant's mean loss on those seeds."""
+
+    baseline_loss: Number = None
+    """The baseline's."""
+
+    verdict: Verdict | None = None
+    """Whether the variant's loss is lower, whatever it cost. It is corrected for the number of variants."""
+
+
+class RunName(Record):
+    """Names one run."""
+
+    variant: str
+    """The arm that it belongs to."""
+
+    size: Label
+    """The label of its size."""
+
+    seed: Label
+    """Its seed, or blank."""
+
+
+class ScoreRecord(RunName):
+    """One downstream score of one run."""
+
+    score: str
+    """The score's name."""
+
+    value: Number
+    """Its value."""
+
+
+class LostRunRecord(RunName):
+    """A run that has no loss to fit."""
+
+    status: str
+    """What became of it, in our words or those of the table."""
+
+    row: Label
+    """Its row, if it comes from a table."""
+
+
+class OutlierRecord(RunName):
+    """A run whose loss stands out. Every result includes it, unless its key says otherwise."""
+
+    loss: Number
+    """Its loss."""
+
+    expected: Number
+    """The loss that its peers would lead one to expect."""
+
+    place: str
+    """Where to find it."""
+
+
+class FitRecord(StoredRecord):
+    """All the numbers of one analysis. Its dictionaries are keyed by variant."""
+
+    FILE: ClassVar[str] = "fit.json"
+
+    form: Form
+    """The form of the laws."""
+
+    flop_convention: str
+    """How FLOPs were counted."""
+
+    baseline: str | None
+    """The variant that the others are compared with, if there is one."""
+
+    fits: dict[str, LawRecord]
+    """The scaling laws. There are none if the sizes allow none."""
+
+    multipliers: dict[str, ComputeMultiplierRecord]
+    """The compute multipliers, likewise."""
+
+    gaps: dict[str, list[GapRecord]]
+    """The gaps in loss, which need no law."""
+
+    scores: list[ScoreRecord]
+    """The scores that `attnres evaluate` gave."""
+
+    lost_runs: list[LostRunRecord]
+    """The runs that diverged, failed or are missing."""
+
+    warnings: list[str]
+    """Everything that a reader of these numbers should know."""
+
+    no_law: str | None = None
+    """Why there are no laws, if there are none."""
+
+    differences: dict[str, list[Difference]] = pydantic.Field(default_factory=dict)
+    """The settings besides the scheme in which each variant differs from the baseline."""
+
+    outliers: list[OutlierRecord] = pydantic.Field(default_factory=list)
+    """The runs that stand out."""
+
+    gaps_without_outliers: dict[str, list[GapRecord]] = pydantic.Field(default_factory=dict)
+    """The gaps once more, for the variants that those runs touch."""
