@@ -4,7 +4,7 @@ INSTALLED := $(VENV)/.installed
 EXTRAS := $(VENV)/.extras
 OUT ?= out/quickstart
 
-.PHONY: quickstart install test test-slow lint
+.PHONY: quickstart install test test-slow lint docs
 
 quickstart: $(INSTALLED)
 	$(BIN)/attnres sweep quickstart --out "$(OUT)"
@@ -22,6 +22,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+docs: $(INSTALLED)
+	$(BIN)/python scripts/settings_reference.py > docs/settings.md
 
 $(INSTALLED): requirements.txt pyproject.toml
 	@PYTHON="$(PYTHON)" sh scripts/make-venv.sh $(VENV)

@@ -1,0 +1,98 @@
+"""Prints docs/settings.md from the strings under the fields of the settings classes. `make docs` runs it."""
+
+import ast
+import inspect
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from attnres_jax.base.settings import Mark, Settings, section_of
+from attnres_jax.config import RunConfig
+from attnres_jax.residuals.registry import BUILT_IN
+from sweeps.planning.study_config import StudyConfig
+
+INTRODUCTION = """\
+# Settings
+
+Every key of a study file and of a run. [Studies](studies.md) shows how they are written and layered. `make docs` writes
+this page from the fields in `sweeps/planning/study_config.py`, `attnres_jax/config.py` and `attnres_jax/residuals/`.
+
+A run's setting is part of its [identity](glossary.md) unless its row says otherwise. One of the model or the scheme must also
+equal that of the run which `train.init_from` names, unless it is outside the identity or its row says that it may differ.
+"""
+MARK_NOTES = {
+    Mark.OUTSIDE_IDENTITY: "*Outside the identity.*",
+    Mark.RESOLVED_IN_IDENTITY: "*The identity holds what it stands for.*",
+    Mark.MAY_DIFFER_FROM_PARENT: "*May differ from a parent's.*",
+}
+
+
+def reference() -> str:
+    """Returns the whole page."""
+    sections = [INTRODUCTION, _table("## Study keys", StudyConfig), _table("## Run keys", RunConfig)]
+    schemes_by_settings: dict[type[Settings], list[str]] = {}
+    for name, scheme in BUILT_IN.items():
+        if scheme.settings_class.model_fields:
+            schemes_by_settings.setdefault(scheme.settings_class, []).append(f"`{name}`")
+    for cls, names in schemes_by_settings.items():
+        sections.append(_table(f"## Keys of {', '.join(names)}", cls, prefix="residual."))
+    return "\n".join(sections)
+
+
+def _table(title: str, cls: type[Settings], prefix: str = "") -> str:
+    lines = [title, "", "| Key | Default | Meaning |", "|---|---|---|", *_rows(cls, prefix)]
+    return "\n".join(lines) + "\n"
+
+
+def _rows(cls: type[Settings], prefix: str, inherited_notes: tuple[str, ...] = ()) -> Iterator[str]:
+    explanations = field_explanations(cls)
+    for name, field in cls.model_fields.items():
+        if name not in explanations:
+            raise ValueError(f"Explain {cls.__name__}.{name} in a string on the line below it.")
+        notes = inherited_notes + tuple(note for mark, note in MARK_NOTES.items() if mark in field.metadata)
+        section = section_of(field)
+        # A section needs a row of its own only where it may be left out as a whole.
+        if section is None or field.default is None:
+            meaning = " ".join([*_choices(field), explanations[name], *notes])
+            yield f"| `{prefix}{name}` | {_default(field)} | {meaning} |"
+        if section is not None:
+            yield from _rows(section, f"{prefix}{name}.", notes)
+
+
+def field_explanations(cls: type) -> dict[str, str]:
+    """Returns the string under each field of `cls` and of its bases, on one line."""
+    explanations = {}
+    for base in reversed(cls.__mro__):
+        if not base.__module__.startswith(("attnres_jax", "sweeps", "analysis", "experiments")):
+            continue
+        (definition,) = ast.parse(inspect.getsource(base)).body
+        assert isinstance(definition, ast.ClassDef)
+        for statement, following in itertools.pairwise(definition.body):
+            match statement, following:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    explanations[name] = " ".join(text.split())
+    return explanations
+
+
+def _choices(field: FieldInfo) -> list[str]:
+    """Returns a sentence that lists the values of a setting which has only a few."""
+    if get_origin(field.annotation) is not Literal:
+        return []
+    choices = ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
+    return [f"One of {choices}."]
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    default = field.get_default(call_default_factory=True)
+    if default in (None, "", [], {}):
+        return "none"
+    return f"`{default}`" if isinstance(default, str) else f"`{json.dumps(default)}`"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
