@@ -11,7 +11,6 @@ from analysis.sources.rows import cells, checkpoints, repeats, scale, trials, va
 from analysis.sources.rows.fairness import check_fairness
 from analysis.sources.runs import Runs
 from analysis.sources.tables.filters import Filter, apply_filters
-from attnres_jax.records.fairness import MISMATCHES as MISMATCHES
 
 
 @dataclasses.dataclass

@@ -160,8 +160,10 @@ def _columns_of_variants(sheet: Sheet, headers: Mapping[str, str], free: Sequenc
         if len(sizes_by_name) < 2 or not (has_baseline or roles.looks_like(header, "variant or name")):
             continue
         usual_sizes = statistics.median(len(sizes) for sizes in sizes_by_name.values())
-        # With one or two sizes only a baseline among the names shows what they are.
+        # A run's name stands at many token counts too, and a variant may have just one or two sizes.
+        # Then only a baseline among the names shows what they are.
         at_every_size = has_baseline and usual_sizes == len(set(size_of_row))
-        if usual_sizes >= _SIZES_OF_A_VARIANT or at_every_size:
+        at_many_sizes = usual_sizes >= _SIZES_OF_A_VARIANT and (has_baseline or scales != [headers.get("tokens")])
+        if at_many_sizes or at_every_size:
             found.append(header)
     return found

@@ -35,6 +35,7 @@ _PATTERNS = {
         f"~(active|activated) {_PARAMS}",
         f"~{_COUNT}{_PARAMS}( count)?|nparams",
         f"~(non ?embed(ding)? {_PARAMS}|({_PARAMS}|n) no emb(ed)?)",
+        f"~{_PARAMS} (active|activated)( precise| exact)?",
     ],
     "tokens": ["tokens", "d", f"~{_COUNT}(train |training )?tokens?( seen| count| trained)?|dataset size"],
     "flops": ["flops?", "c", "~(total |train |training )*(flops?|compute)( budget| flops?)?", "budget"],

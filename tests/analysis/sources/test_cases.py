@@ -22,6 +22,13 @@ def only_gaps(result):
     return gaps
 
 
+def test_checkpoints_of_one_run_per_arm_give_no_verdict():
+    result = analysis.fit(CASES / "checkpoints_one_seed.csv")
+    assert result.runs.run.nunique() == 2
+    assert says(result, "checkpoints")
+    assert {one["verdict"] for one in result.to_dict()["multipliers"].values()} <= {"inconclusive", None}
+
+
 def test_a_swept_batch_size_is_named_and_its_best_value_counts():
     result = analysis.fit(CASES / "lr_and_batch.csv")
     assert only_multiplier(result)["value"] == pytest.approx(1.0, abs=1e-6)
@@ -40,6 +47,20 @@ def test_arms_with_other_params_are_paired_by_tokens():
     assert only_multiplier(result)["method"].startswith("paired")
     assert only_multiplier(result)["seeds_needed"] is None
     assert [gap["value"] for gap in only_gaps(result)] == pytest.approx([-0.0366] * 4)
+
+
+def test_a_table_without_tokens_gives_its_gaps():
+    result = analysis.fit(CASES / "params_only.md", perplexity=True)
+    assert result.to_dict()["fits"] == {}
+    assert [gap["size"] for gap in only_gaps(result)] == ["100M", "300M", "900M"]
+    assert [gap["value"] for gap in only_gaps(result)] == pytest.approx([-0.0371, -0.0335, 0.0148], abs=1e-4)
+
+
+@pytest.mark.parametrize("dropped", [[], ["tokens"]])
+def test_a_table_of_one_size_gives_its_gap(tmp_path, dropped):
+    table = pd.read_csv(CASES / "one_size.csv").drop(columns=dropped)
+    (gap,) = only_gaps(analysis.fit(saved(table, tmp_path / "runs.csv")))
+    assert [gap["value"], gap["low"], gap["high"]] == pytest.approx([-0.0220, -0.0344, -0.0096], abs=1e-4)
 
 
 def test_the_z_loss_is_not_the_loss():

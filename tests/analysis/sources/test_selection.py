@@ -49,6 +49,12 @@ def test_rows_are_separate_runs_if_they_have_their_own_names_or_the_user_says_so
     assert select(unmarked, step="tokens").has_checkpoints
 
 
+def test_a_runs_name_at_many_token_counts_is_no_variant(select):
+    table = CHECKPOINTS.assign(run_name=CHECKPOINTS.variant + "-a").drop(columns=["variant", "params", "seed"])
+    runs = select(table).runs
+    assert (runs.variant.nunique(), runs.run.nunique()) == (1, 2)
+
+
 def test_of_steps_that_all_give_the_planned_tokens_the_last_counts(select):
     runs = select(CHECKPOINTS.assign(tokens=2e9)).runs
     assert sorted(runs.loss) == sorted(CHECKPOINTS.val_loss[CHECKPOINTS.step == 5000])
