@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -11,6 +12,9 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_DATASETS_OFFLINE="1")
 _cache = tempfile.TemporaryDirectory(prefix="attnres-tests-")
 os.environ["ATTNRES_CACHE"] = _cache.name
+
+# Importing and tracing make millions of objects that stay alive, which Python would scan again and again.
+gc.set_threshold(200_000)
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402

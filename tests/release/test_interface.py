@@ -8,11 +8,14 @@ import sys
 
 import pytest
 
+from sweeps.planning.layering import read_document
+from sweeps.planning.study import load_study
 from tests.support import interface
-from tests.support.helpers import ROOT, read_json
+from tests.support.helpers import ROOT, read_json, write_yaml
 
 RELEASE = ROOT / "tests/samples/release_1"
 RELEASED = read_json(RELEASE / "interface.json")
+FIRST_LOSSES = read_json(RELEASE / "first_losses.json")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 
 
@@ -67,11 +70,23 @@ def test_every_released_key_is_still_printed_and_stored(tmp_path):
     assert {name: keys for name, keys in lost.items() if keys} == {}
 
 
+def test_every_scheme_has_its_released_identity_on_both_backbones(tmp_path):
+    path = write_yaml(tmp_path / "study.yaml", interface.EVERY_SCHEME)
+    runs = load_study(read_document(str(path), ["studies"]), []).reported_runs()
+    assert len(runs) == 26
+    for run in runs:
+        assert run.identity == FIRST_LOSSES[run.config.size][run.config.variant]["identity"], run.name
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("backbone", ["dense", "kimi_linear"])
-def test_every_scheme_has_its_released_identity_and_first_losses(backbone, tmp_path):
-    now = interface.first_losses(tmp_path, backbone)
-    for scheme, released in read_json(RELEASE / "first_losses.json")[backbone].items():
-        assert now[scheme]["identity"] == released["identity"], scheme
-        # Another processor, or another optimisation level of XLA, rounds differently.
-        assert now[scheme]["losses"] == pytest.approx(released["losses"], rel=1e-4), scheme
+@pytest.mark.parametrize(
+    ("backbone", "schemes"),
+    # Kimi Linear takes half a minute a scheme to compile. The contract suite holds the others to the oracle on it.
+    [("dense", interface.SCHEMES), ("kimi_linear", ["prenorm", "block", "full"])],
+    ids=["dense", "kimi_linear"],
+)
+def test_the_first_steps_have_their_released_losses(backbone, schemes, tmp_path):
+    """The samples are exact only on the processor and at the optimisation level of XLA that recorded them."""
+    now = interface.first_losses(tmp_path, backbone, schemes)
+    for scheme in schemes:
+        assert now[scheme]["losses"] == pytest.approx(FIRST_LOSSES[backbone][scheme]["losses"], rel=1e-4), scheme

@@ -176,9 +176,9 @@ def json_keys(folder):
     return keys
 
 
-def first_losses(folder, size):
+def first_losses(folder, size, schemes=SCHEMES):
     """The identity, the training losses and the validation loss of a short run of each scheme."""
-    (folder / "every_scheme.yaml").write_text(yaml.safe_dump(EVERY_SCHEME, sort_keys=False))
+    (folder / "every_scheme.yaml").write_text(yaml.safe_dump(EVERY_SCHEME | {"variants": schemes}, sort_keys=False))
     attnres(folder, "sweep", "every_scheme.yaml", f"--out={size}", f"--set=sizes=[{size}]")
     found = {}
     for run in sorted(folder.glob(f"{size}/runs/*")):
