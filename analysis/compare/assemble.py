@@ -54,10 +54,11 @@ def assemble_findings(
 
     arms = {name: runs[runs.variant == name] for name in variants}
     wants_a_law = insist or source.design is None or source.design.report == "scaling"
+    fits: dict[str, Fit] = {}
     if not wants_a_law:
-        fits, refusals = {}, dict.fromkeys(variants, _NOT_A_LADDER)
+        refusals = dict.fromkeys(variants, _NOT_A_LADDER)
     elif not selection.has_compute:
-        fits, refusals = {}, dict.fromkeys(variants, _NO_COMPUTE)
+        refusals = dict.fromkeys(variants, _NO_COMPUTE)
     else:
         fits, refusals = _fit_each(arms, law)
 
@@ -157,7 +158,7 @@ class _Comparer:
             labels = [outlier.label for outlier in comparison.outliers]
             baseline = baseline.drop(index=labels, errors="ignore")
             variant = variant.drop(index=labels, errors="ignore")
-            fits = {}
+            fits: dict[str, Fit] = {}
             if self.law.form == Form.ISOFLOP and not refusal:
                 fits, refusals = _fit_each({self.baseline: baseline, name: variant}, self.law)
                 refusal = next(iter(refusals.values()), None)

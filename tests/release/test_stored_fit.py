@@ -31,8 +31,9 @@ def leaves(value, path=""):
 def test_the_records_and_the_results_table_give_the_whole_stored_fit(source):
     stored = leaves(json.loads((SAMPLES / "fit.json").read_text()))
     found = leaves(analysis.fit(SAMPLES / source).to_dict())
-    unchanged = {path: value for path, value in stored.items() if path not in CORRECTED}
-    assert {path: found.get(path, "gone") for path in unchanged} == pytest.approx(unchanged, rel=1e-6, abs=0)
+    for path in stored.keys() - CORRECTED.keys():
+        is_number = isinstance(stored[path], float)
+        assert found[path] == (pytest.approx(stored[path], rel=1e-6, abs=0) if is_number else stored[path]), path
     assert {path: found[path] for path in CORRECTED} == pytest.approx(CORRECTED, abs=5e-4)
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from sweeps.cli.application import app
 from typer.testing import CliRunner
 
 import analysis
+from sweeps.cli.application import app
 from tests.support.helpers import ROOT
 from tests.support.simulation import FOUR_DECADES, Situation, as_table, curve_with_a_floor, exact, simulate
 

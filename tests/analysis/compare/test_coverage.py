@@ -20,7 +20,7 @@ def test_the_intervals_cover_and_no_effect_seldom_gets_a_verdict(name):
     shares = measure(situation, STUDIES)
     assert shares.covers >= LEAST_COVERED
     assert shares.at_largest >= LEAST_COVERED
-    if situation.seeds > 1 and not situation.tuning_noise:  # Bad tuning is part of what a size's own interval covers.
+    if situation.seeds > 1 and not situation.tuning_noise:
         assert shares.worst_size >= LEAST_COVERED
     if "no effect" in name.lower():
         assert shares.verdict <= 1 - LEAST_COVERED

@@ -185,9 +185,11 @@ def test_the_misfitting_table_warns():
     assert "alpha is not identified" in warnings
 
 
-def test_gemstones_checkpoints_are_resampled_by_run():
-    by_run = reference("gemstones_checkpoints.jsonl", form="chinchilla").fits.loc["all"]
+def test_gemstones_checkpoints_are_resampled_by_run(tmp_path):
+    result = reference("gemstones_checkpoints.jsonl", form="chinchilla", columns={"params": "params_active_precise"})
+    by_run = result.fits.loc["all"]
     assert by_run[["E", "alpha", "beta"]].tolist() == pytest.approx([2.143, 0.2929, 0.7129], abs=1e-3)
-    unaware = {"run": "none", "step": "none"}
-    by_row = reference("gemstones_checkpoints.jsonl", form="chinchilla", columns=unaware).fits.loc["all"]
-    assert by_run.alpha_high - by_run.alpha_low > 1.5 * (by_row.alpha_high - by_row.alpha_low)
+    low, high = fit(tmp_path, result.runs[["params", "tokens", "loss"]], form="chinchilla")["fits"]["all"]["intervals"][
+        "alpha"
+    ]
+    assert by_run.alpha_high - by_run.alpha_low > 1.5 * (high - low)
