@@ -7,72 +7,160 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from analysis.compare.findings import Findings
-from analysis.report import tables as summary
-from attnres_jax.records import locate
+from analysis.report import frames, latex, terminal
+from analysis.report.labels import DisplayNames
+from analysis.report.methods import methods
+from analysis.report.widths import PAGE_WIDTH
+from attnres_jax.base.paths import locate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Analysis:
-    """What `analysis.fit` returns. In a notebook it shows its tables and warnings."""
+    """The laws, multipliers and verdicts of one study or table, as `analysis.fit` returns them.
+
+    Printing it gives the answer in sentences, then its tables and warnings; a notebook shows the same as HTML. Data
+    frames and JSON call a variant by its name in the source. Text and figures use its display name, which the
+    argument `names` changes.
+    """
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
 
     @property
     def runs(self) -> pd.DataFrame:
-        """The fitted runs, a row each, with columns named by role."""
+        """The runs that were used, a row each, with columns named by role: `variant`, `size`, `seed`, `loss`..."""
         return self._findings.selection.runs.reset_index(drop=True)
 
     @property
     def fits(self) -> pd.DataFrame:
-        """A row per variant: each parameter, the ends of its interval, and the held-out error."""
-        return summary.fits_frame(self.to_dict())
+        """A row for each fitted variant. It is empty if the data allow no law.
+
+        Each parameter, such as `alpha`, stands with the ends of its 95% interval, `alpha_low` and `alpha_high`.
+        `held_out_error` is the largest size's loss as predicted from the others, minus its measured loss.
+        """
+        return frames.fits_frame(self._findings)
 
     @property
     def multipliers(self) -> pd.DataFrame:
-        """A row per variant: the pooled multiplier, its interval and verdict, in FLOPs and wall-clock time."""
-        return summary.multipliers_frame(self.to_dict())
+        """A row for each variant but the baseline. It is empty if the data allow no law.
+
+        `value`, `low`, `high` and `verdict` are those of the pooled multiplier in FLOPs. The columns `at_*` read it
+        at one compute, and `wall_clock_*` give it in seconds where those are known.
+        """
+        return frames.multipliers_frame(self._findings)
+
+    @property
+    def curves(self) -> pd.DataFrame:
+        """The training curves: a row for each logged step of each run, also of one that diverged.
+
+        The columns are `variant`, `size`, `seed`, `step`, `tokens`, `flops`, `loss`, `val_loss` and whatever else
+        was logged. A measure that was not logged at a step is NaN. Only a study's folder with its `runs/` has
+        curves; for any other source the frame is empty.
+        """
+        return frames.curves_frame(self._findings)
 
     @property
     def warnings(self) -> list[str]:
+        """What could make the result mislead, a sentence or two each."""
         return list(self._findings.warnings)
 
+    def summary(self, *, names: Mapping[str, str] | None = None) -> str:
+        """Returns what `attnres fit` prints: the answer in sentences and then the tables, within 100 columns.
+
+        Args:
+            names: What to call variants, such as `{"gate": "Gated residual"}`.
+        """
+        return terminal.render(self._findings, self._names(names))
+
+    def methods(self, *, names: Mapping[str, str] | None = None) -> str:
+        """Returns the report's paragraph on what was trained and how it was fitted.
+
+        Args:
+            names: What to call variants.
+        """
+        return methods(self._findings, self._names(names))
+
     def to_dict(self) -> dict[str, Any]:
-        """What `attnres fit --json` prints."""
+        """Returns what `attnres fit --json` prints, as plain values. A number that the data cannot give is None."""
         return self._findings.to_dict()
 
-    def figures(self) -> dict[str, "Figure"]:
-        """The report's figures by name. Only those that the data allow are there."""
-        from analysis.report.figures import catalogue as figures  # Matplotlib is slow to import.
+    def to_latex(self, *, names: Mapping[str, str] | None = None) -> str:
+        """Returns the headline table as a `tabular` that needs the package booktabs.
 
-        return figures.draw_all(self._findings)
+        It holds the multipliers. If there are none it holds the gaps in loss, and without a baseline the fits.
+
+        Args:
+            names: What to call variants. Like all names they are escaped, and print as they are written.
+
+        Raises:
+            attnres_jax.UserError: Nothing was compared or fitted.
+        """
+        return latex.to_latex(self._findings, self._names(names))
+
+    def figures(
+        self,
+        *,
+        width: float = PAGE_WIDTH,
+        names: Mapping[str, str] | None = None,
+        colours: Mapping[str, str] | None = None,
+    ) -> dict[str, "Figure"]:
+        """Draws the report's figures, under the `rcParams` that hold at the call.
+
+        Args:
+            width: In inches. A paper's column has about 3.25, and its page 6.75. Text keeps its size.
+            names: What to call variants.
+            colours: Matplotlib colours for variants, such as `{"block": "teal"}`.
+
+        Returns:
+            The figures that the data allow, by name. Their `savefig` embeds TrueType fonts.
+
+        Raises:
+            attnres_jax.UserError: The width, a colour or a variant's name is not valid.
+        """
+        # Matplotlib is slow to import, and the text needs none of it.
+        from analysis.report.figures.catalogue import draw_figures
+        from analysis.report.figures.look import Look
+
+        return draw_figures(self._findings, Look(self._findings.variants, width, names, colours))
 
     def save(
         self,
         folder: str | Path,
         *,
-        width: float = 6.75,
+        width: float = PAGE_WIDTH,
         names: Mapping[str, str] | None = None,
         colours: Mapping[str, str] | None = None,
     ) -> Path:
-        """Writes the report into `folder`, and returns the path of its page."""
+        """Writes the report: a page, each figure as PNG and PDF, and the numbers as JSON, CSV and LaTeX.
+
+        Args:
+            folder: A path or a URL. It must be new, empty, or hold an earlier report.
+            width: That of the figures, in inches.
+            names: What to call variants.
+            colours: Matplotlib colours for variants.
+
+        Returns:
+            The path of the page, `index.html`.
+
+        Raises:
+            attnres_jax.UserError: The folder holds something else, or an argument is not valid.
+        """
+        from analysis.report.figures.look import Look
         from analysis.report.saving import write_report
 
-        return write_report(self._findings, locate(folder))
+        look = Look(self._findings.variants, width, names, colours)
+        return write_report(self._findings, locate(folder), look)
+
+    def _names(self, chosen: Mapping[str, str] | None = None) -> DisplayNames:
+        return DisplayNames(self._findings.variants, chosen)
 
     def _repr_html_(self) -> str:
         from analysis.report.page import render_summary
 
-        return render_summary(self._findings)
-
-    def summary(self, *, names: Mapping[str, str] | None = None) -> str:
-        """Returns the text that `attnres fit` prints."""
-        return "\n\n".join(
-            f"{table.title}\n{pd.DataFrame(table.rows, columns=table.header).to_string(index=False)}"
-            for table in summary.tables(self._findings)
-        )
+        return render_summary(self._findings, self._names())
 
     def __repr__(self) -> str:
-        return "\n\n".join([self.summary(), *(f"warning: {warning}" for warning in self.warnings)])
+        warnings = [terminal.wrap(f"warning: {warning}") for warning in self.warnings]
+        return "\n\n".join([self.summary(), *warnings])

@@ -1,32 +1,57 @@
-"""The HTML page. Jinja escapes every value, so names from users stay text."""
+"""The HTML page, and the summary that a notebook shows. Jinja escapes every value, so users' names stay text."""
 
 import base64
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jinja2
 
 from analysis.compare.findings import Findings
+from analysis.report.answer import answer
+from analysis.report.labels import DisplayNames
+from analysis.report.methods import methods, terms
 from analysis.report.tables import tables
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("analysis", "report"), autoescape=True, undefined=jinja2.StrictUndefined
+    loader=jinja2.PackageLoader("analysis", "report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
 )
+_TEMPLATES.filters["data_url"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
 
 
-def render_summary(findings: Findings) -> str:
-    return _TEMPLATES.get_template("summary.html").render(tables=tables(findings)[::-1], warnings=findings.warnings)
+class Picture(NamedTuple):
+    """A figure as the page shows it. It is embedded, so that the page needs no other file."""
+
+    name: str
+    caption: str
+    png: bytes
+    narrow_png: bytes | None = None
+    """The figure drawn for one column, which a phone shows in its place."""
 
 
-def render_page(findings: Findings, figures: list[tuple[str, str, bytes]]) -> str:
-    """`figures` are a name, a caption and a PNG each. They are embedded: the page needs no other file."""
-    study = findings.source.study or {}
-    every_table = tables(findings)[::-1]
+def render_summary(findings: Findings, names: DisplayNames) -> str:
+    """Returns the answer, the warnings and the tables as a fragment of HTML."""
+    template = _TEMPLATES.get_template("summary.html")
+    return template.render(answer=answer(findings, names), warnings=findings.warnings, tables=tables(findings, names))
+
+
+def render_page(findings: Findings, names: DisplayNames, pictures: Sequence[Picture], width: float) -> str:
+    """Returns the whole page. `width` is that of the figures, in inches."""
+    design = findings.source.design
+    title = design.name if design and design.name else findings.source.source.rpartition("/")[2]
     return _TEMPLATES.get_template("page.html").render(
-        title=study.get("name") or findings.source.source.rpartition("/")[2],
-        description=study.get("description", ""),
-        tables=every_table[:1],
-        more_tables=every_table[1:],
+        title=title,
+        description=design.description if design else "",
+        answer=answer(findings, names),
         warnings=findings.warnings,
-        figures=[(name, caption, base64.b64encode(png).decode()) for name, caption, png in figures],
+        pictures=pictures,
+        width=width,
+        tables=tables(findings, names),
+        methods=methods(findings, names),
+        terms=terms(findings),
         provenance={
             **findings.source.provenance,
             "runs": f"{len(findings.selection.runs)} used, {len(findings.selection.lost)} without a loss",

@@ -1,65 +1,90 @@
-"""The report: one self-contained page, each figure as PNG and PDF, and the numbers as JSON and CSV."""
+"""Writes a report: one self-contained page, each figure as PNG and PDF, and the numbers as JSON, CSV and LaTeX."""
 
 import io
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
-import pandas as pd
+from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
-from analysis.report import tables as summary
+from analysis.compare.record import FitRecord
+from analysis.report import frames, latex
+from analysis.report.figures.catalogue import FIGURES, caption, draw_figures
+from analysis.report.figures.look import Look
+from analysis.report.figures.style import ignoring_missing_glyphs
+from analysis.report.page import Picture, render_page
+from analysis.report.widths import COLUMN_WIDTH
 from analysis.sources.study_folder import write_csv
-from attnres_jax import records
+from attnres_jax.base.paths import write_text
 
 PAGE = "index.html"
-NUMBERS = "fit.json"
+LATEX_TABLE = "table.tex"
+_DOTS_PER_INCH = 200
 
 
-def write_report(findings: Findings, folder: Path) -> Path:
-    from analysis.report import page
-    from analysis.report.figures import catalogue as figures
-
-    records.claim(folder, NUMBERS)
-    found = findings.to_dict()
-    records.write(folder / NUMBERS, found)
-    frames = {
-        "fits": summary.fits_frame(found).reset_index(),
-        "multipliers": summary.multipliers_frame(found).reset_index(),
-        "gaps": _stacked(found["gaps"]),
-        "residuals": _stacked({variant: fit["residuals"] for variant, fit in found["fits"].items()}),
-    }
-    frames["scores"] = findings.source.scores
-    for name, frame in frames.items():
-        write_csv(frame, folder / f"{name}.csv")
-    captions = {draw.__name__: caption for draw, caption in figures.CAPTIONS.items()}
-    images = save_figures(figures.draw_all(findings), folder, captions)
-    embedded = [(name, captions[name], png) for name, png in images.items()]
-    records.write_text(folder / PAGE, page.render_page(findings, embedded))
+def write_report(findings: Findings, folder: Path, look: Look) -> Path:
+    """Writes the report into `folder`, which must be empty or hold an earlier one, and returns the page's path."""
+    FitRecord.claim(folder)
+    findings.to_record().write(folder)
+    _write_tables(findings, folder, look)
+    images = save_figures(draw_figures(findings, look), folder, FIGURES)
+    pictures = [Picture(name, caption(findings, name), png) for name, png in images.items()]
+    if pictures and look.width > COLUMN_WIDTH:
+        main = pictures[0]
+        narrow = draw_figures(findings, look.at_width(COLUMN_WIDTH), [main.name])[main.name]
+        pictures[0] = main._replace(narrow_png=_as_png(narrow))
+    write_text(folder / PAGE, render_page(findings, look.names, pictures, look.width))
     return folder / PAGE
 
 
-def save_figures(figures: Mapping[str, Any], folder: Path, possible: Iterable[str]) -> dict[str, bytes]:
-    """Writes each figure as PNG and PDF, and returns the PNGs. `possible` names all that `draw` can give."""
-    import matplotlib  # Slow to import, and a notebook's summary needs none of it.
+def save_figures(figures: Mapping[str, Figure], folder: Path, possible: Iterable[str] = ()) -> dict[str, bytes]:
+    """Writes each figure as PNG and PDF, and returns the PNGs by name.
 
-    from analysis.report.figures.style import RC
-
+    Args:
+        figures: The figures by name.
+        folder: Where to write. It may lie in an object store.
+        possible: Every name that the caller can give. The files of those not given now are removed, so that an
+            earlier figure cannot pass for a part of this result.
+    """
     images = {}
-    with matplotlib.rc_context(RC), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # The tables still show the name.
-        for name, figure in figures.items():
-            figure.savefig(png := io.BytesIO(), format="png", dpi=200)
-            figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-            images[name] = png.getvalue()
-            (folder / f"{name}.png").write_bytes(images[name])
-            (folder / f"{name}.pdf").write_bytes(pdf.getvalue())
-    for name in set(possible) - images.keys():  # An earlier figure must not pass for one of these.
-        for suffix in ("png", "pdf"):
-            (folder / f"{name}.{suffix}").unlink(missing_ok=True)
+    for name, figure in figures.items():
+        images[name] = _as_png(figure)
+        # Working out the layout takes as long as drawing, and the PDF can use that of the PNG.
+        figure.set_layout_engine("none")
+        (folder / f"{name}.png").write_bytes(images[name])
+        (folder / f"{name}.pdf").write_bytes(_as_pdf(figure))
+    for name in set(possible) - set(figures):
+        (folder / f"{name}.png").unlink(missing_ok=True)
+        (folder / f"{name}.pdf").unlink(missing_ok=True)
     return images
 
 
-def _stacked(by_variant: dict[str, list[records.Record]]) -> pd.DataFrame:
-    return pd.DataFrame([{"variant": variant, **row} for variant, rows in by_variant.items() for row in rows])
+def _write_tables(findings: Findings, folder: Path, look: Look) -> None:
+    numbers = {
+        "fits": frames.fits_frame(findings).reset_index(),
+        "multipliers": frames.multipliers_frame(findings).reset_index(),
+        "gaps": frames.gaps_frame(findings),
+        "residuals": frames.residuals_frame(findings),
+        "scores": findings.source.scores,
+    }
+    for name, frame in numbers.items():
+        write_csv(frame, folder / f"{name}.csv")
+    if latex.has_table(findings):
+        write_text(folder / LATEX_TABLE, latex.to_latex(findings, look.names))
+    else:
+        (folder / LATEX_TABLE).unlink(missing_ok=True)
+
+
+def _as_png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    with ignoring_missing_glyphs():
+        figure.savefig(file, format="png", dpi=_DOTS_PER_INCH)
+    return file.getvalue()
+
+
+def _as_pdf(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    with ignoring_missing_glyphs():
+        # Without a date, the same numbers give the same file.
+        figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+    return file.getvalue()

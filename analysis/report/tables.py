@@ -1,169 +1,152 @@
-"""Findings as tables: of text for the terminal, the page and notebooks; of numbers for CSV."""
+"""The findings as tables of text, for the terminal, the page and notebooks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-import pandas as pd
-
-from analysis.compare.findings import Comparison, Findings
-from analysis.compare.multiplier import Multiplier
-from analysis.fits.base import cell_means
+from analysis.compare.findings import Findings
+from analysis.compare.growth import growth_with_depth
 from analysis.fits.stats import Estimate
+from analysis.report.labels import DisplayNames, printable
+from analysis.report.views import estimates_in, paired_gaps_of, show_ratio
 from analysis.sources.names import count_label
 
+# A table by size is left out beyond these. The report's CSV files hold every row.
 _MOST_SIZES_LISTED = 30
+_MOST_GAPS_LISTED = 200
+_GROWTH = {"hidden state": "hidden_rms", "outputs": "output_rms", "gradients": "sublayer_grad_norm"}
 
 
 class Table(NamedTuple):
+    """A table whose cells are plain text."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
+    keys: int = 1
+    """How many of the first columns say what a row is about."""
 
 
-def tables(findings: Findings) -> list[Table]:
-    """The tables that have rows, the headline last, where a terminal leaves it in view."""
-    every = [
-        _losses(findings),
-        _scores(findings),
-        _growth(findings),
-        _fits(findings),
-        _allocation(findings),
-        _per_size(findings),
-        _multipliers(findings),
-    ]
-    return [table for table in every if table.rows]
+def tables(findings: Findings, names: DisplayNames) -> list[Table]:
+    """Returns the tables that have rows, the most telling first."""
+    makers = (_multipliers, _wall_clock, _by_size, _gaps, _losses, _costs, _fits, _allocation, _growth, _scores)
+    every = [make(findings, names) for make in makers]
+    return [table for table in every if table and table.rows]
 
 
-def fits_frame(found: dict[str, Any]) -> pd.DataFrame:
-    rows = {}
-    for variant, fit in found["fits"].items():
-        row: dict[str, Any] = {}
-        for name, (low, high) in fit["intervals"].items():
-            row |= {name: fit[name], f"{name}_low": low, f"{name}_high": high}
-        rows[variant] = row | {"held_out_error": fit["held_out"] and fit["held_out"]["error"]}
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("variant")
+def _multipliers(findings: Findings, names: DisplayNames) -> Table:
+    rows = []
+    for variant, multiplier in findings.multipliers.items():
+        band = findings.along_compute(variant, findings.at)
+        (at,) = estimates_in(band)
+        at_text = show_ratio(at) + (", extrapolated" if band.extrapolated.iloc[0] else "")
+        rows.append([names[variant], show_ratio(multiplier.estimate), multiplier.verdict, at_text])
+    title = f"Compute multiplier over {names[findings.baseline]}, in FLOPs (95% intervals)"
+    return Table(title, ["variant", "pooled", "verdict", f"at {findings.at:.3g} FLOPs"], rows)
 
 
-def multipliers_frame(found: dict[str, Any]) -> pd.DataFrame:
-    headline = ("value", "low", "high", "verdict")
-    rows = {
-        variant: {key: one[key] for key in (*headline, "method", "seeds_needed", "lost_pairs")}
-        | {f"at_{key}": one["at"][key] for key in ("flops", "value", "low", "high", "extrapolated")}
-        | {f"wall_clock_{key}": one["wall_clock"][key] for key in headline if one["wall_clock"]}
-        for variant, one in found["multipliers"].items()
-    }
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("variant")
-
-
-def _losses(findings: Findings) -> Table:
-    """Sizes down and variants across; with a single size, an ablation table."""
-    runs = findings.selection.runs
-    cells = {variant: cell_means(arm) for variant, arm in runs.groupby("variant")}
-    variants, sizes = [name for name in findings.variants if name in cells], list(runs.cell.unique())
-    if len(sizes) == 1:
-        rows = [
-            [name, f"{cells[name].loss.iloc[0]:.4f}", _gap(findings, name), *_cost(cells[name])] for name in variants
-        ]
-        header = ["variant", "loss", f"minus {findings.baseline} (95% over seeds)", "seeds", "params", "FLOPs"]
-        return Table(f"Validation loss at size {sizes[0]}", header, rows)
+def _wall_clock(findings: Findings, names: DisplayNames) -> Table:
     rows = [
-        [size, *(f"{cells[name].loss[size]:.4f}" if size in cells[name].index else "-" for name in variants)]
-        for size in (sizes if len(sizes) <= _MOST_SIZES_LISTED else [])
+        [names[variant], show_ratio(comparison.seconds.estimate), comparison.seconds.verdict]
+        for variant, comparison in findings.comparisons.items()
+        if comparison.seconds
     ]
-    return Table("Validation loss, averaged over seeds", ["size", *variants], rows)
+    title = f"Compute multiplier over {names[findings.baseline]}, in wall-clock time (95% intervals)"
+    return Table(title, ["variant", "pooled", "verdict"], rows)
 
 
-def _scores(findings: Findings) -> Table:
-    scores, title = findings.source.scores, "Downstream scores, averaged over the seeds that were evaluated"
-    if scores.empty:
-        return Table(title, [], [])
-    table = scores.pivot_table("value", ["size", "score"], "variant", sort=False)
-    rows = [[*place, *(Estimate(value).show(".4f") for value in values)] for place, values in table.iterrows()]
-    return Table(title, ["size", "score", *table], rows)
+def _by_size(findings: Findings, names: DisplayNames) -> Table | None:
+    columns = {variant: one.per_size for variant, one in findings.multipliers.items() if one.per_size}
+    sizes = list(dict.fromkeys(size for column in columns.values() for size in column))
+    if len(sizes) > _MOST_SIZES_LISTED:
+        return None
+    rows = []
+    for size in sizes:
+        cells = [show_ratio(column[size]) if size in column else "-" for column in columns.values()]
+        rows.append([printable(size), *cells])
+    title = "Compute multiplier by size (95% over seeds). Unlike a gap in loss, it charges for extra FLOPs"
+    return Table(title, ["size", *(names[variant] for variant in columns)], rows)
 
 
-def _growth(findings: Findings) -> Table:
-    """The paper's claims on dynamics, as numbers: PreNorm's states grow with depth, and its gradients fall."""
-    lines, keys = (
-        findings.dynamics,
-        {"hidden state": "hidden_rms", "outputs": "output_rms", "gradients": "sublayer_grad_norm"},
-    )
-    if lines.empty or lines.sublayer.max() < 4:
-        return Table("", [], [])
-
-    def growth(arm: pd.DataFrame, key: str) -> str:
-        if key not in arm:
-            return "-"
-        ends = arm.sublayer > arm.sublayer.max() - 2, arm.sublayer <= 2
-        last, first = (arm[end].groupby("seed")[key].mean() for end in ends)
-        logs = np.log((last / first).where((last > 0) & (first > 0)))
-        return Estimate.student(logs.mean(), logs.sem(), logs.count() - 1).exp().show(".2f")
-
-    rows = [[name, *(growth(arm, key) for key in keys.values())] for name, arm in lines.groupby("variant", sort=False)]
-    title = f"Last transformer block over the first, at size {lines['size'].iloc[0]} (95% over seeds)"
-    return Table(title, ["variant", *keys], rows)
+def _gaps(findings: Findings, names: DisplayNames) -> Table | None:
+    rows = []
+    for variant, gaps in paired_gaps_of(findings).items():
+        for row, gap in zip(gaps.itertuples(), estimates_in(gaps), strict=True):
+            losses = [f"{row.loss:.4f}", f"{row.baseline_loss:.4f}"]
+            rows.append([names[variant], printable(row.Index), str(row.pairs), *losses, gap.show("+.4f")])
+    if len(rows) > _MOST_GAPS_LISTED:
+        return None
+    title = f"Loss against {names[findings.baseline]}, in {findings.source.loss_unit}, on the seeds that both have"
+    return Table(title, ["variant", "size", "pairs", "loss", "baseline", "gap (95% over seeds)"], rows, keys=2)
 
 
-def _gap(findings: Findings, variant: str) -> str:
-    gaps = findings.comparisons[variant].gaps if variant in findings.comparisons else pd.DataFrame()
-    return Estimate(*gaps.iloc[0][list(Estimate._fields)]).show("+.4f") if len(gaps) else "-"
+def _losses(findings: Findings, names: DisplayNames) -> Table | None:
+    """The table of gaps has the losses too, so this one is needed only for sizes that have no gap."""
+    runs = findings.selection.runs
+    with_gaps = {size for gaps in paired_gaps_of(findings).values() for size in gaps.index}
+    losses = findings.losses.drop(index=list(with_gaps), errors="ignore").dropna(axis="columns", how="all")
+    if runs.cell.nunique() > _MOST_SIZES_LISTED:
+        return None
+    rows = [[printable(size), *(Estimate(loss).show(".4f") for loss in row)] for size, row in losses.iterrows()]
+    title = f"Loss in {findings.source.loss_unit}, averaged over seeds"
+    return Table(title, ["size", *(names[variant] for variant in losses)], rows)
 
 
-def _cost(cells: pd.DataFrame) -> list[str]:
-    cell = cells.iloc[0]
-    return [str(cell.seeds), count_label(cell.params) if "params" in cell else "-", f"{cell.flops:.3g}"]
+def _costs(findings: Findings, names: DisplayNames) -> Table | None:
+    """At one size there is no multiplier to weigh what a variant costs, so the costs are shown."""
+    runs = findings.selection.runs
+    known = [column for column in ("params", "flops") if column in runs and runs[column].notna().all()]
+    if runs.cell.nunique() > 1 or not known:
+        return None
+    means = runs.groupby("variant")[known].mean()
+    shown = {"params": count_label, "flops": "{:.3g}".format}
+    rows = [
+        [names[variant], *(shown[column](means[column][variant]) for column in known)]
+        for variant in findings.variants
+        if variant in means.index
+    ]
+    return Table(f"Cost at size {printable(runs.cell.iloc[0])}", ["variant", *known], rows)
 
 
-def _fits(findings: Findings) -> Table:
-    rows, parameters = [], list(next(iter(findings.fits.values())).parameters) if findings.fits else []
+def _fits(findings: Findings, names: DisplayNames) -> Table | None:
+    if not findings.fits:
+        return None
+    parameters = list(next(iter(findings.fits.values())).parameters)
+    rows = []
     for variant, fit in findings.fits.items():
+        estimates = [fit.parameters[name].show("#.5g" if name == "A" else "#.4g") for name in parameters]
         held_out = f"{fit.held_out.predicted - fit.held_out.measured:+.4f}" if fit.held_out else "-"
-        rows.append(
-            [variant, *(fit.parameters[name].show("#.5g" if name == "A" else "#.4g") for name in parameters), held_out]
-        )
+        rows.append([names[variant], *estimates, held_out])
     title = f"{findings.formula} (FLOPs: {findings.selection.convention}; 95% intervals)"
     return Table(title, ["variant", *parameters, "held-out error"], rows)
 
 
-def _allocation(findings: Findings) -> Table:
+def _allocation(findings: Findings, names: DisplayNames) -> Table:
     rows = [
-        [variant, *map(count_label, fit.allocation.at(findings.at).values())]
+        [names[variant], *(count_label(count) for count in fit.allocation.at(findings.at).values())]
         for variant, fit in findings.fits.items()
         if fit.allocation
     ]
     return Table(f"Compute-optimal allocation at {findings.at:.3g} FLOPs", ["variant", "params", "tokens"], rows)
 
 
-def _per_size(findings: Findings) -> Table:
-    columns = {name: one.per_size for name, one in findings.multipliers.items() if one.per_size}
-    sizes = list(dict.fromkeys(size for column in columns.values() for size in column))
+def _growth(findings: Findings, names: DisplayNames) -> Table | None:
+    lines = findings.dynamics
+    if lines.empty or lines.sublayer.max() < 4:
+        return None
     rows = [
-        [size, *(column[size].show(".3f") if size in column else "-" for column in columns.values())]
-        for size in (sizes if len(sizes) <= _MOST_SIZES_LISTED else [])
+        [names[variant], *(growth_with_depth(arm, magnitude).show(".2f") for magnitude in _GROWTH.values())]
+        for variant, arm in lines.groupby("variant", sort=False)
     ]
-    return Table("Compute multiplier by size", ["size", *columns], rows)
+    title = f"Last transformer block over the first, at size {printable(lines['size'].iloc[0])} (95% over seeds)"
+    return Table(title, ["variant", *_GROWTH], rows)
 
 
-def _multipliers(findings: Findings) -> Table:
-    timed = any(comparison.seconds for comparison in findings.comparisons.values())
-    rows = []
-    for variant, multiplier in findings.multipliers.items():
-        comparison, at = findings.comparisons[variant], findings.along_compute(variant, findings.at).iloc[0]
-        at_text = Estimate(at.value).show(".3f") + (" (extrapolated)" if at.extrapolated else "")
-        seconds = comparison.seconds
-        clock = [f"{seconds.estimate.show('.3f')} {seconds.verdict}" if seconds else "-"] if timed else []
-        pooled = [multiplier.estimate.show(".3f"), multiplier.verdict]
-        rows.append([variant, *pooled, at_text, *clock, _remarks(multiplier, comparison)])
-    header = ["variant", "pooled, FLOPs", "verdict", f"at {findings.at:.3g} FLOPs", *["wall-clock"] * timed, "notes"]
-    return Table(f"Effective compute multiplier over {findings.baseline} (95% intervals)", header, rows)
-
-
-def _remarks(multiplier: Multiplier, comparison: Comparison) -> str:
-    remarks = [multiplier.method]
-    if comparison.lost_pairs:
-        remarks.append(f"lost {comparison.lost_pairs} pair(s)")
-    if multiplier.seeds_needed:
-        remarks.append(f"about {multiplier.seeds_needed} seeds per size would settle it")
-    elif multiplier.verdict == "inconclusive":
-        remarks.append("more seeds alone would not settle it")
-    return "; ".join(remarks)
+def _scores(findings: Findings, names: DisplayNames) -> Table | None:
+    if findings.source.scores.empty:
+        return None
+    means = findings.source.scores.pivot_table("value", ["size", "score"], "variant", sort=False)
+    rows = [
+        [printable(size), printable(score), *(Estimate(value).show(".4f") for value in values)]
+        for (size, score), values in means.iterrows()
+    ]
+    title = "Downstream scores, averaged over the seeds that were evaluated"
+    return Table(title, ["size", "score", *(names[variant] for variant in means)], rows, keys=2)

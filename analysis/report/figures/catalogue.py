@@ -1,39 +1,85 @@
 """The report's figures, in order, with their captions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
-import matplotlib
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
-from analysis.report.figures import design, scaling, training
-from analysis.report.figures.style import RC, Palette
+from analysis.report.figures import comparison, design, scaling, training
+from analysis.report.figures.look import Look
+from analysis.report.figures.sheet import MOST_SHOWN
+from analysis.report.figures.style import print_style
 
-CAPTIONS: dict[Callable[[Findings, Palette], Figure | None], str] = {
-    design.ablation: "Each variant's loss against the baseline's. Bars are 95% intervals over paired seeds.",
-    design.block_size: "Loss against block size. Dots are single seeds; dashed lines have no blocks.",
-    design.architecture_grid: "Loss by depth, width and heads. The best cell of each variant is boxed.",
-    scaling.loss_vs_compute: (
-        "A point per run and the fitted curves. The arrow joins two curves at equal loss; "
-        "its length is the multiplier at that compute."
+
+class Entry(NamedTuple):
+    """How to draw one figure, and how to read it."""
+
+    draw: Callable[[Findings, Look], Figure | None]
+    caption: str
+
+
+FIGURES = {
+    "ablation": Entry(
+        comparison.ablation,
+        "Each variant's loss minus the baseline's, the best first. Bars are 95% intervals over paired seeds, "
+        "where there are several.",
     ),
-    scaling.isoflop_profiles: "A parabola per compute budget. Stars are the fitted minima.",
-    scaling.paired_gaps: (
-        "Differences between runs of one size and seed; below zero is better than the baseline. "
-        "Bars are 95% intervals over seeds, where there are several."
+    "block_size": Entry(
+        design.block_size, "Loss against block size. Dots are single seeds; dashed lines are schemes without blocks."
     ),
-    scaling.multiplier_vs_compute: (
-        "The multiplier from the two fitted curves, with its pointwise 95% band. "
-        "The dashed, paler part is extrapolated. Points are the multipliers by size."
+    "architecture_grid": Entry(
+        design.architecture_grid, "Loss by depth, width and heads. The best cell of each variant is boxed."
     ),
-    scaling.residuals: "What the fit misses at each size. A shared bend means that the form is off.",
-    training.training_curves: "Training loss by size, a line per run, lightly smoothed.",
-    training.dynamics: "By sublayer, at the end of training the largest size; means over seeds.",
-    training.lr_grids: "Learning-rate trials. Rings mark the best rate; crosses mark trials without a loss.",
+    "loss_vs_compute": Entry(
+        scaling.loss_vs_compute,
+        "A point for each run, and the fitted curves. A second panel compares the variants with the baseline at "
+        "equal compute: by their loss, where below zero is better, or for many variants by their multiplier. "
+        "Bars are 95% intervals. A bracket at equal loss spans the multiplier at that compute.",
+    ),
+    "ranking": Entry(
+        comparison.ranking, "The pooled multipliers with their 95% intervals. Above 1 is better than the baseline."
+    ),
+    "isoflop_profiles": Entry(
+        scaling.isoflop_profiles, "A parabola for each compute budget. Stars are the fitted minima."
+    ),
+    "paired_gaps": Entry(
+        comparison.paired_gaps,
+        "Differences in loss between runs of one size and seed; below zero is better than the baseline. Bars are 95% "
+        "intervals over seeds, where there are several. A gap does not charge a variant for its extra FLOPs and a "
+        "multiplier does, so the two can disagree about a size.",
+    ),
+    "multiplier_vs_compute": Entry(
+        comparison.multiplier_vs_compute,
+        "The multiplier along compute, with its pointwise 95% band. The dashed, paler part is extrapolated. "
+        "Points are the multipliers by size, where they have an interval.",
+    ),
+    "residuals": Entry(
+        scaling.residuals,
+        "What the fit misses at each size. A bend that all variants share means that the form is off.",
+    ),
+    "training_curves": Entry(training.training_curves, "Training loss by size, a line for each run, lightly smoothed."),
+    "dynamics": Entry(
+        training.dynamics,
+        "Magnitudes by sublayer at the end of training the largest size, as means over seeds. The gradient is that of "
+        "the sublayer's own weights, and the entropy is that of its weights over depth.",
+    ),
+    "lr_grids": Entry(
+        training.lr_grids, "Learning-rate trials. Rings mark the best rate; crosses mark trials without a loss."
+    ),
 }
 
 
-def draw_all(findings: Findings) -> dict[str, Figure]:
-    palette = Palette(findings.variants, findings.baseline)
-    with matplotlib.rc_context(RC):
-        return {draw.__name__: figure for draw in CAPTIONS if (figure := draw(findings, palette))}
+def draw_figures(findings: Findings, look: Look, wanted: Collection[str] = FIGURES) -> dict[str, Figure]:
+    """Returns those of the `wanted` figures that the data allow, by name."""
+    with print_style():
+        drawn = {name: entry.draw(findings, look) for name, entry in FIGURES.items() if name in wanted}
+    return {name: figure for name, figure in drawn.items() if figure is not None}
+
+
+def caption(findings: Findings, name: str) -> str:
+    """Returns a figure's caption, which says so if variants had to be left out."""
+    shows_all = name in ("ablation", "loss_vs_compute", "ranking") or len(findings.variants) <= MOST_SHOWN
+    if shows_all:
+        return FIGURES[name].caption
+    return f"{FIGURES[name].caption} Only the first {MOST_SHOWN} variants are drawn; --where picks others."

@@ -1,173 +1,232 @@
-"""Figures of the fits and the multipliers. Each returns None when the data do not allow it."""
+"""Figures of the fitted laws. Each function returns None when the data do not allow its figure."""
 
 import math
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
 from analysis.fits.base import Curve
-from analysis.report.figures.style import Palette, log_x, log_y_in_plain_numbers, one_panel, panels, plain
-from analysis.sources.tables.numbers import PFLOPS_DAY
+from analysis.fits.stats import Estimate
+from analysis.report.figures import intervals, ticks
+from analysis.report.figures.comparison import compute_label, multiplier_label, ranked_multipliers
+from analysis.report.figures.intervals import MOST_OVERLAID
+from analysis.report.figures.look import Look, ink
+from analysis.report.figures.sheet import MOST_SHOWN, Sheet, em
+from analysis.report.figures.style import font_points, literal, small_marker, thin_line
+from analysis.report.views import estimates_in
+
+# In ems: a narrower figure stacks its two panels, and leaves out the formulas.
+_SIDE_BY_SIDE = 48
+# In a narrower panel the callout would cover the curves.
+_ROOM_FOR_A_CALLOUT = 22
+# More points than this are drawn small.
+_CROWDED = 60
+_TIMES = "\N{MULTIPLICATION SIGN}"
 
 
-def _compute_axis(findings: Findings) -> str:
-    return f"Training compute (FLOPs, {findings.selection.convention})"
-
-
-def loss_vs_compute(findings: Findings, palette: Palette) -> Figure | None:
-    runs = findings.selection.runs
-    if runs.flops.max() < 1.5 * runs.flops.min():
+def loss_vs_compute(findings: Findings, look: Look) -> Figure | None:
+    """Draws the main figure: the runs with their curves, and a second panel in which small gaps can be seen."""
+    flops = findings.selection.runs.flops
+    if not flops.max() >= 1.5 * flops.min():
         return None
-    figure, axes = one_panel(4.4)
-    flops = np.geomspace(runs.flops.min() / 1.15, runs.flops.max() * 1.15, 100)
-    notes = {}
+    if len(findings.variants) > MOST_OVERLAID and ranked_multipliers(findings, look):
+        return _curves_and_ranking(findings, look)
+    return _curves_and_relative_losses(findings, look)
+
+
+def residuals(findings: Findings, look: Look) -> Figure | None:
+    """Draws what each variant's law misses."""
+    variants = list(findings.fits)[:MOST_SHOWN]
+    if not variants:
+        return None
+    sheet = Sheet(look, shape=0.5)
+    axes = sheet.panels[0]
+    intervals.draw_level(axes, 0)
+    is_crowded = sum(len(findings.fits[variant].cells) for variant in variants) > _CROWDED
+    for variant in variants:
+        cells = findings.fits[variant].cells
+        axes.plot(cells.flops, cells.loss - cells.predicted, **_points(look, variant, is_crowded))
+    ticks.log_x(axes)
+    sheet.label(compute_label(findings), f"Measured minus fitted loss ({findings.source.loss_unit})")
+    _name_several(sheet, variants, linestyle="")
+    return sheet.figure
+
+
+def isoflop_profiles(findings: Findings, look: Look) -> Figure | None:
+    """Draws the loss against the tokens at each compute budget, with the fitted parabolas and their minima."""
+    variants = list(findings.fits)[:MOST_SHOWN]
+    if findings.form != "isoflop" or not variants:
+        return None
+    is_overlaid = len(variants) <= MOST_OVERLAID
+    sheet = Sheet(look, shape=0.75) if is_overlaid else Sheet(look, len(variants), shape=0.65, share="xy")
+    for index, variant in enumerate(variants):
+        axes = sheet.panels[0 if is_overlaid else index]
+        fit = findings.fits[variant]
+        colour = look.colour(variant)
+        axes.plot(fit.cells.tokens, fit.cells.loss, **_points(look, variant, is_crowded=True))
+        for _, profile in fit.cells.dropna(subset="predicted").groupby("budget"):
+            parabola = np.polynomial.Polynomial.fit(np.log(profile.tokens), profile.predicted, 2)
+            log_tokens, loss = parabola.linspace()
+            axes.plot(np.exp(log_tokens), loss, color=colour, linewidth=thin_line())
+        star: dict[str, Any] = {"markersize": 3 * small_marker(), "markeredgecolor": ink(), "markeredgewidth": 0.4}
+        axes.plot(fit.ladder.tokens, fit.ladder.loss, marker="*", linestyle="", color=colour, **star)
+        ticks.log_x(axes)
+        if not is_overlaid:
+            sheet.title(axes, look.names[variant], margin=1)
+    sheet.label("Training tokens", _loss_label(findings))
+    if is_overlaid:
+        _name_several(sheet, variants)
+    return sheet.figure
+
+
+def _curves_and_relative_losses(findings: Findings, look: Look) -> Figure:
+    relative = {variant: _relative_losses(findings, variant) for variant in findings.comparisons}
+    relative = {variant: points for variant, points in relative.items() if points}
+    width = look.width / em()
+    is_wide = width >= _SIDE_BY_SIDE
+    if not relative:
+        sheet = Sheet(look)
+    elif is_wide:
+        sheet = Sheet(look, 2, columns=2, shape=0.68, share="x")
+    else:
+        sheet = Sheet(look, 2, columns=1, heights=(0.56 * width, 0.42 * width), share="x")
+    _draw_curves(sheet, findings, look)
+    _draw_callout(sheet, findings, look)
+    if relative:
+        _draw_relative_losses(sheet, findings, relative)
+    for axes in sheet.panels if is_wide else sheet.panels[-1:]:
+        sheet.label_x(axes, compute_label(findings))
+    _add_legend(sheet, findings, with_formulas=is_wide)
+    return sheet.figure
+
+
+def _curves_and_ranking(findings: Findings, look: Look) -> Figure:
+    """The ranked plot is the legend too: each of its rows has a variant's name, colour and marker."""
+    sheet = Sheet(look, 2, columns=1, shape=0.65, aligned=False)
+    upper, lower = sheet.panels
+    _draw_curves(sheet, findings, look)
+    rows = ranked_multipliers(findings, look)
+    intervals.draw_ranking(sheet, lower, rows, multiplier_label(findings, look), is_ratio=True)
+    sheet.label_x(upper, compute_label(findings))
+    ranked = {row.variant for row in rows}
+    sheet.legend([variant for variant in findings.variants if variant not in ranked][:MOST_SHOWN])
+    return sheet.figure
+
+
+def _draw_curves(sheet: Sheet, findings: Findings, look: Look) -> None:
+    axes = sheet.panels[0]
+    runs = findings.selection.runs
+    flops = np.geomspace(runs.flops.min() / 1.15, runs.flops.max() * 1.15, 50)
     for variant in findings.variants:
-        arm, crowded = runs[runs.variant == variant], len(runs) > 60
-        look: dict[str, Any] = {"markersize": 3, "alpha": 0.5} if crowded else {}
-        axes.plot(arm.flops, arm.loss, linestyle="", **palette.marks(variant), **look)
-        notes[variant] = ""
-        if fit := findings.fits.get(variant):
-            axes.plot(flops, fit.curve.loss(flops), color=palette.colour(variant), linewidth=1.1)
-            notes[variant] = _formula(fit.curve)
-        if (multiplier := findings.multipliers.get(variant)) and math.isfinite(multiplier.estimate.value):
-            notes[variant] += f"    pooled multiplier {multiplier.estimate.show('.2f')}"
-    log_x(axes, _compute_axis(findings))
-    log_y_in_plain_numbers(axes)
-    axes.set_ylabel("Validation loss")
-    top = axes.secondary_xaxis(
-        "top", functions=(lambda c: np.divide(c, PFLOPS_DAY), lambda c: np.multiply(c, PFLOPS_DAY))
+        arm = runs[runs.variant == variant]
+        # The baseline lies on top, as it is what the eye looks for among many curves.
+        layer = 3 if variant == findings.baseline else 2
+        axes.plot(arm.flops, arm.loss, zorder=layer, **_points(look, variant, len(runs) > _CROWDED))
+        if variant in findings.fits:
+            loss = findings.fits[variant].curve.loss(flops)
+            axes.plot(flops, loss, color=look.colour(variant), linewidth=thin_line(), zorder=layer)
+    axes.set_yscale("log")
+    ticks.log_x(axes)
+    ticks.plain_numbers(axes.yaxis)
+    sheet.label_y(axes, _loss_label(findings))
+
+
+def _draw_callout(sheet: Sheet, findings: Findings, look: Look) -> None:
+    """Draws an arrow at equal loss from one variant to the baseline, as in the paper's Figure 4."""
+    variant = "block" if "block" in findings.multipliers else next(iter(findings.multipliers), None)
+    if variant is None or variant not in findings.fits or sheet.panel_width < _ROOM_FOR_A_CALLOUT:
+        return
+    at = min(findings.at, findings.selection.runs.flops.max())
+    (ratio,) = estimates_in(findings.along_compute(variant, at))
+    if not (intervals.can_draw_ratio(ratio) and ratio.low > 0.1 and ratio.high < 10):
+        return
+    axes = sheet.panels[0]
+    colour = look.colour(variant)
+    (loss,) = findings.fits[variant].curve.loss(np.array([at]))
+    arrow = {"arrowstyle": "|-|,widthA=0.25,widthB=0.25", "color": colour, "shrinkA": 0, "shrinkB": 0}
+    axes.annotate("", (at, loss), (at * ratio.value, loss), arrowprops=arrow, zorder=5, annotation_clip=False)
+    axes.update_datalim([(at * ratio.value, loss)])
+    axes.autoscale_view()
+    name = sheet.wrap(look.names[variant], 0.45 * sheet.panel_width, "legend.fontsize", most_lines=1)
+    axes.annotate(
+        f"{name}\nat {ticks.power_label(at, digits=2)} FLOPs:\n{_ratio_text(ratio)}",
+        (at * math.sqrt(ratio.value), loss),
+        (0.97, 0.96),
+        textcoords="axes fraction",
+        horizontalalignment="right",
+        verticalalignment="top",
+        color=colour,
+        fontsize=font_points("legend.fontsize"),
+        arrowprops={"arrowstyle": "-", "color": colour, "linewidth": 0.4, "relpos": (0.8, 0)},
     )
-    log_x(top, "C (PFLOP/s-days)", like=axes)
-    _draw_multiplier(axes, findings, palette)
-    palette.legend(figure, notes, columns=1)
-    return figure
+
+
+def _relative_losses(findings: Findings, variant: str) -> list[tuple[float, Estimate]]:
+    """Returns FLOPs, each with the variant's loss there over the baseline's, less 1."""
+    multiplier = findings.multipliers.get(variant)
+    if multiplier and multiplier.relative_loss:
+        points = [(multiplier.size_costs[size], relative) for size, relative in multiplier.relative_loss.items()]
+        return [(flops, relative) for flops, relative in points if math.isfinite(relative.value)]
+    if multiplier and variant in findings.fits and findings.baseline in findings.fits:
+        # Without pairs, the baseline's curve stands in for its runs.
+        ladder = findings.fits[variant].ladder
+        ratios = ladder.loss / findings.fits[findings.baseline].curve.loss(ladder.flops.to_numpy())
+        return [(flops, Estimate(ratio - 1)) for flops, ratio in zip(ladder.flops, ratios, strict=True)]
+    return []
+
+
+def _draw_relative_losses(sheet: Sheet, findings: Findings, relative: dict[str, list[tuple[float, Estimate]]]) -> None:
+    axes = sheet.panels[1]
+    intervals.draw_level(axes, 0)
+    linestyle = "" if findings.form == "chinchilla" else "-"
+    for index, (variant, points) in enumerate(relative.items()):
+        flops = intervals.nudge([flops for flops, _ in points], index, len(relative))
+        percents = [Estimate(100 * one.value, 100 * one.low, 100 * one.high) for _, one in points]
+        intervals.draw_estimates(axes, flops, percents, linestyle=linestyle, **sheet.look.marks(variant))
+    sheet.label_y(axes, f"Loss relative to {sheet.look.names[findings.baseline]} (%)")
+
+
+def _add_legend(sheet: Sheet, findings: Findings, with_formulas: bool) -> None:
+    variants = findings.variants[:MOST_SHOWN]
+    ratios = {row.variant: row.estimate for row in ranked_multipliers(findings, sheet.look)}
+    formulas = {variant: _formula(fit.curve) for variant, fit in findings.fits.items() if with_formulas}
+    notes = {}
+    for variant in variants:
+        parts = [formulas.get(variant), _ratio_text(ratios[variant]) if variant in ratios else None]
+        notes[variant] = ",  ".join(part for part in parts if part)
+    explained = []
+    if any(formulas.values()):
+        explained.append("fitted loss, with C in PFLOP/s-days")
+    if ratios:
+        explained.append("pooled multiplier (95% interval)")
+    title = "; ".join(explained)
+    if len(variants) > 1 or title:
+        sheet.legend(variants, notes, title[:1].upper() + title[1:])
 
 
 def _formula(curve: Curve) -> str:
     if not curve.log_scale < 50:
         return ""
     floor = f"{curve.floor:.3f} + " if curve.floor else ""
-    return f":  ${floor}{math.exp(curve.log_scale):.4g}\\,C^{{{-curve.alpha:.3f}}}$"
+    return rf"${floor}{math.exp(curve.log_scale):#.4g}\,C^{{{-curve.alpha:.3f}}}$"
 
 
-def _draw_multiplier(axes: Axes, findings: Findings, palette: Palette) -> None:
-    """An arrow at equal loss, from the variant's curve to the baseline's, as in the paper's Figure 4."""
-    variant = "block" if "block" in findings.multipliers else next(iter(findings.multipliers), None)
-    if variant is None:
-        return
-    at = min(findings.at, findings.selection.runs.flops.max())
-    ratio = findings.along_compute(variant, at).value.iloc[0]
-    if not 0.1 < ratio < 10:
-        return
-    loss = findings.fits[variant].curve.loss(np.array([at]))[0]
-    base, reach = findings.baseline or "", np.geomspace(at, at * max(ratio, 1) * 1.05, 10)
-    axes.plot(reach, findings.fits[base].curve.loss(reach), ":", color=palette.colour(base), linewidth=1.1)
-    colour = palette.colour(variant)
-    arrow = {"arrowstyle": "<|-|>", "color": colour, "shrinkA": 0, "shrinkB": 0, "mutation_scale": 7}
-    axes.annotate("", (at, loss), (at * ratio, loss), arrowprops=arrow, zorder=5)
-    axes.annotate(
-        f"{ratio:.2f}\u00d7\n{plain(variant)}",
-        (at * math.sqrt(ratio), loss),
-        (0, 42),
-        textcoords="offset points",
-        ha="center",
-        color=colour,
-        fontweight="bold",
-        arrowprops={"arrowstyle": "-", "color": colour, "linewidth": 0.5},
-    )
+def _ratio_text(ratio: Estimate) -> str:
+    return literal(f"{ratio.value:.2f}{_TIMES} ({ratio.low:.2f} to {ratio.high:.2f})")
 
 
-def paired_gaps(findings: Findings, palette: Palette) -> Figure | None:
-    gaps = {name: one.gaps for name, one in findings.comparisons.items() if len(one.gaps) > 1}
-    if not gaps or not findings.fits:
-        return None
-    figure, axes = one_panel()
-    axes.axhline(0, color=palette.colour(findings.baseline or ""), linewidth=1)
-    for index, (variant, gap) in enumerate(gaps.items()):
-        nudged = gap.flops * 1.02 ** (index - (len(gaps) - 1) / 2)  # Keeps the bars apart.
-        bars = (gap.high - gap.value).fillna(0)
-        style = "-" if findings.form in ("power", "floor") else ""
-        axes.errorbar(nudged, gap.value, bars, linestyle=style, elinewidth=0.9, **palette.marks(variant))
-    log_x(axes, _compute_axis(findings))
-    axes.set_ylabel(f"Loss minus {plain(findings.baseline)}'s (nats)")
-    palette.legend(figure, list(gaps))
-    return figure
+def _loss_label(findings: Findings) -> str:
+    return f"Validation loss ({findings.source.loss_unit})"
 
 
-def multiplier_vs_compute(findings: Findings, palette: Palette) -> Figure | None:
-    shown = {name: one for name, one in findings.multipliers.items() if 1e-3 < one.estimate.value < 1e3}
-    if not shown:
-        return None
-    measured = findings.selection.runs.flops
-    low, high = min(measured.min() / 3, findings.at), max(measured.max() * 10, findings.at)
-    flops = np.unique([*np.geomspace(low, high, 200), measured.min(), measured.max()])
-    figure, all_axes = panels(len(shown))
-    for axes, (variant, multiplier) in zip(all_axes, shown.items(), strict=True):
-        band, colour = findings.along_compute(variant, flops), palette.colour(variant)
-        inside = band[~band.extrapolated]
-        axes.axhline(1, color=palette.colour(findings.baseline or ""), linewidth=1)
-        axes.fill_between(band.flops, band.low, band.high, color=colour, alpha=0.08, linewidth=0)
-        axes.fill_between(inside.flops, inside.low, inside.high, color=colour, alpha=0.18, linewidth=0)
-        axes.plot(band.flops, band.value, "--", color=colour, linewidth=1)
-        axes.plot(inside.flops, inside.value, color=colour)
-        sizes = findings.fits[variant].ladder.flops.reindex(list(multiplier.per_size))
-        axes.plot(sizes, [one.value for one in multiplier.per_size.values()], linestyle="", **palette.marks(variant))
-        axes.set_title(plain(variant))
-        log_x(axes, "FLOPs")
-    limits = [axes.get_ylim() for axes in all_axes]
-    largest = max(one.estimate.value for one in shown.values())
-    for axes in all_axes:
-        axes.set_ylim(
-            max(min(limit[0] for limit in limits), 0), min(max(limit[1] for limit in limits), 3 * largest + 1)
-        )
-    figure.supylabel("Compute multiplier", fontsize="medium")
-    return figure
+def _points(look: Look, variant: str, is_crowded: bool) -> dict[str, Any]:
+    style = {"linestyle": "", "markeredgewidth": 0, **look.marks(variant)}
+    return style | {"markersize": 1.2 * small_marker(), "alpha": 0.75} if is_crowded else style
 
 
-def residuals(findings: Findings, palette: Palette) -> Figure | None:
-    if not findings.fits:
-        return None
-    figure, axes = one_panel(3.4)
-    axes.axhline(0, color="grey", linewidth=1)
-    for variant, fit in findings.fits.items():
-        size = 3 if len(fit.cells) > 40 else None
-        axes.plot(
-            fit.cells.flops,
-            fit.cells.loss - fit.cells.predicted,
-            linestyle="",
-            markersize=size,
-            **palette.marks(variant),
-        )
-    log_x(axes, _compute_axis(findings))
-    axes.set_ylabel("Measured minus fitted loss (nats)")
-    palette.legend(figure, list(findings.fits))
-    return figure
-
-
-def isoflop_profiles(findings: Findings, palette: Palette) -> Figure | None:
-    if findings.form != "isoflop" or not findings.fits:
-        return None
-    figure, axes = one_panel(4.4)
-    for variant, fit in findings.fits.items():
-        colour = palette.colour(variant)
-        axes.plot(fit.cells.tokens, fit.cells.loss, linestyle="", markersize=3, **palette.marks(variant))
-        for _, profile in fit.cells.dropna(subset="predicted").groupby("budget"):
-            parabola = np.polynomial.Polynomial.fit(np.log(profile.tokens), profile.predicted, 2)
-            log_tokens, loss = parabola.linspace()
-            axes.plot(np.exp(log_tokens), loss, color=colour, linewidth=0.9)
-        axes.plot(
-            fit.ladder.tokens,
-            fit.ladder.loss,
-            "*",
-            color=colour,
-            markersize=11,
-            markeredgecolor="black",
-            markeredgewidth=0.6,
-        )
-    log_x(axes, "Training tokens")
-    axes.set_ylabel("Validation loss")
-    palette.legend(figure, list(findings.fits))
-    return figure
+def _name_several(sheet: Sheet, variants: list[str], **style: Any) -> None:
+    """A single variant needs no legend."""
+    if len(variants) > 1:
+        sheet.legend(variants, **style)

@@ -1,90 +1,106 @@
-"""One look for every figure, and one colour per variant throughout."""
+"""Matplotlib's settings for print, which give way to the user's own, and a figure that keeps them."""
 
-import itertools
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-import matplotlib.ticker
-from matplotlib.axes import Axes
+import matplotlib
+from matplotlib.backend_bases import RendererBase
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from matplotlib.font_manager import FontProperties
 
-RC: dict[Any, Any] = {
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.titlesize": 10,
-    "grid.color": "#e6e6e6",
-    "legend.frameon": False,
-    "lines.markersize": 5.5,
-    "lines.linewidth": 1.4,
-    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
-    "text.usetex": False,
+from analysis.report.labels import escape_latex
+
+POINTS_PER_INCH = 72
+
+# None of these is a switch, as a switch that the user has set to its default cannot be told from one left alone.
+_FOR_PRINT = {
+    "font.size": 8,
+    "axes.titlesize": "medium",
+    "axes.titlepad": 4,
+    "axes.linewidth": 0.6,
+    "legend.edgecolor": "none",
+    "legend.columnspacing": 1.4,
+    "legend.handlelength": 1.6,
+    "legend.handletextpad": 0.5,
+    "legend.labelspacing": 0.35,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 4,
+    "xtick.major.size": 2.5,
+    "xtick.major.width": 0.6,
+    "xtick.minor.size": 1.4,
+    "xtick.minor.width": 0.4,
+    "ytick.major.size": 2.5,
+    "ytick.major.width": 0.6,
+    "ytick.minor.size": 1.4,
+    "ytick.minor.width": 0.4,
 }
-# Okabe and Ito's colour-blind safe palette, less its yellow. Markers tell variants apart in grey too.
-_COLOURS = ("#222222", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
-_MARKERS = "osD^vPX<>*h"
-_RESERVED = {"block": 1, "full": 2, "mhc_lite": 3}
-_LONGEST_LABEL = 40
+# Publishers refuse Type 3 fonts, which are Matplotlib's default.
+_TRUETYPE: dict[Any, Any] = {"pdf.fonttype": 42, "ps.fonttype": 42}
+# Matplotlib reads these again whenever it draws: it makes ticks and looks up fonts late.
+_READ_WHILE_DRAWING = ("font.", "mathtext.", "text.", "axes.", "xtick.", "ytick.", "grid.", "lines.", "legend.")
 
 
-def plain(name: object) -> str:
-    """A user's name as Matplotlib text: `$` would start mathematics, and a leading `_` hides a label."""
-    text = str(name)
-    text = text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 16]}\u2026{text[-15:]}"
-    return ("\u200a" if text.startswith("_") else "") + text.replace("$", r"\$")
+@contextlib.contextmanager
+def print_style() -> Iterator[None]:
+    """Applies our settings where the user's `rcParams` still hold Matplotlib's defaults."""
+    current: Any = matplotlib.rcParams
+    defaults: Any = matplotlib.rcParamsDefault
+    ours: dict[Any, Any] = {key: value for key, value in _FOR_PRINT.items() if current[key] == defaults[key]}
+    with matplotlib.rc_context(ours), ignoring_missing_glyphs():
+        yield
 
 
-class Palette:
-    def __init__(self, variants: Sequence[str], baseline: str | None) -> None:
-        slots = {name: 0 if name == baseline else _RESERVED.get(name) for name in variants}
-        taken = set(slots.values())
-        free = (slot for slot in itertools.count(1) if slot not in taken)
-        self._slots = {name: next(free) if slot is None else slot for name, slot in slots.items()}
-
-    def colour(self, variant: str) -> str:
-        slot = self._slots[variant]
-        return _COLOURS[slot and (slot - 1) % (len(_COLOURS) - 1) + 1]
-
-    def marks(self, variant: str) -> dict[str, Any]:
-        return {"color": self.colour(variant), "marker": _MARKERS[self._slots[variant] % len(_MARKERS)]}
-
-    def legend(self, figure: Figure, labels: dict[str, str] | Sequence[str], columns: int = 4) -> None:
-        """Below the axes, where it hides no data. A dict gives each variant a note after its name."""
-        notes = labels if isinstance(labels, dict) else dict.fromkeys(labels, "")
-        handles = [Line2D([], [], **self.marks(name), label=plain(name) + note) for name, note in notes.items()]
-        figure.legend(handles=handles, loc="outside lower center", ncols=columns)
-        figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(handles) // columns))
+@contextlib.contextmanager
+def ignoring_missing_glyphs() -> Iterator[None]:
+    """Silences Matplotlib's warning for each letter that the font lacks. The tables still show such a name."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
 
 
-def one_panel(height: float = 4.0) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(6.6, height), layout="constrained")
-    return figure, figure.add_subplot()
+class PrintFigure(Figure):
+    """A figure that is always drawn with the settings it was made with, and is saved with TrueType fonts."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        current: Any = matplotlib.rcParams
+        self._settings = {key: current[key] for key in current if key.startswith(_READ_WHILE_DRAWING)}
+
+    def draw(self, renderer: RendererBase) -> None:
+        """Draws the figure under its own settings."""
+        with matplotlib.rc_context(self._settings):
+            super().draw(renderer)
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        """Saves the figure as `Figure.savefig` does."""
+        # A PDF of many pages embeds its fonts when it is closed, and they must be of the type that its pages used.
+        fonts = {} if isinstance(fname, PdfPages) else _TRUETYPE
+        with matplotlib.rc_context(self._settings | fonts):
+            super().savefig(fname, **options)
 
 
-def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
-    columns = min(count, columns)
-    rows = -(-count // columns)
-    figure = Figure(figsize=(max(6.6, 3.2 * columns), 2.7 * rows + 0.8), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+def font_points(setting: Any) -> float:
+    """Returns the size in points that a setting such as `legend.fontsize` stands for."""
+    return FontProperties(size=matplotlib.rcParams[setting]).get_size_in_points()
 
 
-def log_y_in_plain_numbers(axes: Axes) -> None:
-    """Losses span far less than a decade, where the default log ticks are unreadable."""
-    axes.set_yscale("log")
-    axes.yaxis.set_major_locator(matplotlib.ticker.MaxNLocator(7, steps=[1, 2, 2.5, 5, 10]))
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_locator(matplotlib.ticker.NullLocator())
+def literal(text: str) -> str:
+    """Returns a string that Matplotlib draws as `text`, rather than as mathematics or LaTeX."""
+    if matplotlib.rcParams["text.usetex"]:
+        return escape_latex(text)
+    if matplotlib.rcParams["text.parse_math"]:
+        return text.replace("$", r"\$")
+    return text
 
 
-def log_x(axes: Any, label: str, like: Axes | None = None) -> None:
-    """A secondary axis has no limits until it is drawn, so it goes by the axes that it is `like`."""
-    axes.set_xscale("log")
-    axes.set_xlabel(label)
-    low, high = (like or axes).get_xlim()
-    if high / low < 40:
-        axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
-        axes.xaxis.set_major_formatter(matplotlib.ticker.LogFormatterSciNotation(minor_thresholds=(9, 9)))
-    axes.xaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
+def small_marker() -> float:
+    """Returns the size of the markers on a crowded line."""
+    return 0.65 * matplotlib.rcParams["lines.markersize"]
+
+
+def thin_line() -> float:
+    """Returns the width of error bars, and of lines that only guide the eye."""
+    return 0.65 * matplotlib.rcParams["lines.linewidth"]

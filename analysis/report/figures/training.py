@@ -1,82 +1,127 @@
-"""Figures of how the runs were trained."""
+"""Figures of how the runs were trained. Each function returns None when the data do not allow its figure."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
-from analysis.report.figures.style import Palette, log_x, panels, plain
+from analysis.report.figures import ticks
+from analysis.report.figures.look import Look
+from analysis.report.figures.sheet import MOST_SHOWN, Sheet
+from analysis.report.figures.style import small_marker, thin_line
+from analysis.report.labels import printable
 from analysis.sources.names import count_label
+from attnres_jax.records.status import Status
 
-_MOST_PANELS = 30
+_CURVE_POINTS = 400
+# In ems. Each panel has its own tick labels.
+_PANEL_WIDTH = 12.5
 _DYNAMICS = {
     "hidden_rms": "Hidden state (RMS)",
-    "output_rms": "Sublayer output (RMS)",
-    "sublayer_grad_norm": "Norm of the weights' gradient",
-    "depth_entropy": "Entropy of depth weights (nats)",
+    "output_rms": "Output (RMS)",
+    "sublayer_grad_norm": "Gradient norm",
+    "depth_entropy": "Depth entropy (nats)",
 }
 
 
-def training_curves(findings: Findings, palette: Palette) -> Figure | None:
-    metrics = findings.source.metrics
-    if metrics.empty:
+def training_curves(findings: Findings, look: Look) -> Figure | None:
+    """Draws each run's training loss, a panel for each size."""
+    curves = _of_shown_variants(findings, findings.source.curves)
+    if curves.empty:
         return None
-    metrics = metrics[metrics.variant.isin(findings.variants) & metrics["size"].isin(findings.selection.runs["size"])]
-    sizes = list(metrics.groupby("size", sort=False))[:_MOST_PANELS]
+    curves = curves[curves["size"].isin(findings.selection.runs["size"])].dropna(subset="loss")
+    sizes = list(curves.groupby("size", sort=False))[-MOST_SHOWN:]
     if not sizes:
         return None
-    figure, all_axes = panels(len(sizes), columns=3 if len(sizes) <= 9 else 5)
-    for axes, (size, lines) in zip(all_axes, sizes, strict=True):
-        for (variant, _), run in lines.groupby(["variant", "seed"]):
-            smooth = run.loss.rolling(len(run) // 40 + 1, min_periods=1).mean()
-            axes.plot(run.tokens, smooth, color=palette.colour(variant), linewidth=0.9)
-        # The first steps' losses would flatten everything else.
-        late = lines.loss[lines.tokens > 0.15 * lines.tokens.max()]
-        low, high = late.min(), late.quantile(0.98)
-        axes.set_ylim(low - 0.05 * (high - low) - 1e-3, high + 0.15 * (high - low) + 1e-3)
+    sheet = Sheet(look, len(sizes), narrowest=_PANEL_WIDTH)
+    for axes, (size, of_size) in zip(sheet.panels, sizes, strict=True):
+        for (variant, _), run in of_size.groupby(["variant", "seed"]):
+            smooth = run.loss.rolling(len(run) // 40 + 1, min_periods=1, center=True).mean()
+            stride = len(run) // _CURVE_POINTS + 1
+            axes.plot(run.tokens[::stride], smooth[::stride], color=look.colour(variant), linewidth=thin_line())
+        _leave_out_the_first_losses(axes, of_size)
+        ticks.linear_numbers(axes.xaxis)
         axes.xaxis.set_major_formatter(lambda tokens, _: count_label(tokens))
-        axes.locator_params(axis="x", nbins=4)
-        axes.set(title=plain(size), xlabel="Tokens")
-    figure.supylabel("Training loss", fontsize="medium")
-    palette.legend(figure, [name for name in findings.variants if name in set(metrics.variant)])
-    return figure
+        sheet.title(axes, printable(size))
+    sheet.label("Tokens", "Training loss (nats)")
+    sheet.legend(_variants_in(findings, curves), marker="")
+    return sheet.figure
 
 
-def dynamics(findings: Findings, palette: Palette) -> Figure | None:
-    """After the paper's Figure 5."""
-    lines = findings.dynamics
-    if lines.empty:
+def dynamics(findings: Findings, look: Look) -> Figure | None:
+    """Draws the magnitudes by sublayer at the largest size, after the paper's Figure 5."""
+    lines = _of_shown_variants(findings, findings.dynamics)
+    titles = {key: title for key, title in _DYNAMICS.items() if key in lines}
+    if lines.empty or not titles:
         return None
-    shown = {key: title for key, title in _DYNAMICS.items() if key in lines}
-    figure, all_axes = panels(len(shown), columns=2)
-    for axes, (key, title) in zip(all_axes, shown.items(), strict=True):
+    sheet = Sheet(look, len(titles), shape=0.8, share="x")
+    for axes, (key, title) in zip(sheet.panels, titles.items(), strict=True):
         for variant, arm in lines.dropna(subset=key).groupby("variant"):
             means = arm.groupby("sublayer")[key].mean()
-            axes.plot(means.index, means, markersize=3.5, **palette.marks(variant))
-        axes.set(title=title, xlabel="Sublayer", ylim=(0, None))
-        axes.locator_params(axis="x", integer=True)
-    figure.suptitle(plain(lines["size"].iloc[0]), fontsize="medium")
-    palette.legend(figure, [name for name in findings.variants if name in set(lines.variant)])
-    return figure
+            axes.plot(means.index, means, markersize=small_marker(), **look.marks(variant))
+        axes.margins(y=0.1)
+        axes.set_ylim(bottom=0)
+        ticks.whole_numbers(axes.xaxis)
+        sheet.title(axes, title, margin=1.5)
+    sheet.label(f"Sublayer, at size {printable(lines['size'].iloc[0])}")
+    sheet.legend(_variants_in(findings, lines))
+    return sheet.figure
 
 
-def lr_grids(findings: Findings, palette: Palette) -> Figure | None:
-    trials = findings.selection.trials
-    if trials.empty or (trials := trials[trials.variant.isin(findings.variants)]).empty:
+def lr_grids(findings: Findings, look: Look) -> Figure | None:
+    """Draws the learning-rate trials, a panel for each size."""
+    trials = _of_shown_variants(findings, findings.selection.trials)
+    if trials.empty or "lr" not in trials:
         return None
-    sizes = list(trials.sort_values("flops", kind="stable").groupby("size", sort=False))[-_MOST_PANELS:]
-    figure, all_axes = panels(len(sizes), columns=3 if len(sizes) <= 9 else 5)
-    for axes, (size, cell) in zip(all_axes, sizes, strict=True):
-        for variant, arm in cell.groupby("variant"):
-            failed = arm.lr[arm.status != "finished"]
-            means = arm[~arm.lr.isin(failed)].groupby("lr").loss.mean()
-            colour = palette.colour(variant)
-            axes.plot(means.index, means, **palette.marks(variant))
-            if len(means):
-                axes.plot(means.idxmin(), means.min(), "o", color=colour, markersize=12, fillstyle="none")
-            axes.plot(failed, [0.97] * len(failed), "x", color=colour, transform=axes.get_xaxis_transform())
-        log_x(axes, "Peak learning rate")
-        rates = sorted(cell.lr.dropna().unique())
-        axes.set_xticks(rates[:: len(rates) // 6 + 1], [f"{lr:.2g}" for lr in rates[:: len(rates) // 6 + 1]])
-        axes.set_title(plain(size))
-    figure.supylabel("Validation loss", fontsize="medium")
-    palette.legend(figure, [name for name in findings.variants if name in set(trials.variant)])
-    return figure
+    trials = trials[trials.lr > 0].sort_values("flops", kind="stable")
+    if trials.lr.nunique() < 2:
+        return None
+    sizes = list(trials.groupby("size", sort=False))[-MOST_SHOWN:]
+    sheet = Sheet(look, len(sizes), narrowest=_PANEL_WIDTH)
+    for axes, (size, of_size) in zip(sheet.panels, sizes, strict=True):
+        for variant, arm in of_size.groupby("variant"):
+            _draw_trials(axes, arm, findings.selection.swept, look.marks(variant))
+        axes.set_xscale("log")
+        axes.margins(0.08, 0.18)
+        ticks.plain_numbers(axes.xaxis)
+        sheet.title(axes, printable(size))
+    sheet.label("Peak learning rate", f"Validation loss ({findings.source.loss_unit})")
+    sheet.legend(_variants_in(findings, trials))
+    return sheet.figure
+
+
+def _draw_trials(axes: Axes, trials: pd.DataFrame, swept: Sequence[str], marks: dict[str, Any]) -> None:
+    """Where other settings were swept too, each rate is drawn with its best choice of them."""
+    colour = marks["color"]
+    others = [setting for setting in swept if setting != "lr" and setting in trials]
+    finished_loss = trials.loss.where(trials.status == Status.FINISHED)
+    choices = finished_loss.groupby([trials[setting] for setting in ("lr", *others)], dropna=False)
+    by_rate = choices.mean().where(choices.count() == choices.size()).groupby("lr").min()
+    losses = by_rate.dropna()
+    axes.plot(losses.index, losses, markersize=1.2 * small_marker(), **marks)
+    if len(losses):
+        ring: dict[str, Any] = {"markersize": 3.2 * small_marker(), "fillstyle": "none", "markeredgewidth": thin_line()}
+        axes.plot(losses.idxmin(), losses.min(), marker="o", color=colour, **ring)
+    failed = by_rate.index[by_rate.isna()]
+    axes.plot(failed, [0.95] * len(failed), "x", color=colour, transform=axes.get_xaxis_transform())
+
+
+def _leave_out_the_first_losses(axes: Axes, curves: pd.DataFrame) -> None:
+    """They are so high that they would flatten everything else."""
+    late = curves.loss[curves.tokens > 0.15 * curves.tokens.max()]
+    low = late.min()
+    high = late.quantile(0.98)
+    margin = 0.05 * (high - low) + 1e-3
+    axes.set_ylim(low - margin, high + 3 * margin)
+
+
+def _of_shown_variants(findings: Findings, frame: pd.DataFrame) -> pd.DataFrame:
+    return frame if frame.empty else frame[frame.variant.isin(findings.variants[:MOST_SHOWN])]
+
+
+def _variants_in(findings: Findings, frame: pd.DataFrame) -> list[str]:
+    present = set(frame.variant)
+    return [variant for variant in findings.variants if variant in present]

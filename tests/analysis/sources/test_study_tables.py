@@ -39,7 +39,7 @@ def test_growth_is_the_last_block_over_the_first_with_an_interval_over_seeds(tmp
     table = pd.DataFrame(rows).assign(output_rms=1, sublayer_grad_norm=0, depth_entropy=None)
     table.to_csv(tmp_path / "dynamics.csv", index=False)
     # The ratios are 2, 4 and 8, and 2^(4.303 / sqrt 3) is 5.595.
-    assert re.search(r"prenorm +4.00 \(0.71 to 22.38\) +1.00 \(1.00 to 1.00\) +-", repr(analysis.fit(tmp_path)))
+    assert re.search(r"PreNorm +4.00 \(0.71 to 22.38\) +1.00 \(1.00 to 1.00\) +-", repr(analysis.fit(tmp_path)))
     table.drop(columns="output_rms").to_csv(tmp_path / "dynamics.csv", index=False)
     with pytest.raises(UserError, match="no column output_rms"):
         analysis.fit(tmp_path)

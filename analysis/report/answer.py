@@ -1,0 +1,216 @@
+"""The answer in plain sentences: what each variant gains, how sure that is, and what it rests on.
+
+Nothing is decided here. Every number and verdict comes from the findings.
+"""
+
+import math
+from typing import NamedTuple
+
+import pandas as pd
+
+from analysis.compare.comparison import Comparison
+from analysis.compare.findings import Findings
+from analysis.compare.multiplier import Multiplier
+from analysis.compare.verdict import Verdict
+from analysis.fits.stats import Estimate
+from analysis.report.labels import DisplayNames, printable
+from analysis.report.views import counted, estimates_in, in_words, ratio_format, setting_in_words, show_ratio
+from analysis.sources.names import listing
+
+_MOST_SIZES_NAMED = 4
+_MULTIPLIER_HEADLINES = {
+    Verdict.BETTER: "{variant} is better than {baseline}",
+    Verdict.WORSE: "{variant} is worse than {baseline}",
+    Verdict.CURVES_CROSS: "The curves of {variant} and {baseline} cross",
+    Verdict.INCONCLUSIVE: "{variant} against {baseline} is inconclusive",
+}
+_GAP_HEADLINES = {
+    Verdict.BETTER: "{variant} has a lower loss than {baseline}",
+    Verdict.WORSE: "{variant} has a higher loss than {baseline}",
+    Verdict.INCONCLUSIVE: "{variant} against {baseline} is inconclusive",
+}
+
+
+class Paragraph(NamedTuple):
+    """What is said of one variant. The page sets its opening words in bold."""
+
+    opening: str
+    rest: str
+
+    def __str__(self) -> str:
+        return self.opening + self.rest
+
+
+def answer(findings: Findings, names: DisplayNames) -> list[Paragraph]:
+    """Returns a paragraph for each variant, and one on why there is no law if there is none."""
+    if findings.comparisons:
+        paragraphs = [_against_baseline(findings, variant, names) for variant in findings.comparisons]
+    else:
+        paragraphs = [_on_its_own(findings, variant, names) for variant in findings.variants]
+    if findings.no_law:
+        paragraphs.append(Paragraph("", findings.no_law))
+    return paragraphs
+
+
+def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> Paragraph:
+    comparison = findings.comparisons[variant]
+    baseline = names[findings.baseline]
+    multiplier = comparison.flops
+    if multiplier and not math.isnan(multiplier.estimate.value):
+        headline = _MULTIPLIER_HEADLINES[multiplier.verdict]
+        sentences = _on_multiplier(multiplier, baseline)
+        if multiplier.verdict == Verdict.INCONCLUSIVE:
+            sentences += _on_open_case(multiplier, comparison)
+    else:
+        headline = _gap_headline(comparison.gaps)
+        sentences = _on_gaps(comparison.gaps, findings.source.loss_unit)
+        if multiplier:
+            sentences.append("There is no multiplier, as the loss does not fall with compute.")
+        elif comparison.no_law and not findings.no_law:
+            sentences.append(f"There is no multiplier: {comparison.no_law}.")
+    if findings.selection.has_checkpoints:
+        sentences.append("The checkpoints of one run count as one run.")
+    sentences += _caveats(comparison, findings.source.loss_unit)
+    return Paragraph(headline.format(variant=names[variant], baseline=baseline), ": " + " ".join(sentences))
+
+
+def _on_multiplier(multiplier: Multiplier, baseline: str) -> list[str]:
+    estimate = multiplier.estimate
+    first = f"its compute multiplier is {_with_interval(estimate, ratio_format(estimate))}"
+    if multiplier.verdict == Verdict.BETTER and estimate.value > 1:
+        first += f", so {baseline} needs {estimate.value - 1:.0%} more FLOPs to reach the same loss"
+    if multiplier.verdict == Verdict.WORSE and estimate.value < 1:
+        first += f", so {baseline} reaches the same loss with {1 - estimate.value:.0%} fewer FLOPs"
+    if multiplier.verdict == Verdict.CURVES_CROSS:
+        first += " on average"
+    seeds = counted(round(multiplier.seeds, 1), "seed")
+    sentences = [f"{first}.", f"This rests on {multiplier.sizes} sizes with {seeds} each ({multiplier.method})."]
+    if multiplier.at_every_size:
+        sentences.append("It holds at every size by itself.")
+    if multiplier.trend_sign or multiplier.verdict == Verdict.CURVES_CROSS:
+        sentences.append(_on_trend(multiplier))
+    return sentences
+
+
+def _on_trend(multiplier: Multiplier) -> str:
+    smallest, largest = multiplier.ends
+    direction = "rises" if largest.value > smallest.value else "falls"
+    return (
+        f"There is a trend: the fitted multiplier {direction} with size, from {smallest.show('.2f')} at the smallest "
+        f"to {largest.show('.2f')} at the largest."
+    )
+
+
+def _on_open_case(multiplier: Multiplier, comparison: Comparison) -> list[str]:
+    sentences = []
+    if multiplier.estimate.low > 1 or multiplier.estimate.high < 1:
+        corrected = multiplier.corrected
+        sentences.append(
+            f"Allowing for {multiplier.comparisons} variants widens the interval to "
+            f"{corrected.low:.3f} to {corrected.high:.3f}, which includes 1."
+        )
+    if comparison.outliers:
+        sentences.append("Look into its outliers before you add any runs.")
+    elif multiplier.trend_sign:
+        sentences.append("One multiplier cannot describe that: read it at the compute that you care about, with --at.")
+    elif multiplier.seeds_needed:
+        sentences.append(
+            f"About {multiplier.seeds_needed} seeds per size would settle it, if the effect is as measured."
+        )
+    else:
+        sentences.append("More seeds alone would not settle it: add sizes.")
+    return sentences
+
+
+def _gap_headline(gaps: pd.DataFrame) -> str:
+    if gaps.empty:
+        return "{variant} cannot be compared with {baseline}"
+    if gaps.low.isna().all():
+        return "{variant} against {baseline} has no verdict"
+    if gaps.verdict.nunique() == 1:
+        return _GAP_HEADLINES[gaps.verdict.iloc[0]]
+    return "{variant} against {baseline} has no one verdict"
+
+
+def _on_gaps(gaps: pd.DataFrame, unit: str) -> list[str]:
+    if gaps.empty:
+        return ["they have no finished runs of the same size."]
+    sentences = [f"its loss minus the baseline's is {_gaps_in_words(gaps, unit)}."]
+    if gaps.verdict.nunique() > 1:
+        counts = gaps.verdict.value_counts()
+        by_verdict = [f"{verdict} at {counted(count, 'size')}" for verdict, count in counts.items()]
+        sentences.append(f"It is {in_words(by_verdict)}.")
+    if gaps.low.isna().all():
+        sentences.append("One pair of runs per size gives no interval: repeat them with other seeds.")
+        return sentences
+    least = gaps.pairs.min()
+    most = gaps.pairs.max()
+    seeds = counted(most, "seed") if least == most else f"{least} to {most} seeds"
+    sentences.append(f"This rests on {seeds} per arm, and does not charge a variant for its extra FLOPs.")
+    is_open = gaps.verdict == Verdict.INCONCLUSIVE
+    if (is_open & ((gaps.low > 0) | (gaps.high < 0))).any():
+        sentences.append("An interval that excludes 0 no longer does once it allows for the number of variants.")
+    if is_open.any():
+        sentences.append("More seeds would narrow it.")
+    return sentences
+
+
+def _gaps_in_words(gaps: pd.DataFrame, unit: str) -> str:
+    if len(gaps) > _MOST_SIZES_NAMED:
+        return f"between {gaps.value.min():+.4f} and {gaps.value.max():+.4f} {unit} over {len(gaps)} sizes"
+    estimates = estimates_in(gaps)
+    by_size = [
+        f"{_with_interval(gap, '+.4f', f' {unit}')} at size {printable(size)}"
+        for size, gap in zip(gaps.index, estimates, strict=True)
+    ]
+    return in_words(by_size)
+
+
+def _caveats(comparison: Comparison, unit: str) -> list[str]:
+    sentences = []
+    fixed = [str(difference) for difference in comparison.differences if not difference.is_tuned]
+    tuned = [setting_in_words(difference.setting) for difference in comparison.differences if difference.is_tuned]
+    if fixed:
+        sentences.append(f"The arms also differ in {in_words(fixed)}, which may be the cause of any gap.")
+    if tuned:
+        sentences.append(f"Each arm has its own tuned {in_words(tuned)}.")
+    if comparison.lost_pairs:
+        sentences.append(f"It lost {counted(comparison.lost_pairs, 'pair')} to diverged or missing runs.")
+    if comparison.outliers and comparison.without_outliers:
+        places = listing((outlier.place for outlier in comparison.outliers), 3)
+        sentences.append(
+            f"This includes {counted(len(comparison.outliers), 'outlier')} ({places}), "
+            f"without which {_in_brief(comparison.without_outliers, unit)}."
+        )
+    return sentences
+
+
+def _in_brief(comparison: Comparison, unit: str) -> str:
+    multiplier = comparison.flops
+    if multiplier and not math.isnan(multiplier.estimate.value):
+        return f"the multiplier is {show_ratio(multiplier.estimate)} and the verdict is {multiplier.verdict}"
+    if len(comparison.gaps):
+        return f"the gap is {_gaps_in_words(comparison.gaps, unit)}"
+    return "nothing is left to compare"
+
+
+def _on_its_own(findings: Findings, variant: str, names: DisplayNames) -> Paragraph:
+    """Says what can be said of a variant that has no baseline to be compared with."""
+    subject = names[variant] if len(findings.variants) > 1 else "The loss"
+    if variant not in findings.fits:
+        runs = counted((findings.selection.runs.variant == variant).sum(), "finished run")
+        return Paragraph(f"{subject} has no fitted law", f": it rests on {runs}.")
+    fit = findings.fits[variant]
+    exponents = [
+        f"{name} is {_with_interval(fit.parameters[name], '#.4g')}"
+        for name in ("alpha", "beta")
+        if name in fit.parameters
+    ]
+    rest = f": {in_words(exponents)}, from {counted(len(fit.cells), 'point')}."
+    return Paragraph(f"{subject} is fitted by the form {findings.form}", rest)
+
+
+def _with_interval(estimate: Estimate, spec: str, unit: str = "") -> str:
+    if math.isnan(estimate.low):
+        return f"{estimate.value:{spec}}{unit}"
+    return f"{estimate.value:{spec}}{unit} (95% interval {estimate.low:{spec}} to {estimate.high:{spec}})"

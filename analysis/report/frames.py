@@ -1,0 +1,77 @@
+"""The findings as data frames of numbers, for Python and for the report's CSV files."""
+
+import pandas as pd
+
+from analysis.compare.findings import Findings
+from analysis.compare.multiplier import Multiplier
+
+_RUN = ["variant", "size", "seed"]
+
+
+def fits_frame(findings: Findings) -> pd.DataFrame:
+    """Returns a row for each fitted variant: each parameter, the ends of its interval, and the held-out error."""
+    rows = {}
+    for variant, fit in findings.fits.items():
+        row: dict[str, float | None] = {}
+        for name, estimate in fit.parameters.items():
+            row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+        row["held_out_error"] = fit.held_out.predicted - fit.held_out.measured if fit.held_out else None
+        rows[variant] = row
+    return _by_variant(rows)
+
+
+def multipliers_frame(findings: Findings) -> pd.DataFrame:
+    """Returns a row for each variant that has a multiplier: pooled, at one compute, and in wall-clock time."""
+    rows = {}
+    for variant, multiplier in findings.multipliers.items():
+        comparison = findings.comparisons[variant]
+        at = findings.along_compute(variant, findings.at).iloc[0]
+        rows[variant] = {
+            **_headline(multiplier),
+            "method": str(multiplier.method),
+            "seeds_needed": multiplier.seeds_needed,
+            "lost_pairs": comparison.lost_pairs,
+            **{f"at_{key}": at[key] for key in ("flops", "value", "low", "high", "extrapolated")},
+        }
+        if comparison.seconds:
+            rows[variant] |= _headline(comparison.seconds, prefix="wall_clock_")
+    return _by_variant(rows)
+
+
+def gaps_frame(findings: Findings) -> pd.DataFrame:
+    """Returns a row for each variant and each size that it shares with the baseline."""
+    gaps = {variant: one.gaps.drop(columns="error") for variant, one in findings.comparisons.items()}
+    return _stack(gaps)
+
+
+def residuals_frame(findings: Findings) -> pd.DataFrame:
+    """Returns a row for each fitted point: its loss, the law's, and their difference."""
+    cells = {variant: fit.cells[["flops", "loss", "predicted"]] for variant, fit in findings.fits.items()}
+    return _stack({variant: one.assign(residual=one.loss - one.predicted) for variant, one in cells.items()})
+
+
+def curves_frame(findings: Findings) -> pd.DataFrame:
+    """Returns the logged steps of the runs that were selected, those that diverged included."""
+    curves = findings.source.curves
+    if curves.empty:
+        return pd.DataFrame(columns=[*_RUN, "step", "tokens", "flops", "loss", "val_loss"])
+    selected = pd.concat([findings.selection.runs[_RUN], findings.selection.lost[_RUN]])
+    is_selected = pd.MultiIndex.from_frame(curves[_RUN].astype(str)).isin(
+        pd.MultiIndex.from_frame(selected.astype(str))
+    )
+    return curves[is_selected].reset_index(drop=True)
+
+
+def _headline(multiplier: Multiplier, prefix: str = "") -> dict[str, object]:
+    estimate = multiplier.estimate
+    values = {"value": estimate.value, "low": estimate.low, "high": estimate.high, "verdict": str(multiplier.verdict)}
+    return {prefix + key: value for key, value in values.items()}
+
+
+def _by_variant(rows: dict) -> pd.DataFrame:
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("variant")
+
+
+def _stack(by_variant: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    filled = {variant: frame for variant, frame in by_variant.items() if len(frame)}
+    return pd.concat(filled, names=["variant", "size"]).reset_index() if filled else pd.DataFrame()

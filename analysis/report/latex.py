@@ -1,0 +1,121 @@
+"""The headline table as LaTeX, with booktabs' rules."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from analysis.compare.comparison import Comparison
+from analysis.compare.findings import Findings
+from analysis.compare.multiplier import Multiplier
+from analysis.fits.stats import Estimate
+from analysis.report.labels import DisplayNames, escape_latex, printable
+from analysis.report.views import estimates_in, paired_gaps_of, ratio_format
+from attnres_jax.base.errors import UserError
+
+_MISSING = "--"
+_EXPONENT = re.compile(r"e([-+]\d+)")
+
+
+def has_table(findings: Findings) -> bool:
+    """Tells whether anything was compared or fitted."""
+    return bool(findings.fits or paired_gaps_of(findings))
+
+
+def to_latex(findings: Findings, names: DisplayNames) -> str:
+    """Returns a `tabular` of the multipliers; or else of the gaps in loss; or else of the fitted parameters."""
+    if not has_table(findings):
+        raise UserError(f"{findings.source.source} gives no multiplier, gap or fit to put in a table.")
+    if findings.multipliers:
+        header, rows = _multipliers(findings, names)
+    elif paired_gaps_of(findings):
+        header, rows = _gaps(findings, names)
+    else:
+        header, rows = _fits(findings, names)
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        rf"\begin{{tabular}}{{{'l' * len(header)}}}",
+        r"\toprule",
+        _line(header),
+        r"\midrule",
+        *(_line(row) for row in rows),
+        r"\bottomrule",
+        *_notes(findings, names, len(header)),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _multipliers(findings: Findings, names: DisplayNames) -> tuple[list[str], list[list[str]]]:
+    is_timed = any(comparison.seconds for comparison in findings.comparisons.values())
+    header = ["Variant", r"Multiplier in FLOPs (95\%)", "Verdict"]
+    if is_timed:
+        header += [r"In wall-clock time (95\%)", "Verdict"]
+    rows = []
+    for label, comparison in _with_and_without_outliers(findings, names):
+        row = [label, *_multiplier_cells(comparison.flops)]
+        if is_timed:
+            row += _multiplier_cells(comparison.seconds)
+        rows.append(row)
+    return header, rows
+
+
+def _multiplier_cells(multiplier: Multiplier | None) -> list[str]:
+    if multiplier is None:
+        return [_MISSING, _MISSING]
+    return [_estimate(multiplier.estimate, ratio_format(multiplier.estimate)), multiplier.verdict.replace("_", " ")]
+
+
+def _gaps(findings: Findings, names: DisplayNames) -> tuple[list[str], list[list[str]]]:
+    baseline = escape_latex(names[findings.baseline])
+    header = ["Variant", "Size", "Loss", rf"Minus {baseline}'s, in {findings.source.loss_unit} (95\%)", "Verdict"]
+    rows = []
+    for label, comparison in _with_and_without_outliers(findings, names):
+        for row, gap in zip(comparison.gaps.itertuples(), estimates_in(comparison.gaps), strict=True):
+            verdict = _MISSING if math.isnan(gap.low) else str(row.verdict)
+            size = escape_latex(printable(row.Index))
+            rows.append([label, size, _number(row.loss, ".4f"), _estimate(gap, "+.4f"), verdict])
+    return header, rows
+
+
+def _fits(findings: Findings, names: DisplayNames) -> tuple[list[str], list[list[str]]]:
+    parameters = list(next(iter(findings.fits.values())).parameters)
+    header = ["Variant", *(rf"{escape_latex(name)} (95\%)" for name in parameters)]
+    rows = [
+        [escape_latex(names[variant]), *(_estimate(fit.parameters[name], ".4g") for name in parameters)]
+        for variant, fit in findings.fits.items()
+    ]
+    return header, rows
+
+
+def _with_and_without_outliers(findings: Findings, names: DisplayNames) -> Iterator[tuple[str, Comparison]]:
+    for variant, comparison in findings.comparisons.items():
+        yield escape_latex(names[variant]), comparison
+        if comparison.without_outliers:
+            yield r"\quad without outliers", comparison.without_outliers
+
+
+def _notes(findings: Findings, names: DisplayNames, columns: int) -> Iterator[str]:
+    """A table travels without the report, so it carries the other settings in which its arms differ."""
+    for variant, comparison in findings.comparisons.items():
+        settings = [printable(difference) for difference in comparison.differences if not difference.is_tuned]
+        if settings:
+            note = escape_latex(f"{names[variant]} also differs in {', '.join(settings)}.")
+            yield _line([rf"\multicolumn{{{columns}}}{{p{{0.75\linewidth}}}}{{\footnotesize {note}}}"])
+
+
+def _estimate(estimate: Estimate, spec: str) -> str:
+    if math.isnan(estimate.value):
+        return _MISSING
+    if math.isnan(estimate.low):
+        return _number(estimate.value, spec)
+    return f"{_number(estimate.value, spec)} ({_number(estimate.low, spec)} to {_number(estimate.high, spec)})"
+
+
+def _number(value: float, spec: str) -> str:
+    text = f"{value:{spec}}".replace("inf", r"\infty")
+    text = _EXPONENT.sub(lambda found: rf"\times 10^{{{int(found[1])}}}", text)
+    return f"${text}$"
+
+
+def _line(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"

@@ -1,0 +1,163 @@
+"""The methods paragraph, and the words that a report uses.
+
+The paragraph is written from the records of the runs that were used. What a source does not say is left out.
+"""
+
+import pandas as pd
+
+from analysis.compare.findings import Findings
+from analysis.report.labels import DisplayNames
+from analysis.report.views import counted, in_words, setting_in_words
+from analysis.sources.names import count_label, listing
+from analysis.sources.selection import Selection
+
+_MOST_NAMED = 25
+# Each phrase is used if the runs record its column.
+_MODEL = {
+    "model.backbone": "the {} backbone",
+    "blocks": "{} transformer blocks",
+    "width": "a width of {}",
+    "heads": "{} heads",
+}
+_DATA = {
+    "corpus_name": "the corpus {}",
+    "tokenizer_name": "the tokenizer {}",
+    "data.context": "a context of {} tokens",
+    "train.batch": "batches of {} sequences",
+}
+_OPTIMISER = {
+    "optimizer.name": "the optimiser {}",
+    "lr": "a peak learning rate of {}",
+    "schedule": "a {} schedule",
+    "warmup": "a warm-up share of {}",
+    "optimizer.weight_decay": "a weight decay of {}",
+}
+_PROTOCOLS = {
+    "equal": "The variants were tuned on one grid, at a seed that is not reported.",
+    "baseline": "Only the baseline was tuned, at a seed that is not reported, and the other variants took its choice.",
+}
+_CONVENTIONS = {
+    "full count": "The FLOPs of all matrix products in training: the weights', the attention scores', the output "
+    "head's and the residual scheme's own mixing. It is 2 for a multiply-add, and 3 times the forward pass.",
+    "6ND": "FLOPs counted as 6 x parameters x tokens, which leaves out attention scores and mixing over depth.",
+    "as in the table": "The FLOPs are the source's own, however its authors counted them.",
+}
+
+
+def methods(findings: Findings, names: DisplayNames) -> str:
+    """Returns a paragraph that says what was trained and how it was fitted."""
+    selection = findings.selection
+    sentences = [
+        _on_runs(findings, names),
+        _on_scale(selection.runs),
+        _from_records(selection, "The models have {}.", _MODEL),
+        _from_records(selection, "They were trained with {}.", _DATA),
+        _from_records(selection, "Training used {}.", _OPTIMISER),
+        _on_tuning(findings),
+        *_on_untuned_rates(selection.runs, names),
+        _from_records(selection, "The runs used {}.", {"device": "the device {}"}),
+        _on_loss(findings),
+        findings.method,
+    ]
+    return " ".join(sentence for sentence in sentences if sentence)
+
+
+def terms(findings: Findings) -> dict[str, str]:
+    """Returns a definition for each term of art that the report of these findings uses."""
+    defined = {}
+    if findings.comparisons:
+        defined["arm"] = "The runs of one variant."
+        defined["pair"] = "A run of a variant and the baseline's run of the same size and seed."
+        defined["gap"] = "A variant's loss minus the baseline's at one size. Below zero is better."
+        defined["inconclusive"] = "The data cannot tell which arm is better. It does not say that they are equal."
+    if findings.multipliers:
+        defined["compute multiplier"] = (
+            "The compute that the baseline needs to reach a variant's loss, over the variant's own. Above 1 is "
+            "better. The pooled one is the geometric mean over the sizes."
+        )
+    if any(comparison.seconds for comparison in findings.comparisons.values()):
+        defined["wall-clock"] = "The multiplier with device-seconds of steady training in place of FLOPs."
+    if findings.selection.has_compute and findings.selection.convention in _CONVENTIONS:
+        defined[findings.selection.convention] = _CONVENTIONS[findings.selection.convention]
+    if findings.fits:
+        defined["held-out error"] = "The largest size's loss as predicted from the others, minus its measured loss."
+        defined["PFLOP/s-day"] = "8.64e19 FLOPs."
+    if not findings.dynamics.empty:
+        defined["sublayer"] = "One attention or one MLP. A transformer block has two."
+    return defined
+
+
+def _on_runs(findings: Findings, names: DisplayNames) -> str:
+    runs = findings.selection.runs
+    sentence = f"The analysis uses {counted(runs.run.nunique(), 'run')}"
+    if len(findings.variants) > 1:
+        variants = [names[variant] for variant in findings.variants]
+        sentence += f" of {in_words(variants) if len(variants) <= _MOST_NAMED else counted(len(variants), 'variant')}"
+    sentence += f" at {counted(runs['size'].nunique(), 'size')}"
+    if seeds := findings.selection.values_of("seed"):
+        sentence += f", with the {'seed' if len(seeds) == 1 else 'seeds'} {listing(seeds)}"
+    if len(findings.selection.lost):
+        sentence += f"; {len(findings.selection.lost)} more gave no loss"
+    return f"{sentence}."
+
+
+def _on_scale(runs: pd.DataFrame) -> str:
+    spans = []
+    for column, unit in (("params", "parameters"), ("tokens", "training tokens")):
+        if column in runs and runs[column].notna().any():
+            spans.append(f"{_span(_rounded(runs[column].min()), _rounded(runs[column].max()))} {unit}")
+    return f"They have {in_words(spans)}." if spans else ""
+
+
+def _on_tuning(findings: Findings) -> str:
+    design = findings.source.design
+    if design and design.tuning:
+        return _PROTOCOLS.get(design.tuning, f"Tuning followed the protocol {design.tuning}.")
+    if findings.selection.swept:
+        swept = [setting_in_words(setting) for setting in findings.selection.swept]
+        return f"Trials chose the {in_words(swept)} of each variant and size."
+    return ""
+
+
+def _on_untuned_rates(runs: pd.DataFrame, names: DisplayNames) -> list[str]:
+    if "lr_basis" not in runs:
+        return []
+    borrowers = [names[variant] for variant in runs.variant[runs.lr_basis == "borrowed"].unique()]
+    extrapolated = runs["size"][runs.lr_basis == "fitted"].unique()
+    sentences = []
+    if borrowers:
+        sentences.append(f"The learning rate of {listing(borrowers)} is another variant's.")
+    if len(extrapolated):
+        sentences.append(f"At {listing(extrapolated)} the learning rate follows from those of the tuned sizes.")
+    return sentences
+
+
+def _on_loss(findings: Findings) -> str:
+    sentence = f"Losses are in {findings.source.loss_unit}"
+    if findings.selection.has_compute:
+        flops = findings.selection.runs.flops
+        span = _span(f"{flops.min():.2g}", f"{flops.max():.2g}")
+        sentence += f", and a run's compute is {span} FLOPs ({findings.selection.convention})"
+    return f"{sentence}."
+
+
+def _from_records(selection: Selection, sentence: str, phrases: dict[str, str]) -> str:
+    known = {column: selection.values_of(column) for column in phrases}
+    filled = [phrases[column].format(_describe(values)) for column, values in known.items() if values]
+    return sentence.format(in_words(filled)) if filled else ""
+
+
+def _describe(values: list[str]) -> str:
+    """Returns numbers as their range, and other values as alternatives."""
+    numbers = pd.to_numeric(pd.Series(values), errors="coerce")
+    if numbers.notna().all():
+        return _span(f"{numbers.min():g}", f"{numbers.max():g}")
+    return " or ".join(values) if len(values) <= 3 else listing(values, 3)
+
+
+def _rounded(count: float) -> str:
+    return count_label(float(f"{count:.3g}"))
+
+
+def _span(least: str, most: str) -> str:
+    return least if least == most else f"{least} to {most}"

@@ -1,0 +1,52 @@
+"""Small views of the findings, and turns of phrase, that the sentences, the tables and the figures share."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from analysis.compare.findings import Findings
+from analysis.fits.stats import Estimate
+from attnres_jax.records.study import ReportKind
+
+
+def report_kind(findings: Findings) -> ReportKind:
+    """Returns the kind of report that the study asks for. Somebody's table counts as a scaling study."""
+    design = findings.source.design
+    return design.report if design else "scaling"
+
+
+def paired_gaps_of(findings: Findings) -> dict[str, pd.DataFrame]:
+    """Returns the gaps by size of each variant that has a size in common with the baseline."""
+    return {variant: one.gaps for variant, one in findings.comparisons.items() if len(one.gaps)}
+
+
+def estimates_in(frame: pd.DataFrame) -> list[Estimate]:
+    """Returns the rows of a frame that has the columns `value`, `low` and `high`."""
+    return [Estimate(*row) for row in frame[["value", "low", "high"]].to_numpy(float)]
+
+
+def ratio_format(ratio: Estimate) -> str:
+    """Returns the format for a multiplier: three decimals, unless its interval is so wide that they mean nothing."""
+    return ".3g" if ratio.low < 0.01 or ratio.high > 1000 else ".3f"
+
+
+def show_ratio(ratio: Estimate) -> str:
+    """Returns a multiplier with its interval, as "1.240 (1.173 to 1.311)"."""
+    return ratio.show(ratio_format(ratio))
+
+
+def setting_in_words(setting: str) -> str:
+    """Returns a setting's name for a sentence. Only the one that nearly every study tunes is spelled out."""
+    return "learning rate" if setting == "lr" else setting
+
+
+def counted(count: float, noun: str) -> str:
+    """Returns "1 seed" or "3 seeds"."""
+    return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"
+
+
+def in_words(items: Sequence[str]) -> str:
+    """Returns "a", "a and b", or "a, b and c"."""
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"

@@ -1,0 +1,31 @@
+import analysis
+from analysis.report.methods import terms
+from tests.analysis.report.studies import CASES
+
+
+def test_the_methods_say_what_a_study_trained(sample_study):
+    text = analysis.fit(sample_study).methods()
+    expected = [
+        "6 runs of PreNorm and Block AttnRes at 3 sizes",
+        "the optimiser adamw",
+        "a cosine schedule",
+        "(full count)",
+    ]
+    assert [phrase for phrase in expected if phrase not in text] == []
+
+
+def test_the_methods_describe_only_the_runs_that_were_used(cpu_study):
+    assert "60 runs" in cpu_study.methods() and "with the seeds 0, 1, 2" in cpu_study.methods()
+    fewer = analysis.fit(cpu_study._findings.source.source, where=["seed < 1", "params < 60000"]).methods()
+    assert "with the seed 0." in fewer and "at 4 sizes" in fewer
+
+
+def test_the_methods_claim_nothing_that_a_table_does_not_say():
+    result = analysis.fit(CASES / "bpb.csv")
+    assert "Losses are in bits per byte" in result.methods()
+    assert [word for word in ("optimiser", "schedule", "tuned", "nats") if word in result.methods()] == []
+
+
+def test_the_way_of_counting_flops_is_defined(cpu_study, paper):
+    assert "attention scores" in terms(cpu_study._findings)["full count"]
+    assert "6ND" in terms(paper._findings) and "full count" not in terms(paper._findings)
