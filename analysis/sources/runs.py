@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-from typing import Any
 
 import pandas as pd
 
@@ -88,16 +87,6 @@ class Runs:
 
     scores: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
     """A row for each run and each score that `attnres evaluate` gave it."""
-
-    @property
-    def study(self) -> dict[str, Any] | None:
-        """The design as plain values."""
-        return dataclasses.asdict(self.design) if self.design else None
-
-    @property
-    def metrics(self) -> pd.DataFrame:
-        """The steps at which a training loss was logged."""
-        return self.curves if self.curves.empty else self.curves.dropna(subset="loss")
 
     def place(self, run: pd.Series) -> str:
         """Names one row of `frame`, so that the user can find it."""

@@ -17,6 +17,11 @@ from attnres_jax.nn.params import Role
 
 # The RMS of Muon's update at which it can share a learning rate with AdamW (Moonlight, arXiv 2502.16982).
 MUON_RMS = 0.2
+# These equal Optax's defaults. They are spelled out so that a change there cannot change our results.
+MUON_MOMENTUM = 0.95
+MUON_EPS = 1e-8
+NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 class Rule(NamedTuple):
@@ -92,8 +97,16 @@ def _transformation(rule: Rule, config: OptimizerConfig) -> optax.GradientTransf
 def _muon(rule: Rule) -> optax.GradientTransformation:
     # The last two axes are the matrix, so stacked experts are orthogonalised one by one.
     matrix_axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+    orthogonalised_momentum = optax.contrib.scale_by_muon(
+        ns_coeffs=NEWTON_SCHULZ_COEFFICIENTS,
+        ns_steps=NEWTON_SCHULZ_STEPS,
+        beta=MUON_MOMENTUM,
+        eps=MUON_EPS,
+        nesterov=True,
+        weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: matrix_axes, tree),
+    )
     return optax.chain(
-        optax.contrib.scale_by_muon(weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: matrix_axes, tree)),
+        orthogonalised_momentum,
         optax.stateless_with_tree_map(lambda update, _: _to_muon_rms(update)),
         optax.add_decayed_weights(rule.weight_decay),
         optax.scale(-rule.lr_scale),

@@ -1,4 +1,4 @@
-"""What the commands print. Results go to stdout; notes and warnings to stderr."""
+"""How the commands print their results on stdout."""
 
 import json
 import sys
@@ -10,19 +10,8 @@ import rich.console
 import rich.table
 import rich.text
 
-from attnres_jax.base import messages
-from attnres_jax.base.messages import note
-
-__all__ = ["note", "print_json", "print_table", "warn"]
-
 # A table that goes to a file or a pipe is not folded to the width of a terminal.
 _WIDTH_WITHOUT_TERMINAL = 240
-
-
-def warn(message: str | None) -> None:
-    """Gives a warning, if there is one."""
-    if message:
-        messages.warn(message)
 
 
 def print_json(value: Any) -> None:

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from attnres_jax.base.messages import note, warn
+from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
+from sweeps.cli.fit import show
 from sweeps.cli.options import Assignments, Out, Preset
 from sweeps.cli.signals import stop_on_signals
 
@@ -28,10 +29,7 @@ def sweep(study: Preset, out: Out, assignments: Assignments = None) -> None:
 def print_conclusion(conclusion: "Conclusion") -> None:
     """Prints what came of a sweep, and ends the command with status 1 unless every reported run finished."""
     if conclusion.result is not None:
-        print(conclusion.result.summary())
-        for warning in conclusion.result.warnings:
-            warn(warning)
-        note(f"Report: {conclusion.page}")
+        show(conclusion.result, conclusion.page)
     if conclusion.unfinished:
         counts = ", ".join(f"{count} {status}" for status, count in conclusion.unfinished.items())
         note(f"error: not every reported run finished: {counts}. See `attnres status {conclusion.folder}`.")

@@ -136,7 +136,8 @@ def merge_backward(
     along = _dot(gain_grad_by_token, gain)
     mix_grad = (rows.output_grad * gain - rows.normed * (along / width)) * mix_scale
 
-    # Through the softmax. The shift equals mix_grad . mix: but for eps, the norm ignores the length of the mix.
+    # Through the softmax. The shift is mix_grad . mix, which by the line above is along * (1 - mean(normed^2)).
+    # And mean(normed^2) is 1 - eps * mix_scale^2, so the mix itself is not needed.
     shift = along * mix_scale * mix_scale * eps
     score_grads = [
         weight * (_dot(mix_grad, source) - shift) for weight, source in zip(source_weights, sources, strict=True)

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnres_jax.config import OptimizerConfig
-from attnres_jax.nn.params import parameters
-from attnres_jax.training.optimizer import learning_rate, make_optimizer, rule
+from attnres_jax.nn.params import declare, parameters
+from attnres_jax.training.optimizer import learning_rate, make_optimizer, rule_for
 from tests.support.helpers import KIMI, assert_trees_close, make_config, make_model, random_weights
 
 # Parameter -> (optimiser, decay, LR scale) under AdamW, then under Muon.
@@ -56,14 +56,32 @@ def test_each_parameter_gets_its_optimiser_decay_and_rate(column, name):
     config = make_config(KIMI, {"variant": "block", "model.blocks": 2, "optimizer": optimizer})
     model = make_model(config)
     params = {path: param for path, param in parameters(model).items() if path in TABLE}
-    assert {path: rule(param.role, config.optimizer)[1:] for path, param in params.items()} == {
-        path: rules[column] for path, rules in TABLE.items()
-    }
+    assert params.keys() == TABLE.keys()
+    for path, param in params.items():
+        rule = rule_for(param.role, config.optimizer)
+        assert (rule.optimizer, rule.weight_decay, rule.lr_scale) == TABLE[path][column], path
     weights, grads = ({p: random_weights(model, np.float32, seed)[p] for p in TABLE} for seed in (0, 1))
     transform = make_optimizer(config.optimizer, params)
     updates, _ = jax.jit(transform.update)(grads, transform.init(weights), weights)
     expected = {path: first_update(np.float64(grads[path]), weights[path], *TABLE[path][column]) for path in TABLE}
     assert_trees_close(updates, expected, 1e-3)
+
+
+def test_muons_second_update_follows_its_nesterov_momentum():
+    """The first update cannot show the momentum, as orthogonalising removes its scale."""
+    config = OptimizerConfig(name="muon", weight_decay=0.0, clip=1e9)
+    transform = make_optimizer(config, {"matrix": declare((4, 6), 0.0, "matrix")})
+    weight, first, second = np.random.default_rng(0).normal(size=(3, 4, 6)).astype(np.float32)
+    weights = {"matrix": weight}
+    update = jax.jit(transform.update)
+    _, state = update({"matrix": first}, transform.init(weights), weights)
+    updates, _ = update({"matrix": second}, state, weights)
+
+    # Dozat's form of Nesterov momentum, with Adam's correction of the bias.
+    beta = 0.95
+    momentum = (1 - beta) * (beta * first + second)
+    direction = beta * momentum / (1 - beta**3) + (1 - beta) * second / (1 - beta**2)
+    assert_trees_close(updates, {"matrix": -0.2 * 6**0.5 * orthogonalised(np.float64(direction))}, 1e-4)
 
 
 def test_gradients_are_clipped_by_their_global_norm():
