@@ -1,4 +1,4 @@
-"""Each statistic in docs/findings.md is what its own command prints for its variant and quantity."""
+"""Each statistic in docs/findings.md and the README is what its own command prints for its variant and quantity."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from tests.support.helpers import ROOT
 
 FINDINGS = (ROOT / "docs/findings.md").read_text()
 COMMAND = "    attnres "
+STUDY = "fit experiments/results/cpu"
 # A decimal number that is neither a version nor a number of FLOPs such as 6.5e9.
 DECIMAL = re.compile(r"(?<![\d.])\d+\.\d+(?![\d.]*\d|e\d)")
 
@@ -72,3 +73,15 @@ def test_each_statistic_on_the_findings_page_is_printed_for_its_variant_and_quan
 def test_the_findings_page_has_no_statistic_outside_its_tables():
     prose = [line for line in FINDINGS.splitlines() if not line.startswith("|")]
     assert set(DECIMAL.findall(" ".join(prose))) <= {"1.25"}  # The paper's multiplier.
+
+
+def test_the_readme_quotes_our_study_as_it_is_printed():
+    rows = [cells(line) for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("| ")]
+    (variants,) = [row[1:] for row in rows if row[0].startswith("Compute multiplier")]
+    ours = [row for row in rows if "`cpu` study" in row[0]]
+    assert ours
+    for label, *values in ours:
+        quantity = "In wall-clock time" if "wall-clock" in label else "In FLOPs"
+        for variant, value in zip(variants, values, strict=True):
+            whole = printed(STUDY, variant, quantity)
+            assert value in (whole, whole.rpartition(", ")[0])
