@@ -74,7 +74,7 @@ def _mixing_matrices(runs: Sequence[Inspection], look: Look) -> Figure:
     for axes, run in zip(sheet.panels, runs, strict=True):
         matrix = np.array(run["mixing"]["matrix"])
         image = _heat_map(axes, matrix, first_row=0, vmin=min(matrix.min(), 0))
-        sheet.figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.05, 1)))
+        sheet.figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.05, 0.88)))
         sheet.title(
             axes, *_title(run, runs, look), f"semiseparable rank {run['mixing']['semiseparable_rank']}", margin=1.5
         )

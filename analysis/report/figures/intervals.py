@@ -25,6 +25,7 @@ _NAME_SHARE = 0.42
 # The other measures of a ranked plot are in ems.
 _WIDEST_NAME = 18
 _ROW_HEIGHT = 1.45
+_EXTRA_LINE = 1.3
 _LEAST_HEIGHT = 4.5
 _WIDE_ENOUGH_FOR_NUMBERS = 45
 
@@ -73,10 +74,9 @@ def draw_ranking(sheet: Sheet, axes: Axes, rows: Sequence[Row], label: str, *, i
     name_room = min(_NAME_SHARE * sheet.width, _WIDEST_NAME)
     names = [sheet.wrap(row.label, name_room, "ytick.labelsize", most_lines=2) for row in rows]
     # The vertical axis is in ems, and a name of two lines gets a taller row.
-    heights = np.array([_ROW_HEIGHT + 1.1 * name.count("\n") for name in names])
+    heights = np.array([_ROW_HEIGHT + _EXTRA_LINE * name.count("\n") for name in names])
     positions = heights.cumsum() - heights / 2
     margin = max(0.3, (_LEAST_HEIGHT - heights.sum()) / 2)
-    sheet.set_row_height(sheet.rows - 1, heights.sum() + 2 * margin + 1)
     axes.axvline(1 if is_ratio else 0, color=ink(), linewidth=thin_line(), zorder=1)
     axes.hlines(positions, 0, 1, transform=axes.get_yaxis_transform(), color=ink(), alpha=0.1, linewidth=0.4)
     for position, row in zip(positions, rows, strict=True):
@@ -95,6 +95,8 @@ def draw_ranking(sheet: Sheet, axes: Axes, rows: Sequence[Row], label: str, *, i
     if sheet.width >= _WIDE_ENOUGH_FOR_NUMBERS:
         room -= _write_numbers(sheet, axes, [row.estimate.show(".2f" if is_ratio else "+.4f") for row in rows])
     sheet.label_x(axes, label, room)
+    extra_for_label = _EXTRA_LINE * axes.get_xlabel().count("\n")
+    sheet.set_row_height(sheet.rows - 1, heights.sum() + 2 * margin + 1 + extra_for_label)
 
 
 def ratio_limits(estimates: Iterable[Estimate]) -> tuple[float, float]:

@@ -101,7 +101,8 @@ class Sheet:
         """Labels the axes once for all panels."""
         size = matplotlib.rcParams["axes.labelsize"]
         if self.columns == 1:
-            self.label_x(self.panels[-1], x)
+            # The vertical axis may have long numbers and a label of two lines.
+            self.label_x(self.panels[-1], x, self.panel_width - 4)
         else:
             self.figure.supxlabel(self.wrap(x, self.width - 2, "axes.labelsize"), fontsize=size)
         if y is None:

@@ -54,8 +54,8 @@ def faults(figure):
 
 
 def _axes_without_a_scale(axes, texts):
-    """One number alone does not say how large a distance is."""
+    """One number alone does not say how large a distance is. It is enough only where the data have one value."""
     for axis in (axes.xaxis, axes.yaxis):
         labels = [tick.label1 for tick in axis.majorTicks if tick.label1 in texts]
-        if len(labels) == 1 and axis.get_scale() == "log":
+        if len(labels) == 1 and axis.get_scale() == "log" and np.ptp(axis.get_data_interval()) > 0:
             yield f"one tick only: {labels[0].get_text()!r}"
