@@ -10,6 +10,8 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 # Two test processes with two BLAS threads each would spend their time waiting for each other.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_DATASETS_OFFLINE="1")
+# Without cached bytecode, each of the many child processes would compile its imports anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _cache = tempfile.TemporaryDirectory(prefix="attnres-tests-")
 os.environ["ATTNRES_CACHE"] = _cache.name
 

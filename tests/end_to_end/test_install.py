@@ -11,9 +11,11 @@ from tests.support.helpers import ROOT, read_json
 
 PACKAGES = ("attnres_jax", "experiments", "sweeps", "analysis")
 OLDEST_JAX = "0.11.2"
-# The part of the suite that runs on it: both backbones against the oracle, sharding, and resuming a stored run.
+# The part of the suite that runs on it: Kimi Linear against the oracle, sharding, the kernels, and stored runs.
 ON_THE_OLDEST_JAX = [
     "tests/release/test_formats.py",
+    "tests/attnres_jax/residuals/test_scheme_contract.py::test_matches_the_oracle_on_kimi_linear",
+    "tests/attnres_jax/residuals/two_phase/test_operators.py::test_each_back_end_gives_the_formula_and_its_gradient",
     "tests/attnres_jax/training/test_sharding.py",
 ]
 
@@ -24,6 +26,7 @@ def make_venv(tmp_path):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_set_up_passes_over_a_broken_shim_or_says_what_to_install(tmp_path):
     (tmp_path / "python3.12").write_text("#!/bin/sh\nexit 127\n")
     (tmp_path / "python3.12").chmod(0o755)

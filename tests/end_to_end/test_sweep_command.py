@@ -74,6 +74,7 @@ def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
     assert list(analysis.fit(out).multipliers.index) == ["ours"]
 
 
+@pytest.mark.slow
 def test_a_worker_that_reuses_its_programs_gives_each_run_the_loss_of_a_fresh_process(tmp_path):
     sizes = {"a": {}, "rate": {"optimizer.lr": 0.05}, "clip": {"optimizer": {"lr": 0.05, "clip": 0.01}}}
     study = load_study(read_document(str(study_file(tmp_path, sizes=sizes, seeds=[0, 1])), ["studies"]), [])
@@ -154,6 +155,7 @@ def test_mid_training_pairs_each_run_with_its_own_parent(tmp_path):
     assert [run["defining_settings"]["train.init_from"] for run in second] == [run["identity"] for run in first]
 
 
+@pytest.mark.slow
 def test_a_mesh_that_cannot_fit_stops_the_sweep_before_any_run(tmp_path):
     done = attnres("sweep", study_file(tmp_path), "--out", tmp_path / "out", "--set", "mesh.fsdp=2", expect=2)
     assert done.stderr.count("\n") == 1 and "needs 2 devices" in done.stderr

@@ -65,6 +65,7 @@ def test_the_recorded_loss_is_the_oracles_on_the_final_checkpoint(undisturbed):
     assert result["seconds"] == pytest.approx(result["clock"]["steady"] * 600 / 599)
 
 
+@pytest.mark.slow
 def test_kill_9_during_a_save_loses_nothing_but_steps(run_file, undisturbed, tmp_path):
     process = start("train", run_file, "--out", tmp_path)
 
@@ -80,7 +81,8 @@ def test_kill_9_during_a_save_loses_nothing_but_steps(run_file, undisturbed, tmp
     assert assert_resumes_exactly(run_file, tmp_path, undisturbed) >= 100
 
 
-@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_the_current_step(run_file, undisturbed, tmp_path, number):
     process = start("train", run_file, "--out", tmp_path, "--set", "checkpoint.every=1000")
     wait_for(lambda: len(curve(tmp_path)) > 1, process)
@@ -117,6 +119,7 @@ def test_a_run_that_is_done_is_left_as_it_is(run_file, undisturbed):
     assert (undisturbed / "result.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_mid_training_starts_from_the_other_runs_weights(run_file, undisturbed, tmp_path):
     shutil.copytree(undisturbed, tmp_path / "parent")
     settings = [f"--set={one}" for one in ("train.init_from=parent", "data.context=32", "train.steps=5")]

@@ -72,6 +72,7 @@ def test_mixing_measures_each_variant_and_depth_against_prenorm():
     assert 0 < found["matmul_share"] < 1
 
 
+@pytest.mark.slow
 def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree(monkeypatch):
     used, generator = [], decode.Generator
     monkeypatch.setattr(decode, "Generator", lambda *args: used.append(args[1]) or generator(*args))
@@ -87,6 +88,7 @@ def test_decoding_variants_share_the_backbones_arrays_where_their_shapes_agree(m
     np.testing.assert_allclose(first(), logits, atol=1e-5)  # With one block, both write the same to the caches.
 
 
+@pytest.mark.slow
 def test_decode_measures_each_batch(monkeypatch):
     monkeypatch.setattr(runtime, "configure", lambda: None)  # It would change this whole process.
     command = ["bench", "decode", *SHAPE, "--set=model.blocks=1", "--set=data.context=2", "--batch=3"]

@@ -41,6 +41,7 @@ def test_the_checkpoint_and_the_token_store_give_the_recorded_loss(sample_run):
     assert oracle.loss(weights, windows, config) == pytest.approx(run.result.val_loss, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_from_the_stored_checkpoint(sample_run, tmp_path):
     before = read_json(sample_run / "result.json")
     (sample_run / "result.json").unlink()

@@ -179,12 +179,14 @@ def test_marins_export_in_gigaflops():
     assert result.runs.flops.max() == pytest.approx(3e20, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_misfitting_table_warns():
     warnings = " ".join(reference("misfitting_final.csv", form="chinchilla").warnings)
     assert "edge of its grid in 43 of 78 cells" in warnings
     assert "alpha is not identified" in warnings
 
 
+@pytest.mark.slow
 def test_gemstones_checkpoints_are_resampled_by_run(tmp_path):
     result = reference("gemstones_checkpoints.jsonl", form="chinchilla", columns={"params": "params_active_precise"})
     by_run = result.fits.loc["all"]

@@ -35,6 +35,7 @@ def page(report):
     return Page((report / "index.html").read_text())
 
 
+@pytest.mark.slow
 def test_names_stay_text_on_the_page_and_in_a_notebook(awkward, page):
     for shown in (page, Page(awkward._repr_html_())):
         assert [name for name in AWKWARD_NAMES if name not in shown.text] == []

@@ -51,6 +51,7 @@ def without_places(result):
     return {**found, "lost_runs": [{**run, "row": None} for run in found["lost_runs"]]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

@@ -75,6 +75,7 @@ def heat_maps(figure):
     return [np.ma.filled(image.get_array(), 0) for axes in figure.axes for image in axes.images]
 
 
+@pytest.mark.slow
 def test_the_json_and_the_figures_show_what_the_oracle_computes(inspect, sample_run, tmp_path):
     printed, figures = inspect(sample_run, "--json", "--out", tmp_path / "out")
     (found,) = json.loads(printed)["runs"]

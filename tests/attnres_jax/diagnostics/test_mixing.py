@@ -7,6 +7,7 @@ import pytest
 from attnres_jax.diagnostics import depth_weights, mixing
 from attnres_jax.diagnostics.trace import trace_depth
 from tests.support.helpers import make_config
+from tests.support.marks import slow_except
 from tests.support.schemes import CASES, random_scheme, toy_branch
 
 
@@ -18,7 +19,7 @@ def traced(residual):
     return scheme, jax.device_get(trace)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "mrla"])
+@pytest.mark.parametrize("case", slow_except(["prenorm", "block", "full"], [case for case in CASES if case != "mrla"]))
 def test_m_times_the_sources_is_each_sublayers_real_input(case):
     scheme, trace = traced(CASES[case])
     rows = list(mixing.mixing_rows(scheme, trace))

@@ -1,6 +1,5 @@
 """Cached decoding against the oracle's whole forward pass, and sampling."""
 
-import functools
 import re
 
 import jax
@@ -13,8 +12,7 @@ from attnres_jax.inference.generation import Generator, Sampling, choose
 from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
 from tests.support.helpers import KIMI, VOCAB, make_config, make_program, random_weights
-
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+from tests.support.marks import slow_except
 
 
 def make_generator(*layers, devices=1, chunk=4):
@@ -37,7 +35,7 @@ def check_logits(generator):
             cursor = generator.advance(cursor, texts[range(3), lengths + step])
 
 
-@pytest.mark.parametrize("variant", BUILT_IN)
+@pytest.mark.parametrize("variant", slow_except(["prenorm", "block", "full"], BUILT_IN))
 def test_caches_give_the_logits_of_the_whole_pass(variant):
     check_logits(make_generator({"variant": variant}))
 
@@ -51,25 +49,28 @@ def test_a_token_updates_the_caches_in_place(batch):
     assert arrays and not [line for line in arrays if " copy(" in line]
 
 
-@pytest.mark.parametrize("variant", [name if name == "block" else slow(name) for name in BUILT_IN])
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", BUILT_IN)
 def test_the_same_on_kimi_linear(variant):
     check_logits(make_generator({"variant": variant}, KIMI))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
         {"variant": "full", "model": {"blocks": 6, "kv_heads": 1}},
         {"variant": "block", "model.blocks": 5, "residual.sublayers_per_block": 3},
-        slow({"variant": "block", "model.depth_backend": "direct"}),
-        slow({"variant": "full", "residual": {"window": 2, "heads": 2}}),
+        {"variant": "block", "model.depth_backend": "direct"},
+        {"variant": "full", "residual": {"window": 2, "heads": 2}},
     ],
 )
 def test_the_same_with_both_phases_and_without(layer):
     check_logits(make_generator(layer))
 
 
-@pytest.mark.parametrize("backbone", [{}, slow(KIMI)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", [{}, KIMI])
 def test_a_prefill_splits_its_history_along_the_sequence(backbone):
     layer = {"variant": "block", "model.blocks": 3, "residual.sublayers_per_block": 3, "mesh.tensor": 2}
     generator = make_generator(layer, backbone, devices=2, chunk=10)

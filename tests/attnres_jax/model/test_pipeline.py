@@ -37,7 +37,8 @@ def assert_same_as_one_device(model, mesh, pipeline):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4), stats, expected_stats)
 
 
-@pytest.mark.parametrize("cache", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", [True, False])
 def test_uneven_interleaved_stages_give_every_gradient_of_one_device(cache):
     model = {"variant": "block", "model.blocks": 5, "residual.sublayers_per_block": 3}
     assert_same_as_one_device(model, {"stage": 2, "fsdp": 2}, {"virtual_stages": 2, "microbatches": 4, "cache": cache})

@@ -12,6 +12,7 @@ from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.scheme import StackShape
 from tests.support import oracle
 from tests.support.helpers import initial_weights, make_config, make_model, make_program, random_batch, random_weights
+from tests.support.marks import slow
 
 
 def logits_of(config, weights):
@@ -42,7 +43,7 @@ def test_block_of_one_is_full_and_block_of_two_is_not():
     assert np.abs(logits_of(two, weights) - full_logits).max() > 0.1
 
 
-@pytest.mark.parametrize(("blocks", "size"), [(12, 5), (13, 3), (14, 4), (16, 4), (17, 7)])
+@pytest.mark.parametrize(("blocks", "size"), [(12, 5), slow(13, 3), slow(14, 4), slow(16, 4), slow(17, 7)])
 def test_depths_that_the_block_size_need_not_divide(blocks, size):
     config = make_config({"variant": "block", "model.blocks": blocks, "residual.sublayers_per_block": size})
     weights = random_weights(make_model(config), np.float32)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from attnres_jax.nn.params import bind
-from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
 from tests.support.helpers import (
@@ -23,12 +22,11 @@ from tests.support.helpers import (
     random_weights,
     train_steps,
 )
-from tests.support.schemes import CASES, config_of, numpy_toy_branch, toy_branch
+from tests.support.marks import slow_except
+from tests.support.schemes import CASES, config_of
 
-_QUICK = {*BUILT_IN, "block-odd", "block-all"} - {"hc", "mhc"}
-every_case = pytest.mark.parametrize(
-    "case", [name if name in _QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-)
+_QUICK = ["prenorm", "block", "full", "block-odd"]
+every_case = pytest.mark.parametrize("case", slow_except(_QUICK, CASES))
 
 
 def evaluator(config):
@@ -55,7 +53,7 @@ def check_against_oracle(config):
 
 
 @every_case
-def test_matches_the_oracle_and_is_causal(case, x64):
+def test_matches_the_oracle_is_causal_and_survives_remat(case, x64):
     evaluate, weights, batch, logits = check_against_oracle(in_float64(config_of(case)))
 
     for position in (1, 4):
@@ -66,41 +64,12 @@ def test_matches_the_oracle_and_is_causal(case, x64):
         np.testing.assert_array_equal(other[1], logits[1])
         assert np.abs(other[0, position] - logits[0, position]).max() > 1e-6
 
-
-@every_case
-def test_has_the_oracles_gradient_under_remat(case, x64):
-    """Remat wraps the scheme and a sublayer alike whatever the sublayer is, so this leaves out the backbone."""
-    config = config_of(case)
-    scheme = make_model(config).residual
-    embedding, direction = np.random.default_rng(0).normal(size=(2, 2, 3, config.model.width))
-    given = random_weights(scheme) | {"embedding": embedding}
-
-    def total(given):
-        hidden, _ = run_depth(bind(scheme, given), toy_branch, given["embedding"], remat=True, backend="auto")
-        return (hidden * direction).sum()
-
-    def oracles_total(given):
-        model = config.model
-        residuals = oracle.Residuals(given, config.residual, model.sublayers, model.norm_eps, numpy_toy_branch)
-        hidden = getattr(residuals, config.scheme)(given["embedding"])
-        return (hidden * direction).sum()
-
-    oracle.assert_gradient(oracles_total, given, jax.jit(jax.grad(total))(given))
+    _, expected = evaluate(weights, batch)
+    _, with_remat = evaluator(in_float64(config_of(case, {"model.remat": True})))(weights, batch)
+    assert_trees_close(with_remat, expected, 1e-10)
 
 
-@pytest.mark.parametrize(
-    "case", [name if name == "prenorm" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-)
-def test_remat_changes_no_gradient_of_a_whole_model(case, x64):
-    plain, with_remat = (in_float64(config_of(case, {"model.remat": remat})) for remat in (False, True))
-    weights = random_weights(make_model(plain))
-    batch = random_batch(plain)
-    _, expected = evaluator(plain)(weights, batch)
-    _, found = evaluator(with_remat)(weights, batch)
-    assert_trees_close(found, expected, 1e-10)
-
-
-@every_case
+@pytest.mark.parametrize("case", CASES)
 def test_shares_the_backbone_init_up_to_its_declared_scale(case):
     base = initial_weights(make_model(config_of("prenorm")), seed=3)
     own = initial_weights(make_model(config_of(case)), seed=3)
@@ -112,7 +81,7 @@ def test_shares_the_backbone_init_up_to_its_declared_scale(case):
         np.testing.assert_allclose(own[path], base[path] * (scale if is_scaled else 1), rtol=1e-6, err_msg=path)
 
 
-@every_case
+@pytest.mark.parametrize("case", slow_except(["block"], CASES))
 def test_learns_in_bfloat16(case):
     config = config_of(case, {"model.dtype": "bfloat16", "model.blocks": 2, "train.batch": 4})
     state, metrics = train_steps(make_program(config), counting_batches(config, 80), lr=0.02)
@@ -121,8 +90,6 @@ def test_learns_in_bfloat16(case):
     assert {str(weight.dtype) for weight in state.weights.values()} == {"float32"}
 
 
-@pytest.mark.parametrize(
-    "case", [name if name == "block" else pytest.param(name, marks=pytest.mark.slow) for name in BUILT_IN]
-)
+@pytest.mark.parametrize("case", slow_except(["block"], BUILT_IN))
 def test_matches_the_oracle_on_kimi_linear(case, x64):
     check_against_oracle(in_float64(config_of(case, KIMI, {"model.blocks": 2, "data.context": 11})))

@@ -10,6 +10,7 @@ from tests.support.helpers import make_program, random_batch, random_weights
 from tests.support.schemes import config_of
 
 
+@pytest.mark.slow
 def test_the_magnitudes_logged_in_training(monkeypatch):
     config = config_of("block-odd")
     program = make_program(config)

@@ -21,6 +21,7 @@ from tests.support.helpers import (
     random_weights,
     train_steps,
 )
+from tests.support.marks import slow
 
 BASE = {"model.blocks": 2, "train.batch": 8}
 MODELS = {
@@ -46,16 +47,16 @@ def on_one_device(model):
 @pytest.mark.parametrize(
     ("model", "settings", "devices"),
     [
-        ("prenorm", {"mesh.fsdp": 2, "model.remat": True}, 4),
-        ("block", {}, 8),
-        ("block", {"mesh.fsdp": 8, "model.remat": True}, 8),
+        slow("prenorm", {"mesh.fsdp": 2, "model.remat": True}, 4),
+        slow("block", {}, 8),
+        slow("block", {"mesh.fsdp": 8, "model.remat": True}, 8),
         ("block", {"train.accumulate": 4}, 1),
         ("block", {"mesh.tensor": 2, "mesh.fsdp": 2}, 8),
-        pytest.param("kimi", {"mesh.expert": 4}, 8, marks=pytest.mark.slow),
-        pytest.param("kimi", {"mesh.expert": 2, "mesh.tensor": 2, "mesh.fsdp": 2}, 8, marks=pytest.mark.slow),
-        ("full", {"mesh.fsdp": 2, "model.remat": True}, 8),
-        pytest.param("mhc", {"mesh.fsdp": 2}, 4, marks=pytest.mark.slow),
-        pytest.param("kimi", {"mesh.fsdp": 2, "model.remat": True, "train.accumulate": 2}, 4, marks=pytest.mark.slow),
+        slow("kimi", {"mesh.expert": 4}, 8),
+        slow("kimi", {"mesh.expert": 2, "mesh.tensor": 2, "mesh.fsdp": 2}, 8),
+        slow("full", {"mesh.fsdp": 2, "model.remat": True}, 8),
+        slow("mhc", {"mesh.fsdp": 2}, 4),
+        slow("kimi", {"mesh.fsdp": 2, "model.remat": True, "train.accumulate": 2}, 4),
     ],
 )
 def test_mesh_remat_and_accumulation_change_no_gradient(model, settings, devices):
@@ -75,6 +76,7 @@ def test_fsdp_splits_weights_and_moments_and_leaves_their_values():
     assert all(leaf.addressable_shards[0].data.size * 4 == leaf.size for leaf in matrices)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_eight_devices_loads_on_one(tmp_path):
     settings = {"variant": "block", "model.blocks": 1, "optimizer.name": "muon"}
     config = make_config(BASE, settings, {"mesh.fsdp": 4})
@@ -98,6 +100,7 @@ def test_a_mesh_that_does_not_fit_is_refused(settings, devices, message):
         mesh_shape(make_config(BASE, settings), devices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["direct", "xla"])
 def test_the_history_is_split_along_the_sequence_under_tensor_parallelism(backend, monkeypatch):
     layouts, owner, name = [], *((attnres, "weighted_sum") if backend == "direct" else (loop, "merge"))

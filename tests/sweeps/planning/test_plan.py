@@ -32,6 +32,7 @@ def test_trials_are_counted_in_the_cost():
     assert text.startswith("Words.\n\n") and f"6 runs and at least 9 LR trials: {flops:.3g} FLOPs" in text
 
 
+@pytest.mark.slow
 def test_planning_and_importing_the_driver_start_no_backend(tmp_path):
     study = {"base": MICRO, "sizes": ["a"], "variants": ["mhc", "block", "denseformer"]}
     script = f"""

@@ -6,6 +6,7 @@ from experiments.presets import presets
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import load_run
 from sweeps.planning.study import load_study
+from tests.support.marks import slow_except
 
 
 @functools.cache
@@ -13,7 +14,7 @@ def preset(name):
     return load_study(read_document(name, ["studies"]), [], need_corpus=False)
 
 
-@pytest.mark.parametrize("name", sorted(presets("studies")))
+@pytest.mark.parametrize("name", slow_except(["quickstart", "smoke", "gpu"], sorted(presets("studies"))))
 def test_every_preset_plans_without_its_corpus_and_states_its_cost(name):
     study = preset(name)
     assert "Hardware and cost" in study.config.description

@@ -21,8 +21,8 @@ from tests.support.helpers import (
     random_batch,
     random_weights,
 )
+from tests.support.marks import slow
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 # The least that runs both phases: the second block's three sites share two sources.
 KERNEL_MODEL = {"variant": "block", "model": {"blocks": 3, "width": 128}, "residual.sublayers_per_block": 3}
 KERNELS = {"depth_attend", "depth_attend_backward", "depth_merge", "depth_merge_backward"}
@@ -61,12 +61,13 @@ def test_the_tpus_longer_groups_give_the_direct_loops_gradient():
     assert_trees_close(gradient, expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "layout"),
     [
         ("pallas_tpu", {"mesh.tensor": 2}),
-        slow("pallas_tpu", {"mesh.stage": 2, "model.remat": True}),
-        slow("pallas_gpu", {"mesh.tensor": 2}),
+        ("pallas_tpu", {"mesh.stage": 2, "model.remat": True}),
+        ("pallas_gpu", {"mesh.tensor": 2}),
         ("xla", {"mesh.tensor": 2, "mesh.fsdp": 2}),
     ],
 )

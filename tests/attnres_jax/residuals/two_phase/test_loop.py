@@ -19,11 +19,11 @@ from tests.support.helpers import (
     random_batch,
     random_weights,
 )
+from tests.support.marks import slow
 from tests.support.schemes import random_scheme, toy_branch
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
-
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(blocks=st.integers(2, 9), size=st.integers(1, 7), data=st.data())
 def test_two_phases_equal_the_direct_loop_wherever_a_pipeline_cuts_it(blocks, size, data):
@@ -45,7 +45,7 @@ def test_two_phases_equal_the_direct_loop_wherever_a_pipeline_cuts_it(blocks, si
     assert len(stats) == sublayers - cut
 
 
-@pytest.mark.parametrize(("size", "remat"), [(1, True), slow(1, False), slow(3, True), (4, False)])
+@pytest.mark.parametrize(("size", "remat"), [slow(1, True), slow(1, False), slow(3, True), (4, False)])
 def test_a_deep_model_has_the_oracles_gradient(size, remat, x64):
     layer = {"variant": "block", "model": {"blocks": 6, "remat": remat}, "residual.sublayers_per_block": size}
     config = in_float64(make_config(layer))

@@ -13,6 +13,7 @@ from tests.support import oracle
 from tests.support.helpers import (
     assert_trees_close,
 )
+from tests.support.marks import slow
 
 BACKENDS = ["xla", "pallas_tpu", "pallas_gpu"]
 
@@ -73,8 +74,8 @@ def test_the_backward_pass_is_the_formulas_gradient(x64):
 @pytest.mark.parametrize(
     ("backend", "tokens", "dtype", "tolerance"),
     [
-        ("pallas_tpu", (3, 350), "float32", 1e-5),  # Several tiles to a core, and a last one that is part padding.
-        ("pallas_gpu", (2, 5), "float32", 1e-5),
+        slow("pallas_tpu", (3, 350), "float32", 1e-5),  # Several tiles to a core, and a last one that is part padding.
+        slow("pallas_gpu", (2, 5), "float32", 1e-5),
         *((backend, (2, 3), "bfloat16", 2**-5) for backend in BACKENDS),  # A few roundings of 2^-8.
     ],
 )
@@ -93,6 +94,7 @@ def test_decoding_gives_the_formula_at_any_width(width):
     np.testing.assert_allclose(found, by_the_formula(given), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["xla", "pallas_tpu", "one_token"])
 def test_huge_scores_pick_one_source_and_a_zero_source_does_no_harm(backend):
     given = operands((1, 4), query_scale=1e5)
