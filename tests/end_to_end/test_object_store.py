@@ -93,6 +93,7 @@ def test_a_token_store_is_read_by_ranges(bucket):
     assert remote.digests == local.digests
 
 
+@pytest.mark.slow
 def test_a_report(bucket):
     analysis.fit("paper").save(str(bucket))
     assert (bucket / "loss_vs_compute.pdf").read_bytes().startswith(b"%PDF")

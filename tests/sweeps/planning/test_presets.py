@@ -37,6 +37,7 @@ def test_the_cpu_study_spans_a_hundredfold_and_repeats_no_data():
     assert max(run.epochs for run in runs) < 1
 
 
+@pytest.mark.slow
 def test_the_paper_presets_have_the_published_parameter_counts():
     for run in preset("paper").reported_runs():
         assert run.account.params == pytest.approx(float(run.config.size.removesuffix("M")) * 1e6, rel=0.02)
