@@ -3,30 +3,48 @@
 A batch is first only a list of window numbers, as `packing` defines them. `load` then reads its tokens.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
-import grain
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from attnres_jax.config import DataConfig
-from attnres_jax.data import packing
+from attnres_jax.data import order, packing
 from attnres_jax.data.store import TokenStore
 from attnres_jax.records.store import Split
 
 Windows = Int[np.ndarray, " batch"]
 
 
-def training_windows(store: TokenStore, context: int, batch: int, seed: int) -> grain.MapDataset[Windows]:
+@dataclasses.dataclass(frozen=True)
+class TrainingWindows:
+    """The windows of every training batch, indexed by step."""
+
+    count: int
+    batch: int
+    seed: int
+    skip: int
+
+    def __getitem__(self, step: int) -> Windows:
+        first = self.skip + step * self.batch
+        return np.array(order.windows_at(range(first, first + self.batch), self.count, self.seed), np.int64)
+
+
+def training_windows(store: TokenStore, context: int, batch: int, seed: int, skip: int = 0) -> TrainingWindows:
     """Returns the windows of every training batch, indexed by step.
 
-    Each epoch is a new shuffle of all windows. A batch depends on the seed and the step alone, so a resumed run needs
-    no iterator state.
+    A batch depends on the seed and the step alone, so a resumed run needs no iterator state.
+
+    Args:
+        store: The corpus.
+        context: The number of inputs in a window.
+        batch: The number of windows in a step.
+        seed: It decides the order.
+        skip: How many windows of that order were seen already, by the runs that this one continues.
     """
-    windows = grain.MapDataset.range(packing.window_count(store, "train", context))
-    epochs = windows.shuffle(seed=seed).repeat()
-    return epochs.batch(batch, batch_fn=np.asarray)
+    return TrainingWindows(packing.window_count(store, "train", context), batch, seed, skip)
 
 
 def validation_windows(

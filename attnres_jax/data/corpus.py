@@ -15,9 +15,10 @@ from pathlib import Path
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import cache_folder, is_remote, locate
 from attnres_jax.config import STDLIB
+from attnres_jax.data.sources import list_files, read_documents
 from attnres_jax.data.store import TokenStore, has_manifest, split_path, write_manifest
-from attnres_jax.data.tokenizers import ByteTokenizer
-from attnres_jax.records.store import SPLITS, Split
+from attnres_jax.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_of
+from attnres_jax.records.store import SPLITS, Split, Vocabulary
 
 VALIDATION_SHARE = 0.05
 # Text is read whole, on every start, in order to notice changes.
@@ -51,6 +52,34 @@ def open_corpus(corpus: str) -> TokenStore:
         return TokenStore.open(path)
     files = [path] if path.is_file() else list(_walk(path, skipped_prefixes=(".",)))
     return _cached_store(files, f"data.corpus: {path}")
+
+
+@functools.cache
+def open_validation_set(corpus: str, vocabulary: Vocabulary) -> TokenStore:
+    """Returns a store whose validation split is a further validation set for runs with this vocabulary.
+
+    Args:
+        corpus: A token store or `stdlib`, of which the validation split is taken, or documents, which are taken whole.
+        vocabulary: That of the run's own corpus.
+
+    Raises:
+        MissingCorpusError: Nothing is at that path.
+        UserError: It cannot be read, or its tokens come from another tokenizer.
+    """
+    path = locate(corpus)
+    if corpus != STDLIB and not path.exists():
+        raise MissingCorpusError(f"data.eval_corpora: {path} does not exist.")
+    if corpus == STDLIB or has_manifest(path) or is_remote(path):
+        store = open_corpus(corpus)
+        if store.vocabulary.fingerprint != vocabulary.fingerprint:
+            raise UserError(f"data.eval_corpora: {corpus} was made with another tokenizer than data.corpus.")
+        return store
+    documents = [document for file in list_files([str(path)]) for document in read_documents(file, "text")]
+    splits: dict[Split, list[bytes]] = {"train": [], "validation": documents}
+    folder = cache_folder("corpora") / f"{_content_name(splits)}-{vocabulary.fingerprint[:16]}"
+    if not folder.exists():
+        _write_store(splits, folder, tokenizer_of(vocabulary))
+    return TokenStore.open(folder)
 
 
 def stdlib_files() -> list[Path]:
@@ -120,7 +149,7 @@ def _cached_store(files: list[Path], label: str) -> TokenStore:
     splits = split_documents(_read_documents(files, label))
     folder = cache_folder("corpora") / _content_name(splits)
     if not folder.exists():
-        _write_store(splits, folder)
+        _write_store(splits, folder, ByteTokenizer())
     return TokenStore.open(folder)
 
 
@@ -133,9 +162,8 @@ def _content_name(splits: dict[Split, list[bytes]]) -> str:
     return content.hexdigest()[:16]
 
 
-def _write_store(splits: dict[Split, list[bytes]], folder: Path) -> None:
+def _write_store(splits: dict[Split, list[bytes]], folder: Path, tokenizer: Tokenizer) -> None:
     """Builds the store beside `folder` and then renames it, so that other processes see all of it or nothing."""
-    tokenizer = ByteTokenizer()
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         staged = Path(scratch, "store")
         staged.mkdir()

@@ -12,6 +12,7 @@ from jaxtyping import Int
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import DataConfig
 from attnres_jax.data.store import TokenStore
+from attnres_jax.data.tokenizers import Tokenizer
 from attnres_jax.records.store import SPLITS, Split
 
 # This name enters every run's identity. Change it whenever the rules of this file change.
@@ -42,6 +43,16 @@ def evaluation_windows(store: TokenStore, data: DataConfig) -> Int[np.ndarray, "
     available = window_count(store, "validation", data.context)
     count = min(available, data.eval_tokens // data.context)
     return np.arange(count, dtype=np.int64) * available // count
+
+
+def evaluation_bytes(store: TokenStore, data: DataConfig, tokenizer: Tokenizer) -> int:
+    """Returns how many bytes of text the targets of the evaluation windows stand for.
+
+    Bits per byte are the summed loss of those targets in nats, divided by this and by ln 2.
+    """
+    first_targets = evaluation_windows(store, data) * data.context + 1
+    targets = store.read("validation", first_targets, data.context)
+    return sum(tokenizer.count_bytes(row.tolist()) for row in targets)
 
 
 def fingerprints(store: TokenStore, data: DataConfig) -> dict[str, str]:

@@ -68,7 +68,8 @@ class TokenStore:
     @functools.cached_property
     def _mapped(self) -> dict[Split, np.ndarray]:
         dtype = self.vocabulary.numpy_dtype
-        return {split: np.asarray(np.memmap(split_path(self.folder, split), dtype, "r")) for split in SPLITS}
+        filled = [split for split in SPLITS if self.lengths[split]]
+        return {split: np.asarray(np.memmap(split_path(self.folder, split), dtype, "r")) for split in filled}
 
 
 def split_path(folder: Path, split: Split) -> Path:

@@ -8,10 +8,9 @@ from attnres_jax.data.store import TokenStore
 from tests.attnres_jax.data.stores import CONTEXT, counting_store
 
 
-def training_batches(corpus, context, batch, seed):
-    return training_windows(corpus, context, batch, seed).map(
-        lambda ids: corpus.read("train", ids * context, context + 1)
-    )
+def training_batches(corpus, context, batch, seed, steps=250):
+    windows = training_windows(corpus, context, batch, seed)
+    return [corpus.read("train", windows[step] * context, context + 1) for step in range(steps)]
 
 
 def test_a_host_reads_only_the_rows_of_its_devices(tmp_path, monkeypatch):
@@ -31,11 +30,19 @@ def test_a_host_reads_only_the_rows_of_its_devices(tmp_path, monkeypatch):
 
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone(tmp_path):
-    first, again, other = (training_batches(counting_store(tmp_path), CONTEXT, 8, seed) for seed in (1, 1, 2))
+    first, again, other = (training_windows(counting_store(tmp_path), CONTEXT, 8, seed) for seed in (1, 1, 2))
     in_order = [first[step] for step in range(200)]
     for step in (199, 3, 130):
         np.testing.assert_array_equal(again[step], in_order[step])
         assert not np.array_equal(other[step], in_order[step])
+
+
+def test_a_continued_run_sees_the_rest_of_the_epoch_at_any_batch_size(tmp_path):
+    corpus = counting_store(tmp_path)
+    parent = training_windows(corpus, CONTEXT, 8, seed=3)
+    child = training_windows(corpus, CONTEXT, 12, seed=3, skip=50 * 8)
+    seen = [parent[step] for step in range(50)] + [child[step] for step in range(50)]
+    assert sorted(np.concatenate(seen)) == list(range(1000))
 
 
 def test_each_epoch_shows_every_target_once_in_a_new_order(tmp_path):
@@ -48,7 +55,7 @@ def test_each_epoch_shows_every_target_once_in_a_new_order(tmp_path):
 
 
 def test_a_sorted_corpus_gives_mixed_batches(tmp_path):
-    batches = training_batches(counting_store(tmp_path, windows=10_000), CONTEXT, 64, 0)
+    batches = training_batches(counting_store(tmp_path, windows=10_000), CONTEXT, 64, 0, steps=100)
     starts = np.stack([batches[step][:, 0] for step in range(100)]) / 40_000
     assert all(len(set((4 * row).astype(int))) == 4 for row in starts)
     assert abs(np.corrcoef(starts.ravel()[:-1], starts.ravel()[1:])[0, 1]) < 0.05
