@@ -17,6 +17,13 @@ GRID_SIZE = re.compile(r"d(\d+(?:\.\d+)?)_h(\d+(?:\.\d+)?)")
 
 ReportKind = Literal["scaling", "ablation", "block_size", "grid"]
 RateBasis = Literal["tuned", "edge", "fitted", "borrowed"]
+# A value that `tuning.settings` can try.
+SettingValue = bool | int | float | str | None
+
+# The run key of the learning rate, which every search varies.
+RATE = "optimizer.lr"
+# What `PlannedRun.searched` says of a trial that is there to give all variants equally many.
+SPARE = "spare"
 
 
 class PlannedRun(RunFacts):
@@ -25,9 +32,15 @@ class PlannedRun(RunFacts):
     folder: str | None
     """The name of its folder under `runs/`. It is None until tuning has settled its learning rate."""
 
+    settings: dict[str, SettingValue] = pydantic.Field(default_factory=dict)
+    """Its values of those `tuning.settings` that are tuned for its variant, by dotted key. The rate is in `lr`."""
+
+    searched: str | None = None
+    """For a trial, the key whose search first called for it, or `SPARE`. A study that tunes only the rate omits it."""
+
 
 class ChosenRate(Record):
-    """The learning rate that tuning chose for one size and variant."""
+    """The learning rate and the other settings that tuning chose for one size and variant."""
 
     size: str
     """The name of the size."""
@@ -41,6 +54,18 @@ class ChosenRate(Record):
     basis: RateBasis
     """It won its grid (`tuned`), won on the grid's edge (`edge`), follows from other sizes (`fitted`), or is
     another variant's (`borrowed`)."""
+
+    settings: dict[str, SettingValue] = pydantic.Field(default_factory=dict)
+    """The chosen values of those `tuning.settings` that are tuned for the variant, by dotted key."""
+
+    edges: list[str] = pydantic.Field(default_factory=list)
+    """The keys of `settings` whose value won on the edge of a grid that could grow no further."""
+
+    tuned_at: str | None = None
+    """With `horizons`, the size whose trials made the choice, if that is another horizon of the same model."""
+
+    predicted_lr: float | None = None
+    """At `tuning.check_size`, the rate that the smaller sizes predicted. It differs from `lr` if a neighbour won."""
 
 
 class StudyManifest(StoredRecord):
@@ -73,6 +98,9 @@ class StudyManifest(StoredRecord):
 
     budgets: list[float] | None
     """The FLOPs of an isoFLOP grid."""
+
+    horizons: list[float] | None = None
+    """The lengths, in tokens per parameter, to which each size is trained from one trunk."""
 
     tuning: dict[str, Any] | None
     """The study file's `tuning` block, with its defaults filled in."""

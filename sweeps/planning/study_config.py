@@ -10,7 +10,7 @@ import pydantic
 from pydantic import Field
 
 from attnres_jax.base.errors import suggest
-from attnres_jax.base.settings import Positive, Seed, Settings
+from attnres_jax.base.settings import Count, Positive, Seed, Settings
 from attnres_jax.config import Label
 from attnres_jax.records.fairness import Mismatch
 from attnres_jax.records.study import GRID_SIZE, ReportKind
@@ -36,6 +36,15 @@ def as_named_layers(value: Any) -> Any:
     return value
 
 
+def _check_jobs(value: Any) -> Any:
+    """Gives one message, where pydantic would give one for each member of the union."""
+    is_count = type(value) is int and value >= 1
+    if not is_count and value != "auto":
+        raise ValueError(f"should be a whole number from 1 up, or auto, got {value!r}.")
+    return value
+
+
+Jobs = Annotated[Count | Literal["auto"], pydantic.BeforeValidator(_check_jobs)]
 Layers = Annotated[dict[Label, dict[str, Any]], pydantic.BeforeValidator(as_named_layers), Field(min_length=1)]
 Seeds = Annotated[list[Seed], pydantic.AfterValidator(_distinct), Field(min_length=1)]
 Numbers = Annotated[list[Positive], pydantic.AfterValidator(_distinct)]
@@ -103,6 +112,9 @@ class StudyConfig(Settings):
     report: ReportKind = "scaling"
     """`scaling` fits scaling laws. `ablation`, `block_size` and `grid` compare losses and fit nothing. `grid` needs
     size names like `d45_h0.3`, which give the width and the heads, each per block."""
+
+    jobs: Jobs = 1
+    """How many runs a sweep trains at a time on this machine, or `auto`. It changes no result, and `--jobs` wins."""
 
     @property
     def baseline_name(self) -> str:
