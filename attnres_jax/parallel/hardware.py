@@ -1,9 +1,12 @@
-"""The nominal figures of accelerators, for estimates of memory, time and utilisation.
+"""What a run trains on, and the nominal figures of accelerators for estimates of memory, time and utilisation.
 
-None of them was measured here. The setting `logging.peak_flops` overrides the peak.
+None of the figures was measured here. The setting `logging.peak_flops` overrides the peak.
 """
 
+import os
 from typing import NamedTuple
+
+from jax.sharding import Mesh
 
 _GIB = 2**30
 
@@ -35,3 +38,20 @@ def chip(device_kind: str) -> Chip | None:
         if name in device_kind:
             return figures
     return None
+
+
+def usable_cores() -> list[int]:
+    """Returns the numbers of the CPU cores that this process may use, which `taskset` or a scheduler may limit."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def describe_share(mesh: Mesh) -> str:
+    """Names what a run on `mesh` has to itself. Two runs' times compare fairly only if these names are equal."""
+    device = mesh.devices.flat[0]
+    if device.platform != "cpu":
+        return f"{mesh.size} x {device.device_kind}"
+    count = len(usable_cores())
+    cores = "1 CPU core" if count == 1 else f"{count} CPU cores"
+    return cores if mesh.size == 1 else f"{mesh.size} devices on {cores}"
