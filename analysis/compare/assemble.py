@@ -45,7 +45,7 @@ def assemble_findings(
     warnings = [*source.warnings, *selection.warnings]
     runs = selection.runs
     variants = _variants(source, selection)
-    baseline = _choose_baseline(source, variants, baseline)
+    baseline = choose_baseline(source, variants, baseline)
     variants.sort(key=lambda name: name != baseline)
     if baseline is None and len(variants) > 1:
         warnings.append(f"No multipliers: name the baseline with --baseline, from {names.listing(variants)}.")
@@ -99,7 +99,8 @@ def _variants(source: Runs, selection: Selection) -> list[str]:
     return variants
 
 
-def _choose_baseline(source: Runs, variants: list[str], wanted: str | None) -> str | None:
+def choose_baseline(source: Runs, variants: list[str], wanted: str | None) -> str | None:
+    """Returns the variant that the user named, or else the source's own baseline if it has one."""
     if wanted is not None:
         found = names.find(wanted, variants)
         if found is None:

@@ -29,7 +29,7 @@ from analysis.fits.stats import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, 
 # A trend must be this clear before the scatter is measured about it. At 5%, chance trends cost coverage.
 _CLEAR_TREND = 0.01
 # On one degree of freedom, an interval that allows for shared luck would seldom say anything. A warning says so.
-_LEAST_SEED_DOF = 2
+LEAST_SEED_DOF = 2
 
 
 def estimate_matched(sizes: Sequence[Size]) -> Evidence:
@@ -130,7 +130,7 @@ def _measure_shared_luck(sizes: Sequence[Size], loss_per_log_cost: Vector) -> tu
     residual = max((deviations @ deviations - seed_squares) / residual_dof, ROUNDING**2)
 
     shared_variance = max(between_seeds - residual, 0) / len(deviations)
-    margin = t_quantile(max(seed_dof, _LEAST_SEED_DOF)) * math.sqrt(shared_variance)
+    margin = t_quantile(max(seed_dof, LEAST_SEED_DOF)) * math.sqrt(shared_variance)
     chance = special.fdtrc(seed_dof, residual_dof, between_seeds / residual)
     return margin, bool(chance < SIGNIFICANCE)
 
