@@ -31,4 +31,14 @@ BUILT_IN_SCHEMES = {
     "layerscale": CatalogueEntry("single_state:LayerScale", "LayerScale"),
     "highway": CatalogueEntry("single_state:Highway", "Highway"),
     "mrla": CatalogueEntry("mrla:CausalMRLA", "Causal MRLA"),
+    "gated_residual": CatalogueEntry("rivals.gated_residual:GatedResidual", "Gated Residual"),
+    "identity_hc": CatalogueEntry("rivals.identity_hc:IdentityHC", "Identity HC"),
+    "shortcuts": CatalogueEntry("rivals.shortcuts:Shortcuts", "Shortcuts"),
+    "sandwich": CatalogueEntry("rivals.rescaled:Sandwich", "Sandwich"),
+    "norm_scaling": CatalogueEntry("rivals.rescaled:NormScaling", "LayerNorm Scaling"),
+    "depth_scaled": CatalogueEntry("rivals.rescaled:DepthScaled", "Depth-scaled"),
+    "delta": CatalogueEntry("rivals.delta:Delta", "Delta AttnRes"),
 }
+
+# The schemes of the first release. A plugin may take the name of a later one, as it may have had that name first.
+RELEASED_SCHEMES = tuple(BUILT_IN_SCHEMES)[:13]

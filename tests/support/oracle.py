@@ -10,8 +10,8 @@ holds the whole model's arrays by path. `w` holds those of one part, by the path
 import itertools
 
 import numpy as np
+from scipy.special import erf, log_softmax, softmax
 from scipy.special import expit as sigmoid
-from scipy.special import log_softmax, softmax
 
 
 def logits(weights, tokens, config):
@@ -56,6 +56,10 @@ def silu(x):
     return x * sigmoid(x)
 
 
+def gelu(x):
+    return x * (1 + erf(x / np.sqrt(2))) / 2
+
+
 def softplus(x):
     return np.logaddexp(0, x)
 
@@ -79,7 +83,10 @@ def as_channels(x):
 
 
 def sublayer(weights, index, x, model):
-    """Returns the output of the backbone's sublayer `index`, whichever kind it is."""
+    """Returns the output of the backbone's sublayer `index`, whichever kind it is.
+
+    An attention sublayer may get a tuple for `x`: the inputs of its query, its key and its value.
+    """
     w = under(weights, f"sublayers.{index}.")
     block = index // 2
     is_feed_forward = index % 2 == 1
@@ -124,12 +131,18 @@ def rope(x, base):
     return np.concatenate([turned.real, turned.imag], axis=-1)
 
 
+def three_inputs(x):
+    """Returns the inputs of the query, the key and the value, which most schemes do not tell apart."""
+    return x if isinstance(x, tuple) else (x, x, x)
+
+
 def grouped_heads(w, x, model):
     """Returns the queries, keys and values of the dense backbone, with shared heads repeated."""
     kv_heads = model.kv_heads or model.heads
-    q = rope(as_heads(x @ w["query.weight"], model.heads), model.rope_base)
-    k = rope(as_heads(x @ w["key.weight"], kv_heads), model.rope_base)
-    v = as_heads(x @ w["value.weight"], kv_heads)
+    for_query, for_key, for_value = three_inputs(x)
+    q = rope(as_heads(for_query @ w["query.weight"], model.heads), model.rope_base)
+    k = rope(as_heads(for_key @ w["key.weight"], kv_heads), model.rope_base)
+    v = as_heads(for_value @ w["value.weight"], kv_heads)
     repeats = model.heads // kv_heads
     return q, np.repeat(k, repeats, axis=2), np.repeat(v, repeats, axis=2)
 
@@ -137,14 +150,18 @@ def grouped_heads(w, x, model):
 def latent_heads(w, x, model):
     """Returns the queries, keys and values of MLA."""
     latent_size = 4 * model.head_size
-    compressed = x @ w["compress.weight"]
-    latent = rms(compressed[..., :latent_size], model.norm_eps) * w["norm.gain"]
-    shared_key = np.repeat(compressed[:, :, None, latent_size:], model.heads, axis=2)
-    own_key = as_heads(latent @ w["key.weight"], model.heads)
+    to_latent, to_shared_key = np.split(w["compress.weight"], [latent_size], axis=1)
+    for_query, for_key, for_value = three_inputs(x)
 
-    q = as_heads(x @ w["query.weight"], model.heads)
+    def latent(source):
+        return rms(source @ to_latent, model.norm_eps) * w["norm.gain"]
+
+    shared_key = np.repeat((for_key @ to_shared_key)[:, :, None], model.heads, axis=2)
+    own_key = as_heads(latent(for_key) @ w["key.weight"], model.heads)
+
+    q = as_heads(for_query @ w["query.weight"], model.heads)
     k = np.concatenate([own_key, shared_key], axis=-1)
-    v = as_heads(latent @ w["value.weight"], model.heads)
+    v = as_heads(latent(for_value) @ w["value.weight"], model.heads)
     return q, k, v
 
 
@@ -171,25 +188,26 @@ def causal_convolution(x, taps):
 
 
 def kda(w, x, model):
-    """Kimi Delta Attention."""
+    """Kimi Delta Attention. The key's input also gives the decay and beta, and the query's the output gate."""
+    for_query, for_key, for_value = three_inputs(x)
 
-    def convolved(name):
-        projected = x @ w[f"{name}.projection.weight"]
+    def convolved(name, source):
+        projected = source @ w[f"{name}.projection.weight"]
         return as_heads(silu(causal_convolution(projected, w[f"{name}.taps"])), model.heads)
 
     def unit(vectors):
         return vectors / np.sqrt((vectors**2).sum(-1, keepdims=True) + 1e-6)
 
-    q = unit(convolved("query")) / np.sqrt(model.head_size)
-    k = unit(convolved("key"))
-    v = convolved("value")
-    step = softplus(x @ w["decay_down.weight"] @ w["decay_up.weight"] + w["step_bias"])
+    q = unit(convolved("query", for_query)) / np.sqrt(model.head_size)
+    k = unit(convolved("key", for_key))
+    v = convolved("value", for_value)
+    step = softplus(for_key @ w["decay_down.weight"] @ w["decay_up.weight"] + w["step_bias"])
     g = -np.exp(w["log_rate"])[:, None] * as_heads(step, model.heads)
-    beta = sigmoid(x @ w["beta.weight"])
+    beta = sigmoid(for_key @ w["beta.weight"])
 
     mixed = delta_recurrence(q, k, v, g, beta)
     normalized = as_channels(rms(mixed, model.norm_eps) * w["norm.gain"])
-    gate = sigmoid(x @ w["gate_down.weight"] @ w["gate_up.weight"])
+    gate = sigmoid(for_query @ w["gate_down.weight"] @ w["gate_up.weight"])
     return (normalized * gate) @ w["output.weight"]
 
 
@@ -349,6 +367,112 @@ class Residuals:
             return mix
 
         return self._constrained_streams(embedding, mixture_of_permutations)
+
+    def sandwich(self, h):
+        for i in range(self.depth):
+            output = self.f(i, self.norm(i, h))
+            h = h + rms(output, self.eps) * self.w[f"output_norms.{i}.gain"]
+        return self.norm(self.depth, h)
+
+    def norm_scaling(self, h):
+        for block in range(1, self.depth // 2 + 1):
+            for i in (2 * block - 2, 2 * block - 1):
+                h = h + self.f(i, self.norm(i, h) / np.sqrt(block))
+        return self.norm(self.depth, h)
+
+    def depth_scaled(self, h):
+        depth_multiplier = (self.depth // 2) / self.settings.get("base_blocks", 2)
+        for i in range(self.depth):
+            h = h + self.f(i, self.norm(i, h)) / depth_multiplier
+        return self.norm(self.depth, h)
+
+    def shortcuts(self, embedding):
+        blocks = self.depth // 2
+        half = blocks // 2 if self.settings.get("unet", True) else 0
+        h = embedding
+        stack = []
+        for block in range(blocks):
+            if block >= blocks - half:
+                weight, skipped = stack.pop()
+                h = h + weight * skipped
+            h = self.w["state_weights"][block] * h + self.w["embedding_weights"][block] * rms(embedding, self.eps)
+            for i in (2 * block, 2 * block + 1):
+                h = h + self.f(i, self.norm(i, h))
+            if block < half:
+                stack.append((self.w["skip_weights"][block], h))
+        return self.norm(self.depth, h)
+
+    def delta(self, h):
+        outputs = [h]
+        for i in range(self.depth):
+            x = h
+            if i > 0:
+                sources = np.stack(outputs)
+                keys = rms(sources, self.eps) * self.w["key_gains"][i - 1]
+                weights = softmax(keys @ self.w["queries"][i - 1], axis=0)
+                x = h + np.einsum("nbt,nbtd->btd", weights, sources)
+            outputs.append(self.f(i, self.norm(i, x)))
+            h = h + outputs[-1]
+        return self.norm(self.depth, h)
+
+    def identity_hc(self, embedding):
+        n = self.settings.get("streams", 4)
+        streams = np.repeat(embedding[:, :, None], n, axis=2)
+
+        def gates(prefix, kind):
+            """The first n rows of a site's parameters are for reading, and the next n for writing."""
+            w = under(self.w, prefix)
+            rows = slice(kind * n, (kind + 1) * n)
+            z = rms(as_channels(streams), self.eps)
+            return sigmoid(w["scales"][kind] * (z @ w["projection"][rows].T) + w["bias"][rows])[..., None]
+
+        for i in range(self.depth):
+            x = (gates(f"gates.{i}.", 0) * streams).sum(2)
+            output = self.f(i, self.norm(i, x))
+            streams = streams + 2 * gates(f"gates.{i}.", 1) * output[:, :, None]
+        return self.norm(self.depth, (gates("final_gates.", 0) * streams).sum(2))
+
+    def gated_residual(self, embedding):
+        n = self.settings.get("streams", 4)
+        streams = np.repeat(embedding[:, :, None], n, axis=2)
+
+        def read(i):
+            """Equations 30 to 32 of the paper. It returns the input, and the normed streams as one vector."""
+            w = under(self.w, f"readers.{i}.")
+            gains = np.stack([w[f"norms.{stream}.gain"] for stream in range(n)])
+            z = as_channels(rms(streams, self.eps) * gains)
+            down = np.concatenate(w["down"], axis=0)
+            up = np.concatenate(w["up"], axis=1)
+            gates = sigmoid(silu(z @ down / n) @ up)
+            return as_heads(gates * z, n).mean(2), z
+
+        for i in range(self.depth):
+            x, z = read(i)
+            shares = 2 * sigmoid(z @ np.concatenate(self.w[f"writers.{i}"], axis=0) / n)
+            streams = streams + shares[..., None] * self.f(i, x)[:, :, None]
+        hidden, _ = read(self.depth)
+        return hidden
+
+    def muddformer(self, embedding):
+        states = [embedding]
+        x = self.norm(0, embedding)
+        residual = embedding
+        for block in range(self.depth // 2):
+            h = residual + self.f(2 * block, x)
+            h = h + self.f(2 * block + 1, self.norm(2 * block + 1, h))
+            states.append(h)
+
+            w = under(self.w, f"mixers.{block}.")
+            weights = np.tensordot(gelu(rms(h, self.eps) @ w["first"]), w["second"], axes=1) + w["bias"]
+            ways = np.einsum("btcj,jbtd->cbtd", weights, np.stack(states))
+            if len(ways) == 4:
+                query = self.norm(2 * block + 2, ways[0])
+                key = rms(ways[1], self.eps) * self.w[f"key_norms.{block}.gain"]
+                value = rms(ways[2], self.eps) * self.w[f"value_norms.{block}.gain"]
+                x = (query, key, value)
+                residual = ways[3]
+        (last_way,) = ways
+        return self.norm(self.depth, last_way)
 
     def _from_all_outputs(self, embedding, mix):
         """Runs a scheme in which site i, and the read-out too, takes `mix(i, outputs)` of all earlier outputs."""

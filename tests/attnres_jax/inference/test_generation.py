@@ -13,6 +13,7 @@ from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
 from tests.support.helpers import KIMI, VOCAB, make_config, make_program, random_weights
 from tests.support.marks import slow_except
+from tests.support.schemes import with_rivals
 
 
 def make_generator(*layers, devices=1, chunk=4):
@@ -35,7 +36,7 @@ def check_logits(generator):
             cursor = generator.advance(cursor, texts[range(3), lengths + step])
 
 
-@pytest.mark.parametrize("variant", slow_except(["prenorm", "block", "full"], BUILT_IN))
+@pytest.mark.parametrize("variant", slow_except(["prenorm", "block", "full"], with_rivals(["muddformer"], BUILT_IN)))
 def test_caches_give_the_logits_of_the_whole_pass(variant):
     check_logits(make_generator({"variant": variant}))
 
@@ -50,7 +51,7 @@ def test_a_token_updates_the_caches_in_place(batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", BUILT_IN)
+@pytest.mark.parametrize("variant", with_rivals(["muddformer"], BUILT_IN))
 def test_the_same_on_kimi_linear(variant):
     check_logits(make_generator({"variant": variant}, KIMI))
 

@@ -20,6 +20,7 @@ from tests.support.helpers import (
     random_batch,
     random_weights,
 )
+from tests.support.schemes import with_rivals
 
 
 def assert_same_as_one_device(model, mesh, pipeline):
@@ -51,9 +52,9 @@ def test_four_ranks_with_remat_and_accumulation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [name for name in BUILT_IN if name != "block"])
+@pytest.mark.parametrize("variant", with_rivals(["muddformer"], [name for name in BUILT_IN if name != "block"]))
 def test_every_scheme_runs_in_the_pipeline(variant):
-    has_history = variant in ("full", "denseformer")
+    has_history = variant in ("full", "denseformer", "muddformer", "shortcuts", "delta")
     virtual_stages = 2 if has_history else 1
     model = {"variant": variant, "model.blocks": 2 * virtual_stages}
     assert_same_as_one_device(model, {"stage": 2}, {"virtual_stages": virtual_stages, "microbatches": 4})

@@ -1,0 +1,90 @@
+"""The newer rivals on their own, around stand-ins for the sublayers, which compile in a fraction of the time.
+
+test_scheme_contract.py has them inside whole models.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+from attnres_jax.nn.params import bind
+from attnres_jax.residuals.evaluation import run_depth
+from tests.support import oracle
+from tests.support.helpers import initial_weights, make_config, make_model, random_weights
+from tests.support.marks import slow
+from tests.support.schemes import numpy_toy_branch, toy_branch
+
+EMBEDDING = np.random.default_rng(0).normal(size=(2, 3, 8))
+
+
+def declared(name, blocks, **settings):
+    """Returns a scheme without weights, and the oracle's function from its weights and an embedding to its result."""
+    config = make_config({"residual": {"scheme": name, **settings}, "model.blocks": blocks})
+
+    def expected(weights, embedding):
+        residuals = oracle.Residuals(weights, settings, 2 * blocks, config.model.norm_eps, numpy_toy_branch)
+        return getattr(residuals, name)(embedding)
+
+    return make_model(config).residual, expected
+
+
+def read_out(scheme, weights, embedding):
+    hidden, _ = run_depth(bind(scheme, weights), toy_branch, embedding)
+    return hidden
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks", "settings"),
+    [
+        ("gated_residual", 1, {"streams": 3, "rank_divisor": 4}),
+        ("identity_hc", 1, {"streams": 3}),
+        ("shortcuts", 4, {}),
+        ("sandwich", 1, {}),
+        ("norm_scaling", 2, {}),
+        ("depth_scaled", 2, {"base_blocks": 3}),
+        ("delta", 2, {}),
+        slow("gated_residual", 1, {"streams": 1, "rank_divisor": 100}),
+        slow("shortcuts", 1, {}),
+        slow("shortcuts", 5, {}),
+        slow("shortcuts", 2, {"unet": False}),
+        slow("delta", 1, {}),
+    ],
+    ids=str,
+)
+def test_values_and_gradients_match_the_oracle(name, blocks, settings, x64):
+    scheme, expected = declared(name, blocks, **settings)
+    arrays = random_weights(scheme) | {"embedding": EMBEDDING}
+    probe = np.random.default_rng(1).normal(size=EMBEDDING.shape)
+
+    def probed(arrays):
+        hidden = read_out(scheme, arrays, arrays["embedding"])
+        return (probe * hidden).sum(), hidden
+
+    gradient, hidden = jax.jit(jax.grad(probed, has_aux=True))(arrays)
+
+    np.testing.assert_allclose(hidden, expected(arrays, EMBEDDING), rtol=0, atol=1e-10)
+    oracle.assert_gradient(lambda arrays: (probe * expected(arrays, arrays["embedding"])).sum(), arrays, gradient)
+
+
+def distance_from_prenorm(name, blocks, **settings):
+    """Returns the largest difference from PreNorm's result at the initial weights. The results have an RMS of 1.
+
+    The oracle computes both, as the test above ties each scheme to it.
+    """
+    results = []
+    for scheme, expected in (declared(name, blocks, **settings), declared("prenorm", blocks)):
+        results.append(expected(initial_weights(scheme), EMBEDDING))
+    return np.abs(results[0] - results[1]).max()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("delta", {}), ("shortcuts", {"unet": False}), ("depth_scaled", {"base_blocks": 3})],
+    ids=str,
+)
+def test_starts_as_prenorm(name, settings):
+    assert distance_from_prenorm(name, 3, **settings) < 1e-5
+
+
+def test_identity_hc_starts_near_prenorm_with_streams_that_differ():
+    assert 1e-4 < distance_from_prenorm("identity_hc", 1) < 0.05
