@@ -15,7 +15,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(EXTRAS)
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow -rfEs
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -32,6 +32,9 @@ $(INSTALLED): requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@
 
-$(EXTRAS): $(INSTALLED) requirements-extras.txt
+# Some package mirrors do not carry libtpu, which must not keep the other slow tests from running.
+$(EXTRAS): $(INSTALLED) requirements-extras.txt requirements-tpu.txt
 	$(BIN)/python -m pip install --quiet -r requirements.txt -r requirements-extras.txt
+	$(BIN)/python -m pip install --quiet -r requirements-tpu.txt \
+		|| echo "warning: libtpu could not be installed, so the tests that compile for a TPU will be skipped."
 	@touch $@
