@@ -1,5 +1,6 @@
 """Paths on a local disk or in an object store, atomic writes, and the folder of caches."""
 
+import itertools
 import os
 import uuid
 from pathlib import Path
@@ -8,6 +9,7 @@ from attnres_jax.base.errors import UserError, import_extra
 
 # A file with this suffix is still being written, or was when its writer died.
 PARTIAL_SUFFIX = ".partial"
+DAMAGED_SUFFIX = ".damaged"
 
 
 def is_remote(location: str | Path) -> bool:
@@ -44,6 +46,14 @@ def write_text(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> Path:
+    """Renames a damaged file to a free name beside it, so that it can be made anew and is not lost. Returns that."""
+    names = (f"{path.name}{DAMAGED_SUFFIX}{number or ''}" for number in itertools.count())
+    new_path = next(path.with_name(name) for name in names if not path.with_name(name).exists())
+    path.rename(new_path)
+    return new_path
 
 
 def cache_folder(name: str) -> Path:

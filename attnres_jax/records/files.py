@@ -1,5 +1,7 @@
 """The base of every stored record, and how records are written, read and checked."""
 
+import functools
+import hashlib
 import json
 import uuid
 from pathlib import Path
@@ -8,13 +10,28 @@ from typing import Any, ClassVar, Self
 import pydantic
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import PARTIAL_SUFFIX, write_text
 
 # The version of every stored file. Raise it only together with a migration and a new sample in tests/samples.
 FORMAT = 1
 LOCK = ".lock"
+CHECKSUM = "checksum"
 # These may lie in a folder that still counts as empty.
 _LITTER = (LOCK, ".DS_Store", "lost+found")
+
+
+class DamagedRecordError(UserError):
+    """A file has the name of one of our records, but not the content that was written."""
+
+    def __init__(self, path: object, cause: str) -> None:
+        self.path = path
+        self.cause = cause
+        self.finding = f"{path} is damaged ({cause})."
+        super().__init__(f"{self.finding} Restore it or delete it.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.cause)
 
 
 class Record(pydantic.BaseModel):
@@ -43,17 +60,18 @@ class VersionedRecord(Record):
         """Checks the version and the fields of what was read from `source`.
 
         Raises:
-            UserError: The version is newer than ours, or a field is missing or of the wrong type.
+            DamagedRecordError: The checksum is wrong, or a field is missing or of the wrong type.
+            UserError: The version is newer than ours.
         """
-        check_format(values, source)
-        fields = {key: value for key, value in values.items() if key != "format"}
+        _check_envelope(values, source)
+        fields = {key: value for key, value in values.items() if key not in ("format", CHECKSUM)}
         try:
             return cls.model_validate(fields)
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
             key = ".".join(str(part) for part in fault["loc"])
             cause = f"{key}: {fault['msg']}" if key else fault["msg"]
-            raise _damaged(source, cause) from None
+            raise DamagedRecordError(source, cause) from None
 
 
 class StoredRecord(VersionedRecord):
@@ -68,6 +86,15 @@ class StoredRecord(VersionedRecord):
         values = _read_json(path)
         return None if values is None else cls.from_stored_json(values, path)
 
+    @classmethod
+    def read_if_intact(cls, folder: Path) -> Self | None:
+        """Is like `read`, but takes a damaged file for a missing one, and names it in a warning."""
+        try:
+            return cls.read(folder)
+        except DamagedRecordError as error:
+            _warn_once(error.finding)
+            return None
+
     def write(self, folder: Path) -> None:
         """Replaces the record's file in `folder` in one step."""
         text = json.dumps(self.to_stored_json(), indent=2, allow_nan=False)
@@ -80,19 +107,33 @@ class StoredRecord(VersionedRecord):
         This is what keeps a mistyped `--out` from overwriting somebody's files.
         """
         # The folder is listed before its record is read, since another driver writes the record before all else.
-        names = _list_writable_folder(folder)
-        if _read_json(folder / cls.FILE) is not None:
+        names = list_writable_folder(folder)
+        values = _read_json(folder / cls.FILE)
+        if values is not None:
+            _check_envelope(values, folder / cls.FILE)
             return
         others = sorted(name for name in names if name not in _LITTER and not name.endswith(PARTIAL_SUFFIX))
         if others:
             raise UserError(f"{folder} holds something else ({', '.join(others[:3])}). Choose a new or empty folder.")
 
 
+class CheckedRecord(StoredRecord):
+    """A stored record with a checksum, since a flipped bit can turn one valid number into another.
+
+    A file without a checksum is read unchecked. The first release wrote such files.
+    """
+
+    def to_stored_json(self) -> dict[str, Any]:
+        """Returns the record as plain values, with `format` as its first key and `checksum` as its last."""
+        values = super().to_stored_json()
+        return values | {CHECKSUM: _checksum(values)}
+
+
 def check_format(values: Any, source: object) -> None:
     """Refuses values that have no format version, or a newer one than this program knows."""
     version = values.get("format") if isinstance(values, dict) else None
     if not isinstance(version, int):
-        raise UserError(f"{source} was not written by attnres: it has no format version.")
+        raise DamagedRecordError(source, "it has no format version, so it may not have been written by attnres")
     if version > FORMAT:
         raise UserError(f"{source} has format {version}; this version reads up to {FORMAT}. Upgrade attnres.")
 
@@ -103,17 +144,33 @@ def _read_json(path: Path) -> dict[str, Any] | None:
         values = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except ValueError as error:
-        raise _damaged(path, str(error)) from None
-    check_format(values, path)
+    except (ValueError, RecursionError) as error:
+        raise DamagedRecordError(path, str(error)) from None
+    if not isinstance(values, dict):
+        raise DamagedRecordError(path, "it holds no JSON object")
     return values
 
 
-def _damaged(source: object, cause: str) -> UserError:
-    return UserError(f"{source} is damaged ({cause}). Restore it or delete it.")
+def _check_envelope(values: Any, source: object) -> None:
+    """The checksum comes first, so that a damaged version is not taken for a newer one."""
+    if isinstance(values, dict) and CHECKSUM in values and values[CHECKSUM] != _checksum(values):
+        advice = f"if you edited it on purpose, remove its key '{CHECKSUM}'"
+        raise DamagedRecordError(source, f"it does not match its checksum; {advice}")
+    check_format(values, source)
 
 
-def _list_writable_folder(folder: Path) -> list[str]:
+def _checksum(values: dict[str, Any]) -> str:
+    """Hashes the values and not the file's bytes, so that line endings and indentation may change."""
+    content = {key: value for key, value in values.items() if key != CHECKSUM}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@functools.cache  # A sweep looks at one file many times.
+def _warn_once(finding: str) -> None:
+    warn(f"{finding} It counts as missing.")
+
+
+def list_writable_folder(folder: Path) -> list[str]:
     """Makes `folder` if need be, proves that it can be written to, and returns the names in it."""
     probe = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     try:

@@ -1,0 +1,22 @@
+"""Putting a study's folder in order before a sweep changes it."""
+
+from attnres_jax.records.study import StudyManifest
+from sweeps.running.departures import warn_of_departures
+from sweeps.running.earlier import keep_earlier_results
+from sweeps.running.ledger import Ledger
+from sweeps.running.recovery import rebuild_announcement
+
+
+def put_in_order(ledger: Ledger) -> None:
+    """Mends the records of runs that are done, says what has changed in the study, and keeps its earlier results.
+
+    One host calls it, after `Ledger.update` and before the manifest of the last sweep is replaced. A run that is not
+    done is mended by the worker that takes it up.
+    """
+    for run in ledger.tuning.trials + ledger.settled_runs():
+        if ledger.is_done(run):
+            rebuild_announcement(run, ledger.folder_of(run))
+    warn_of_departures(ledger)
+    previous = StudyManifest.read(ledger.folder)
+    if previous is not None:
+        keep_earlier_results(previous, ledger)
