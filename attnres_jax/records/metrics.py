@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pydantic
 
@@ -46,6 +47,15 @@ class MetricsLine(VersionedRecord):
 
     val_loss: float | None = None
     """The validation loss in nats per token."""
+
+    eval_losses: dict[str, float] | None = None
+    """The same on each of `data.eval_corpora`, by name."""
+
+    scheme_loss: float | None = None
+    """The mean of the term that the scheme adds to the loss, since the last such line. `loss` is without it."""
+
+    scheme: dict[str, Any] | None = None
+    """The mean of each value that the scheme logs, by name, with an entry per call. Null stands for NaN or infinity."""
 
     depth_entropy: list[float] | None = None
     """The entropy of each sublayer's depth weights in nats. Only AttnRes has it."""

@@ -5,11 +5,10 @@ from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
+from attnres_jax.records.checkpoints import list_checkpoints
 from attnres_jax.records.files import Record, StoredRecord
 from attnres_jax.records.status import Status
 from attnres_jax.records.store import Vocabulary
-
-CHECKPOINTS = "checkpoints"
 
 
 class ModelShape(Record):
@@ -79,6 +78,19 @@ class RunFacts(Record):
     flops_by_part: dict[str, float]
     """`flops`, split into matmuls, attention scores, the head and depth mixing."""
 
+    mixing_count: Literal["declared", "traced"] | None = None
+    """Whether the scheme stated the FLOPs of its depth mixing, or they were counted from its traced program. Without
+    this field they are as stated, which was zero for a scheme that stated none."""
+
+    warmup_steps: int | None = None
+    """The number of steps that warm up, if the warm-up was set that way."""
+
+    trunk: str | None = None
+    """A hash of the defining settings without the length. Runs that share it are one run up to their cooldowns."""
+
+    horizon: float | None = None
+    """Its length in tokens per parameter, if it is one of a study's `horizons`."""
+
 
 class RunHeader(RunFacts):
     """What both of a run's files say, so that each can be read without the other."""
@@ -122,6 +134,22 @@ class Clock(Record):
 
     checkpoint: float
     """In waiting for checkpoints."""
+
+    steady_device_seconds: float | None = None
+    """`steady`, with each part multiplied by the number of devices that it ran on."""
+
+
+class EvalScore(Record):
+    """How a model does on one of `data.eval_corpora`."""
+
+    loss: float
+    """The validation loss in nats per token."""
+
+    bits_per_byte: float | None
+    """The same per byte of text. It is None for token files that came without their tokenizer."""
+
+    fingerprint: str
+    """A hash of the tokens that were scored. Only losses with the same one can be compared."""
 
 
 class Outcome(Record):
@@ -172,6 +200,18 @@ class Measurements(Outcome):
     clock: Clock | None = None
     """Where its time went."""
 
+    shares: list[str] | None = None
+    """What its timed steps ran on, such as `2 CPU cores`, in order of use. With several, `seconds` mixes them."""
+
+    divergence: str | None = None
+    """Why it counts as diverged, if it does."""
+
+    eval_corpora: dict[str, EvalScore] | None = None
+    """The final scores on the further validation sets, by name. Only a finished run that set some has them."""
+
+    ancestors_windows: dict[str, int] | None = None
+    """For a run with a parent, how many windows its ancestors had read of each order of batches."""
+
 
 class Result(RunHeader, Measurements, StoredRecord):
     """It is written when the run ends, in whichever way. A run that was only stopped has none."""
@@ -186,8 +226,5 @@ class Result(RunHeader, Measurements, StoredRecord):
 
 
 def last_checkpoint(run_folder: Path) -> int | None:
-    """Returns the step of a run's newest whole checkpoint, or None if it has none."""
-    # Orbax writes this marker last.
-    markers = (run_folder / CHECKPOINTS).glob("*/commit_success.txt")
-    steps = [int(marker.parent.name) for marker in markers if marker.parent.name.isdigit()]
-    return max(steps, default=None)
+    """Returns the step of a run's newest whole checkpoint, or None if it has none. A fork does not count."""
+    return max((checkpoint.step for checkpoint in list_checkpoints(run_folder)), default=None)

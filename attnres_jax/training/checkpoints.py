@@ -10,8 +10,9 @@ from jaxtyping import Array
 
 from attnres_jax.base.paths import locate
 from attnres_jax.nn.params import Weights
+from attnres_jax.records.checkpoints import CHECKPOINTS
 from attnres_jax.records.files import VersionedRecord
-from attnres_jax.records.run import CHECKPOINTS, Clock, last_checkpoint
+from attnres_jax.records.run import Clock, last_checkpoint
 from attnres_jax.training.program import State
 
 

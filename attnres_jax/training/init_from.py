@@ -1,5 +1,6 @@
 """The setting `train.init_from`, which starts a run from the final weights of another run, its parent."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
@@ -7,6 +8,7 @@ from attnres_jax.base.paths import locate
 from attnres_jax.base.settings import Mark, Settings, dump_without, validate
 from attnres_jax.config import ModelConfig, RunConfig
 from attnres_jax.records.finished import FinishedRun
+from attnres_jax.records.run import Result
 from attnres_jax.records.study import RUNS, StudyManifest
 
 
@@ -15,7 +17,8 @@ def find_parent(config: RunConfig) -> FinishedRun | None:
     if config.train.init_from is None:
         return None
     try:
-        return FinishedRun.open(_parent_folder(config, locate(config.train.init_from)))
+        folder = _parent_folder(locate(config.train.init_from), config.size_name, config.variant, config.seed)
+        return FinishedRun.open(folder)
     except UserError as error:
         raise UserError(f"train.init_from: {error}") from None
 
@@ -37,15 +40,70 @@ def check_parent(config: RunConfig, tokenizer: str) -> None:
         raise UserError(f"train.init_from: {error}") from None
 
 
-def _parent_folder(config: RunConfig, folder: Path) -> Path:
+def windows_to_skip(config: RunConfig, fingerprints: Mapping[str, str]) -> int:
+    """Returns how far a run's ancestors have read in its own order of batches. That is where it starts.
+
+    Args:
+        config: The run's settings.
+        fingerprints: Those of its data. Without the corpus there are none, and nothing is skipped.
+    """
+    if not fingerprints:
+        return 0
+    return ancestors_windows(config).get(_order_key(fingerprints, config.seed), 0)
+
+
+def ancestors_windows(config: RunConfig) -> dict[str, int]:
+    """Returns how many windows the run's parent and that run's own ancestors have read, by order of batches."""
+    parent = find_parent(config)
+    return {} if parent is None else _windows_read(parent.result)
+
+
+def _windows_read(result: Result) -> dict[str, int]:
+    """Returns what a finished run and its ancestors have read together."""
+    key = _order_key(result.fingerprints, result.seed)
+    own_windows = result.steps * result.config["train"]["batch"]
+    if result.ancestors_windows is not None:
+        return result.ancestors_windows | {key: result.ancestors_windows.get(key, 0) + own_windows}
+
+    # A run that does not record its ancestors' reading started at the first batch, whatever they had read.
+    read = {key: own_windows}
+    for ancestor in _unrecorded_ancestors(result):
+        ancestor_key = _order_key(ancestor.fingerprints, ancestor.seed)
+        read[ancestor_key] = max(read.get(ancestor_key, 0), ancestor.steps * ancestor.config["train"]["batch"])
+    return read
+
+
+def _unrecorded_ancestors(result: Result) -> Iterator[Result]:
+    """Follows `train.init_from` from run to run, as far as their results can still be found."""
+    visited = {result.identity}
+    while result.config["train"].get("init_from"):
+        try:
+            folder = _parent_folder(
+                locate(result.config["train"]["init_from"]), result.size, result.variant, result.seed
+            )
+            result = FinishedRun.open(folder).result
+        except UserError:
+            return
+        if result.identity in visited:
+            return
+        visited.add(result.identity)
+        yield result
+
+
+def _order_key(fingerprints: Mapping[str, str], seed: int) -> str:
+    """Names an order of batches. Another corpus, context or seed gives an unrelated one."""
+    return f"{fingerprints['corpus']}-{fingerprints['packing']}-{seed}"
+
+
+def _parent_folder(folder: Path, size: str, variant: str, seed: int) -> Path:
     """In a study's folder, the parent is the run of the same size, variant and seed."""
     study = StudyManifest.read(folder)
     if study is None:
         return folder
     for run in study.runs:
-        if run.folder and (run.size, run.variant, run.seed) == (config.size_name, config.variant, config.seed):
+        if run.folder and (run.size, run.variant, run.seed) == (size, variant, seed):
             return folder / RUNS / run.folder
-    raise UserError(f"{folder} has no run of size {config.size_name}, variant {config.variant}, seed {config.seed}.")
+    raise UserError(f"{folder} has no run of size {size}, variant {variant}, seed {seed}.")
 
 
 def _check_compatible(config: RunConfig, tokenizer: str, parent: FinishedRun) -> None:

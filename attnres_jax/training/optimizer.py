@@ -56,14 +56,14 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
 
     The rate rises linearly to `config.lr`, and ends at `config.final_lr` times that.
     """
-    warmup_steps = round(config.warmup * steps)
+    warmup_steps = config.steps_of_warmup(steps)
     if step <= warmup_steps:
         return config.lr * step / warmup_steps
     # `height` falls from 1 at the peak to 0 at the last step.
     if config.schedule == "cosine":
         height = (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))) / 2
     else:
-        cooldown_steps = round(config.cooldown * steps)
+        cooldown_steps = config.steps_of_cooldown(steps)
         height = min((steps - step) / cooldown_steps, 1.0) if cooldown_steps else 1.0
     return config.lr * (config.final_lr + (1 - config.final_lr) * height)
 

@@ -13,7 +13,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from attnres_jax.config import RunConfig
+from attnres_jax.config import BUDGET_KEYS, RunConfig
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.model.pipeline import make_schedule
 from attnres_jax.nn.params import Weights, bind, initial_value, parameters
@@ -123,16 +123,8 @@ class Program:
         return jnp.sum(losses, where=is_real[:, None]), dynamics.by_sublayer(stats)
 
     def compiled_steps(self) -> CompiledSteps:
-        """Compiles both steps. A process that trains several seeds or rates of one model does so only once."""
-        not_in_the_program: dict[str, Any] = {
-            "variant": True,
-            "size": True,
-            "seed": True,
-            "checkpoint": True,
-            "logging": True,
-            "optimizer": {"lr"},
-        }
-        settings = self.config.model_dump_json(exclude=not_in_the_program)
+        """Compiles both steps. A process that trains several seeds, rates or lengths of a model does so once."""
+        settings = program_settings(self.config)
         key = (type(self.model.residual), settings, self.params["embedding"].shape, self.mesh)
         if key not in _compiled:
             if len(_compiled) == _PROGRAMS_KEPT:
@@ -187,6 +179,21 @@ class Program:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes, leaf.shape))
 
         return jax.tree.map_with_path(with_layout, state)
+
+
+def program_settings(config: RunConfig) -> str:
+    """Returns the scheme and the settings that shape the compiled steps. Runs with equal ones can share those."""
+    not_in_the_program: dict[str, Any] = {
+        "variant": True,
+        "size": True,
+        "seed": True,
+        "checkpoint": True,
+        "logging": True,
+        "data": {"eval_tokens", "eval_corpora"},
+        "train": {*BUDGET_KEYS, "init_from"},
+        "optimizer": {"lr", "schedule", "warmup", "warmup_steps", "cooldown", "final_lr"},
+    }
+    return f"{config.scheme} {config.model_dump_json(exclude=not_in_the_program)}"
 
 
 def _combine_stats(stats_by_part: Stats) -> Stats:

@@ -1,0 +1,93 @@
+"""The sections `data` and `train`: which text a run sees, and how much of it."""
+
+import re
+from typing import Annotated, Self
+
+import pydantic
+from pydantic import Field
+
+from attnres_jax.base.settings import Count, Mark, Positive, Settings
+
+Location = Annotated[str, Field(min_length=1)]
+
+# The name of the built-in corpus.
+STDLIB = "stdlib"
+# The ways to give a run's length. Exactly one of them is set.
+BUDGET_KEYS = ("steps", "tokens", "tokens_per_param", "flops")
+MAX_EVAL_CORPORA = 1000
+
+
+class DataConfig(Settings):
+    """The text that a run trains and is evaluated on."""
+
+    corpus: Annotated[Location, Mark.RESOLVED_IN_IDENTITY] = STDLIB
+    """`stdlib` (the source of Python's standard library), a text file, a folder of them, or a token store. See
+    [data](data.md)."""
+
+    context: Count = 64
+    """Tokens in a sequence."""
+
+    eval_tokens: Count = 131_072
+    """The most validation tokens that a validation loss is taken over."""
+
+    eval_corpora: Annotated[dict[str, Location], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=dict)
+    """Further corpora by name, on whose validation splits the run is also scored. See
+    [further validation sets](training.md#further-validation-sets)."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_evaluation(self) -> Self:
+        if self.eval_tokens < self.context:
+            raise ValueError(f"eval_tokens ({self.eval_tokens}) must be at least context ({self.context}).")
+        return self
+
+    @pydantic.field_validator("eval_corpora")
+    @classmethod
+    def _check_names(cls, corpora: dict[str, str]) -> dict[str, str]:
+        if len(corpora) > MAX_EVAL_CORPORA:
+            raise ValueError(f"there may be at most {MAX_EVAL_CORPORA} of them, got {len(corpora)}.")
+        for name in corpora:
+            # A name becomes part of dotted keys, of columns and of trackers' tags.
+            if not re.fullmatch(r"\w[\w-]{0,49}", name):
+                raise ValueError(f"a name must be up to 50 letters, digits, '_' and '-', got {name[:60]!r}.")
+        return corpora
+
+
+class TrainConfig(Settings):
+    """How much a run trains, and from where it starts."""
+
+    batch: Count = 16
+    """Sequences in a step, over all devices."""
+
+    steps: Annotated[Count | None, Mark.RESOLVED_IN_IDENTITY] = None
+    """The run's length in updates. Set exactly one of `steps`, `tokens`, `tokens_per_param` and `flops`. A later
+    layer's choice replaces an earlier one's."""
+
+    tokens: Annotated[Count | None, Mark.RESOLVED_IN_IDENTITY] = None
+    """The run's length in tokens."""
+
+    tokens_per_param: Annotated[Positive | None, Mark.RESOLVED_IN_IDENTITY] = None
+    """The run's length in tokens per activated parameter of the backbone."""
+
+    flops: Annotated[Positive | None, Mark.RESOLVED_IN_IDENTITY] = None
+    """The run's length in FLOPs, without those of the residual scheme."""
+
+    accumulate: Annotated[Count, Mark.OUTSIDE_IDENTITY] = 1
+    """A step takes its batch in this many parts, which saves memory."""
+
+    init_from: Annotated[Location | None, Mark.RESOLVED_IN_IDENTITY] = None
+    """The folder of a finished run or study whose weights to start from. See
+    [mid-training](studies.md#mid-training)."""
+
+    @property
+    def rows_per_pass(self) -> int:
+        """The sequences in one of the `accumulate` parts."""
+        return self.batch // self.accumulate
+
+    @pydantic.model_validator(mode="after")
+    def _check_budget(self) -> Self:
+        given = [key for key in BUDGET_KEYS if getattr(self, key) is not None]
+        if len(given) != 1:
+            raise ValueError(f"set exactly one of {', '.join(BUDGET_KEYS)}; got {given or 'none'}.")
+        if self.batch % self.accumulate:
+            raise ValueError(f"accumulate ({self.accumulate}) must divide batch ({self.batch}).")
+        return self
