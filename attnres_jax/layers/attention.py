@@ -14,6 +14,7 @@ from attnres_jax.layers.softmax_attention import causal_attention, causal_score_
 from attnres_jax.layers.sublayer import Span, Sublayer
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.stats import Stats
+from attnres_jax.residuals.scheme import SublayerInput, three_inputs
 
 
 class KeysAndValues(NamedTuple):
@@ -42,13 +43,14 @@ class Attention(Sublayer):
         self.value = Linear(config.width, self.kv_heads * self.size, scale=init_scale)
         self.output = Linear(self.heads * self.size, config.width, axes=WRITES, scale=init_scale)
 
-    def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
+    def __call__(self, x: SublayerInput) -> tuple[Float[Array, "batch time width"], Stats]:
         """Returns the output, and each head's largest logit as the stat `max_logit`."""
-        query = split_heads(self.query(x), self.size)
+        inputs = three_inputs(x)
+        query = split_heads(self.query(inputs.query), self.size)
         query = rotate(query, self.rope_base)
-        key = split_heads(self.key(x), self.size)
+        key = split_heads(self.key(inputs.key), self.size)
         key = rotate(key, self.rope_base)
-        value = split_heads(self.value(x), self.size)
+        value = split_heads(self.value(inputs.value), self.size)
 
         mixed, largest_logit = causal_attention(query, key, value)
         return self.output(merge_heads(mixed)), {"max_logit": largest_logit}
@@ -59,21 +61,22 @@ class Attention(Sublayer):
         return KeysAndValues(keys=jnp.zeros(shape, dtype), values=jnp.zeros(shape, dtype))
 
     def decode(
-        self, x: Float[Array, "batch new width"], cache: KeysAndValues, span: Span
+        self, x: SublayerInput, cache: KeysAndValues, span: Span
     ) -> tuple[Float[Array, "batch new width"], KeysAndValues]:
         """Stores the keys and values of the new tokens, and lets their queries attend to all that is stored."""
-        positions = span.positions(x.shape[1])
+        inputs = three_inputs(x)
+        positions = span.positions(inputs.query.shape[1])
         slots = cache.keys.shape[2]
 
-        query = split_heads(self.query(x), self.size)
+        query = split_heads(self.query(inputs.query), self.size)
         query = rotate(query, self.rope_base, positions, limit=slots)
         query = query * self.size**-0.5
 
-        key = split_heads(self.key(x), self.size)
+        key = split_heads(self.key(inputs.key), self.size)
         key = rotate(key, self.rope_base, positions, limit=slots)
         keys = store(cache.keys, key, span)
 
-        value = split_heads(self.value(x), self.size)
+        value = split_heads(self.value(inputs.value), self.size)
         values = store(cache.values, value, span)
 
         mixed = cached_attention(query, keys, values, span)

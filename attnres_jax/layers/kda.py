@@ -22,6 +22,7 @@ from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.norm import RMSNorm, widen
 from attnres_jax.nn.params import Normal, Shape, declare
 from attnres_jax.nn.stats import Stats
+from attnres_jax.residuals.scheme import SublayerInput, three_inputs
 
 # The tokens that a convolution sees: the current one and those just before it.
 CONV_WIDTH = 4
@@ -95,7 +96,7 @@ class KDA(Sublayer):
         self.gate_up = Linear(self.size, channels, axes=(None, "hidden"))
         self.output = Linear(channels, width, axes=WRITES, scale=init_scale)
 
-    def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
+    def __call__(self, x: SublayerInput) -> tuple[Float[Array, "batch time width"], Stats]:
         output, _ = self._continue(x, Memory())
         return output, {}
 
@@ -110,9 +111,7 @@ class KDA(Sublayer):
             state=widen(jnp.zeros(state_shape, dtype)),
         )
 
-    def decode(
-        self, x: Float[Array, "batch new width"], cache: Memory, span: Span
-    ) -> tuple[Float[Array, "batch new width"], Memory]:
+    def decode(self, x: SublayerInput, cache: Memory, span: Span) -> tuple[Float[Array, "batch new width"], Memory]:
         """Continues the recurrence. It needs no mask: the zeros before a prompt give no key, and so write nothing."""
         return self._continue(x, cache)
 
@@ -120,27 +119,27 @@ class KDA(Sublayer):
         """Counts the recurrence's three products with the state: to read the old value, to write, and to output."""
         return 2.0 * 3 * self.heads * self.size**2
 
-    def _continue(
-        self, x: Float[Array, "batch time width"], memory: Memory
-    ) -> tuple[Float[Array, "batch time width"], Memory]:
+    def _continue(self, x: SublayerInput, memory: Memory) -> tuple[Float[Array, "batch time width"], Memory]:
         """Returns the output for tokens that follow `memory`, and the memory after them."""
-        query, query_tail = self.query(x, memory.query_tail)
-        key, key_tail = self.key(x, memory.key_tail)
-        value, value_tail = self.value(x, memory.value_tail)
+        inputs = three_inputs(x)
+        query, query_tail = self.query(inputs.query, memory.query_tail)
+        key, key_tail = self.key(inputs.key, memory.key_tail)
+        value, value_tail = self.value(inputs.value, memory.value_tail)
         query = split_heads(query, self.size)
         key = split_heads(key, self.size)
         value = split_heads(value, self.size)
 
-        log_decay = self._log_decay(x)
-        beta = jax.nn.sigmoid(widen(self.beta(x)))
+        # What decides how a token writes goes with its key, and what gates its reading goes with its query.
+        log_decay = self._log_decay(inputs.key)
+        beta = jax.nn.sigmoid(widen(self.beta(inputs.key)))
         with jax.named_scope("scores"):
             query = _unit_length(query) * self.size**-0.5
             key = _unit_length(key)
             mixed, state = delta_rule(query, key, value, log_decay, beta, self.chunk, memory.state)
 
         normalized = merge_heads(self.norm(mixed))
-        gate = jax.nn.sigmoid(self.gate_up(self.gate_down(x)))
-        gated = (normalized * gate).astype(x.dtype)
+        gate = jax.nn.sigmoid(self.gate_up(self.gate_down(inputs.query)))
+        gated = (normalized * gate).astype(inputs.query.dtype)
         return self.output(gated), Memory(query_tail, key_tail, value_tail, state)
 
     def _log_decay(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time heads size"]:

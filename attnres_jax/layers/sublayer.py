@@ -1,6 +1,6 @@
 """What the decoder expects of a sublayer, which is one attention or feed-forward step of the backbone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -35,9 +35,10 @@ class Sublayer(nnx.Module):
     """A function from hidden states to hidden states. It has no input norm and no skip: the residual scheme does both.
 
     A subclass must implement `__call__`. The other defaults suit a sublayer that treats each token on its own.
+    Attention takes `AttentionInputs` as well as one array. The depth loop hands those to no other sublayer.
     """
 
-    def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
+    def __call__(self, x: Any) -> tuple[Float[Array, "batch time width"], Stats]:
         """Returns the output for whole sequences, and stats of the batch.
 
         When a batch is taken in parts, a stat whose name starts with `max_` is joined by maximum, and any other by sum.
@@ -48,9 +49,11 @@ class Sublayer(nnx.Module):
         """Returns an empty cache for `batch` rows of up to `slots` tokens, whose activations have this dtype."""
         return None
 
-    def decode(
-        self, x: Float[Array, "batch new width"], cache: Cache, span: Span
-    ) -> tuple[Float[Array, "batch new width"], Cache]:
+    def new_split_cache(self, batch: int, slots: int, dtype: DTypeLike) -> Cache:
+        """Does the same for attention that will be given `AttentionInputs`."""
+        return self.new_cache(batch, slots, dtype)
+
+    def decode(self, x: Any, cache: Cache, span: Span) -> tuple[Float[Array, "batch new width"], Cache]:
         """Continues sequences whose earlier tokens are in the cache.
 
         Args:
@@ -66,6 +69,10 @@ class Sublayer(nnx.Module):
 
     def score_flops(self, context: int) -> float:
         """Returns the forward FLOPs per token of products between activations, which no count of weights reveals."""
+        return 0.0
+
+    def split_flops(self) -> float:
+        """Returns the forward FLOPs per token that `AttentionInputs` cost beyond one input."""
         return 0.0
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:

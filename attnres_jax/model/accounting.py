@@ -9,10 +9,11 @@ from flax import nnx
 from attnres_jax.config import RunConfig
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import parameters
+from attnres_jax.residuals.survey import Count, mixing_cost, split_sites
+from attnres_jax.residuals.traced_flops import FLOPS_PER_MULTIPLY_ADD
 
 # Training costs this many forward passes, as the backward pass costs two. Recomputation is not counted.
 PASSES = 3.0
-_FLOPS_PER_MULTIPLY_ADD = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Account:
 
     flops_per_token: dict[str, float]
     """The training FLOPs per token of `matmuls`, `attention_scores`, `head` and `depth_mixing`."""
+
+    mixing_count: Count
+    """Whether `depth_mixing` is what the scheme declares, or was counted from its traced program."""
 
     steps: int
     """The run's length in updates, in whichever unit its settings give it."""
@@ -55,13 +59,15 @@ class Account:
 def account(config: RunConfig, vocab_size: int) -> Account:
     """Counts a run's parameters and FLOPs, and resolves its length. It allocates nothing and needs no device."""
     model = Decoder(config, vocab_size)
+    model.check_trainable()
     params_by_part = {
         "backbone": _activated(parameters(model.sublayers).values()),
         "residual": _activated(parameters(model.residual).values()),
         "embedding": _activated([model.embedding]),
         "head": _activated([model.head.weight]),
     }
-    forward_flops = _forward_flops_per_token(model, config.data.context)
+    scheme_flops, mixing_count = mixing_cost(model.residual, config.data.context)
+    forward_flops = _forward_flops_per_token(model, config.data.context, scheme_flops)
     flops_per_token = {part: PASSES * flops for part, flops in forward_flops.items()}
 
     # The budget ignores the scheme, so that every variant of a size trains on the same tokens.
@@ -73,6 +79,7 @@ def account(config: RunConfig, vocab_size: int) -> Account:
         total_params=sum(math.prod(param.shape) for param in parameters(model).values()),
         vocab_size=vocab_size,
         flops_per_token=flops_per_token,
+        mixing_count=mixing_count,
         steps=steps,
         tokens=steps * config.train.batch * config.data.context,
         sublayers_per_block=getattr(model.residual, "block_size", None),
@@ -83,14 +90,16 @@ def _activated(params: Iterable[nnx.Param]) -> int:
     return round(sum(math.prod(param.shape) * param.active for param in params))
 
 
-def _forward_flops_per_token(model: Decoder, context: int) -> dict[str, float]:
+def _forward_flops_per_token(model: Decoder, context: int, scheme_flops: float) -> dict[str, float]:
     # A token takes one multiply-add with each activated weight of a matrix or a convolution.
     multiplied = [param for param in parameters(model.sublayers).values() if param.role in ("matrix", "filter")]
+    # What three inputs add to attention is the scheme's doing, and must not shorten a budget in FLOPs.
+    split_flops = sum(model.sublayers[site].split_flops() for site in split_sites(model.residual, context))
     return {
-        "matmuls": _FLOPS_PER_MULTIPLY_ADD * _activated(multiplied),
+        "matmuls": FLOPS_PER_MULTIPLY_ADD * _activated(multiplied),
         "attention_scores": sum(sublayer.score_flops(context) for sublayer in model.sublayers),
-        "head": _FLOPS_PER_MULTIPLY_ADD * _activated([model.head.weight]),
-        "depth_mixing": float(model.residual.mixing_flops()),
+        "head": FLOPS_PER_MULTIPLY_ADD * _activated([model.head.weight]),
+        "depth_mixing": scheme_flops + split_flops,
     }
 
 

@@ -16,6 +16,7 @@ The design, in brief:
 - Training, generation and the pipeline all run the same depth loop, so a scheme is written once.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -32,13 +33,16 @@ from attnres_jax.layers.moe import MoE
 from attnres_jax.layers.sublayer import Cache, Span, Sublayer
 from attnres_jax.model.pipeline import run_pipeline
 from attnres_jax.model.schedule import Schedule
-from attnres_jax.nn.params import Normal, declare, parameters
+from attnres_jax.nn.params import Normal, bind, declare, parameters
 from attnres_jax.nn.sharding import constrain
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals import registry
+from attnres_jax.residuals import extras, registry
+from attnres_jax.residuals.clock import clocks_of
 from attnres_jax.residuals.evaluation import run_depth
-from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
+from attnres_jax.residuals.faults import blaming
+from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape, SublayerInput
 from attnres_jax.residuals.stack import Observer
+from attnres_jax.residuals.survey import check_trainable, split_sites
 
 # In Kimi Linear, one block in this many has softmax attention.
 MLA_EVERY = 4
@@ -57,15 +61,19 @@ class Decoder(nnx.Module):
     def __init__(self, config: RunConfig, vocab_size: int) -> None:
         model = config.model
         shape = StackShape(model.width, model.sublayers, model.norm_eps)
-        scheme_class = registry.find(config.scheme)
+        scheme_class = registry.find(config.scheme, config.plugins)
 
         self.config = model
+        self.context = config.data.context
+        self.takes_batch_in_parts = config.train.accumulate > 1 or config.mesh.stage > 1
         self.embedding = declare(
             (vocab_size, model.width), Normal(model.embedding_scale), "embedding", axes=("vocab", "width")
         )
-        self.residual = scheme_class(shape, config.scheme_settings)
+        with blaming(scheme_class):
+            self.residual = scheme_class(shape, config.scheme_settings)
+            init_scale = scheme_class.branch_init_scale(shape)
         _check_declared(self.residual, config.scheme)
-        self.sublayers = nnx.List(build_sublayers(model, scheme_class.branch_init_scale(shape)))
+        self.sublayers = nnx.List(build_sublayers(model, init_scale))
         self.head = Head(model.width, vocab_size)
 
     def __call__(self, tokens: Tokens) -> Float[Array, "batch time vocab"]:
@@ -78,6 +86,7 @@ class Decoder(nnx.Module):
         batch: Int[Array | np.ndarray, "batch tokens"],
         schedule: Schedule | None = None,
         observe: Observer | None = None,
+        training: bool = False,
     ) -> tuple[Float[Array, "batch tokens-1"], list[Stats]]:
         """Predicts every token but the first from those before it.
 
@@ -85,17 +94,18 @@ class Decoder(nnx.Module):
             batch: Token ids, with one more in each row than the context.
             schedule: As for `hidden`.
             observe: As for `hidden`.
+            training: As for `hidden`.
 
         Returns:
-            The cross-entropy of each prediction in nats, and each sublayer's stats.
+            The cross-entropy of each prediction in nats, without any term of the scheme's, and each sublayer's stats.
         """
         inputs = batch[:, :-1]
-        hidden, stats = self.hidden(inputs, schedule, observe)
+        hidden, stats = self.hidden(inputs, schedule, observe, training)
         targets = batch[:, 1:]
         return self.head.cross_entropy(hidden, targets), stats
 
     def hidden(
-        self, tokens: Tokens, schedule: Schedule | None = None, observe: Observer | None = None
+        self, tokens: Tokens, schedule: Schedule | None = None, observe: Observer | None = None, training: bool = False
     ) -> tuple[Hidden, list[Stats]]:
         """Runs everything before the head.
 
@@ -103,6 +113,8 @@ class Decoder(nnx.Module):
             tokens: Token ids.
             schedule: If given, the sublayers run as a pipeline over the mesh's `stage` axis.
             observe: Is shown what happens at each sublayer, and adds to its stats. A pipeline does not call it.
+            training: Whether the pass will be trained on. `extras.collect` then finds the scheme's logged values and
+                its term of the loss in the stats.
 
         Returns:
             The head's input, and each sublayer's stats.
@@ -110,24 +122,50 @@ class Decoder(nnx.Module):
         embedded = self.embed(tokens)
         remat = self.config.remat
         backend = self.config.depth_backend
+        scheme = self.residual
+        if training:
+            self.check_trainable()
+            scheme = _without_gradient_of_state(scheme)
         if schedule is None:
-            hidden, stats = run_depth(self.residual, self.branch, embedded, remat, backend, observe)
+            hidden, stats = run_depth(scheme, self.branch, embedded, remat, backend, observe, training)
         else:
-            hidden, stats = run_pipeline(schedule, self.residual, list(self.sublayers), embedded, remat, backend)
+            hidden, stats = run_pipeline(schedule, scheme, list(self.sublayers), embedded, remat, backend, training)
         return self._to_backbone(hidden), stats
+
+    def check_trainable(self) -> None:
+        """Refuses a scheme that this run could not train as it is written. It needs no weights and no device."""
+        check_trainable(self.residual, self.context, self.takes_batch_in_parts)
+
+    def after_update(self, stats: list[Stats], max_logit: float | None) -> None:
+        """Lets the sublayers and the scheme change their own weights in place, after a step of the optimiser.
+
+        Args:
+            stats: Those of that step's training pass, over its whole batch.
+            max_logit: The largest attention logit that QK-Clip allows, or None if the run does not use QK-Clip.
+        """
+        for sublayer, sublayer_stats in zip(self.sublayers, stats, strict=True):
+            sublayer.after_update(sublayer_stats, max_logit)
+        self.residual.after_update(extras.collect(stats).logged)
+        for clock in clocks_of(self.residual):
+            clock.updates[...] += 1
 
     def embed(self, tokens: Tokens) -> Hidden:
         """Returns the tokens' rows of the embedding, from which the residual scheme starts."""
         return self._to_backbone(self.embedding[...][tokens])
 
-    def branch(self, index: int, x: Hidden) -> tuple[Hidden, Stats]:
+    def branch(self, index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
         """Runs one sublayer on the input that the scheme made for it. The depth loop calls this for each in turn."""
         output, stats = self.sublayers[index](self._sublayer_input(x))
         return _split_by_token(output), stats
 
     def new_caches(self, batch: int, slots: int) -> list[Cache]:
         """Returns each sublayer's empty cache, for generating `batch` texts of up to `slots` tokens."""
-        return [sublayer.new_cache(batch, slots, self.config.dtype) for sublayer in self.sublayers]
+        is_split = split_sites(self.residual, self.context)
+        caches = []
+        for index, sublayer in enumerate(self.sublayers):
+            new_cache = sublayer.new_split_cache if index in is_split else sublayer.new_cache
+            caches.append(new_cache(batch, slots, self.config.dtype))
+        return caches
 
     def decode(self, tokens: Tokens, caches: list[Cache], span: Span) -> tuple[Hidden, list[Cache]]:
         """Does what `hidden` does, for tokens that follow those in the caches.
@@ -146,8 +184,8 @@ class Decoder(nnx.Module):
         is_text = span.positions(new_tokens)[..., None] >= 0
         updated_caches = list(caches)
 
-        def cached_branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            x = jnp.where(is_text, x, 0)  # Sublayers count on zeros in the padding.
+        def cached_branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+            x = jax.tree.map(lambda way: jnp.where(is_text, way, 0), x)  # Sublayers count on zeros in the padding.
             output, cache = self.sublayers[index].decode(self._sublayer_input(x), caches[index], span)
             updated_caches[index] = cache
             return _split_by_token(output), {}
@@ -162,10 +200,10 @@ class Decoder(nnx.Module):
         """A scheme may compute in float32, which must not turn the backbone's matmuls into float32 too."""
         return _split_by_token(x.astype(self.config.dtype))
 
-    def _sublayer_input(self, x: Hidden) -> Hidden:
+    def _sublayer_input(self, x: SublayerInput) -> SublayerInput:
         """Gathers whole sequences on each device, as attention needs them."""
         # It is pinned as split first. Otherwise the compiler would gather all that the scheme made it from.
-        return constrain(self._to_backbone(x), "batch")
+        return jax.tree.map(lambda way: constrain(self._to_backbone(way), "batch"), x)
 
 
 def build_sublayers(model: ModelConfig, init_scale: float) -> list[Sublayer]:
@@ -202,6 +240,16 @@ def _check_declared(scheme: Scheme, name: str) -> None:
     for path, param in parameters(scheme).items():
         if not param.has_metadata("role"):
             raise UserError(f"The scheme '{name}' must make '{path}' with attnres_jax.declare.")
+
+
+def _without_gradient_of_state(scheme: Scheme) -> Scheme:
+    """State is not trained, so its gradient must not count towards the norm by which all gradients are clipped."""
+    if type(scheme).after_update is Scheme.after_update:
+        return scheme
+    weights = {}
+    for path, param in parameters(scheme).items():
+        weights[path] = jax.lax.stop_gradient(param[...]) if param.role == "state" else param[...]
+    return bind(scheme, weights)
 
 
 def _split_by_token(x: Hidden) -> Hidden:

@@ -23,10 +23,12 @@ from attnres_jax.layers.sublayer import Sublayer
 from attnres_jax.model.schedule import Schedule
 from attnres_jax.nn.params import Weights, bind, parameters
 from attnres_jax.nn.sharding import RULES, constrain
-from attnres_jax.nn.stats import Stats, combine_parts, is_maximum
+from attnres_jax.nn.stats import Stats, combine_parts, is_maximum, is_mean
 from attnres_jax.parallel.mesh import AXES
-from attnres_jax.residuals.evaluation import make_loop
-from attnres_jax.residuals.scheme import Carry, Hidden, Scheme
+from attnres_jax.residuals import extras
+from attnres_jax.residuals.evaluation import make_loop, run_depth
+from attnres_jax.residuals.scheme import Carry, Hidden, Scheme, SublayerInput
+from attnres_jax.residuals.survey import stand_in
 
 type Microbatches = Float[Array, "microbatches rows time width"]
 # Arrays that hold one weight of each rank along their first axis, by a name of `_stack_by_rank`'s choosing.
@@ -49,7 +51,13 @@ def make_schedule(config: RunConfig, scheme: Scheme) -> Schedule:
 
 
 def run_pipeline(
-    schedule: Schedule, scheme: Scheme, sublayers: Sequence[Sublayer], embedding: Hidden, remat: bool, backend: str
+    schedule: Schedule,
+    scheme: Scheme,
+    sublayers: Sequence[Sublayer],
+    embedding: Hidden,
+    remat: bool,
+    backend: str,
+    training: bool = False,
 ) -> tuple[Hidden, list[Stats]]:
     """Computes what `run_depth` does, with the sublayers spread over the ranks.
 
@@ -60,12 +68,14 @@ def run_pipeline(
         embedding: The embedded tokens of the whole batch.
         remat: Whether the backward pass of a chunk recomputes each of its sublayers once more, to save memory.
         backend: How the depth loop is evaluated, as in `model.depth_backend`.
+        training: Whether this is a training pass, whose stats also hold the scheme's extras.
 
     Returns:
         The head's input, and each sublayer's stats over the whole batch.
     """
     stacks, stack_names = _stack_by_rank(schedule, sublayers)
     scheme_weights = {path: param[...] for path, param in parameters(scheme).items()}
+    extra_shapes = _extra_shapes(scheme, embedding) if training else None
 
     # A microbatch takes every n-th row, so that it stays spread over the data axes.
     _, time, width = embedding.shape
@@ -77,9 +87,9 @@ def run_pipeline(
         own_weights = _varying(jax.tree.map(lambda stack: stack[0], stacks))
         own_scheme = bind(scheme, _varying(scheme_weights))
         own_sublayers = _bind_sublayers(sublayers, stack_names, own_weights)
-        rank = _Rank(schedule, own_scheme, own_sublayers, _varying(inputs), remat, backend)
+        rank = _Rank(schedule, own_scheme, own_sublayers, _varying(inputs), remat, backend, extra_shapes)
         outputs, stats_by_tick = rank.run()
-        return outputs[None], [_over_whole_batch(stats) for stats in stats_by_tick]
+        return outputs[None], [_over_whole_batch(stats, schedule.microbatches) for stats in stats_by_tick]
 
     by_rank = PartitionSpec("stage")
     everywhere = PartitionSpec()
@@ -122,7 +132,7 @@ type _RankState = tuple[_Message, list[Carry]]
 
 
 class _Rank:
-    """What one device does in a forward pass."""
+    """What one device does in a forward pass. `extra_shapes` is None unless that is a training pass."""
 
     def __init__(
         self,
@@ -132,6 +142,7 @@ class _Rank:
         inputs: Microbatches,
         remat: bool,
         backend: str,
+        extra_shapes: list[Stats] | None,
     ) -> None:
         self.schedule = schedule
         self.scheme = scheme
@@ -139,11 +150,14 @@ class _Rank:
         self.inputs = inputs
         self.remat = remat
         self.backend = backend
+        self.training = extra_shapes is not None
 
         example = inputs[0]
         self.blank_output = _zeros_like(example)
         self.blank_carry = _zeros_like(jax.eval_shape(scheme.start, example))
         self.blank_stats = [_blank_stats(sublayer, example) for sublayer in sublayers]
+        for site, shapes in enumerate(extra_shapes or ()):
+            self.blank_stats[site] |= _zeros_like(shapes)
 
     def run(self) -> tuple[Microbatches, list[Stats]]:
         """Returns the head's input, which is blank on all ranks but the last, and each sublayer's stats by tick."""
@@ -193,10 +207,10 @@ class _Rank:
         """Runs the ordinary depth loop over one chunk's sublayers, from where the chunk before it stopped."""
         schedule = self.schedule
         sites = schedule.sites[chunk]
-        loop = make_loop(self.scheme, self._branch, self.remat, self.backend)
+        loop = make_loop(self.scheme, self._branch, self.remat, self.backend, training=self.training)
 
         if chunk == 0:
-            carry = self.scheme.start(embedding)
+            carry = loop.start(embedding)
         else:
             carry = message.carry
             sealed_so_far = self._sealed_before(chunk, message, kept)
@@ -215,8 +229,9 @@ class _Rank:
         result = _Result(_Message(carry, window), to_keep, self.blank_output, self._among_blank_stats(sites, stats))
         return _varying(result)
 
-    def _branch(self, index: int, x: Hidden) -> tuple[Hidden, Stats]:
-        output, stats = self.sublayers[index](x.astype(self.inputs.dtype))
+    def _branch(self, index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+        x = jax.tree.map(lambda way: way.astype(self.inputs.dtype), x)
+        output, stats = self.sublayers[index](x)
         return output, jax.lax.stop_gradient(stats)
 
     def _sealed_before(self, chunk: int, message: _Message, kept: list[Carry]) -> list[Carry]:
@@ -233,6 +248,7 @@ class _Rank:
 
     def _among_blank_stats(self, sites: range, stats: list[Stats]) -> list[Stats]:
         """Returns stats for the whole model, given those of the sublayers in `sites`."""
+        stats = _cast_like(stats, self.blank_stats[sites.start : sites.stop])
         return [*self.blank_stats[: sites.start], *stats, *self.blank_stats[sites.stop :]]
 
 
@@ -287,11 +303,24 @@ def _blank_stats(sublayer: Sublayer, example: Hidden) -> Stats:
     return blank
 
 
-def _over_whole_batch(stats_by_tick: Stats) -> Stats:
+def _extra_shapes(scheme: Scheme, embedding: Hidden) -> list[Stats]:
+    """Returns the shapes of what the scheme adds to each sublayer's stats in a training pass."""
+    _, shapes = jax.eval_shape(lambda: run_depth(scheme, stand_in, embedding, training=True))
+    return shapes
+
+
+def _over_whole_batch(stats_by_tick: Stats, microbatches: int) -> Stats:
     """Joins one sublayer's stats over all ticks and all devices."""
     joined = {}
     for name, by_tick in stats_by_tick.items():
-        on_this_device = combine_parts(name, jax.lax.stop_gradient(by_tick))
+        if name != extras.LOSS:
+            by_tick = jax.lax.stop_gradient(by_tick)
+        if is_mean(name):
+            # Each microbatch met the sublayer at one tick of one rank. All the other entries are zeros.
+            parts = microbatches * jax.lax.axis_size(RULES["batch"])
+            joined[name] = jax.lax.psum(by_tick.sum(axis=0), AXES) / parts
+            continue
+        on_this_device = combine_parts(name, by_tick)
         across_devices = jax.lax.pmax if is_maximum(name) else jax.lax.psum
         joined[name] = across_devices(on_this_device, AXES)
     return joined

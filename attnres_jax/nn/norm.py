@@ -9,6 +9,9 @@ from jaxtyping import Array, Float
 
 from attnres_jax.nn.params import declare
 
+# In a traced program, the operations of an `RMSNorm` bear this name.
+NORM_SCOPE = "rms_norm"
+
 
 def wide_dtype(dtype: DTypeLike) -> np.dtype:
     """Returns float32 for any narrower type. Float64 stays, so that tests can run the model at that precision."""
@@ -37,5 +40,6 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        normalized = widen(x) * inverse_rms(x, self.eps)
-        return (normalized * self.gain[...]).astype(x.dtype)
+        with jax.named_scope(NORM_SCOPE):
+            normalized = widen(x) * inverse_rms(x, self.eps)
+            return (normalized * self.gain[...]).astype(x.dtype)

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +21,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
+from attnres_jax.base.errors import UserError, suggest
+
 type Shape = tuple[int, ...]
 type Initializer = Callable[[PRNGKeyArray, Shape], Float[Array, "..."]]
 # The values of a model's parameters, by path.
 type Weights = dict[str, Float[Array, "..."]]
 # What a parameter is for. `declare` explains each role, and training/optimizer.py acts on it.
 type Role = Literal["matrix", "embedding", "head", "gain", "filter", "scalar", "query", "state"]
+ROLES: tuple[str, ...] = get_args(Role.__value__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +59,7 @@ def declare(
     *,
     axes: tuple[str | None, ...] | None = None,
     active: float = 1.0,
+    fan_in: int | None = None,
 ) -> nnx.Param:
     """Makes a float32 parameter that has no value yet. A residual scheme must make all of its parameters this way.
 
@@ -74,22 +78,32 @@ def declare(
             - "gain": the gain of a norm. AdamW, with decay only if the run uses Muon.
             - "scalar": a gate, a bias or a rate. AdamW, without decay.
             - "query": a depth query. It follows the settings in `optimizer.queries`.
-            - "state": a value that the optimiser leaves alone, such as the routing bias of the experts.
+            - "state": a value that the optimiser leaves alone, such as the routing bias of the experts. A scheme may
+              change it in `after_update`.
         axes: A logical name, or None, for each axis. `attnres_jax.nn.sharding.RULES` lists the names, such as "width",
             and the mesh axes that each is split over. By default every device holds the whole array.
         active: The share of the entries that one token uses, which is below 1 for a stack of experts. It is the share
             that counts towards the model's activated parameters.
+        fan_in: How many of its entries add up in one number that it makes. Under `optimizer.base_width` its rate falls
+            as this grows with the width. By default it is the rows of a "matrix", the last axis of a "head" or a
+            "query", and otherwise 1.
 
     Returns:
         A Flax parameter, to be stored as an attribute of a module. Until the model is given its weights, it holds
         only a `jax.ShapeDtypeStruct`, so `__init__` cannot compute with it.
+
+    Raises:
+        UserError: The role is unknown.
     """
+    if role not in ROLES:
+        raise UserError(f"declare: unknown role {role!r}. {suggest(role, ROLES)}")
     return nnx.Param(
         jax.ShapeDtypeStruct(shape, jnp.float32),
         initializer=init if callable(init) else Constant(init),
         role=role,
         axes=axes or (None,) * len(shape),
         active=active,
+        fan_in=_default_fan_in(shape, role) if fan_in is None else fan_in,
     )
 
 
@@ -131,6 +145,14 @@ def bind[M: nnx.Module](module: M, weights: Mapping[str, Any]) -> M:
     graph, params, *rest = nnx.split(module, nnx.Param, ...)
     filled = [(keys, param.replace(weights[_path(keys)])) for keys, param in nnx.to_flat_state(params)]
     return nnx.merge(graph, nnx.from_flat_state(filled), *rest)
+
+
+def _default_fan_in(shape: Shape, role: Role) -> int:
+    if role == "matrix" and len(shape) >= 2:
+        return shape[-2]
+    if role in ("matrix", "head", "query") and shape:
+        return shape[-1]
+    return 1
 
 
 def _path(keys: tuple[Any, ...]) -> str:

@@ -5,12 +5,22 @@ from jaxtyping import Array, Shaped
 # Arrays by name, such as the load on each expert or the largest attention logit.
 type Stats = dict[str, Array]
 
+# A stat whose name starts like this is a mean over the batch.
+MEAN = "mean_"
+
 
 def is_maximum(name: str) -> bool:
-    """Tells by its name whether a stat is a maximum over the batch. Every other stat is a sum over the batch."""
+    """Tells by its name whether a stat is a maximum over the batch. One that is neither that nor a mean is a sum."""
     return name.startswith("max_")
 
 
+def is_mean(name: str) -> bool:
+    """Tells by its name whether a stat is a mean over the batch."""
+    return name.startswith(MEAN)
+
+
 def combine_parts(name: str, by_part: Shaped[Array, "parts *shape"]) -> Shaped[Array, "*shape"]:
-    """Returns a stat's value for a whole batch, from its value for each part of the batch."""
+    """Returns a stat's value for a whole batch, from its value for each of the batch's equal parts."""
+    if is_mean(name):
+        return by_part.mean(axis=0)
     return by_part.max(axis=0) if is_maximum(name) else by_part.sum(axis=0)

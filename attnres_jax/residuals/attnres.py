@@ -16,8 +16,8 @@ of odd length or a short last block needs no special case.
 The ablations always run the code below. Plain AttnRes may take the faster route of two_phase/ to the same function.
 """
 
-from collections.abc import Sequence
-from typing import ClassVar, Literal, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from attnres_jax.base.settings import Count, Settings
 from attnres_jax.nn.norm import inverse_rms, widen
 from attnres_jax.nn.params import declare
 from attnres_jax.residuals.depth_attention import EXACT, depth_softmax, score, weighted_sum
-from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
+from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights, StackShape
 
 PAPER_BLOCK_COUNT = 8
 
@@ -91,6 +91,7 @@ class BlockAttnRes(Scheme):
     """Attention over the embedding and the sums of blocks of sublayers. Its memo is the depth weights."""
 
     settings_class: ClassVar[type[Settings]] = BlockSettings
+    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"optimizer.queries.lr_scale": (0.1, 1.0, 10.0)}
 
     def __init__(self, shape: StackShape, settings: FullSettings) -> None:
         super().__init__(shape, settings)
@@ -105,10 +106,13 @@ class BlockAttnRes(Scheme):
             self.queries = declare((sites, shape.width), 0.0, "query")
         elif settings.query == "projected":
             square = (shape.width, shape.width)
-            self.projections = nnx.List(declare(square, 0.0, "query", axes=("width", "hidden")) for _ in range(sites))
+            axes = ("width", "hidden")
+            # The product with the carry sums over the width, and so does the query's with a key.
+            fan_in = shape.width**2
+            self.projections = nnx.List(declare(square, 0.0, "query", axes=axes, fan_in=fan_in) for _ in range(sites))
         else:
             counts = [self.source_count(site) for site in range(sites)]
-            self.logits = nnx.List(declare((count, settings.heads), 0.0, "query") for count in counts)
+            self.logits = nnx.List(declare((count, settings.heads), 0.0, "query", fan_in=1) for count in counts)
         if settings.query != "none" and settings.key_norm:
             self.key_gains = declare((sites, shape.width), 1.0, "gain")
 
@@ -159,6 +163,16 @@ class BlockAttnRes(Scheme):
         if self.settings.activation == "sigmoid":
             return jax.nn.sigmoid(scores)
         return depth_softmax(scores)
+
+    def report_weights(self, index: int, memo: Any) -> SourceWeights | None:
+        """Returns the memo with the block behind each source, unless a subclass has made the memo something else."""
+        blocks = list(self._positions_read(index))
+        if not self.seals(index):
+            current_block = index // self.block_size + 1
+            blocks.append(current_block)
+        if not isinstance(memo, jax.Array) or memo.ndim < 3 or len(memo) != len(blocks):
+            return None
+        return SourceWeights(memo, blocks)
 
     def source_count(self, index: int) -> int:
         """Returns how many sources a site mixes, counting its block's sum so far."""

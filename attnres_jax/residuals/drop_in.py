@@ -9,16 +9,21 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import validate
 from attnres_jax.nn.params import initialize
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals import registry
+from attnres_jax.residuals import extras, registry
+from attnres_jax.residuals.clock import clocks_of
 from attnres_jax.residuals.evaluation import run_depth
-from attnres_jax.residuals.scheme import Hidden, StackShape
+from attnres_jax.residuals.scheme import AttentionInputs, Hidden, Scheme, StackShape, SublayerInput
 
 
 class ResidualStack(nnx.Module):
     """A Flax NNX module that joins your sublayers by a residual scheme.
 
     It applies all norms, the final one too, so a sublayer should have no norm and no skip of its own. It does not
-    touch your weights: under `deepnorm`, scale their initial values yourself.
+    touch your weights: under `deepnorm`, scale their initial values yourself. Under a scheme that returns
+    `AttentionInputs`, such as `muddformer`, an even sublayer is called with the query's, key's and value's inputs.
+
+    The training loop is yours too. So for the scheme no pass is a training pass, and one that adds a loss, has a
+    `Clock` or overrides `after_update` is refused.
 
     Args:
         sublayers: Modules from `[batch, time, width]` to the same shape, two for each transformer block.
@@ -48,6 +53,8 @@ class ResidualStack(nnx.Module):
         scheme_class = registry.find(scheme)
         shape = StackShape(width, len(self.sublayers), eps)
         declared = scheme_class(shape, validate(scheme_class.settings_class, settings))
+        if clocks_of(declared) or scheme_class.after_update is not Scheme.after_update:
+            raise UserError(f"ResidualStack cannot run '{scheme}', whose state only our training step would update.")
         self.residual = initialize(declared, seed)
 
     def __call__(self, x: Hidden, *args: Any, **kwargs: Any) -> Hidden:
@@ -65,10 +72,12 @@ class ResidualStack(nnx.Module):
         if x.ndim != 3 or x.shape[-1] != width:
             raise UserError(f"ResidualStack expects [batch, time, {width}], got {x.shape}.")
 
-        def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-            output = self.sublayers[index](x, *args, **kwargs)
-            return output.astype(x.dtype), {}
+        def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+            inputs = tuple(x) if isinstance(x, AttentionInputs) else (x,)
+            output = self.sublayers[index](*inputs, *args, **kwargs)
+            return output.astype(inputs[0].dtype), {}
 
         # The direct loop needs no mesh of ours, and under `jax.vmap` or another sharding it behaves as any JAX code.
-        hidden, _ = run_depth(self.residual, branch, x, backend="direct")
+        with extras.in_users_model():
+            hidden, _ = run_depth(self.residual, branch, x, backend="direct")
         return hidden

@@ -23,6 +23,7 @@ def run_depth(
     remat: bool = False,
     backend: str = "direct",
     observe: Observer | None = None,
+    training: bool = False,
 ) -> tuple[Hidden, list[Stats]]:
     """Runs all of a model's sublayers, from the embedding to the read-out.
 
@@ -33,21 +34,24 @@ def run_depth(
         remat: Whether the backward pass recomputes each site instead of keeping its activations.
         backend: A value of `model.depth_backend`, or `one_token` for a step of decoding.
         observe: If given, it is called after each sublayer, and adds to that sublayer's stats.
+        training: Whether this is a training pass, whose stats also hold the scheme's extras.
 
     Returns:
         The head's input, and each sublayer's stats.
     """
-    loop = make_loop(scheme, branch, remat, backend, observe)
-    return loop.finish(range(scheme.shape.sublayers), scheme.start(embedding))
+    loop = make_loop(scheme, branch, remat, backend, observe, training)
+    return loop.finish(range(scheme.shape.sublayers), loop.start(embedding))
 
 
-def make_loop(scheme: Scheme, branch: Branch, remat: bool, backend: str, observe: Observer | None = None) -> DepthLoop:
+def make_loop(
+    scheme: Scheme, branch: Branch, remat: bool, backend: str, observe: Observer | None = None, training: bool = False
+) -> DepthLoop:
     """Returns the loop for one pass, for a caller that runs only some sites. The arguments are those of `run_depth`."""
     if backend == "auto":
         backend = _DEFAULTS.get(platform(), "direct")
     # An observer is shown each site's depth weights, which only the direct loop has.
     if backend == "direct" or observe is not None or not two_phase.applies_to(scheme):
-        return DepthLoop(scheme, branch, remat, observe)
+        return DepthLoop(scheme, branch, remat, observe, training)
     return two_phase.TwoPhaseLoop(scheme, branch, remat, backend)
 
 

@@ -18,21 +18,54 @@ The depth loop in stack.py owns the history. For the sublayer at `index` it does
     carry = scheme.write(index, carry, sublayer(x), memo)
 
 The read-out seals and picks its sources in the same way, and then calls `read_out`.
+
+While these methods run, a scheme may also `log` values and `add_loss`; extras.py says how those leave the loop.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import Settings
 from attnres_jax.nn.norm import RMSNorm
+from attnres_jax.residuals import extras
 
 type Hidden = Float[Array, "batch time width"]
 type Carry = PyTree[Array]
 type Entry = PyTree[Array]  # One item of the history.
+
+
+class AttentionInputs(NamedTuple):
+    """What `Scheme.read` may return in place of one input, at a site that feeds attention. Those are the even sites."""
+
+    query: Hidden
+    """The input of the queries, and of KDA's output gate."""
+
+    key: Hidden
+    """The input of the keys, and of KDA's decay and writing strength."""
+
+    value: Hidden
+    """The input of the values."""
+
+
+type SublayerInput = Hidden | AttentionInputs
+
+
+class SourceWeights(NamedTuple):
+    """The weights that one site gives its sources, as `Scheme.report_weights` tells them."""
+
+    weights: Float[Array, "sources batch time *heads"]
+    """A weight for each source and token, and for each head if there are several."""
+
+    positions: Sequence[int]
+    """Each source's place in the depth, oldest first: 0 is the embedding, and n the n-th block or output."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +103,9 @@ class Scheme(nnx.Module):
     settings_class: ClassVar[type[Settings]] = Settings
     """The settings that the scheme takes under `residual` in a study. By default there are none."""
 
+    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """The settings worth tuning for this scheme, as values to try by dotted key, such as `residual.init`."""
+
     def __init__(self, shape: StackShape, settings: Any) -> None:
         self.shape = shape
         self.settings = settings
@@ -86,7 +122,8 @@ class Scheme(nnx.Module):
     def mixing_flops(self) -> float:
         """Returns the forward FLOPs per token beyond those of a plain residual sum, at two per multiply-add.
 
-        They count towards a run's compute, so leaving this at zero flatters the scheme.
+        They count towards a run's compute. Unless your own class overrides this, they are counted from the scheme's
+        traced program instead.
         """
         return 0.0
 
@@ -124,7 +161,7 @@ class Scheme(nnx.Module):
         """
         return range(history_length)
 
-    def read(self, index: int, carry: Carry, sources: Sequence[Entry]) -> tuple[Hidden, Any]:
+    def read(self, index: int, carry: Carry, sources: Sequence[Entry]) -> tuple[SublayerInput, Any]:
         """Computes what a sublayer sees.
 
         Args:
@@ -133,7 +170,8 @@ class Scheme(nnx.Module):
             sources: The entries that `reads` picked, in its order.
 
         Returns:
-            The sublayer's input, with any norm applied, and a memo that `write` gets back.
+            The sublayer's input, with any norm applied, and a memo that `write` gets back. At an even site the input
+            may be `AttentionInputs`.
         """
         raise NotImplementedError
 
@@ -159,4 +197,85 @@ class Scheme(nnx.Module):
             sources: The entries that `reads` picked for the read-out.
         """
         hidden, _ = self.read(self.shape.sublayers, carry, sources)
-        return hidden
+        return one_input(hidden, "the read-out")
+
+    def after_update(self, logged: Mapping[str, Array]) -> None:
+        """Changes the scheme's state after each step of the optimiser. No other method may change the scheme.
+
+        State is a parameter with the role "state", and is changed as in `self.mean[...] = new_mean`.
+
+        Args:
+            logged: What that step's pass logged, by name, averaged over its whole batch. The first axis has an entry
+                for each call of `log`, in the order of depth.
+        """
+
+    def report_state(self, carry: Carry) -> Sequence[Hidden]:
+        """Returns the arrays of a carry that are the hidden state, whose size is logged as `hidden_rms`.
+
+        By default that is the carry's field or key `state`, or else its first array with the shape of a hidden state.
+
+        Args:
+            carry: The carry that leaves a site.
+        """
+        named = carry.get("state") if isinstance(carry, Mapping) else getattr(carry, "state", None)
+        if named is not None:
+            return _hidden_states(named, self.shape.width)
+        return _hidden_states(carry, self.shape.width)[:1]
+
+    def report_weights(self, index: int, memo: Any) -> SourceWeights | None:
+        """Returns a site's depth weights, for the diagnostics and for `depth_weights`. By default there are none.
+
+        Args:
+            index: The site, which may be the read-out.
+            memo: The second result of `read` there.
+        """
+        return None
+
+    # A scheme calls the methods below and the library never does, so a scheme may use their names for something else.
+
+    def is_training(self) -> bool:
+        """Tells whether this pass will be trained on. Evaluation, generation and the diagnostics are not."""
+        return extras.is_training()
+
+    def log(self, name: str, value: ArrayLike, axis: int | Sequence[int] | None = None) -> None:
+        """Logs the mean of an array, in a training pass. It goes to `metrics.jsonl` and to `after_update`.
+
+        Args:
+            name: Calls with one name form a list, in the order of depth.
+            value: An array by token, or a mean over the tokens, or a value that does not depend on them.
+            axis: The axes to average over, by default all. `(0, 1)` keeps the channels of a hidden state.
+        """
+        extras.log(name, value, axis)
+
+    def add_loss(self, value: ArrayLike) -> None:
+        """Adds the mean of an array to the loss that is trained on. No reported loss includes it.
+
+        Args:
+            value: As for `log`.
+        """
+        extras.add_loss(value)
+
+    def sow(self, variable_type: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> bool:
+        """Does what `log` does. Only inside a `ResidualStack` is it Flax's own `sow`, whose values you can collect."""
+        if extras.is_in_users_model():
+            return super().sow(variable_type, name, value, *args, **kwargs)
+        extras.log(name, value, axis=None)
+        return extras.is_training()
+
+
+def one_input(x: SublayerInput, reader: str) -> Hidden:
+    """Returns `x`, and refuses three inputs for a `reader` that takes one."""
+    if isinstance(x, AttentionInputs):
+        raise UserError(
+            f"read returns AttentionInputs for {reader}, which takes one input. Attention is at even sites."
+        )
+    return x
+
+
+def three_inputs(x: SublayerInput) -> AttentionInputs:
+    """Returns the inputs of attention's query, key and value, which are all `x` if that is one array."""
+    return x if isinstance(x, AttentionInputs) else AttentionInputs(x, x, x)
+
+
+def _hidden_states(tree: PyTree[Array], width: int) -> list[Hidden]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.ndim(leaf) == 3 and leaf.shape[-1] == width]

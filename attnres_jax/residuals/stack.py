@@ -3,16 +3,18 @@
 scheme.py defines the words site, carry, history, source and memo.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals.scheme import Carry, Entry, Hidden, Scheme
+from attnres_jax.residuals import extras
+from attnres_jax.residuals.scheme import Carry, Entry, Hidden, Scheme, SublayerInput, one_input
 
 # Runs the sublayer of the given index on its input, and returns its output and its stats.
-type Branch = Callable[[int, Hidden], tuple[Hidden, Stats]]
+type Branch = Callable[[int, SublayerInput], tuple[Hidden, Stats]]
 
 
 class Site(NamedTuple):
@@ -21,7 +23,7 @@ class Site(NamedTuple):
     before: Carry
     """The carry that arrived."""
 
-    input: Hidden
+    input: SublayerInput
     """What the sublayer read."""
 
     memo: Any
@@ -46,16 +48,26 @@ class DepthLoop:
         branch: Runs one sublayer.
         remat: Whether the backward pass recomputes each site instead of keeping its activations.
         observe: If given, it is called after each sublayer.
+        training: Whether this is a training pass. What the scheme logs and adds to the loss then joins the stats.
     """
 
-    def __init__(self, scheme: Scheme, branch: Branch, remat: bool, observe: Observer | None = None) -> None:
+    def __init__(
+        self, scheme: Scheme, branch: Branch, remat: bool, observe: Observer | None = None, training: bool = False
+    ) -> None:
         self.scheme = scheme
         self.branch = branch
         self.remat = remat
         self.observe = observe
+        self.training = training
         # Both are lists of separate arrays, as a stacked buffer would be saved again at every site.
         self.sealed: list[Carry] = []  # The carries as they were sealed, which a pipeline sends to its next stage.
         self.history: list[Entry] = []  # What the scheme made of each.
+        self._between_sites: Stats = {}  # The extras of `start`, `seal` and `read_out`, until a sublayer reports them.
+
+    def start(self, embedding: Hidden) -> Carry:
+        """Returns the carry that arrives at site 0."""
+        with self._recording_between_sites():
+            return self.scheme.start(embedding)
 
     def run(self, sites: range, carry: Carry) -> tuple[Carry, list[Stats]]:
         """Runs some consecutive sublayers. Returns the carry after them, and the stats of each."""
@@ -69,19 +81,21 @@ class DepthLoop:
     def finish(self, sites: range, carry: Carry) -> tuple[Hidden, list[Stats]]:
         """Runs the model's last sublayers and the read-out. Returns the head's input, and each sublayer's stats."""
         carry, stats = self.run(sites, carry)
-        return self.read_out(carry), stats
+        hidden = self.read_out(carry)
+        stats[-1] = extras.join(stats[-1], self._take_extras())
+        return hidden, stats
 
     def read_out(self, carry: Carry) -> Hidden:
         """Returns the head's input, given the carry after the last sublayer."""
         with jax.named_scope("residual_read_out"):
             sources = self._arrive(self.scheme.shape.sublayers, carry)
-            return self.scheme.read_out(carry, sources)
+            with self._recording_between_sites():
+                return self.scheme.read_out(carry, sources)
 
     def seal(self, index: int, carry: Carry) -> None:
-        """Appends to the history the carry that arrived at site `index`."""
-        self.sealed.append(carry)
-        with jax.named_scope("residual_seal"):
-            self.history.append(self.scheme.seal(index, carry))
+        """Appends to the history a carry that arrived at site `index` of another loop, which has its extras."""
+        with extras.recording(self.training):
+            self._seal(index, carry)
 
     def sources(self, index: int) -> list[Entry]:
         """Returns the entries that site `index` reads. It must be the latest site that the loop has reached."""
@@ -91,23 +105,44 @@ class DepthLoop:
     def _arrive(self, index: int, carry: Carry) -> list[Entry]:
         """Seals the carry if this site does so, and returns the site's sources."""
         if self.scheme.seals(index):
-            self.seal(index, carry)
+            with self._recording_between_sites():
+                self._seal(index, carry)
         return self.sources(index)
+
+    def _seal(self, index: int, carry: Carry) -> None:
+        self.sealed.append(carry)
+        with jax.named_scope("residual_seal"):
+            self.history.append(self.scheme.seal(index, carry))
 
     def _step(self, index: int, carry: Carry) -> tuple[Carry, Stats]:
         """Reads, runs the sublayer, and writes."""
 
         def site(carry: Carry, sources: list[Entry]) -> tuple[Carry, Stats]:
-            with jax.named_scope("residual_read"):
-                x, memo = self.scheme.read(index, carry, sources)
-            output, stats = self.branch(index, x)
-            with jax.named_scope("residual_write"):
-                after = self.scheme.write(index, carry, output, memo)
+            with extras.recording(self.training) as recorded:
+                with jax.named_scope("residual_read"):
+                    x, memo = self.scheme.read(index, carry, sources)
+                if index % 2 == 1:
+                    x = one_input(x, f"the feed-forward sublayer at site {index}")
+                output, stats = self.branch(index, x)
+                with jax.named_scope("residual_write"):
+                    after = self.scheme.write(index, carry, output, memo)
+            stats = stats | recorded
             if self.observe is not None:
                 stats = stats | self.observe(index, Site(carry, x, memo, output, after))
             return after, stats
 
         sources = self._arrive(index, carry)
-        if self.remat:
-            return jax.checkpoint(site)(carry, sources)
-        return site(carry, sources)
+        run_site = jax.checkpoint(site) if self.remat else site
+        after, stats = run_site(carry, sources)
+        return after, extras.join(self._take_extras(), stats)
+
+    @contextlib.contextmanager
+    def _recording_between_sites(self) -> Iterator[None]:
+        with extras.recording(self.training) as recorded:
+            yield
+        self._between_sites = extras.join(self._between_sites, recorded)
+
+    def _take_extras(self) -> Stats:
+        taken = self._between_sites
+        self._between_sites = {}
+        return taken

@@ -1,0 +1,226 @@
+"""What tracing a scheme reveals: its cost, where it splits attention's input, and what could not be trained as written.
+
+The scheme is traced alone, with sublayers that return their input, for two sizes of the batch. Whatever differs between
+the two traces depends on the batch. Tracing needs no device and no weights.
+"""
+
+import dataclasses
+import numbers
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.nn.params import Weights, bind, parameters
+from attnres_jax.nn.stats import Stats
+from attnres_jax.residuals import extras, registry
+from attnres_jax.residuals.faults import blaming, is_users
+from attnres_jax.residuals.scheme import AttentionInputs, Hidden, Scheme, SublayerInput
+from attnres_jax.residuals.stack import DepthLoop
+from attnres_jax.residuals.traced_flops import count_flops, equations
+
+type Count = Literal["declared", "traced"]
+
+_DEFAULT_CONTEXT = 8
+# They differ by one row. Neither is 1, as JAX treats an axis of that length in a way of its own.
+_BATCHES = (2, 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What one training pass of a scheme does."""
+
+    flops: float
+    """The forward FLOPs per token, as traced_flops.py counts them. Work on the weights alone does not count."""
+
+    split_sites: frozenset[int]
+    """The sites at which it returns `AttentionInputs`."""
+
+    draws_by_row: bool
+    """Whether the shape of a random draw depends on the size of the batch."""
+
+    logs_by_row: tuple[str, ...]
+    """The names of the logged values whose shape does."""
+
+    written_in_pass: tuple[str, ...]
+    """The paths of its own variables that it changes during a pass."""
+
+    lost_after_update: tuple[str, ...]
+    """The paths of what `after_update` changes and a checkpoint could not hold."""
+
+
+_surveys: dict[tuple[Any, ...], Survey] = {}
+
+
+def survey(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> Survey:
+    """Traces a scheme, with or without weights, on sequences of `context` tokens. The result is remembered.
+
+    Raises:
+        UserError: A user's scheme raised an error. The message names the file and the line.
+    """
+    key = (type(scheme), scheme.shape, repr(getattr(scheme, "settings", None)), context)
+    if key not in _surveys:
+        with blaming(type(scheme)):
+            fewer, more = (_trace(scheme, rows, context) for rows in _BATCHES)
+        _surveys[key] = Survey(
+            flops=(more.flops - fewer.flops) / context,
+            split_sites=more.split_sites,
+            draws_by_row=more.draws != fewer.draws,
+            logs_by_row=tuple(name for name, shape in more.logged.items() if shape != fewer.logged.get(name)),
+            written_in_pass=more.written_in_pass,
+            lost_after_update=more.lost_after_update,
+        )
+    return _surveys[key]
+
+
+def mixing_cost(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> tuple[float, Count]:
+    """Returns the forward FLOPs per token that a run is charged for its scheme, and where that figure is from."""
+    if _declares_flops(type(scheme)):
+        with blaming(type(scheme)):
+            return float(scheme.mixing_flops()), "declared"
+    return survey(scheme, context).flops, "traced"
+
+
+def split_sites(scheme: Scheme, context: int) -> frozenset[int]:
+    """Returns the sites at which a scheme hands attention three inputs."""
+    if registry.is_released(type(scheme)):
+        return frozenset()
+    return survey(scheme, context).split_sites
+
+
+def check_trainable(scheme: Scheme, context: int, in_parts: bool) -> None:
+    """Refuses a scheme that would lose something, or whose result would depend on how the batch is split.
+
+    Args:
+        scheme: The scheme, with or without weights.
+        context: The tokens in a sequence.
+        in_parts: Whether a step takes its batch in parts, by accumulation or as a pipeline's microbatches.
+    """
+    if registry.is_released(type(scheme)):
+        return
+    found = survey(scheme, context)
+    subject = f"The scheme {type(scheme).__name__}"
+    if found.written_in_pass:
+        raise UserError(
+            f"{subject} changes its own '{found.written_in_pass[0]}' during a pass, and the change would be lost. "
+            'To keep state, declare it with the role "state" and change it in after_update. '
+            "To report a value, call the scheme's log. To hand one from read to write, return it as the memo."
+        )
+    if found.lost_after_update:
+        raise UserError(
+            f"{subject} changes '{found.lost_after_update[0]}' in after_update, and the change would be lost. "
+            'Make it with declare(..., role="state"), and assign an array of the same shape to it with `[...] =`.'
+        )
+    if found.logs_by_row:
+        raise UserError(
+            f"{subject} logs '{found.logs_by_row[0]}' with an entry for each row of the batch. "
+            "The `axis` of log must include the batch's."
+        )
+    if in_parts and found.draws_by_row:
+        raise UserError(
+            f"{subject} draws random numbers for each row of the batch, and every part of a batch would get the same "
+            "ones. Train it without train.accumulate and mesh.stage, or draw once for the whole batch."
+        )
+
+
+def stand_in(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+    """Takes the place of the sublayers where only the scheme is traced. It costs nothing."""
+    return (x.value if isinstance(x, AttentionInputs) else x), {}
+
+
+def _declares_flops(scheme_class: type[Scheme]) -> bool:
+    """A user's subclass of a built-in scheme does not inherit its count, as it may well do more."""
+    if registry.is_released(scheme_class):
+        return True
+    author = next(base for base in scheme_class.__mro__ if "mixing_flops" in vars(base))
+    return author is not Scheme and is_users(author) == is_users(scheme_class)
+
+
+class _Trace(NamedTuple):
+    """What was seen at one size of the batch."""
+
+    flops: float
+    split_sites: frozenset[int]
+    draws: list[tuple[int, ...]]
+    logged: dict[str, tuple[int, ...]]
+    written_in_pass: tuple[str, ...]
+    lost_after_update: tuple[str, ...]
+
+
+def _trace(scheme: Scheme, rows: int, context: int) -> _Trace:
+    splits = set()
+    written: list[str] = []
+
+    def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+        if isinstance(x, AttentionInputs):
+            splits.add(index)
+        output, stats = stand_in(index, x)
+        return output.astype(jnp.float32), stats
+
+    def one_pass(weights: Weights, embedding: Hidden) -> tuple[Hidden, extras.Extras]:
+        bound = bind(scheme, weights)
+        before = _contents(bound)
+        loop = DepthLoop(bound, branch, remat=False, training=True)
+        hidden, stats = loop.finish(range(scheme.shape.sublayers), loop.start(embedding))
+        written.extend(_changes(before, bound))
+        return hidden, extras.collect(stats)
+
+    weights = {path: jax.ShapeDtypeStruct(param.shape, jnp.float32) for path, param in parameters(scheme).items()}
+    embedding = jax.ShapeDtypeStruct((rows, context, scheme.shape.width), jnp.float32)
+    program, (_, given) = jax.make_jaxpr(one_pass, return_shape=True)(weights, embedding)
+    draws = [equation for equation in equations(program.jaxpr) if equation.primitive.name == "random_bits"]
+    return _Trace(
+        flops=count_flops(program.jaxpr),
+        split_sites=frozenset(splits),
+        draws=[equation.outvars[0].aval.shape for equation in draws],  # type: ignore[attr-defined]
+        logged={name: value.shape for name, value in given.logged.items()},
+        written_in_pass=tuple(written),
+        lost_after_update=_lost_after_update(scheme, weights, given.logged),
+    )
+
+
+def _lost_after_update(scheme: Scheme, weights: dict[str, Any], logged: dict[str, Any]) -> tuple[str, ...]:
+    lost: list[str] = []
+
+    def update(weights: Weights, logged: dict[str, jax.Array]) -> None:
+        bound = bind(scheme, weights)
+        before = _contents(bound)
+        bound.after_update(logged)
+        params = parameters(bound)
+        for path in _changes(before, bound):
+            is_kept = path in weights and path in params and jnp.shape(params[path][...]) == weights[path].shape
+            if not is_kept:
+                lost.append(path)
+
+    jax.eval_shape(update, weights, logged)
+    return tuple(lost)
+
+
+def _contents(scheme: Scheme) -> dict[str, Any]:
+    """Returns every variable's value, array and number that a scheme holds, by path."""
+    contents = {}
+    for keys, node in nnx.iter_graph(scheme):
+        path = ".".join(str(key) for key in keys)
+        if isinstance(node, nnx.Variable):
+            contents[path] = _Held(node.get_raw_value(), is_variable=True)
+        elif isinstance(node, jax.Array | np.ndarray | numbers.Number):
+            contents[path] = _Held(node, is_variable=False)
+    return contents
+
+
+class _Held(NamedTuple):
+    value: Any
+    is_variable: bool
+
+
+def _changes(before: dict[str, _Held], scheme: Scheme) -> list[str]:
+    """Returns the paths that have changed. A new plain attribute is only scratch space, and is no change."""
+    changed = []
+    for path, held in _contents(scheme).items():
+        is_changed = held.value is not before[path].value if path in before else held.is_variable
+        if is_changed:
+            changed.append(path)
+    return changed
