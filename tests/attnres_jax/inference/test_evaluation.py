@@ -47,6 +47,7 @@ def as_if_trained_on(run, store, **data_settings):
     return dataclasses.replace(run, config=config, result=run.result.model_copy(update=facts))
 
 
+@pytest.mark.slow
 def test_bits_per_byte_count_the_bytes_of_the_scored_targets(sample_run, tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer.json")
     (tokens,) = load_tokenizer(tokenizer).encode(["abab ab\u00e9".encode()])
