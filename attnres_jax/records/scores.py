@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import pydantic
 
-from attnres_jax.records.files import Record, StoredRecord
+from attnres_jax.records.files import CheckedRecord, Record
 
 
 class TaskScore(Record):
@@ -20,7 +20,7 @@ class TaskScore(Record):
     """How many of the task's questions were asked, or None for all."""
 
 
-class Scores(StoredRecord):
+class Scores(CheckedRecord):
     """Everything that a run has been scored on. Each evaluation adds to it."""
 
     FILE: ClassVar[str] = "scores.json"
