@@ -91,6 +91,16 @@ def from_leader(decide: Callable[[], Any]) -> Any:
     return outcome["value"]
 
 
+def from_all(value: Any) -> list[Any]:
+    """Returns every host's `value`, by process number. It must be plain values. All hosts must call this together."""
+    if jax.process_count() == 1:
+        return [value]
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    lengths = multihost_utils.process_allgather(np.int32(len(data)))
+    rows = multihost_utils.process_allgather(np.resize(data, int(lengths.max())))
+    return [json.loads(row[:length].tobytes()) for row, length in zip(rows, lengths, strict=True)]
+
+
 def preempted(step: int) -> bool:
     """Returns True on all hosts at one and the same step, once any of them has had SIGTERM. Call it at every step."""
     return multihost_utils.reached_preemption_sync_point(step)
