@@ -18,7 +18,7 @@ INTRODUCTION = """\
 # Settings
 
 Every key of a study file and of a run. [Studies](studies.md) shows how they are written and layered. `make docs` writes
-this page from the fields in `sweeps/planning/study_config.py`, `attnres_jax/config.py` and `attnres_jax/residuals/`.
+this page from the fields in `sweeps/planning/study_config.py`, `attnres_jax/config/` and `attnres_jax/residuals/`.
 
 A run's setting is part of its [identity](glossary.md) unless its row says otherwise. A setting of the model or
 the scheme must also equal that of the parent, the run which `train.init_from` names, unless it is outside the identity

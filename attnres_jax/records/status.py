@@ -10,7 +10,7 @@ class Status(enum.StrEnum):
     """It trained to its last step and has a finite validation loss. Only such runs are fitted."""
 
     DIVERGED = "diverged"
-    """A loss or a gradient was not finite. It would diverge again, so it is never retried."""
+    """A loss or a gradient was not finite, or the loss ended well above where it began. It is never retried."""
 
     FAILED = "failed"
     """An error or a kill ended it. The next sweep tries it again."""

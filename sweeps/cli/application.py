@@ -10,7 +10,7 @@ import typer
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
-from sweeps.cli import bench, evaluate, fit, generate, inspect, launch, plan, prepare, status, sweep, train
+from sweeps.cli import bench, clean, evaluate, fit, generate, inspect, launch, plan, prepare, status, sweep, train
 from sweeps.running.startup import spare_the_collector
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(train.train)
 app.command()(fit.fit)
 app.command()(plan.plan)
 app.command()(status.status)
+app.command()(clean.clean)
 app.command()(prepare.prepare)
 app.command()(inspect.inspect)
 app.command()(inspect.collapse)

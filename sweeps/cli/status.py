@@ -1,6 +1,7 @@
 """The command `attnres status`."""
 
 import collections
+import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,7 +23,7 @@ def status(folder: Annotated[str, typer.Argument(help="A study's or a run's fold
     if as_json:
         print_json(progress.to_json())
         return
-    header = ["kind", "size", "variant", "seed", "lr", "status", "step", "val loss"]
+    header = ["kind", "size", "variant", "seed", "lr", "status", "step", "last step", "val loss"]
     print_table(str(location), header, [_row(run) for run in progress.runs])
     counts = collections.Counter(run.status for run in progress.runs)
     summary = ", ".join(f"{count} {name}" for name, count in counts.items())
@@ -32,4 +33,11 @@ def status(folder: Annotated[str, typer.Argument(help="A study's or a run's fold
 def _row(run: "RunProgress") -> list[object]:
     lr = "untuned" if run.lr is None else f"{run.lr:g}"
     loss = "" if run.val_loss is None else f"{run.val_loss:.4f}"
-    return [run.kind, run.size, run.variant, run.seed, lr, run.status, f"{run.step}/{run.steps}", run.error or loss]
+    position = f"{run.step}/{run.steps}"
+    return [run.kind, run.size, run.variant, run.seed, lr, run.status, position, _age(run), run.error or loss]
+
+
+def _age(run: "RunProgress") -> str:
+    if run.seconds_since_step is None:
+        return ""
+    return f"{datetime.timedelta(seconds=round(run.seconds_since_step))} ago"

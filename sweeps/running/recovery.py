@@ -11,9 +11,10 @@ from pathlib import Path
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import set_aside
+from attnres_jax.records.checkpoints import CHECKPOINTS
 from attnres_jax.records.files import DamagedRecordError, StoredRecord, list_writable_folder
 from attnres_jax.records.outcomes import run_folders
-from attnres_jax.records.run import CHECKPOINTS, Result, RunRecord
+from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import StudyManifest
 from sweeps.planning.runs import Run, identity_in
 from sweeps.running import run_files

@@ -67,7 +67,8 @@ def describe_ending(result: Result) -> str:
             resumed = f", resumed from step {result.resumed_from_step}" if result.resumed_from_step else ""
             return f"finished, validation loss {result.val_loss:.4f}{resumed}"
         case Status.DIVERGED:
-            return f"diverged by step {result.steps_done}"
+            reason = f": {result.divergence}" if result.divergence else ""
+            return f"diverged by step {result.steps_done}{reason}"
         case Status.FAILED:
             return f"failed: {result.error}"
 

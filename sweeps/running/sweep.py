@@ -33,6 +33,11 @@ class Conclusion:
     page: Path | None = None
     """The report of `result`."""
 
+    def describe_unfinished(self) -> str:
+        """Says how many reported runs did not finish, and where to look."""
+        counts = ", ".join(f"{count} {status}" for status, count in self.unfinished.items())
+        return f"not every reported run finished: {counts}. See `attnres status {self.folder}`."
+
 
 def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclusion:
     """Trains a study's missing runs in child processes, then fits and reports. Calling it again resumes it.

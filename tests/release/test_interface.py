@@ -16,6 +16,8 @@ from tests.support.helpers import ROOT, read_json, write_yaml
 RELEASE = ROOT / "tests/samples/release_1"
 RELEASED = read_json(RELEASE / "interface.json")
 FIRST_LOSSES = read_json(RELEASE / "first_losses.json")
+JSON_KEYS = read_json(RELEASE / "json_keys.json")
+FOR_A_TPU = {"plan target", "bench target"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 
 
@@ -62,12 +64,20 @@ def test_installed_scripts_and_queued_jobs_find_their_entry_points(tmp_path):
     assert '"devices": 1' in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def lost_keys(now, outputs):
+    lost = {name: set(JSON_KEYS[name]) - set(now[name]) for name in outputs}
+    return {name: keys for name, keys in lost.items() if keys}
+
+
+@pytest.mark.slow
+def test_every_released_key_is_still_printed_and_stored(tmp_path):
+    assert lost_keys(interface.json_keys(tmp_path), JSON_KEYS.keys() - FOR_A_TPU) == {}
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
-def test_every_released_key_is_still_printed_and_stored(tmp_path):
-    now = interface.json_keys(tmp_path)
-    lost = {name: set(keys) - set(now[name]) for name, keys in read_json(RELEASE / "json_keys.json").items()}
-    assert {name: keys for name, keys in lost.items() if keys} == {}
+def test_every_released_key_is_still_printed_for_a_tpu(tmp_path):
+    assert lost_keys(interface.target_keys(tmp_path), FOR_A_TPU) == {}
 
 
 def test_every_scheme_has_its_released_identity_on_both_backbones(tmp_path):

@@ -140,8 +140,18 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def target_keys(folder):
+    """The keys of what the commands print when they compile for a TPU, which needs libtpu."""
+    printed = {
+        "plan target": ["plan", "tiny", "--target=v4-8", "--set=model.blocks=2", "--set=mesh.stage=2"],
+        "bench target": ["bench", "mixing", *BENCH_SHAPE, "--set=model.width=128", "--target=v5e-4"],
+    }
+    found = {name: json.loads(attnres(folder, *arguments, "--json")) for name, arguments in printed.items()}
+    return {name: sorted(key_paths(value)) for name, value in found.items()}
+
+
 def json_keys(folder):
-    """The keys of what the commands print and store, from a small tuned study that is trained in `folder`."""
+    """The keys of all else that the commands print and store, from a small tuned study that is trained in `folder`."""
     for number in range(40):
         (folder / "texts").mkdir(exist_ok=True)
         (folder / f"texts/{number}.txt").write_text(f"{number} bottles of beer on the wall. " * 12)
@@ -154,13 +164,11 @@ def json_keys(folder):
         "fit": ["fit", "tuned"],
         "fit floor": ["fit", "paper", "--form=floor"],
         "plan": ["plan", "tuned.yaml"],
-        "plan target": ["plan", "tiny", "--target=v4-8", "--set=model.blocks=2", "--set=mesh.stage=2"],
         "status": ["status", "tuned"],
         "inspect": ["inspect", run, "--tokens=64"],
         "collapse": ["collapse", "--seeds=1", "--layers=2", "--variant=block"],
         "generate": ["generate", run, "--max-new-tokens=2"],
         "bench mixing": ["bench", "mixing", *BENCH_SHAPE, "--variant=full", "--repeats=1", "--sublayers=2"],
-        "bench target": ["bench", "mixing", *BENCH_SHAPE, "--set=model.width=128", "--target=v5e-4"],
         "bench decode": ["bench", "decode", *BENCH_SHAPE, "--variant=full", "--repeats=1", "--batch=1"],
         "bench sweep": ["bench", "sweep", "smoke", "--set=sizes=[1x8]", "--set=variants=[prenorm]", "--repeats=1"],
     }
@@ -194,7 +202,7 @@ def record(destination):
         samples = {
             "interface": {"python": python_names(), "commands": commands()},
             "first_losses": {size: first_losses(Path(scratch), size) for size in EVERY_SCHEME["sizes"]},
-            "json_keys": json_keys(Path(scratch)),
+            "json_keys": json_keys(Path(scratch)) | target_keys(Path(scratch)),
         }
     for name, sample in samples.items():
         (destination / f"{name}.json").write_text(json.dumps(sample, indent=1, sort_keys=True) + "\n")
