@@ -33,6 +33,7 @@ BUILT_IN_SCHEMES = {
     "mrla": CatalogueEntry("mrla:CausalMRLA", "Causal MRLA"),
     "gated_residual": CatalogueEntry("rivals.gated_residual:GatedResidual", "Gated Residual"),
     "identity_hc": CatalogueEntry("rivals.identity_hc:IdentityHC", "Identity HC"),
+    "muddformer": CatalogueEntry("rivals.muddformer:MUDDFormer", "MUDDFormer"),
     "shortcuts": CatalogueEntry("rivals.shortcuts:Shortcuts", "Shortcuts"),
     "sandwich": CatalogueEntry("rivals.rescaled:Sandwich", "Sandwich"),
     "norm_scaling": CatalogueEntry("rivals.rescaled:NormScaling", "LayerNorm Scaling"),

@@ -68,7 +68,7 @@ class _Generator(nnx.Module):
     """
 
     def __init__(self, inputs: int, outputs: int, bias: Sequence[float]) -> None:
-        self.projection = declare((outputs, inputs), 0.0, "filter")
+        self.projection = declare((outputs, inputs), 0.0, "filter", fan_in=inputs)
         self.scales = declare((3,), 0.01, "scalar")
         self.bias = declare((len(bias),), tuple(float(value) for value in bias), "scalar")
 
@@ -131,6 +131,10 @@ class _Streams(Scheme):
         for stream in carry[1:]:
             total = total + widen(stream)
         return self.norms[self.shape.sublayers](total).astype(carry[0].dtype)
+
+    def report_state(self, carry: Streams) -> Sequence[Hidden]:
+        """Returns all the streams."""
+        return carry
 
 
 class HC(_Streams):

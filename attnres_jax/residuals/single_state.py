@@ -3,7 +3,8 @@
 In their formulas h is that state, f a sublayer and Norm an RMSNorm. docs/schemes.md says what we had to assume.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
@@ -44,6 +45,7 @@ class LayerScale(PreNorm):
     """PreNorm with a learned scale for each sublayer and channel: h + scale * f(Norm(h))."""
 
     settings_class = LayerScaleSettings
+    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.init": (0.01, 0.1, 1.0)}
 
     def __init__(self, shape: StackShape, settings: LayerScaleSettings) -> None:
         super().__init__(shape, settings)

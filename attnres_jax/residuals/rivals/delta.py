@@ -9,8 +9,8 @@ We compute the right-hand side, so the carry is only the latest output, and a pi
 sublayer and the read-out take no attention: they read h.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -19,7 +19,7 @@ from attnres_jax.base.settings import Settings
 from attnres_jax.nn.norm import inverse_rms, widen
 from attnres_jax.nn.params import declare
 from attnres_jax.residuals.depth_attention import depth_softmax, score, weighted_sum
-from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
+from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights, StackShape
 
 type BySource = Float[Array, "sources batch time"]
 
@@ -35,6 +35,8 @@ class Source(NamedTuple):
 
 class Delta(Scheme):
     """PreNorm whose sublayers also read a softmax mixture of all earlier outputs. Its memo is the depth weights."""
+
+    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"optimizer.queries.lr_scale": (0.1, 1.0, 10.0)}
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
@@ -62,15 +64,16 @@ class Delta(Scheme):
         scores = raw_scores * inverse_rms(carry, self.shape.eps)[..., 0]
         return Source(carry, scores=dict(zip(readers, jnp.unstack(scores), strict=True)))
 
-    def read(self, index: int, carry: Hidden, sources: Sequence[Source]) -> tuple[Hidden, BySource | None]:
+    def read(self, index: int, carry: Hidden, sources: Sequence[Source]) -> tuple[Hidden, BySource]:
         """Returns the normed sum of the state and the mixture, and the weights of that mixture."""
         if index == 0:
-            return self.norms[0](carry), None
+            # A mixture of the embedding alone would only double it, which the norm undoes.
+            return self.norms[0](carry), jnp.ones((1, *carry.shape[:-1]))
         weights = depth_softmax(jnp.stack([source.scores[index] for source in sources]))
         mix = weighted_sum(1 + weights, tuple(source.value for source in sources))
         return self.norms[index](mix), weights
 
-    def write(self, index: int, carry: Hidden, output: Hidden, memo: BySource | None) -> Hidden:
+    def write(self, index: int, carry: Hidden, output: Hidden, memo: BySource) -> Hidden:
         """Keeps the output, which the next site seals."""
         return output
 
@@ -78,3 +81,7 @@ class Delta(Scheme):
         """Returns the normed sum of all sources."""
         total = jnp.asarray(sum(widen(source.value) for source in sources))
         return self.norms[self.shape.sublayers](total).astype(carry.dtype)
+
+    def report_weights(self, index: int, memo: BySource) -> SourceWeights:
+        """Returns the weights of the mixture, without the 1 that each source has in the state."""
+        return SourceWeights(memo, range(index + 1))

@@ -43,10 +43,8 @@ class _Reader(nnx.Module):
 
     def __init__(self, shape: StackShape, streams: int, rank: int) -> None:
         self.norms = shape.norms(streams)
-        # The authors train these two with AdamW even where the backbone has Muon, so their role is not "matrix".
-        down_init = Normal((streams * shape.width) ** -0.5)
-        self.down = declare((streams, shape.width, rank), down_init, "filter", axes=(None, "width", None))
-        self.up = declare((streams, rank, shape.width), Normal(rank**-0.5), "filter", axes=(None, None, "width"))
+        self.down = _declare_map((streams, shape.width, rank), fan_in=streams * shape.width, width_axis=1)
+        self.up = _declare_map((streams, rank, shape.width), fan_in=rank, width_axis=2)
 
     def __call__(self, streams: Streams) -> tuple[Hidden, Streams]:
         """Returns the mean of the gated streams, and the normed streams."""
@@ -68,14 +66,15 @@ class GatedResidual(Scheme):
         n = settings.streams
         self.rank = max(shape.width // settings.rank_divisor, 1)
         self.readers = nnx.List(_Reader(shape, n, self.rank) for _ in range(shape.sublayers + 1))
-        write_init = Normal((n * shape.width) ** -0.5)
-        self.writers = nnx.List(declare((n, shape.width, n), write_init, "filter") for _ in range(shape.sublayers))
+        self.writers = nnx.List(
+            _declare_map((n, shape.width, n), fan_in=n * shape.width, width_axis=1) for _ in range(shape.sublayers)
+        )
 
     def mixing_flops(self) -> float:
-        """Counts the matrices, and one multiply-add per channel for applying each stream's gates."""
+        """Counts the matrices, and one multiply-add per channel for each stream's gates and for the mean."""
         n = self.settings.streams
         channels = n * self.shape.width
-        per_read = channels * (2 * self.rank + 1)
+        per_read = channels * (2 * self.rank + 1) + self.shape.width
         per_write = channels * (n + 1)
         return 2.0 * ((self.shape.sublayers + 1) * per_read + self.shape.sublayers * per_write)
 
@@ -98,6 +97,19 @@ class GatedResidual(Scheme):
         """Returns the mean of the gated streams."""
         mix, _ = self.readers[self.shape.sublayers](carry)
         return mix
+
+    def report_state(self, carry: Streams) -> Sequence[Hidden]:
+        """Returns all the streams."""
+        return carry
+
+
+def _declare_map(shape: tuple[int, int, int], fan_in: int, width_axis: int) -> nnx.Param:
+    """Declares a matrix, as one part for each stream, that starts as the backbone's do.
+
+    Its role is not "matrix", because the authors keep these narrow maps on AdamW when the backbone has Muon.
+    """
+    axes = tuple("width" if axis == width_axis else None for axis in range(len(shape)))
+    return declare(shape, Normal(fan_in**-0.5), "filter", axes=axes, fan_in=fan_in)
 
 
 def _project(normed: Streams, matrices: Float[Array, "streams width outputs"]) -> Float[Array, "batch time outputs"]:

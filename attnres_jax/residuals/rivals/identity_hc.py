@@ -40,7 +40,7 @@ class _Gates(nnx.Module):
         rows = streams * len(biases)
         self.eps = shape.eps
         # All streams have the same bias, so only this random start makes them differ.
-        self.projection = declare((rows, inputs), Normal(inputs**-0.5), "filter")
+        self.projection = declare((rows, inputs), Normal(inputs**-0.5), "filter", fan_in=inputs)
         self.scales = declare((len(biases),), 0.01, "scalar")
         self.bias = declare((rows,), tuple(bias for bias in biases for _ in range(streams)), "scalar")
 
@@ -96,3 +96,7 @@ class IdentityHC(Scheme):
         """Returns the normed mixture of the streams."""
         (read_gates,) = self.final_gates(carry)
         return self.norms[self.shape.sublayers](weighted_sum(read_gates, carry))
+
+    def report_state(self, carry: Streams) -> Sequence[Hidden]:
+        """Returns all the streams."""
+        return carry

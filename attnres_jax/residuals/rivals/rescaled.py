@@ -1,6 +1,7 @@
 """Three schemes that keep PreNorm's sum, and slow its growth with depth by rescaling a sublayer's input or output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from attnres_jax.base.settings import Positive, Settings
 from attnres_jax.nn.norm import widen
@@ -23,6 +24,10 @@ class Sandwich(PreNorm):
 class NormScaling(PreNorm):
     """LayerNorm Scaling (Sun et al., 2025): h + f(Norm(h) / sqrt(l)) in transformer block l, which counts from 1."""
 
+    def mixing_flops(self) -> float:
+        """Counts one product per channel and sublayer."""
+        return 2.0 * self.shape.sublayers * self.shape.width
+
     def read(self, index: int, carry: Hidden, sources: Sequence[Entry]) -> tuple[Hidden, Hidden]:
         """Returns the normed state, scaled down at every site but the read-out."""
         normed = self.norms[index](widen(carry))
@@ -44,6 +49,11 @@ class DepthScaled(PreNorm):
     """The residual rule of CompleteP (Dey et al., 2025): h + f(Norm(h)) / k, where k is the depth over a base depth."""
 
     settings_class = DepthScaledSettings
+    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.base_blocks": (1.0, 2.0, 4.0, 8.0)}
+
+    def mixing_flops(self) -> float:
+        """Counts one product per channel and sublayer."""
+        return 2.0 * self.shape.sublayers * self.shape.width
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
         """Adds the scaled output to the state."""

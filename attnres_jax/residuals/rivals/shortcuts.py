@@ -8,7 +8,8 @@ Inside a transformer block the residuals are PreNorm's. Before each block, the s
 The history holds RMS(e), and then the output of each block in the first half.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.settings import Settings
@@ -28,6 +29,7 @@ class Shortcuts(Scheme):
     """PreNorm with learned shortcuts to each transformer block, from the embedding and from its mirror block."""
 
     settings_class = ShortcutsSettings
+    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.unet": (False, True)}
 
     def __init__(self, shape: StackShape, settings: ShortcutsSettings) -> None:
         super().__init__(shape, settings)
@@ -42,8 +44,8 @@ class Shortcuts(Scheme):
             self.skip_weights = declare((self.skip_count,), 1.0, "scalar")
 
     def mixing_flops(self) -> float:
-        """Counts one multiply-add per channel for each of the scalars a, b and w."""
-        return 2.0 * self.shape.width * (2 * self.blocks + self.skip_count)
+        """Counts one multiply-add per channel for each of the scalars a, b and w, and one for norming the embedding."""
+        return 2.0 * self.shape.width * (2 * self.blocks + self.skip_count + 1)
 
     def seals(self, index: int) -> bool:
         """Tells whether the carry is the embedding, or the output of a block that a skip leaves."""

@@ -9,10 +9,11 @@ import pytest
 
 from attnres_jax.nn.params import bind
 from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.survey import survey
 from tests.support import oracle
 from tests.support.helpers import initial_weights, make_config, make_model, random_weights
 from tests.support.marks import slow
-from tests.support.schemes import numpy_toy_branch, toy_branch
+from tests.support.schemes import NEWER_RIVALS, numpy_toy_branch, toy_branch
 
 EMBEDDING = np.random.default_rng(0).normal(size=(2, 3, 8))
 
@@ -38,12 +39,14 @@ def read_out(scheme, weights, embedding):
     [
         ("gated_residual", 1, {"streams": 3, "rank_divisor": 4}),
         ("identity_hc", 1, {"streams": 3}),
+        ("muddformer", 2, {}),
         ("shortcuts", 4, {}),
         ("sandwich", 1, {}),
         ("norm_scaling", 2, {}),
         ("depth_scaled", 2, {"base_blocks": 3}),
         ("delta", 2, {}),
         slow("gated_residual", 1, {"streams": 1, "rank_divisor": 100}),
+        slow("muddformer", 3, {"hidden_multiple": 5}),
         slow("shortcuts", 1, {}),
         slow("shortcuts", 5, {}),
         slow("shortcuts", 2, {"unet": False}),
@@ -79,7 +82,7 @@ def distance_from_prenorm(name, blocks, **settings):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("delta", {}), ("shortcuts", {"unet": False}), ("depth_scaled", {"base_blocks": 3})],
+    [("delta", {}), ("muddformer", {}), ("shortcuts", {"unet": False}), ("depth_scaled", {"base_blocks": 3})],
     ids=str,
 )
 def test_starts_as_prenorm(name, settings):
@@ -88,3 +91,9 @@ def test_starts_as_prenorm(name, settings):
 
 def test_identity_hc_starts_near_prenorm_with_streams_that_differ():
     assert 1e-4 < distance_from_prenorm("identity_hc", 1) < 0.05
+
+
+@pytest.mark.parametrize("name", NEWER_RIVALS)
+def test_the_declared_flops_are_those_of_the_traced_program(name):
+    scheme = make_model(make_config({"variant": name, "model": {"blocks": 2, "width": 256}})).residual
+    assert scheme.mixing_flops() == pytest.approx(survey(scheme).flops, rel=0.02)
