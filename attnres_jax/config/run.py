@@ -14,6 +14,7 @@ from attnres_jax.config.execution import CheckpointConfig, Label, LoggingConfig,
 from attnres_jax.config.model import ModelConfig
 from attnres_jax.config.optimizer import OptimizerConfig
 from attnres_jax.residuals import registry
+from attnres_jax.residuals.scheme import Scheme
 
 
 class RunConfig(Settings):
@@ -79,15 +80,20 @@ class RunConfig(Settings):
         return self.residual.get("scheme", self.variant)
 
     @property
+    def scheme_class(self) -> type[Scheme]:
+        """The class of the residual scheme. One that `plugins` register comes before a built-in one of its name."""
+        return registry.find(self.scheme, self.plugins)
+
+    @property
     def uses_plugin_scheme(self) -> bool:
         """Whether the scheme comes from one of `plugins`."""
-        return self.scheme not in registry.BUILT_IN
+        return self.scheme_class is not registry.BUILT_IN.get(self.scheme)
 
     @property
     def scheme_settings(self) -> Settings:
         """`residual`, as an instance of the scheme's own settings class."""
         values = {key: value for key, value in self.residual.items() if key != "scheme"}
-        return validate(registry.find(self.scheme).settings_class, values, prefix=("residual",))
+        return validate(self.scheme_class.settings_class, values, prefix=("residual",))
 
     def check_batch(self, data_axis: int) -> None:
         """Refuses a batch that cannot be split evenly. The size of the data axis may depend on the machine."""

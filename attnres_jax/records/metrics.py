@@ -1,12 +1,15 @@
 """A run's `metrics.jsonl`, which grows by a line at a time while the run trains."""
 
+import functools
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import is_remote, write_text
 from attnres_jax.records.files import VersionedRecord
 
@@ -71,17 +74,19 @@ class MetricsLine(VersionedRecord):
 
 
 def read_metrics(run_folder: Path) -> list[MetricsLine]:
-    """Returns a run's lines, less any that a crash cut short."""
+    """Returns a run's sound lines. A warning names the damaged ones, but not a last one that is still unfinished."""
     path = run_folder / METRICS
-    if not path.exists():
-        return []
+    texts = _content(path).split(b"\n")
     lines = []
-    for text in path.read_bytes().splitlines():
-        try:
-            values = json.loads(text)
-        except ValueError:
-            continue
-        lines.append(MetricsLine.from_stored_json(values, path))
+    damaged = []
+    for number, text in enumerate(texts, start=1):
+        line = _parse(text, path)
+        if line is not None:
+            lines.append(line)
+        elif text.strip() and number < len(texts):
+            damaged.append(number)
+    if damaged:
+        _warn_of_damage(str(path), damaged[0], len(damaged))
     return lines
 
 
@@ -90,16 +95,56 @@ def append_metrics(run_folder: Path, lines: Sequence[MetricsLine]) -> None:
     path = run_folder / METRICS
     if is_remote(path):
         # An object cannot be appended to.
-        write_text(path, path.read_text() + _as_text(lines))
+        path.write_bytes(_content(path) + _as_text(lines).encode())
         return
     with path.open("a", encoding="utf-8") as file:
         file.write(_as_text(lines))
 
 
-def rewind_metrics(run_folder: Path, step: int) -> None:
-    """Drops the lines after `step`, which a resumed run is about to write again."""
-    kept = [line for line in read_metrics(run_folder) if line.step <= step]
+def rewind_metrics(run_folder: Path, step: int, source: Path | None = None, validates_again: bool = False) -> None:
+    """Leaves the lines up to `step`, and drops those that a resumed run is about to write again.
+
+    Args:
+        run_folder: The run's folder.
+        step: The step that it resumes from.
+        source: The folder of the run whose fork it starts from, and whose lines it takes over. By default its own.
+        validates_again: Whether it will log the validation loss of `step` itself, as it does at its last step.
+    """
+    kept = [line for line in read_metrics(source or run_folder) if line.step <= step]
+    if validates_again:
+        kept = [line for line in kept if line.step < step or line.val_loss is None]
     write_text(run_folder / METRICS, _as_text(kept))
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+
+
+def _parse(text: bytes, path: Path) -> MetricsLine | None:
+    """Returns None for what we could not have written. A newer format shows in `run.json`, so here it is damage."""
+    try:
+        values = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        return MetricsLine.from_stored_json(values, path)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _finite(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is not finite.")
+    return number
+
+
+@functools.cache  # One command may read a file several times.
+def _warn_of_damage(path: str, first: int, count: int) -> None:
+    if count == 1:
+        warn(f"{path} is damaged at line {first}, which is left out.")
+    else:
+        warn(f"{path} is damaged at line {first} and {count - 1} more, which are left out.")
 
 
 def _as_text(lines: Sequence[MetricsLine]) -> str:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 import pydantic
 
 from attnres_jax.records.checkpoints import list_checkpoints
-from attnres_jax.records.files import Record, StoredRecord
+from attnres_jax.records.files import CheckedRecord, Record
 from attnres_jax.records.status import Status
 from attnres_jax.records.store import Vocabulary
 
@@ -105,7 +105,7 @@ class RunHeader(RunFacts):
     """Every setting, as `RunConfig` dumps them. They stay plain here, since checking them would load JAX."""
 
 
-class RunRecord(RunHeader, StoredRecord):
+class RunRecord(RunHeader, CheckedRecord):
     """It is written before the run starts, and tells a worker what to train."""
 
     FILE: ClassVar[str] = "run.json"
@@ -213,7 +213,7 @@ class Measurements(Outcome):
     """For a run with a parent, how many windows its ancestors had read of each order of batches."""
 
 
-class Result(RunHeader, Measurements, StoredRecord):
+class Result(RunHeader, Measurements, CheckedRecord):
     """It is written when the run ends, in whichever way. A run that was only stopped has none."""
 
     FILE: ClassVar[str] = "result.json"

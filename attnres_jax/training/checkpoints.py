@@ -1,85 +1,279 @@
-"""Saving and restoring a run's state, in `checkpoints/<step>/` of its folder."""
+"""Saving a run's state with checksums, and reading it back. `records/checkpoints.py` knows where it lies."""
 
+import concurrent.futures
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import jax
 import optax
 import orbax.checkpoint as ocp
+from etils import epath
 from jaxtyping import Array
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.nn.params import Weights
-from attnres_jax.records.checkpoints import CHECKPOINTS
-from attnres_jax.records.files import VersionedRecord
-from attnres_jax.records.run import Clock, last_checkpoint
+from attnres_jax.parallel import hosts
+from attnres_jax.records.checkpoints import (
+    CHECKPOINTS,
+    COMMITTED,
+    FORKS,
+    OPTIMIZER,
+    PROGRESS,
+    WEIGHTS,
+    Checkpoint,
+    delete_unfinished,
+    list_checkpoints,
+    list_forks,
+)
+from attnres_jax.records.files import CheckedRecord, DamagedRecordError
+from attnres_jax.records.run import Clock
+from attnres_jax.training import storage_errors
+from attnres_jax.training.checksums import checksums
 from attnres_jax.training.program import State
 
 
-class Progress(VersionedRecord):
-    """What a checkpoint holds beside its arrays."""
+class Progress(CheckedRecord):
+    """What a checkpoint holds beside its arrays. Those of the first release have only `clock`."""
+
+    FILE: ClassVar[str] = f"{PROGRESS}/metadata"
 
     clock: Clock
     """The run's time up to this checkpoint."""
 
+    shares: list[str] | None = None
+    """What the timed steps ran on, as in `Measurements.shares`."""
 
-class Checkpoints:
-    """The checkpoints of one run. They are written in the background while training goes on.
+    trunk: str | None = None
+    """The run's trunk. Only a run of the same one may start from its fork."""
 
-    Orbax publishes a step only once it is whole, and deletes older ones only after that. So a kill at any moment
-    leaves a checkpoint to resume from.
+    step: int | None = None
+    """The number of updates, which is also the name of the checkpoint's folder."""
+
+    arrays: dict[str, dict[str, int]] | None = None
+    """The checksum of each array of the weights and of the optimiser's state."""
+
+
+class DamagedCheckpointError(UserError):
+    """A checkpoint is not as it was written. In a group of hosts, all raise this together."""
+
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {cause}.")
+
+
+class CheckpointWriter:
+    """Saves one run, in the background while training goes on.
+
+    A step is published only once it is whole, and older ones are deleted only after that. So a kill at any moment
+    leaves a checkpoint to resume from. If the system refuses a save, the next call raises a plain `OSError`.
+
+    Args:
+        run_folder: The run's folder, which nothing else may be saving to.
+        keep: How many of the newest checkpoints stay. Forks always do.
     """
 
     def __init__(self, run_folder: Path, keep: int) -> None:
-        self.folder = locate(run_folder / CHECKPOINTS)
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(str(self.folder), options=options)
+        self._run_folder = locate(run_folder)
+        self._keep = keep
+        hosts.from_leader(lambda: delete_unfinished(self._run_folder))
+        # If making a folder failed in the background, the writers would wait for it until they time out.
+        options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+        handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(async_options=options))
+        self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
+        self._background = concurrent.futures.ThreadPoolExecutor(max_workers=1)
+        self._saving: concurrent.futures.Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._manager.close()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with contextlib.ExitStack() as closing:
+            if error_type is not None:
+                closing.enter_context(contextlib.suppress(Exception))  # The first error is the one to report.
+            closing.callback(self._checkpointer.close)
+            closing.callback(self._background.shutdown)
+            self.wait()
 
-    def latest_step(self) -> int | None:
-        """Returns the step to resume from, or None if nothing has been saved."""
-        return self._manager.latest_step()
-
-    def save(self, step: int, state: State, progress: Progress) -> None:
+    def save(self, step: int, state: State, progress: Progress, as_fork: bool = False) -> None:
         """Starts saving, and returns as soon as the arrays have left the devices."""
-        items = ocp.args.Composite(
-            weights=ocp.args.StandardSave(state.weights),
-            optimizer=ocp.args.StandardSave(_by_name(state.optimizer)),
-            progress=ocp.args.JsonSave(progress.to_stored_json()),
-        )
-        self._manager.save(step, args=items, force=True)
+        self.wait()
+        parts = {WEIGHTS: state.weights, OPTIMIZER: _by_name(state.optimizer)}
+        arrays = {part: checksums(named) for part, named in parts.items()}
+        progress = progress.model_copy(update={"step": step, "arrays": arrays})
+        items: dict[str, Any] = {part: ocp.args.StandardSave(named) for part, named in parts.items()}
+        items[PROGRESS] = ocp.args.JsonSave(progress.to_stored_json())
+
+        folder = self._run_folder / (FORKS if as_fork else CHECKPOINTS) / str(step)
+        with self._plain_errors(folder):
+            self._checkpointer.save(str(folder), args=ocp.args.Composite(**items))
+        self._saving = self._background.submit(self._finish, folder)
 
     def wait(self) -> None:
         """Waits for the last save, and raises its error if it failed."""
-        self._manager.wait_until_finished()
+        saving = self._saving
+        self._saving = None
+        if saving is not None:
+            saving.result()
 
-    def restore(self, step: int, like: State) -> tuple[State, Progress]:
-        """Loads a checkpoint onto the shardings of `like`, whichever mesh wrote it."""
-        # This comes first, so that a newer format is refused before its arrays are read.
-        stored = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore()))
-        progress = Progress.from_stored_json(stored["progress"], self.folder / str(step))
+    def _finish(self, folder: Path) -> None:
+        with self._plain_errors(folder):
+            self._checkpointer.wait_until_finished()
+        if hosts.is_leader():
+            for older in list_checkpoints(self._run_folder)[: -self._keep]:
+                older.remove()
 
-        optimizer_by_name = _by_name(like.optimizer)
-        items = ocp.args.Composite(
-            weights=ocp.args.StandardRestore(like.weights),
-            optimizer=ocp.args.StandardRestore(optimizer_by_name),
-        )
-        loaded = self._manager.restore(step, args=items)
-        leaves = [loaded["optimizer"][name] for name in optimizer_by_name]
-        optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)
-        return State(loaded["weights"], optimizer), progress
+    @contextlib.contextmanager
+    def _plain_errors(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            plain = storage_errors.as_os_error(error, folder)
+            if plain is None:
+                raise
+            if hosts.is_leader():
+                with contextlib.suppress(OSError):
+                    delete_unfinished(self._run_folder)  # On a full disk, this makes room to record the failure.
+            raise plain from None
 
 
-def load_weights(run_folder: Path, like: Weights) -> Weights:
-    """Loads the weights of a run's last checkpoint onto the shardings of `like`, and changes nothing in its folder."""
-    folder = locate(run_folder / CHECKPOINTS / str(last_checkpoint(run_folder)))
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(str(folder / "weights"), like)
+def read_progress(checkpoint: Checkpoint) -> Progress:
+    """Returns what a checkpoint says of itself. The leading host reads it for all.
+
+    Raises:
+        DamagedCheckpointError: It is missing, or not as it was written.
+        UserError: A newer version wrote it.
+    """
+
+    def read() -> dict[str, Any]:
+        try:
+            return {"progress": _read_progress(checkpoint).to_json()}
+        except DamagedRecordError as error:
+            cause = error.cause.partition(";")[0]  # The rest is advice for records that people edit.
+            return {"damage": f"{error.path}: {cause}"}
+
+    found = hosts.from_leader(read)
+    if "damage" in found:
+        raise DamagedCheckpointError(checkpoint.folder, found["damage"])
+    return Progress.model_validate(found["progress"])
+
+
+def restore_weights(checkpoint: Checkpoint, progress: Progress, like: Weights) -> Weights:
+    """Loads and verifies a checkpoint's weights onto the shardings of `like`, whichever mesh wrote them."""
+    return _restore_part(checkpoint, progress, WEIGHTS, like)
+
+
+def restore_optimizer(checkpoint: Checkpoint, progress: Progress, like: optax.OptState) -> optax.OptState:
+    """Loads and verifies a checkpoint's state of the optimiser onto the shardings of `like`."""
+    like_by_name = _by_name(like)
+    loaded = _restore_part(checkpoint, progress, OPTIMIZER, like_by_name)
+    return jax.tree.unflatten(jax.tree.structure(like), [loaded[name] for name in like_by_name])
+
+
+def load_weights(run_folder: Path, like: Weights, step: int | None = None) -> Weights:
+    """Loads and verifies a run's weights, and changes nothing in its folder.
+
+    Args:
+        run_folder: The run's folder.
+        like: The shape and the sharding to give each array.
+        step: The step of any checkpoint or fork that the run keeps. By default it is that of the last checkpoint.
+
+    Raises:
+        UserError: No such step is kept, or it is damaged. Other weights are never given in its place.
+    """
+    checkpoint = _find(locate(run_folder), step)
+    return restore_weights(checkpoint, read_progress(checkpoint), like)
+
+
+def verify_weights(checkpoint: Checkpoint) -> None:
+    """Reads a checkpoint's weights into the host's memory and checks them. It needs no model, so it runs no plugin.
+
+    Raises:
+        DamagedCheckpointError: They cannot be read, or do not match their checksums.
+    """
+    progress = read_progress(checkpoint)
+    on_host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    with _reading(checkpoint, WEIGHTS) as (handler, path):
+        stored = handler.metadata(path).tree
+        like = {name: jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=on_host) for name, one in stored.items()}
+    restore_weights(checkpoint, progress, like)
+
+
+def _find(run_folder: Path, step: int | None) -> Checkpoint:
+    kept = {checkpoint.step: checkpoint for checkpoint in list_forks(run_folder) + list_checkpoints(run_folder)}
+    if not kept:
+        raise UserError(f"{run_folder} has no checkpoint.")
+    if step is None:
+        return kept[max(kept)]
+    if step not in kept:
+        steps = ", ".join(map(str, sorted(kept)))
+        raise UserError(f"{run_folder} has no checkpoint of step {step}. The steps that it keeps are: {steps}.")
+    return kept[step]
+
+
+def _read_progress(checkpoint: Checkpoint) -> Progress:
+    path = checkpoint.folder / Progress.FILE
+    if not checkpoint.is_committed:
+        raise DamagedRecordError(checkpoint.folder / COMMITTED, "it is missing")
+    progress = Progress.read(checkpoint.folder)
+    if progress is None:
+        raise DamagedRecordError(path, "it is missing")
+    if progress.step not in (None, checkpoint.step):
+        raise DamagedRecordError(path, f"it is of step {progress.step}")
+
+    devices = _devices_that_wrote(checkpoint) if progress.clock.steady_device_seconds is None else None
+    if devices is None:
+        return progress
+    clock = progress.clock.model_copy(update={"steady_device_seconds": progress.clock.steady * devices})
+    return progress.model_copy(update={"clock": clock})
+
+
+def _devices_that_wrote(checkpoint: Checkpoint) -> int | None:
+    """The first release stored no device-seconds. But Orbax notes each array's mesh, whose size is all they lack."""
+    try:
+        layouts = json.loads((checkpoint.folder / WEIGHTS / "_sharding").read_bytes())
+        return math.prod(json.loads(next(iter(layouts.values())))["shape"])
+    except (FileNotFoundError, ValueError, KeyError, StopIteration):
+        return None
+
+
+def _restore_part(checkpoint: Checkpoint, progress: Progress, part: str, like: Mapping[str, Any]) -> dict[str, Array]:
+    expected = None if progress.arrays is None else progress.arrays[part]
+    if expected is not None and expected.keys() != like.keys():
+        unshared = min(expected.keys() ^ like.keys())
+        raise UserError(f"The checkpoint {checkpoint.folder} is of another model: only one of them has '{unshared}'.")
+
+    with _reading(checkpoint, part) as (handler, path):
+        loaded = handler.restore(path, args=ocp.args.StandardRestore(like))
+    if expected is not None:
+        for name, found in checksums(loaded).items():
+            if found != expected[name]:
+                raise DamagedCheckpointError(checkpoint.folder, f"'{name}' in {part}/ does not match its checksum")
+    return loaded
+
+
+@contextlib.contextmanager
+def _reading(checkpoint: Checkpoint, part: str) -> Iterator[tuple[ocp.StandardCheckpointHandler, epath.Path]]:
+    """Yields what reads one part of a checkpoint, and turns the errors that mean damage into ours.
+
+    Each host reads its own shards, so only some may meet the damage. They compare notes before any goes on.
+    """
+    damage = None
+    try:
+        # A checkpointer would end in a barrier, at which the sound hosts would wait for ever for the others.
+        with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+            yield handler, epath.Path(str(checkpoint.folder / part))
+    except Exception as error:
+        if not storage_errors.means_damage(error):
+            raise
+        damage = storage_errors.summary(error)
+
+    for cause in hosts.from_all(damage):
+        if cause is not None:
+            raise DamagedCheckpointError(checkpoint.folder, f"{part}/ cannot be read ({cause})")
 
 
 def _by_name(optimizer: optax.OptState) -> dict[str, Array]:

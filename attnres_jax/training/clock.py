@@ -9,14 +9,22 @@ from attnres_jax.records.run import Clock
 
 type Activity = Literal["steady", "compile", "evaluation", "diagnostics", "checkpoint"]
 
-_ZERO = Clock(steady=0, steady_steps=0, compile=0, evaluation=0, diagnostics=0, checkpoint=0)
+NO_TIME = Clock(steady=0, steady_steps=0, compile=0, evaluation=0, diagnostics=0, checkpoint=0)
 
 
 class Stopwatch:
-    """Adds to a run's `clock`. A resumed run starts from the clock in its checkpoint."""
+    """Adds to a run's `clock`. A resumed run starts from the clock in its checkpoint.
 
-    def __init__(self, clock: Clock = _ZERO) -> None:
+    Args:
+        clock: The time so far.
+        devices: How many devices this process trains on. They also stand for those of an earlier part, if the clock
+            does not tell.
+    """
+
+    def __init__(self, clock: Clock, devices: int) -> None:
         self.clock = clock
+        self._devices = devices
+        self._device_seconds = clock.steady_device_seconds or clock.steady * devices
 
     def add(self, activity: Activity, seconds: float) -> None:
         """Charges `seconds` to one activity."""
@@ -26,7 +34,9 @@ class Stopwatch:
     def add_steady_steps(self, steps: int, seconds: float) -> None:
         """Counts training steps that ran at full speed."""
         self.add("steady", seconds)
-        self.clock = self.clock.model_copy(update={"steady_steps": self.clock.steady_steps + steps})
+        self._device_seconds += seconds * self._devices
+        totals = {"steady_steps": self.clock.steady_steps + steps, "steady_device_seconds": self._device_seconds}
+        self.clock = self.clock.model_copy(update=totals)
 
     @contextlib.contextmanager
     def charge(self, activity: Activity) -> Iterator[None]:
@@ -40,3 +50,9 @@ class Stopwatch:
         if not self.clock.steady_steps:
             return None
         return self.clock.steady / self.clock.steady_steps * steps
+
+    def device_seconds_for(self, steps: int) -> float | None:
+        """Is like `seconds_for`, but counts each second once for every device that it was spent on."""
+        if not self.clock.steady_steps:
+            return None
+        return self._device_seconds / self.clock.steady_steps * steps

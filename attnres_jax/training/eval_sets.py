@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import locate
 from attnres_jax.config import STDLIB, DataConfig
 from attnres_jax.data import packing
@@ -33,7 +34,12 @@ class EvalSet:
         vocabulary = self.store.vocabulary
         if vocabulary.separator is None:
             return None
-        text_bytes = packing.evaluation_bytes(self.store, self.data, tokenizer_of(vocabulary))
+        try:
+            tokenizer = tokenizer_of(vocabulary)
+        except UserError as error:
+            warn(f"No bits per byte: {error}")  # That must not cost a finished run its result.
+            return None
+        text_bytes = packing.evaluation_bytes(self.store, self.data, tokenizer)
         tokens = len(packing.evaluation_windows(self.store, self.data)) * self.data.context
         return loss * tokens / text_bytes / math.log(2) if text_bytes else None
 
@@ -49,7 +55,8 @@ def open_eval_sets(data: DataConfig, store: TokenStore) -> dict[str, EvalSet]:
         try:
             eval_sets[name] = _open(corpus, data, store)
         except UserError as error:
-            error.args = (f"data.eval_corpora.{name}: {error}",)  # Its class tells a plan whether it may go on.
+            cause = str(error).removeprefix("data.eval_corpora: ")
+            error.args = (f"data.eval_corpora.{name}: {cause}",)  # Its class tells a plan whether it may go on.
             raise
     return eval_sets
 

@@ -9,16 +9,17 @@ import contextlib
 import datetime
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
+from attnres_jax.base.paths import locate
 from attnres_jax.base.progress import Bar
 from attnres_jax.config import RunConfig
-from attnres_jax.data import batches
+from attnres_jax.data import batches, packing
 from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import Account
 from attnres_jax.nn.stats import Stats
@@ -28,12 +29,15 @@ from attnres_jax.records.metrics import MetricsLine
 from attnres_jax.records.run import Measurements
 from attnres_jax.records.status import Status
 from attnres_jax.training import dynamics
-from attnres_jax.training.checkpoints import Checkpoints, Progress, load_weights
+from attnres_jax.training.checkpoints import CheckpointWriter, Progress
 from attnres_jax.training.clock import Stopwatch
-from attnres_jax.training.init_from import find_parent
+from attnres_jax.training.eval_sets import open_eval_sets
+from attnres_jax.training.init_from import ancestors_windows, windows_to_skip
 from attnres_jax.training.monitoring import Monitor
 from attnres_jax.training.optimizer import learning_rate
-from attnres_jax.training.program import Program, Scalar, State
+from attnres_jax.training.program import LOGGED, Program
+from attnres_jax.training.starting import Start, find_start, starting_weights
+from attnres_jax.training.validation import Validator, explain_rise
 
 
 def train(
@@ -43,8 +47,11 @@ def train(
     identity: str,
     folder: Path,
     should_stop: Callable[[int], bool],
+    *,
+    trunk: str | None = None,
+    trunk_folders: Sequence[Path] = (),
 ) -> Measurements | None:
-    """Trains a run, or resumes it from the last checkpoint in its folder.
+    """Trains a run, or resumes it from the latest intact checkpoint that leads to it.
 
     Args:
         config: The run's settings.
@@ -53,25 +60,26 @@ def train(
         identity: The run's identity, under which trackers file its metrics.
         folder: Where the checkpoints and the metrics go.
         should_stop: Is asked after each step, with that step's number, whether to save and stop.
+        trunk: The run's trunk, with which its fork is marked.
+        trunk_folders: The folders of other runs of that trunk. With `checkpoint.share_trunk`, the run may start from
+            one of their forks. The result is the same without them.
 
     Returns:
         What was measured, or None if the run was stopped before its end.
     """
+    config.optimizer.check_length(account.steps)
+    folder = locate(folder)
     mesh = make_mesh(mesh_shape(config, jax.device_count()), jax.devices())
     program = Program(config, account.vocab_size, mesh)
-    with Checkpoints(folder, config.checkpoint.keep) as checkpoints:
-        first_step = hosts.from_leader(checkpoints.latest_step) or 0
+    is_leader = hosts.is_leader()
+    with CheckpointWriter(folder, config.checkpoint.keep) as writer:
+        start = find_start(program, account.steps, folder, trunk, trunk_folders)
+        source = start.source.run_folder if start.source else None
         with (
-            Monitor(config, folder, identity, first_step, hosts.is_leader()) as monitor,
-            Bar(config.name, account.steps, hosts.is_leader()) as bar,
+            Monitor(config, folder, identity, start.step, is_leader, source, start.step == account.steps) as monitor,
+            Bar(config.name, account.steps, is_leader) as bar,
         ):
-            return _Loop(program, store, account, checkpoints, monitor, bar, should_stop, first_step).run()
-
-
-class _ValidationBatch(NamedTuple):
-    summed_loss: Scalar
-    magnitudes: Stats
-    tokens: int
+            return _Loop(program, store, account, writer, monitor, bar, should_stop, start, trunk).run()
 
 
 class _Loop:
@@ -82,63 +90,79 @@ class _Loop:
         program: Program,
         store: TokenStore,
         account: Account,
-        checkpoints: Checkpoints,
+        writer: CheckpointWriter,
         monitor: Monitor,
         bar: Bar,
         should_stop: Callable[[int], bool],
-        first_step: int,
+        start: Start,
+        trunk: str | None,
     ) -> None:
         self.program = program
         self.store = store
         self.account = account
-        self.checkpoints = checkpoints
+        self.writer = writer
         self.monitor = monitor
         self.bar = bar
         self.should_stop = should_stop
+        self.trunk = trunk
 
         config = program.config
         self.config = config
         self.tokens_per_step = config.train.batch * config.data.context
-        self.windows = batches.training_windows(store, config.data.context, config.train.batch, config.seed)
+        skip = windows_to_skip(config, packing.fingerprints(store, config.data))
+        self.windows = batches.training_windows(store, config.data.context, config.train.batch, config.seed, skip)
+        self.eval_sets = open_eval_sets(config.data, store)
+        self.fork_step = config.optimizer.fork_step(account.steps) if config.checkpoint.share_trunk else None
 
-        self.step = first_step
-        self.resumed_from = first_step
-        self.saved_step = first_step
+        self.state = start.state
+        self.step = start.step
+        self.resumed_from = start.step
+        self.source = start.source
+        is_from_checkpoint = start.source is not None and not start.source.is_fork
+        self.saved_step = start.step if is_from_checkpoint else 0
         self.is_stopping = False
-        self.state, self.stopwatch = self._restore() if first_step else self._start_afresh()
+        self.shares = list(start.progress.shares or [])
+        self.stopwatch = Stopwatch(start.progress.clock, program.mesh.size)
         with self.stopwatch.charge("compile"):
-            self.train_step, self.eval_step = program.compiled_steps()
+            self.train_step = program.compiled_steps().train
+        self.validator = Validator(program, store)
 
     def run(self) -> Measurements | None:
         """Trains to the end, to a divergence or to a request to stop."""
+        is_from_other_run = self.source is not None and self.source.run_folder != self.monitor.folder
+        if is_from_other_run and self.step == self.fork_step:
+            self._save_fork()
+
         while self.step < self.account.steps:
             if self.is_stopping:
                 self._save()
+                self.monitor.beat(self.step, force=True)
                 return None
             with self._profiler():
                 is_finite = self._train_until(self._next_pause())
             if not is_finite:
-                return self._measurements(Status.DIVERGED)
+                return self._end(Status.DIVERGED, divergence="its training loss or gradient was not finite")
             self._do_what_is_due()
+        return self._finish()
 
-        val_loss = self._validate()
+    def _finish(self) -> Measurements:
+        self._save()
+        val_loss, eval_losses = self._validate()
+        divergence = self._divergence(val_loss, eval_losses)
         with self.stopwatch.charge("checkpoint"):
-            self.checkpoints.wait()
-        if val_loss is None:
-            return self._measurements(Status.DIVERGED)
-        return self._measurements(Status.FINISHED, val_loss)
+            self.writer.wait()
+        if divergence is not None:
+            return self._end(Status.DIVERGED, divergence=divergence)
+        scores = {name: self.eval_sets[name].score(loss) for name, loss in eval_losses.items()}
+        return self._end(Status.FINISHED, val_loss, eval_corpora=scores)
 
-    def _restore(self) -> tuple[State, Stopwatch]:
-        state, progress = self.checkpoints.restore(self.step, self.program.abstract_state)
-        return state, Stopwatch(progress.clock)
-
-    def _start_afresh(self) -> tuple[State, Stopwatch]:
-        parent = find_parent(self.config)
-        if parent is None:
-            weights = self.program.initial_weights()
-        else:
-            weights = load_weights(parent.folder, self.program.abstract_state.weights)
-        return self.program.initial_state(weights), Stopwatch()
+    def _divergence(self, val_loss: float, eval_losses: dict[str, float]) -> str | None:
+        """Says why a run that has taken all its steps has diverged, if it has."""
+        if not _are_finite(val_loss, *eval_losses.values()):
+            return "its validation loss was not finite"
+        # Making the starting weights anew needs nothing from the process that began the run.
+        with self.stopwatch.charge("evaluation"):
+            return explain_rise(self.validator, starting_weights(self.program), val_loss)
 
     def _next_pause(self) -> int:
         if self.step == self.resumed_from:
@@ -148,8 +172,9 @@ class _Loop:
         for every in (logging.every, logging.eval_every, logging.diagnostics_every, self.config.checkpoint.every):
             if every:
                 pauses.append((self.step // every + 1) * every)
-        if logging.profile_step and logging.profile_step > self.step:
-            pauses.append(logging.profile_step)
+        for single_step in (logging.profile_step, self.fork_step):
+            if single_step and single_step > self.step:
+                pauses.append(single_step)
         return min(pauses)
 
     def _do_what_is_due(self) -> None:
@@ -159,7 +184,9 @@ class _Loop:
             self._diagnose()
         if logging.eval_every and self.step % logging.eval_every == 0 and not is_last:
             self._validate()
-        if self.step % self.config.checkpoint.every == 0 or is_last:
+        if self.step == self.fork_step:
+            self._save_fork()
+        if self.step % self.config.checkpoint.every == 0:
             self._save()
 
     def _profiler(self) -> contextlib.AbstractContextManager[object]:
@@ -173,20 +200,28 @@ class _Loop:
         start = time.perf_counter()
         metrics_by_step = jax.device_get(self._take_steps(pause))
         seconds = time.perf_counter() - start
+        self.monitor.beat(self.step)
 
         steps_taken = self.step - first_step
         if first_step == self.resumed_from:
             self.stopwatch.add("compile", seconds)
         elif first_step != self.config.logging.profile_step:
-            self.stopwatch.add_steady_steps(steps_taken, seconds)
+            self._count_steady_steps(steps_taken, seconds)
 
         means = {key: np.mean([metrics[key] for metrics in metrics_by_step], axis=0) for key in metrics_by_step[0]}
         self.gradient_norms = means.pop(dynamics.GRADIENT)
-        scalars = {key: float(mean) for key, mean in means.items()}
-        if not all(math.isfinite(value) for value in scalars.values()):
+        scalars = {key: float(mean) for key, mean in means.items() if not key.startswith(LOGGED)}
+        if not _are_finite(*scalars.values()):
             return False
-        self._report(scalars, tokens_per_second=steps_taken * self.tokens_per_step / seconds)
+        logged = {key.removeprefix(LOGGED): _as_json(mean) for key, mean in means.items() if key.startswith(LOGGED)}
+        self._report(scalars, logged, tokens_per_second=steps_taken * self.tokens_per_step / seconds)
         return True
+
+    def _count_steady_steps(self, steps: int, seconds: float) -> None:
+        self.stopwatch.add_steady_steps(steps, seconds)
+        share = hardware.describe_share(self.program.mesh)
+        if share not in self.shares:
+            self.shares.append(share)
 
     def _take_steps(self, pause: int) -> list[Stats]:
         """Updates the state up to step `pause`, and returns each step's metrics, which are still on the device."""
@@ -199,6 +234,7 @@ class _Loop:
             # Stay one step ahead of the device: it never waits for a batch, and a signal is heard soon.
             if metrics_by_step:
                 jax.block_until_ready(metrics_by_step[-1])
+                self.monitor.beat(self.step - 1)
             metrics_by_step.append(metrics)
             self.is_stopping = self.should_stop(self.step)
         return metrics_by_step
@@ -206,12 +242,12 @@ class _Loop:
     def _learning_rate(self) -> float:
         return learning_rate(self.config.optimizer, self.step, self.account.steps)
 
-    def _report(self, scalars: dict[str, float], tokens_per_second: float) -> None:
+    def _report(self, scalars: dict[str, float], logged: dict[str, Any], tokens_per_second: float) -> None:
         values = scalars | {"lr": self._learning_rate(), "tokens_per_second": tokens_per_second}
         peak_flops = self._peak_flops()
         if peak_flops:
             values["mfu"] = tokens_per_second * self.account.flops / self.account.tokens / peak_flops
-        self._log(**values)
+        self._log(**values, **_present(scheme=logged))
 
         seconds_left = self.stopwatch.seconds_for(self.account.steps - self.step)
         if seconds_left is not None:
@@ -227,54 +263,47 @@ class _Loop:
         chip = hardware.chip(mesh.devices.flat[0].device_kind)
         return chip.peak_flops * mesh.size if chip else None
 
-    def _validation_batches(self) -> Iterator[_ValidationBatch]:
-        data = self.config.data
-        layout = self.program.batch_sharding
-        for windows, is_real in batches.validation_windows(self.store, data, self.config.train.rows_per_pass):
-            batch = batches.load(self.store, "validation", windows, data.context, layout)
-            mask = jax.make_array_from_callback(is_real.shape, layout, is_real.__getitem__)
-            summed_loss, magnitudes = self.eval_step(self.state.weights, batch, mask)
-            yield _ValidationBatch(summed_loss, magnitudes, tokens=int(is_real.sum()) * data.context)
-
     def _diagnose(self) -> None:
         """Logs the magnitudes by sublayer, from the first validation batch."""
         with self.stopwatch.charge("diagnostics"):
-            magnitudes = jax.device_get(next(self._validation_batches()).magnitudes)
+            magnitudes = self.validator.magnitudes(self.state.weights)
             magnitudes[dynamics.GRADIENT] = self.gradient_norms
             self._log(**{key: values.tolist() for key, values in magnitudes.items() if np.isfinite(values).all()})
 
-    def _validate(self) -> float | None:
-        """Logs and returns the validation loss, or returns None if it is not finite."""
-        sums: list[Scalar] = []
-        tokens = 0
+    def _validate(self) -> tuple[float, dict[str, float]]:
+        """Returns the validation loss and that of each further set, and logs them if they are finite."""
+        weights = self.state.weights
         with self.stopwatch.charge("evaluation"):
-            for batch in self._validation_batches():
-                if sums:
-                    jax.block_until_ready(sums[-1])  # One batch ahead of the device, as in training.
-                sums.append(batch.summed_loss)
-                tokens += batch.tokens
-            loss = float(np.sum(jax.device_get(sums), dtype=np.float64)) / tokens
-        if not math.isfinite(loss):
-            return None
-        self._log(val_loss=loss)
-        return loss
+            val_loss = self.validator.loss(weights)
+            eval_losses = {
+                name: Validator(self.program, one.store).loss(weights) for name, one in self.eval_sets.items()
+            }
+        if _are_finite(val_loss, *eval_losses.values()):
+            self._log(val_loss=val_loss, **_present(eval_losses=eval_losses))
+        return val_loss, eval_losses
 
     def _log(self, **values: Any) -> None:
         self.monitor.log(MetricsLine(step=self.step, tokens=self.step * self.tokens_per_step, **values))
 
     def _save(self) -> None:
-        if self.step == self.saved_step:
-            return
-        self.saved_step = self.step
+        if self.step != self.saved_step:
+            self.saved_step = self.step
+            self._write(as_fork=False)
+
+    def _save_fork(self) -> None:
+        self._write(as_fork=True)
+
+    def _write(self, as_fork: bool) -> None:
         with self.stopwatch.charge("checkpoint"):
             self.monitor.flush()
-            self.checkpoints.save(self.step, self.state, Progress(clock=self.stopwatch.clock))
+            progress = Progress(clock=self.stopwatch.clock, **_present(shares=self.shares, trunk=self.trunk))
+            self.writer.save(self.step, self.state, progress, as_fork)
 
-    def _measurements(
-        self, status: Literal[Status.FINISHED, Status.DIVERGED], val_loss: float | None = None
+    def _end(
+        self, status: Literal[Status.FINISHED, Status.DIVERGED], val_loss: float | None = None, **details: Any
     ) -> Measurements:
+        self.monitor.end_heartbeat()
         mesh = self.program.mesh
-        seconds = self.stopwatch.seconds_for(self.account.steps)
         return Measurements(
             status=status,
             val_loss=val_loss,
@@ -283,6 +312,23 @@ class _Loop:
             mesh=dict(mesh.shape),
             hosts=jax.process_count(),
             device=mesh.devices.flat[0].device_kind,
-            seconds=seconds * mesh.size if seconds and status == Status.FINISHED else None,
+            seconds=self.stopwatch.device_seconds_for(self.account.steps) if status == Status.FINISHED else None,
             clock=self.stopwatch.clock,
+            **_present(shares=self.shares, ancestors_windows=ancestors_windows(self.config), **details),
         )
+
+
+def _are_finite(*numbers: float) -> bool:
+    return all(math.isfinite(number) for number in numbers)
+
+
+def _as_json(array: np.ndarray) -> Any:
+    """Returns nested lists, with None for what is not finite. What a scheme only logs cannot end its run."""
+    entries = array.astype(object)
+    entries[~np.isfinite(array)] = None
+    return entries.tolist()
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    """Leaves out the empty fields, so that a record does not mention features that the run does not use."""
+    return {name: value for name, value in fields.items() if value}

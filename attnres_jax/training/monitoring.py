@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from attnres_jax.base.errors import import_extra
 from attnres_jax.base.paths import cache_folder, is_remote
 from attnres_jax.config import RunConfig
+from attnres_jax.records.heartbeat import Heartbeat
 from attnres_jax.records.metrics import MetricsLine, append_metrics, rewind_metrics
 
 # A tracker is given each line as it is logged.
@@ -16,6 +19,7 @@ type Tracker = Callable[[MetricsLine], None]
 
 # An object cannot be appended to, and may be replaced only about once a second.
 _SECONDS_BETWEEN_UPLOADS = 30.0
+_SECONDS_BETWEEN_HEARTBEATS = 5.0
 
 
 def check_installed(config: RunConfig) -> None:
@@ -27,7 +31,7 @@ def check_installed(config: RunConfig) -> None:
 
 
 class Monitor:
-    """Hands each line of metrics to the run's file and to its trackers.
+    """Hands each line of metrics to the run's file and to its trackers, and keeps the run's heartbeat.
 
     Args:
         config: The run's settings.
@@ -35,18 +39,31 @@ class Monitor:
         identity: The run's identity, which is its id at Weights & Biases.
         step: The step that the run resumes from. Lines of later steps are dropped.
         active: Whether this host writes anything. Only the leading host does.
+        source: As for `rewind_metrics`.
+        validates_again: As for `rewind_metrics`.
     """
 
-    def __init__(self, config: RunConfig, folder: Path, identity: str, step: int, active: bool) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        folder: Path,
+        identity: str,
+        step: int,
+        active: bool,
+        source: Path | None = None,
+        validates_again: bool = False,
+    ) -> None:
         self.folder = folder
         self._active = active
         self._unwritten: list[MetricsLine] = []
         self._last_flush = time.monotonic()
+        self._next_heartbeat = 0.0
         self._trackers: list[Tracker] = []
         self._cleanup = contextlib.ExitStack()
         if not active:
             return
-        rewind_metrics(folder, step)
+        rewind_metrics(folder, step, source, validates_again)
+        self.beat(step)
         self._cleanup.callback(self.flush)
         if config.logging.tensorboard:
             self._trackers.append(self._cleanup.enter_context(_tensorboard(folder, step)))
@@ -69,6 +86,22 @@ class Monitor:
         for tracker in self._trackers:
             tracker(line)
 
+    def beat(self, step: int, force: bool = False) -> None:
+        """Notes that `step` updates are done. Unless it is forced, this writes only every few seconds."""
+        now = time.monotonic()
+        if not self._active or (now < self._next_heartbeat and not force):
+            return
+        self._next_heartbeat = now + (
+            _SECONDS_BETWEEN_UPLOADS if is_remote(self.folder) else _SECONDS_BETWEEN_HEARTBEATS
+        )
+        with contextlib.suppress(OSError):  # A run does not fail for want of a heartbeat.
+            Heartbeat(step=step, time=time.time()).write(self.folder)
+
+    def end_heartbeat(self) -> None:
+        """Deletes the heartbeat of a run that has ended, whose result will say when."""
+        if self._active:
+            (self.folder / Heartbeat.FILE).unlink(missing_ok=True)
+
     def flush(self) -> None:
         """Writes the lines that are still waiting."""
         lines = self._unwritten
@@ -84,7 +117,7 @@ def _tensorboard(folder: Path, resumed_from: int) -> Iterator[Tracker]:
     with tensorboard.SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_from + 1) as writer:
 
         def track(line: MetricsLine) -> None:
-            for name, value in line.to_json().items():
+            for name, value in _tagged(line).items():
                 if isinstance(value, float):
                     writer.add_scalar(name, value, line.step)
 
@@ -103,4 +136,15 @@ def _wandb(config: RunConfig, folder: Path, identity: str) -> Iterator[Tracker]:
         dir=cache_folder("wandb") if is_remote(folder) else folder,
     ) as run:
         run.define_metric("*", step_metric="step")  # Its own step could not go back on resuming.
-        yield lambda line: run.log(line.to_json())
+        yield lambda line: run.log(_tagged(line))
+
+
+def _tagged(line: MetricsLine) -> dict[str, Any]:
+    """Gives each number of a further validation set or of the scheme a tag of its own, such as `scheme/gate/3`."""
+    values = line.to_json()
+    for field in ("eval_losses", "scheme"):
+        for name, numbers in values.pop(field, {}).items():
+            for index, number in np.ndenumerate(np.array(numbers, dtype=float)):
+                if np.isfinite(number):
+                    values["/".join([field, name, *map(str, index)])] = float(number)
+    return values

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from attnres_jax.config import OptimizerConfig
 from attnres_jax.nn.params import Role
+from attnres_jax.training.transfer import Scaling
 
 # The RMS of Muon's update at which it can share a learning rate with AdamW (Moonlight, arXiv 2502.16982).
 MUON_RMS = 0.2
@@ -68,7 +69,9 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     return config.lr * (config.final_lr + (1 - config.final_lr) * height)
 
 
-def make_optimizer(config: OptimizerConfig, params: Mapping[str, nnx.Param]) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, params: Mapping[str, nnx.Param], scalings: Mapping[str, Scaling] | None = None
+) -> optax.GradientTransformation:
     """Builds the transformation from gradients to updates, for a learning rate of 1.
 
     The training step multiplies the updates by the scheduled rate. As that is an argument and not a constant, runs
@@ -77,24 +80,44 @@ def make_optimizer(config: OptimizerConfig, params: Mapping[str, nnx.Param]) -> 
     Args:
         config: The optimiser's settings.
         params: The declared parameters by path.
+        scalings: Their factors under `base_width`, from `width_scalings`. By default nothing is scaled.
     """
     rules = {path: rule_for(param.role, config) for path, param in params.items()}
     group_of_path = {path: rule.group for path, rule in rules.items()}
-    transformations = {rule.group: _transformation(rule, config) for rule in rules.values()}
+    transformations = {rule.group: _transformation(rule, config, scalings or {}) for rule in rules.values()}
     return optax.chain(optax.clip_by_global_norm(config.clip), optax.partition(transformations, group_of_path))
 
 
-def _transformation(rule: Rule, config: OptimizerConfig) -> optax.GradientTransformation:
+def _transformation(
+    rule: Rule, config: OptimizerConfig, scalings: Mapping[str, Scaling]
+) -> optax.GradientTransformation:
     match rule.optimizer:
         case "adamw":
-            return optax.adamw(rule.lr_scale, config.b1, config.b2, config.eps, weight_decay=rule.weight_decay)
+            direction = optax.scale_by_adam(config.b1, config.b2, config.eps)
+            factors = {path: scaling.adamw for path, scaling in scalings.items()}
         case "muon":
-            return _muon(rule)
+            direction = _muon_direction()
+            factors = {path: scaling.muon for path, scaling in scalings.items()}
         case None:
             return optax.set_to_zero()
+    # The decay comes after the factors, so that a weight shrinks by the same share in a step at every width.
+    return optax.chain(
+        direction,
+        _scale_by_path(factors),
+        optax.add_decayed_weights(rule.weight_decay),
+        optax.scale(-rule.lr_scale),
+    )
 
 
-def _muon(rule: Rule) -> optax.GradientTransformation:
+def _scale_by_path(factors: Mapping[str, float]) -> optax.GradientTransformation:
+    def scale(keys: jax.tree_util.KeyPath, update: Array) -> Array:
+        factor = factors.get(keys[-1].key, 1.0)
+        return update if factor == 1 else factor * update
+
+    return optax.stateless(lambda updates, _: jax.tree.map_with_path(scale, updates))
+
+
+def _muon_direction() -> optax.GradientTransformation:
     # The last two axes are the matrix, so stacked experts are orthogonalised one by one.
     matrix_axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
     orthogonalised_momentum = optax.contrib.scale_by_muon(
@@ -105,12 +128,7 @@ def _muon(rule: Rule) -> optax.GradientTransformation:
         nesterov=True,
         weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: matrix_axes, tree),
     )
-    return optax.chain(
-        orthogonalised_momentum,
-        optax.stateless_with_tree_map(lambda update, _: _to_muon_rms(update)),
-        optax.add_decayed_weights(rule.weight_decay),
-        optax.scale(-rule.lr_scale),
-    )
+    return optax.chain(orthogonalised_momentum, optax.stateless_with_tree_map(lambda update, _: _to_muon_rms(update)))
 
 
 def _to_muon_rms(update: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack rows columns"]:

@@ -19,12 +19,16 @@ from attnres_jax.model.pipeline import make_schedule
 from attnres_jax.nn.params import Weights, bind, initial_value, parameters
 from attnres_jax.nn.sharding import constrain, sharding
 from attnres_jax.nn.stats import Stats, combine_parts
+from attnres_jax.residuals import extras
 from attnres_jax.training import dynamics
 from attnres_jax.training.optimizer import make_optimizer
+from attnres_jax.training.transfer import width_scalings
 
 Scalar = Float[Array, ""]
 # A row holds one token more than the context, as the targets are the inputs shifted by one.
 Batch = Int[Array, "batch tokens"]
+# Among a step's metrics, the name of a value that the scheme logs follows this.
+LOGGED = "scheme/"
 
 
 class State(NamedTuple):
@@ -53,7 +57,8 @@ class Program:
         self.mesh = mesh
         self.model = Decoder(config, vocab_size)
         self.params = parameters(self.model)
-        self.optimizer = make_optimizer(config.optimizer, self.params)
+        self.scalings = width_scalings(config, self.params, vocab_size)
+        self.optimizer = make_optimizer(config.optimizer, self.params, self.scalings)
         self.schedule = make_schedule(config, self.model.residual) if config.mesh.stage > 1 else None
         self.batch_sharding = sharding(mesh, ["batch"])
         self.abstract_state = self._abstract_state()
@@ -62,9 +67,12 @@ class Program:
     def initial_weights(self) -> Weights:
         """Draws the weights from the run's seed. Each is made already sharded."""
         layouts = self._state_shardings.weights
-        return {
-            path: initial_value(path, param, self.config.seed, layouts[path]) for path, param in self.params.items()
-        }
+        weights = {}
+        for path, param in self.params.items():
+            drawn = initial_value(path, param, self.config.seed, layouts[path])
+            factor = self.scalings[path].init
+            weights[path] = drawn if factor == 1 else factor * drawn
+        return weights
 
     def initial_state(self, weights: Weights) -> State:
         """Returns the state of a run that starts from `weights` with a fresh optimiser."""
@@ -91,21 +99,25 @@ class Program:
     def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[Scalar, Weights, list[Stats]]:
         """Returns the mean loss over the batch, its gradient, and what each sublayer reported.
 
-        The batch is taken in `train.accumulate` parts, one after another.
+        The batch is taken in `train.accumulate` parts, one after another. The gradient is of the loss together with
+        any term that the scheme adds, but the loss that is returned is without it.
         """
         parts = self.config.train.accumulate
 
-        def share_of_loss(weights: Weights, rows: Batch) -> tuple[Scalar, list[Stats]]:
-            losses, stats = bind(self.model, weights).losses(constrain(rows, "batch"), self.schedule)
-            return losses.mean() / parts, stats
+        def share_of_objective(weights: Weights, rows: Batch) -> tuple[Scalar, tuple[Scalar, list[Stats]]]:
+            losses, stats = bind(self.model, weights).losses(constrain(rows, "batch"), self.schedule, training=True)
+            loss = losses.mean() / parts
+            scheme_loss = extras.collect(stats).loss
+            objective = loss if scheme_loss is None else loss + scheme_loss / parts
+            return objective, (loss, stats)
 
-        with_gradient = jax.value_and_grad(share_of_loss, has_aux=True)
+        gradient = jax.grad(share_of_objective, has_aux=True)
         if parts == 1:
-            (loss, stats), grads = with_gradient(weights, batch)
+            grads, (loss, stats) = gradient(weights, batch)
             return loss, grads, stats
 
         def add_part(total: Weights, rows: Batch) -> tuple[Weights, tuple[Scalar, list[Stats]]]:
-            loss_and_stats, grads = with_gradient(weights, rows)
+            grads, loss_and_stats = gradient(weights, rows)
             return optax.tree.add(total, grads), loss_and_stats
 
         # A part takes every n-th row, so that it stays spread over all devices.
@@ -161,10 +173,9 @@ class Program:
         return jax.ShapeDtypeStruct((rows, self.config.data.context + 1), jnp.int32, sharding=self.batch_sharding)
 
     def _adjust_without_gradients(self, weights: Weights, stats: list[Stats]) -> Weights:
-        """Lets each sublayer change its own weights from what it reported, as for QK-Clip and the experts' biases."""
+        """Lets the sublayers and the scheme change their own weights from what they reported, as for QK-Clip."""
         model = bind(self.model, weights)
-        for sublayer, sublayer_stats in zip(model.sublayers, stats, strict=True):
-            sublayer.after_update(sublayer_stats, self.config.optimizer.qk_clip)
+        model.after_update(stats, self.config.optimizer.qk_clip)
         return {path: param[...] for path, param in parameters(model).items()}
 
     def _abstract_state(self) -> State:
@@ -211,4 +222,7 @@ def _step_metrics(loss: Scalar, grads: Weights, stats: list[Stats]) -> Stats:
     if loads:
         imbalances = [load.max() / load.mean() for load in loads]
         metrics["expert_imbalance"] = jnp.mean(jnp.stack(imbalances))
-    return metrics
+    from_scheme = extras.collect(stats)
+    if from_scheme.loss is not None:
+        metrics["scheme_loss"] = from_scheme.loss
+    return metrics | {LOGGED + name: value for name, value in from_scheme.logged.items()}

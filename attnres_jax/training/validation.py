@@ -1,0 +1,74 @@
+"""Validation losses, and the rule by which a run that ends on a finite loss has still diverged."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from attnres_jax.data import batches, packing
+from attnres_jax.data.store import TokenStore
+from attnres_jax.nn.params import Weights
+from attnres_jax.nn.stats import Stats
+from attnres_jax.training.program import Program, Scalar
+
+# A run has diverged if its validation loss ends above this multiple of its own at step 0.
+DIVERGENCE_RATIO = 1.1
+
+
+class _Evaluated(NamedTuple):
+    summed_loss: Scalar
+    magnitudes: Stats
+
+
+class Validator:
+    """Evaluates weights on the validation split of one store."""
+
+    def __init__(self, program: Program, store: TokenStore) -> None:
+        self._program = program
+        self._store = store
+        self._data = program.config.data
+        self._tokens = len(packing.evaluation_windows(store, self._data)) * self._data.context
+        self._eval_step = program.compiled_steps().evaluate
+
+    def loss(self, weights: Weights) -> float:
+        """Returns the mean loss in nats per token, which may not be finite."""
+        sums: list[Scalar] = []
+        for batch in self._batches(weights):
+            if sums:
+                jax.block_until_ready(sums[-1])  # One batch ahead of the device, as in training.
+            sums.append(batch.summed_loss)
+        return float(np.sum(jax.device_get(sums), dtype=np.float64)) / self._tokens
+
+    def loss_if_below(self, weights: Weights, limit: float) -> float | None:
+        """Returns the mean loss if it is below `limit`, and else None, often after a small part of the batches."""
+        total = 0.0
+        for batch in self._batches(weights):
+            total += float(batch.summed_loss)
+            # No token's loss is negative, so the rest could only add to it.
+            if not total / self._tokens < limit:
+                return None
+        return total / self._tokens
+
+    def magnitudes(self, weights: Weights) -> Stats:
+        """Returns the magnitudes by sublayer, on the first batch."""
+        return jax.device_get(next(self._batches(weights)).magnitudes)
+
+    def _batches(self, weights: Weights) -> Iterator[_Evaluated]:
+        layout = self._program.batch_sharding
+        rows = self._program.config.train.rows_per_pass
+        for windows, is_real in batches.validation_windows(self._store, self._data, rows):
+            batch = batches.load(self._store, "validation", windows, self._data.context, layout)
+            mask = jax.make_array_from_callback(is_real.shape, layout, is_real.__getitem__)
+            yield _Evaluated(*self._eval_step(weights, batch, mask))
+
+
+def explain_rise(validator: Validator, starting_weights: Weights, final_loss: float) -> str | None:
+    """Says so if a run's validation loss has ended too far above that of its starting weights, on the same tokens."""
+    starting_loss = validator.loss_if_below(starting_weights, final_loss / DIVERGENCE_RATIO)
+    if starting_loss is None:
+        return None
+    return (
+        f"its validation loss ended at {final_loss:.4g}, more than {DIVERGENCE_RATIO - 1:.0%} above its "
+        f"{starting_loss:.4g} at step 0"
+    )
