@@ -1,35 +1,45 @@
-"""Warning that finished runs are about to leave a study's tables.
+"""Warning that finished runs are about to leave a study's tables, and saying what has changed.
 
 The tables and the report hold the runs of the study as it was last swept. A sweep with fewer seeds, sizes or variants,
-or with a changed setting, therefore takes finished runs out of them, although their folders stay.
+or with a changed setting or corpus, therefore takes finished runs out of them, although their folders stay.
 """
 
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Iterable, Mapping, Sequence
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
+from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
-from sweeps.planning.runs import identity_in
+from sweeps.planning.runs import Run, identity_in
 from sweeps.planning.study import Study
+from sweeps.running.changes import describe_change_of_python, describe_changes
 from sweeps.running.ledger import Ledger
+
+# A run's size, variant and seed.
+type Place = tuple[str, str, int]
 
 
 def warn_of_departures(ledger: Ledger) -> None:
-    """Names the finished runs of the last sweep that this one no longer reports, and says how to keep them.
+    """Names the finished runs of the last sweep that this one no longer reports, why, and how to keep them.
 
     Call it after `Ledger.update`, and before the manifest of the last sweep is replaced.
     """
-    previous = StudyManifest.read(ledger.folder)
+    previous = StudyManifest.read_if_intact(ledger.folder)
     if previous is None:
         return
-    runs = _finished_but_not_in(previous.runs, _reported_identities(ledger, previous.runs), ledger)
+    successors = _successors(previous.runs, ledger)
+    staying = {run.identity for run in [*ledger.settled_runs(), *successors.values()]}
+    runs = _finished_but_not_in(previous.runs, staying, ledger)
     if not runs:
         return
     count = "1 finished run leaves" if len(runs) == 1 else f"{len(runs)} finished runs leave"
     lines = [f"{count} results.csv and the report, as the study has changed since its last sweep:"]
     lines += _list_by_cell(runs)
+    lines += _explain_retraining(runs, successors, ledger)
     trials = _departing_trials(previous, ledger)
     if trials:
-        lines.append(f"{len(trials)} finished LR trial(s) leave tuning.csv too.")
+        lines.append(f"{len(trials)} finished trial(s) leave tuning.csv too.")
     lines.append(
         f"Nothing is deleted from {ledger.folder / RUNS}. To keep the tables whole, sweep again with "
         f"{_what_to_restore(runs, ledger.study)}: no finished run is trained twice. To have both sets of tables, give "
@@ -38,19 +48,54 @@ def warn_of_departures(ledger: Ledger) -> None:
     warn("\n".join(lines))
 
 
-def _reported_identities(ledger: Ledger, previous_runs: Sequence[PlannedRun]) -> set[str]:
-    """Returns the identities that the study reports or, once tuning has settled, still may."""
-    previous_rates = {run.lr for run in previous_runs if run.lr is not None}
-    identities = set()
+def _successors(previous_runs: Sequence[PlannedRun], ledger: Ledger) -> dict[Place, Run]:
+    """Returns the run that now takes the place of each earlier one, where the study still has that place."""
+    earlier = {_place(entry): entry for entry in previous_runs}
+    successors = {}
     for run, is_settled in ledger.reported():
-        if is_settled:
-            identities.add(run.identity)
+        place = (run.config.size_name, run.config.variant, run.config.seed)
+        if place in earlier:
+            successors[place] = run if is_settled else _with_earlier_choices(run, earlier[place], ledger.study)
+    return successors
+
+
+def _with_earlier_choices(untuned: Run, earlier: PlannedRun, study: Study) -> Run:
+    """Tuning has yet to settle this run, and may well choose as it did before."""
+    try:
+        return study.run(earlier.size, earlier.variant, earlier.seed, earlier.lr, earlier.settings)
+    except UserError:  # The study no longer admits those choices.
+        return untuned
+
+
+def _explain_retraining(runs: Sequence[PlannedRun], successors: Mapping[Place, Run], ledger: Ledger) -> list[str]:
+    """Says how many of the departing runs are trained anew, and for which changes."""
+    retrained = 0
+    changes: collections.Counter[str] = collections.Counter()
+    for entry in runs:
+        successor = successors.get(_place(entry))
+        if successor is None:
             continue
-        # Tuning may well choose the same rate again.
-        config = run.config
-        for lr in previous_rates:
-            identities.add(ledger.study.run(config.size_name, config.variant, config.seed, lr).identity)
-    return identities
+        retrained += not ledger.is_done(successor)
+        changes.update(_changes_since(entry, successor, ledger))
+    if not changes:
+        return []
+    lines = [f"This sweep trains {retrained} of them anew. What has changed, and in how many runs:"]
+    return lines + [f"- {change} ({count})" for change, count in changes.most_common()]
+
+
+def _changes_since(entry: PlannedRun, successor: Run, ledger: Ledger) -> list[str]:
+    assert entry.folder is not None, "Only a run with a folder can have finished."
+    folder = ledger.folder / RUNS / entry.folder
+    record = RunRecord.read_if_intact(folder)
+    result = Result.read_if_intact(folder)
+    if record is None or result is None:
+        return ["unknown, as its records are lost"]
+    changes = describe_changes(record.defining_settings, successor.defining_settings)
+    return changes + describe_change_of_python(result, successor)
+
+
+def _place(entry: PlannedRun) -> Place:
+    return entry.size, entry.variant, entry.seed
 
 
 def _departing_trials(previous: StudyManifest, ledger: Ledger) -> list[PlannedRun]:

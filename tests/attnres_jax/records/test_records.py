@@ -4,9 +4,11 @@ import json
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.files import FORMAT
+from attnres_jax.records.files import CHECKSUM, FORMAT, DamagedRecordError
 from attnres_jax.records.metrics import METRICS, read_metrics, rewind_metrics
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.scores import Scores
@@ -27,7 +29,39 @@ def with_types(values):
 @each_record
 def test_a_record_writes_the_json_that_it_was_read_from(cls, folder, tmp_path):
     cls.read(folder).write(tmp_path)
-    assert with_types(read_json(tmp_path / cls.FILE)) == with_types(read_json(folder / cls.FILE))
+    written = read_json(tmp_path / cls.FILE)
+    del written[CHECKSUM]
+    assert with_types(written) == with_types(read_json(folder / cls.FILE))
+
+
+@each_record
+@settings(max_examples=100)
+@given(place=st.floats(0, 1), bit=st.integers(0, 7))
+def test_a_flipped_bit_is_found_or_changes_nothing(cls, folder, tmp_path_factory, place, bit):
+    whole = cls.read(folder)
+    content = bytearray(json.dumps(whole.to_stored_json()).encode())
+    content[int(place * (len(content) - 1))] ^= 1 << bit
+    scratch = tmp_path_factory.getbasetemp()
+    (scratch / cls.FILE).write_bytes(content)
+    try:
+        found = cls.read(scratch)
+    except DamagedRecordError as error:
+        assert error.path == scratch / cls.FILE
+    else:
+        assert [getattr(found, field) for field in cls.model_fields] == [
+            getattr(whole, field) for field in cls.model_fields
+        ]
+
+
+def test_another_digit_of_a_loss_is_found_but_other_line_endings_do_no_harm(tmp_path):
+    result = Result.read(RUN)
+    result.write(tmp_path)
+    text = (tmp_path / Result.FILE).read_text()
+    (tmp_path / Result.FILE).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert Result.read(tmp_path) == result
+    (tmp_path / Result.FILE).write_text(text.replace(repr(result.val_loss), repr(result.val_loss + 0.01)))
+    with pytest.raises(DamagedRecordError, match="does not match its checksum"):
+        Result.read(tmp_path)
 
 
 @each_record

@@ -1,17 +1,22 @@
+import json
 import shutil
 
 import pandas as pd
 import pytest
 
-from attnres_jax.records.run import Outcome
-from attnres_jax.records.study import read_outcomes
+import analysis
+from attnres_jax.records.outcomes import read_outcomes
+from attnres_jax.records.run import Outcome, Result
 from sweeps.launchers.slurm import Slurm
 from sweeps.planning.layering import read_document
+from sweeps.planning.runs import load_run
 from sweeps.planning.study import load_study
+from sweeps.running.changes import describe_change_of_python
 from sweeps.running.departures import warn_of_departures
+from sweeps.running.folder import put_in_order
 from sweeps.running.ledger import Ledger
 from sweeps.running.sweep import sweep
-from tests.support.helpers import SAMPLES
+from tests.support.helpers import SAMPLES, read_json
 
 STUDY = str(SAMPLES / "study.yaml")
 TUNING = "tuning={protocol: equal, lrs: [0.01, 0.02, 0.04], max_extensions: 0}"
@@ -57,7 +62,7 @@ def test_fewer_sizes_and_variants_with_their_trials(warning_after):
     assert listed(warning) == [
         f"{cell}: seed 0" for cell in ("short block", "medium block", "long prenorm", "long block")
     ]
-    assert "12 finished LR trial(s) leave tuning.csv" in warning
+    assert "12 finished trial(s) leave tuning.csv" in warning
     assert "with size long and variant block back in the study" in warning
 
 
@@ -107,3 +112,49 @@ def test_a_sweep_warns_before_it_starts_and_its_advice_brings_the_runs_back(samp
     said = capsys.readouterr().err
     assert "6 of 6 runs are already done" in said and "leave" not in said
     assert pd.read_csv(sample_study / "results.csv").folder.tolist() == before
+
+
+def start_of_a_sweep(folder, *assignments):
+    """Does all that a sweep does before it trains."""
+    ledger = Ledger(study(*assignments), folder)
+    ledger.claim()
+    ledger.update(read_outcomes(folder))
+    put_in_order(ledger)
+    ledger.write_manifest()
+
+
+def test_it_says_what_changed_and_how_many_runs_that_retrains(sample_study, capsys):
+    start_of_a_sweep(sample_study, "variants.block.optimizer.b1=0.8", "sizes.long.train.steps=80")
+    said = capsys.readouterr().err
+    assert "This sweep trains 4 of them anew" in said
+    changes = [line for line in said.splitlines() if line.startswith("- ")]
+    assert changes == ["- optimizer.b1 was the default, is now 0.8 (3)", "- train.steps was 90, is now 80 (2)"]
+
+
+def test_the_earlier_results_still_fit_while_another_corpus_retrains_all(sample_study, capsys):
+    before = analysis.fit(sample_study).to_json()["multipliers"]
+    for _ in range(2):
+        start_of_a_sweep(sample_study, "data.corpus=stdlib")
+    said = capsys.readouterr().err
+    assert said.count("This sweep trains 6 of them anew") == 1
+    assert "- the corpus's training split has changed (6)" in said
+    assert [path.name for path in (sample_study / "earlier").iterdir()] == ["1"]
+
+    assert analysis.fit(sample_study / "earlier/1").to_json()["multipliers"] == before
+    meanwhile = analysis.fit(sample_study).to_json()
+    assert meanwhile["multipliers"] == before
+    assert any("earlier" in warning for warning in meanwhile["warnings"])
+
+
+def test_a_study_that_only_grows_keeps_no_earlier_tables(sample_study):
+    start_of_a_sweep(sample_study, "seeds=[0, 1]")
+    assert not (sample_study / "earlier").exists()
+
+
+def test_another_python_is_named_as_the_cause_of_another_built_in_corpus(sample_run):
+    stored = read_json(sample_run / "result.json")
+    stored["config"]["data"]["corpus"] = "stdlib"
+    stored["versions"]["python"] = "3.12.0rc1"
+    (sample_run / "result.json").write_text(json.dumps(stored))
+    (cause,) = describe_change_of_python(Result.read(sample_run), load_run(read_document("tiny", ["runs"]), []))
+    assert "Python was 3.12.0rc1, is now 3." in cause

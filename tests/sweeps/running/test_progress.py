@@ -1,10 +1,12 @@
 import json
 import shutil
+import time
 
 import pytest
 from typer.testing import CliRunner
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.records.heartbeat import Heartbeat
 from sweeps.cli import app
 from sweeps.running import locks, run_files
 from sweeps.running.progress import read_progress
@@ -38,7 +40,7 @@ def test_each_state_is_told_apart_and_nothing_is_written(planned_run, sample_stu
         ("failed", 90),
     ]
     facts = {"kind": "run", "size": "long", "variant": "block", "seed": 0, "lr": 0.03, "steps": 90}
-    ending = {"status": "failed", "step": 90, "val_loss": None, "error": "out of luck"}
+    ending = {"status": "failed", "step": 90, "val_loss": None, "error": "out of luck", "seconds_since_step": None}
     assert list(runs[-1].items()) == list({**facts, "flops": stored[-1]["flops"], **ending}.items())
     share = sum(run["flops"] for run in stored[2:]) / sum(run["flops"] for run in stored)
     assert f"2 pending, 1 running, 1 interrupted, 1 finished, 1 failed; {share:.0%} of the FLOPs." in text
@@ -49,3 +51,35 @@ def test_a_single_run_and_a_folder_of_neither_kind(sample_run, tmp_path):
     assert run.val_loss == read_json(sample_run / "result.json")["val_loss"]
     with pytest.raises(UserError, match="not the folder of a study or a run"):
         read_progress(tmp_path)
+
+
+def test_a_hung_run_shows_the_time_since_its_last_step(sample_run):
+    (sample_run / "result.json").unlink()
+    (sample_run / "metrics.jsonl").unlink()
+    Heartbeat(step=41, time=time.time() - 2 * 3600).write(sample_run)
+    with locks.lock(sample_run):
+        (run,) = read_progress(sample_run).runs
+        text = status(sample_run)
+    assert (run.status, run.step) == ("running", 41)
+    assert run.seconds_since_step == pytest.approx(2 * 3600, abs=60)
+    assert "2:00:" in text and " ago" in text
+
+
+def test_damaged_files_are_named_and_the_other_runs_are_shown(sample_study, sample_run, capsys):
+    result = read_json(sample_run / "result.json")
+    del result["status"]
+    (sample_run / "result.json").write_text(json.dumps(result))
+    (metrics,) = sample_study.glob("runs/short-prenorm-*/metrics.jsonl")
+    metrics.write_text(metrics.read_text() + "17\n")
+
+    assert [run.status for run in read_progress(sample_study).runs] == ["finished"] * 5 + ["interrupted"]
+    said = capsys.readouterr().err
+    assert f"{sample_run / 'result.json'} is damaged (status" in said
+    assert str(metrics) in said
+
+
+def test_without_its_manifest_a_study_shows_the_runs_in_its_folder(sample_study, sample_run, capsys):
+    (sample_study / "study.json").write_text("{")
+    (sample_run / "run.json").unlink()
+    assert [run.status for run in read_progress(sample_study).runs] == ["finished"] * 6
+    assert f"{sample_study / 'study.json'} is damaged" in capsys.readouterr().err

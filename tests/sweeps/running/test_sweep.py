@@ -1,7 +1,6 @@
 """Sweeps that need no worker, on a copy of the stored study. The others are in end_to_end/test_sweep_command.py."""
 
 import json
-import re
 
 import pytest
 
@@ -10,7 +9,6 @@ from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
 from sweeps.running.driver import Driver
 from sweeps.running.ledger import Ledger
-from sweeps.running.progress import read_progress
 from sweeps.running.stopping import StopRequest
 from sweeps.running.sweep import sweep
 from tests.support.helpers import SAMPLES, read_json
@@ -43,16 +41,3 @@ def test_a_folder_that_is_not_ours_is_refused_and_untouched(tmp_path, out, messa
     with pytest.raises(UserError, match=message):
         sweep(study(), tmp_path / out)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes", "mine")]
-
-
-@pytest.mark.parametrize(("file", "key"), [("study.json", "runs"), ("runs/long-block-*/result.json", "status")])
-def test_a_damaged_record_is_named(sample_study, file, key):
-    (path,) = sample_study.glob(file)
-    record = read_json(path)
-    del record[key]
-    path.write_text(json.dumps(record))
-    message = re.escape(f"{path} is damaged ({key}: ")
-    with pytest.raises(UserError, match=message):
-        sweep(study(), sample_study)
-    with pytest.raises(UserError, match=message):
-        read_progress(sample_study)
