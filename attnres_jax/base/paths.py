@@ -32,15 +32,20 @@ def locate(location: str | Path) -> Path:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Is `write_bytes` for text, which it encodes as UTF-8."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     """Replaces `path` in one step, so that a crash or a full disk leaves the old content whole."""
     if is_remote(path):
         # An object appears whole or not at all, and renaming one is not atomic.
-        path.write_bytes(text.encode())
+        path.write_bytes(data)
         return
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -16,6 +16,10 @@ def clean(
     """List the optimiser states and older checkpoints of ended runs, and with --yes remove them."""
     from sweeps.running.cleaning import carry_out, plan_cleaning
 
+    if yes:
+        from attnres_jax.parallel import runtime
+
+        runtime.configure(cpu_devices=1)  # Checking weights must not take an accelerator from a sweep.
     location = locate(folder)
     rows = []
     total_bytes = 0

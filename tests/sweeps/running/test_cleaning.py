@@ -14,6 +14,11 @@ def clean(*arguments):
     return CliRunner().invoke(app, ["clean", *map(str, arguments)], catch_exceptions=False)
 
 
+@pytest.fixture(autouse=True)
+def with_the_devices_of_the_tests(monkeypatch):
+    monkeypatch.setattr("attnres_jax.parallel.runtime.configure", lambda cpu_devices: None)
+
+
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
@@ -42,10 +47,12 @@ def test_afterwards_the_study_fits_alike_and_its_runs_load(sample_study, run):
     before = files(sample_study)
     assert "Freed" in clean(sample_study, "--yes").stdout
 
-    doomed = (run / "checkpoints/50", run / "checkpoints/90/optimizer")
+    final_checkpoints = list(sample_study.glob("runs/*/checkpoints/90"))
+    doomed = [run / "checkpoints/50", *(checkpoint / "optimizer" for checkpoint in final_checkpoints)]
     expected = {path: content for path, content in before.items() if not any(map(path.is_relative_to, doomed))}
     after = files(sample_study)
-    del after[run / "checkpoints/90/weights_only.txt"]
+    for checkpoint in final_checkpoints:
+        del after[checkpoint / "weights_only.txt"]
     assert after == expected
     assert analysis.fit(sample_study).to_json() == fit
     np.testing.assert_array_equal(attnres_jax.load(run).logits(tokens), logits)
