@@ -19,6 +19,7 @@ def _whole(value: Any) -> Any:
 
 
 Count = Annotated[int, pydantic.BeforeValidator(_whole), pydantic.Field(gt=0)]
+CountOrZero = Annotated[int, pydantic.BeforeValidator(_whole), pydantic.Field(ge=0)]
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 NonNegative = Annotated[float, pydantic.Field(ge=0)]

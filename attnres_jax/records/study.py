@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import pydantic
 
 from attnres_jax.records.fairness import Mismatch
-from attnres_jax.records.files import Record, StoredRecord
+from attnres_jax.records.files import CheckedRecord, Record
 from attnres_jax.records.run import Outcome, Result, RunFacts, RunRecord
 
 RUNS = "runs"
@@ -68,7 +68,7 @@ class ChosenRate(Record):
     """At `tuning.check_size`, the rate that the smaller sizes predicted. It differs from `lr` if a neighbour won."""
 
 
-class StudyManifest(StoredRecord):
+class StudyManifest(CheckedRecord):
     """The study as it was last swept. Its settings are those of `StudyConfig`, which explains them fully."""
 
     FILE: ClassVar[str] = "study.json"

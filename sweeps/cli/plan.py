@@ -1,9 +1,11 @@
 """The command `attnres plan`."""
 
+import textwrap
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from attnres_jax.base.errors import UserError
 from sweeps.cli.options import Assignments, Json, Preset
 from sweeps.cli.output import print_json, print_table
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 _MIB = 2**20
 _GIB = 2**30
+_LINE_LENGTH = 100
 
 
 def plan(
@@ -23,12 +26,29 @@ def plan(
         str | None, typer.Option(metavar="SLICE", help="Compile for a TPU slice, such as v5e-256.")
     ] = None,
     utilisation: Annotated[float, typer.Option(help="The share of peak FLOP/s that chip-hours assume.")] = 0.4,
+    pilot: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Say what the study could detect, given this pilot's noise.")
+    ] = None,
+    noise: Annotated[
+        float | None,
+        typer.Option(metavar="NATS", help="The same for a stated standard deviation of one run's loss between seeds."),
+    ] = None,
 ) -> None:
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
+    from analysis.power import Noise, pilot_noise
     from sweeps.planning.layering import read_document
     from sweeps.planning.plan import make_plan
 
-    planned = make_plan(read_document(source, ["studies", "runs"]), assignments or [], target, utilisation)
+    if pilot is not None and noise is not None:
+        raise UserError("Give either --pilot or --noise, not both.")
+    expected_noise = None
+    if pilot is not None:
+        expected_noise = pilot_noise(pilot)
+    elif noise is not None:
+        expected_noise = Noise.stated(noise)
+
+    document = read_document(source, ["studies", "runs"])
+    planned = make_plan(document, assignments or [], target, utilisation, expected_noise)
     if as_json:
         print_json(planned.to_json())
         return
@@ -38,9 +58,31 @@ def plan(
     print_table("Runs", header, [_run_row(run) for run in planned.runs])
     if target:
         _print_fits(planned, target, utilisation)
+    if planned.tuned_keys:
+        _print_trials(planned)
+    _print_total(planned)
+    if planned.forecast is not None:
+        print(f"\n{textwrap.fill(planned.forecast.describe(), _LINE_LENGTH)}")
+
+
+def _print_trials(planned: "Plan") -> None:
+    flops_by_variant: dict[str, list[float]] = {}
+    for trial in planned.trials:
+        flops_by_variant.setdefault(trial.variant, []).append(trial.flops)
+    rows = [[variant, len(flops), f"{sum(flops):.3e}"] for variant, flops in flops_by_variant.items()]
+    print_table("The fewest trials", ["variant", "trials", "FLOPs"], rows)
+    print(
+        f"Tuned: the rate, {', '.join(planned.tuned_keys)}. Each setting that moves, or grid that grows, adds trials."
+    )
+
+
+def _print_total(planned: "Plan") -> None:
     runs = "1 run" if len(planned.runs) == 1 else f"{len(planned.runs)} runs"
-    trials = f" and at least {len(planned.trials)} LR trials" if planned.trials else ""
+    kind = "trials" if planned.tuned_keys else "LR trials"
+    trials = f" and at least {len(planned.trials)} {kind}" if planned.trials else ""
     print(f"{runs}{trials}: {planned.total_flops:.3g} FLOPs. params: activated, without embedding and head.")
+    if planned.shared_flops:
+        print(f"Each trunk is counted once, which saves {planned.shared_flops:.3g} of the FLOPs in the table.")
 
 
 def _run_row(run: "PlanEntry") -> list[object]:

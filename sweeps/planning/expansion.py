@@ -5,18 +5,23 @@ A run's settings are four layers, of which later ones win: `base`, the size, the
 schemes that have it.
 """
 
+import dataclasses
+import itertools
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
+from attnres_jax.records.study import RATE
 from attnres_jax.residuals import registry
+from sweeps.planning.horizons import branch_name, with_horizon
 from sweeps.planning.layering import Tree, flatten, merge, run_layer
 from sweeps.planning.runs import Run, plan_run
 from sweeps.planning.study_config import StudyConfig
 
-# The names of a size and of a variant. The runs of a cell differ only in their seed, and trials also in their rate.
+# The names of a size and of a variant. The runs of a cell differ only in their seed, and trials in what is tuned.
 type Cell = tuple[str, str]
 
 # The study decides these run settings, so no layer may. Each is mapped to the study key that decides it.
@@ -33,40 +38,58 @@ def expand(config: StudyConfig, folder: Path, overrides: Tree, need_corpus: bool
         need_corpus: Whether a corpus that does not exist yet is an error.
     """
     base = run_layer(config.base, folder)
+    own_layers = {variant: run_layer(settings, folder) for variant, settings in config.variants.items()}
     cells: dict[Cell, Run] = {}
-    for size, size_layer in _size_layers(config, folder).items():
+    for size, (size_layer, horizon) in _size_layers(config, folder).items():
         shared = merge(base, size_layer)
         unused_keys = _residual_keys(shared) | _residual_keys(overrides)
-        for variant, variant_settings in config.variants.items():
-            own = run_layer(variant_settings, folder)
+        for variant, own in own_layers.items():
             try:
-                _check_rate_is_left_to_tuning(config, merge(own, overrides))
+                _check_left_to_tuning(config, own, overrides)
                 values = _run_values(merge(shared, own, overrides), _residual_keys(own), variant)
                 values |= {"size": size, "variant": variant, "seed": config.seeds[0]}
+                if horizon is not None:
+                    values = with_horizon(values, horizon)
                 run = plan_run(validate(RunConfig, values), need_corpus)
             except UserError as error:
                 raise UserError(f"size {size}, variant {variant}: {error}") from None
-            cells[size, variant] = run
+            cells[size, variant] = dataclasses.replace(run, horizon=horizon)
             unused_keys -= run.config.residual.keys()
         _check_unused(unused_keys, overrides, cells.values())
     return cells
 
 
-def _size_layers(config: StudyConfig, folder: Path) -> dict[str, Tree]:
-    """Returns the settings of each size. With `budgets`, each size at each budget counts as a size of its own."""
+class _Size(NamedTuple):
+    """What a study counts as one size."""
+
+    layer: Tree
+    horizon: float | None = None
+
+
+def _size_layers(config: StudyConfig, folder: Path) -> dict[str, _Size]:
+    """Returns the settings of each size. Each size at each budget or horizon counts as a size of its own."""
     layers = {name: run_layer(settings, folder) for name, settings in config.sizes.items()}
-    if not config.budgets:
-        return layers
-    grid = {}
-    for budget in config.budgets:
-        for name, layer in layers.items():
-            grid[f"{name}@{budget:g}"] = merge(layer, {"train": {"flops": budget}})
-    return grid
+    sizes = {}
+    if config.budgets:
+        for budget, name in itertools.product(config.budgets, layers):
+            sizes[f"{name}@{budget:g}"] = _Size(merge(layers[name], {"train": {"flops": budget}}))
+    elif config.horizons:
+        for name, horizon in itertools.product(layers, sorted(config.horizons)):
+            sizes[branch_name(name, horizon)] = _Size(layers[name], horizon)
+    else:
+        sizes = {name: _Size(layer) for name, layer in layers.items()}
+    return sizes
 
 
-def _check_rate_is_left_to_tuning(config: StudyConfig, layer: Tree) -> None:
-    if config.tuning and "optimizer.lr" in flatten(layer):
+def _check_left_to_tuning(config: StudyConfig, own: Tree, overrides: Tree) -> None:
+    """Refuses a value that tuning would silently replace. A variant's own value of any other key is not tuned."""
+    if config.tuning is None:
+        return
+    if RATE in flatten(merge(own, overrides)):
         raise UserError("tuning chooses optimizer.lr. To set it yourself, add --set tuning=null.")
+    for key in flatten(overrides):
+        if key in config.tuning.settings:
+            raise UserError(f"tuning chooses {key}. To set it yourself, add --set tuning.settings.{key}=null.")
 
 
 def _residual_keys(layer: Tree) -> set[str]:
@@ -85,10 +108,9 @@ def _run_values(merged: Tree, own_residual_keys: set[str], variant: str) -> Tree
     if "scheme" in residual_keys - own_residual_keys:
         raise UserError("residual.scheme belongs under a variant; here it would make all variants alike.")
 
-    if isinstance(merged.get("plugins"), list):
-        for plugin in merged["plugins"]:
-            registry.load_plugin(Path(str(plugin)))
-    scheme = registry.find(merged["residual"].get("scheme", variant))
+    plugins = merged.get("plugins")
+    paths = [str(plugin) for plugin in plugins] if isinstance(plugins, list) else []
+    scheme = registry.find(merged["residual"].get("scheme", variant), paths)
     # A variant's own keys stay even if its scheme lacks them, so that validation refuses them.
     kept_keys = own_residual_keys | scheme.settings_class.model_fields.keys()
     residual = {key: value for key, value in merged["residual"].items() if key in kept_keys}

@@ -1,7 +1,7 @@
 """A run's identity: a hash of everything that decides its result, and of nothing else.
 
 A sweep finds its finished runs by identity. So it trains nothing twice, and never takes a run of other settings or
-other data for the one that it wants. The `Mark` on a setting in `attnres_jax/config.py` says whether it counts.
+other data for the one that it wants. The `Mark` on a setting in `attnres_jax/config/` says whether it counts.
 """
 
 import hashlib
@@ -11,15 +11,16 @@ from pathlib import Path
 
 from attnres_jax.base.settings import Mark, Settings, dump_without
 from attnres_jax.config import RunConfig
-from attnres_jax.training.init_from import find_parent
+from attnres_jax.training.init_from import find_parent, windows_to_skip
 from sweeps.planning.layering import Tree, flatten
 
 # Raise it with a fix that changes the result of every run, so that no sweep mixes runs from before and after.
 NUMERICS_VERSION = 1
+SKIPPED_WINDOWS = "data.skipped_windows"
 
 
 def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, str]) -> Tree:
-    """Returns what the identity hashes, by dotted key.
+    """Returns the part of what the identity hashes that needs no file, by dotted key. `Run` adds the entries below.
 
     Args:
         config: The run's settings.
@@ -33,12 +34,26 @@ def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, 
     settings["residual.scheme"] = config.scheme
     settings["train.steps"] = steps
     settings["numerics"] = NUMERICS_VERSION
-    parent = find_parent(config)
-    if parent is not None:
-        settings["train.init_from"] = parent.result.identity
-    if config.uses_plugin_scheme:
-        settings["plugins"] = [hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in config.plugins]
     return settings
+
+
+def parent_entries(config: RunConfig, fingerprints: Mapping[str, str]) -> Tree:
+    """Returns what `train.init_from` stands for: the parent, and how far its line has read in this run's batches."""
+    parent = find_parent(config)
+    if parent is None:
+        return {}
+    entries: Tree = {"train.init_from": parent.result.identity}
+    skipped = windows_to_skip(config, fingerprints)
+    if skipped:
+        entries[SKIPPED_WINDOWS] = skipped
+    return entries
+
+
+def plugin_entries(config: RunConfig) -> Tree:
+    """Returns a hash of each plugin as it is now, if the run's scheme comes from one."""
+    if not config.uses_plugin_scheme:
+        return {}
+    return {"plugins": [hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in config.plugins]}
 
 
 def identity(settings: Tree) -> str:

@@ -5,7 +5,8 @@ The layers here are plain nested dictionaries. Only their merged result is valid
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from attnres_jax.base.paths import is_remote
 from attnres_jax.config import BUDGET_KEYS, STDLIB
 from attnres_jax.records.files import FORMAT, check_format
 from experiments.presets import presets
+from sweeps.planning.limits import MAX_FILE_BYTES, MAX_NESTING
 from sweeps.planning.yaml_files import parse_yaml
 
 # Settings that have not been validated yet.
@@ -23,6 +25,10 @@ type Tree = dict[str, Any]
 
 # Any one of these makes a document a study and not a single run.
 _STUDY_KEYS = ("sizes", "variants", "base", "seeds")
+# By section, the keys that say one thing in different units.
+_ALTERNATIVES = {"train": BUDGET_KEYS, "optimizer": ("warmup", "warmup_steps")}
+# The most characters of a `--set` that a message repeats.
+_LONGEST_QUOTE = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +58,11 @@ def read_document(source: str, kinds: Sequence[Literal["runs", "studies"]]) -> D
         kinds: The kinds of preset that the caller can use.
     """
     content, folder = _find(source, kinds)
+    return parse_document(content, source, folder)
+
+
+def parse_document(content: bytes, source: str, folder: Path) -> Document:
+    """Reads the YAML of a study or a run. Messages call it `source`, and its relative paths start at `folder`."""
     values = parse_yaml(content, source)
     if not isinstance(values, dict):
         raise UserError(f"{source} must hold a mapping of settings. See docs/studies.md.")
@@ -68,8 +79,13 @@ def _find(source: str, kinds: Sequence[Literal["runs", "studies"]]) -> tuple[byt
     if source in known:
         return known[source].read_bytes(), Path.cwd()
     path = Path(source)
-    if path.is_file():
-        return path.read_bytes(), path.absolute().parent
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                # One byte more than the limit is enough to have the file refused.
+                return file.read(MAX_FILE_BYTES + 1), path.absolute().parent
+    except OSError as error:
+        raise UserError(f"Cannot read {source}: {error.strerror}.") from None
     if source in presets("runs"):
         raise UserError(f"'{source}' is a run. Use `attnres train {source}`.")
     if source in presets("studies"):
@@ -84,7 +100,7 @@ def parse_overrides(assignments: Sequence[str]) -> Tree:
         key, _, text = assignment.partition("=")
         if not key.strip() or not text.strip():
             raise UserError(f"--set expects KEY=VALUE, such as train.steps=100; got '{assignment}'.")
-        value = parse_yaml(text, f"--set {assignment}")
+        value = parse_yaml(text, f"--set {assignment[:_LONGEST_QUOTE]}")
         overrides = merge(overrides, nest({key.strip(): value}))
     return overrides
 
@@ -95,15 +111,35 @@ def nest(values: Tree) -> Tree:
     Unlike Flax's `unflatten_dict`, it takes dotted and nested keys side by side, and refuses a setting given twice.
     """
     nested: Tree = {}
-    for key, value in values.items():
-        branch = nest(value) if isinstance(value, dict) else value
-        for word in reversed(key.split(".")):
-            branch = {word: branch}
-        repeated = flatten(nested).keys() & flatten(branch).keys()
-        if repeated:
-            raise UserError(f"duplicate key '{min(repeated)}'.")
-        nested = _overlay(nested, branch)
+    seen: set[str] = set()
+    for key, value in _dotted_items(values):
+        *sections, last = words = key.split(".")
+        if len(words) > MAX_NESTING:
+            raise UserError(f"the key '{key[:40]}...' is nested deeper than the limit of {MAX_NESTING} levels.")
+        section = nested
+        for word in sections:
+            if not isinstance(section.get(word), dict):
+                section[word] = {}
+            section = section[word]
+        if isinstance(value, dict):
+            # This is an empty section, which takes nothing from one that is there.
+            if not isinstance(section.get(last), dict):
+                section[last] = {}
+            continue
+        if key in seen:
+            raise UserError(f"duplicate key '{key}'.")
+        seen.add(key)
+        section[last] = copy.deepcopy(value)
     return nested
+
+
+def _dotted_items(values: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields every setting and every empty section, in the order of the text, and as often as it is given."""
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _dotted_items(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def flatten(values: Tree) -> Tree:
@@ -114,19 +150,20 @@ def flatten(values: Tree) -> Tree:
 def merge(*layers: Tree) -> Tree:
     """Lays each layer over those before it, section by section.
 
-    A layer that sets the length of a run replaces the length that earlier layers gave, in whichever unit.
+    A layer that sets the length of a run or of its warm-up replaces what earlier layers gave, in whichever unit.
     """
     merged: Tree = {}
     for layer in layers:
-        if _sets_length(layer) and _sets_length(merged):
-            merged["train"] = {key: value for key, value in merged["train"].items() if key not in BUDGET_KEYS}
+        for section, keys in _ALTERNATIVES.items():
+            if _sets_any(layer, section, keys) and _sets_any(merged, section, keys):
+                merged[section] = {key: value for key, value in merged[section].items() if key not in keys}
         merged = _overlay(merged, layer)
     return merged
 
 
-def _sets_length(layer: Tree) -> bool:
-    train = layer.get("train")
-    return isinstance(train, dict) and any(key in train for key in BUDGET_KEYS)
+def _sets_any(layer: Tree, section: str, keys: Sequence[str]) -> bool:
+    values = layer.get(section)
+    return isinstance(values, dict) and any(key in values for key in keys)
 
 
 def _overlay(old: Tree, new: Tree) -> Tree:
@@ -148,6 +185,10 @@ def run_layer(values: Tree, folder: Path) -> Tree:
         section = layer.get(section_name)
         if isinstance(section, dict) and key in section and section[key] != STDLIB:
             section[key] = _anchor(section[key], folder)
+    data = layer.get("data")
+    if isinstance(data, dict) and isinstance(data.get("eval_corpora"), dict):
+        paths = data["eval_corpora"]
+        data["eval_corpora"] = {name: path if path == STDLIB else _anchor(path, folder) for name, path in paths.items()}
     return layer
 
 
@@ -155,4 +196,5 @@ def _anchor(path: Any, folder: Path) -> Any:
     """Makes a local path absolute. A URL stays as it is, and so does a wrong value, for validation to refuse."""
     if not isinstance(path, str) or not path or is_remote(path):
         return path
-    return str(folder / Path(path).expanduser())
+    # Unlike pathlib's, this `expanduser` leaves an unknown ~name as it is, for the reader to report as missing.
+    return str(folder / os.path.expanduser(path))

@@ -1,9 +1,11 @@
 """The plan of a study or a run: what would be trained and what it would cost. It needs no device and no corpus."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pydantic
 
+from analysis.power import Forecast, Noise, forecast
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note, warn
 from attnres_jax.parallel import runtime
@@ -11,12 +13,14 @@ from attnres_jax.parallel.mesh import mesh_shape
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import RunFacts
 from sweeps.planning.expansion import Cell
+from sweeps.planning.horizons import shared_flops
 from sweeps.planning.layering import Document
 from sweeps.planning.runs import Run, load_run, warn_of_repetition
-from sweeps.planning.study import load_study
+from sweeps.planning.spaces import warn_of_untuned
+from sweeps.planning.study import Study, load_study
 from sweeps.planning.target import slice_devices
 from sweeps.planning.target_fit import TargetFit, check_fit
-from sweeps.planning.tuning import tune
+from sweeps.planning.tuning import fewest_trials
 
 
 class PlanEntry(RunFacts):
@@ -33,17 +37,30 @@ class Plan(Record):
     """The reported runs, at their untuned learning rates."""
 
     trials: list[RunFacts]
-    """The tuning trials of the first grid. A grid that grows adds more."""
+    """The fewest trials that tuning can need. A grid that grows, or a setting that moves, adds more."""
 
     total_flops: float
-    """The FLOPs of those runs and trials together."""
+    """The FLOPs of those runs and trials together. A trunk that several horizons share counts once."""
+
+    shared_flops: float | None = None
+    """With `horizons`, the FLOPs of the runs that sharing their trunks saves."""
+
+    forecast: Forecast | None = None
+    """What the study could detect. The key is there only if the plan was given a noise or a pilot."""
+
+    tuned_keys: list[str] = pydantic.Field(default_factory=list, exclude=True)
+    """The keys of `tuning.settings`. They are for people too."""
 
     description: str = pydantic.Field(default="", exclude=True)
     """The study's own description. It is for people, and is left out of the JSON."""
 
 
 def make_plan(
-    document: Document, assignments: Sequence[str] = (), target: str | None = None, utilisation: float = 0.4
+    document: Document,
+    assignments: Sequence[str] = (),
+    target: str | None = None,
+    utilisation: float = 0.4,
+    noise: Noise | None = None,
 ) -> Plan:
     """Lists what a study or a run would train, and warns of repeated data and of a corpus that is missing.
 
@@ -53,16 +70,25 @@ def make_plan(
         target: A TPU slice such as `v5e-256` to compile each size and variant for. This confines the process's JAX
             to the CPU.
         utilisation: The share of the slice's peak FLOP/s that chip-hours assume.
+        noise: That of a pilot, or a stated one. With it, the plan says what the study could detect.
     """
+    optional: dict[str, Any] = {}
     if document.is_study:
         study = load_study(document, assignments, need_corpus=False)
         runs = study.reported_runs()
-        trials = tune(study, loss_of=lambda trial: None).trials
-        description = study.config.description
+        trials = fewest_trials(study)
+        optional["description"] = study.config.description
+        optional["tuned_keys"] = list(study.config.tuning.settings) if study.config.tuning else []
+        if study.config.horizons:
+            optional["shared_flops"] = shared_flops(runs)
+        if noise is not None:
+            optional["forecast"] = _forecast(study, noise)
+        warn_of_untuned(study.config, study.cells.values())
+    elif noise is not None:
+        raise UserError(f"{document.source} is a single run. Only a study has a multiplier to detect.")
     else:
         runs = [load_run(document, assignments, need_corpus=False)]
         trials = []
-        description = ""
 
     warn_of_repetition(runs)
     missing_corpora = {run.config.data.corpus for run in runs if run.store is None}
@@ -76,9 +102,19 @@ def make_plan(
     return Plan(
         runs=entries,
         trials=[trial.describe() for trial in trials],
-        total_flops=sum(run.account.flops for run in runs + trials),
-        description=description,
+        total_flops=sum(run.account.flops for run in runs + trials) - optional.get("shared_flops", 0.0),
+        **optional,
     )
+
+
+def _forecast(study: Study, noise: Noise) -> Forecast:
+    config = study.config
+    if len(config.variants) < 2:
+        raise UserError("The study has one variant, and so no multiplier to detect.")
+    # The horizons of one trunk are not independent, so each model counts once.
+    longest = [study.cells[sizes[-1], config.baseline_name] for sizes in study.branches.values()]
+    flops = [run.account.flops for run in longest]
+    return forecast(noise, flops, seeds=len(config.seeds), comparisons=len(config.variants) - 1)
 
 
 def _fit_each_cell(runs: Sequence[Run], target: str, utilisation: float) -> dict[Cell, TargetFit]:

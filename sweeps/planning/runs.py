@@ -1,6 +1,7 @@
 """From a run's settings to all that is known about it before training."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,16 +10,18 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
-from attnres_jax.data import packing
+from attnres_jax.data import order, packing
 from attnres_jax.data.corpus import MissingCorpusError, open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import Account, account
 from attnres_jax.records.run import ModelShape, RunFacts
 from attnres_jax.residuals import registry
+from attnres_jax.training import eval_sets
 from attnres_jax.training.init_from import check_parent
 from attnres_jax.training.monitoring import check_installed
 from sweeps.planning import identity
-from sweeps.planning.layering import Document, Tree, merge, parse_overrides, run_layer
+from sweeps.planning.layering import Document, Tree, merge, nest, parse_overrides, run_layer
+from sweeps.planning.limits import MAX_BLOCKS, MAX_FLOPS, check_limit
 
 # The most characters of a folder's name that the size and the variant may take.
 _LONGEST_LABEL = 80
@@ -37,12 +40,21 @@ class Run:
     store: TokenStore | None
     """Its corpus. It is None only in a plan that was made without the corpus."""
 
+    horizon: float | None = None
+    """The one of its study's `horizons` that it trains to."""
+
+    tuned: Tree = dataclasses.field(default_factory=dict)
+    """Its values of the study's `tuning.settings`, by dotted key."""
+
+    is_draft: bool = False
+    """Whether it is only planned, so that its parent and its further validation sets need not exist yet."""
+
     @property
     def name(self) -> str:
         """How messages refer to the run."""
         return self.config.name
 
-    @property
+    @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
         """The hashes of the data that it trains and is evaluated on. Without the corpus there are none."""
         if self.store is None:
@@ -52,7 +64,45 @@ class Run:
     @property
     def defining_settings(self) -> Tree:
         """Everything that decides its result, by dotted key."""
-        return identity.defining_settings(self.config, self.account.steps, self.fingerprints)
+        return self._settings | self._order_entries | identity.plugin_entries(self.config)
+
+    @functools.cached_property
+    def _settings(self) -> Tree:
+        """The defining settings, less the plugins, which may be edited meanwhile, and the version of the order."""
+        settings = identity.defining_settings(self.config, self.account.steps, self.fingerprints)
+        try:
+            settings |= identity.parent_entries(self.config, self.fingerprints)
+        except UserError:
+            if not self.is_draft:
+                raise
+        if self.store is not None:
+            try:
+                settings |= eval_sets.identity_entries(self.config.data, self.store)
+            except MissingCorpusError:
+                if not self.is_draft:
+                    raise
+        return settings
+
+    @functools.cached_property
+    def _order_entries(self) -> Tree:
+        if self.store is None:
+            return {}
+        return order.identity_entries(self.store, self.config.data.context, self._last_window)
+
+    @property
+    def _last_window(self) -> int:
+        """How far along the order of windows it ends. A run with a parent goes on where that one stopped."""
+        return self._settings.get(identity.SKIPPED_WINDOWS, 0) + self.account.steps * self.config.train.batch
+
+    @property
+    def trunk(self) -> str | None:
+        """A hash that it shares with the runs that differ in their length alone, if it shares their first steps."""
+        if not self.config.checkpoint.share_trunk:
+            return None
+        # The order's entries only say how far a run gets. The order itself is the same at every length.
+        settings = self._settings | identity.plugin_entries(self.config)
+        del settings["train.steps"]
+        return identity.identity(settings)
 
     @property
     def identity(self) -> str:
@@ -68,11 +118,11 @@ class Run:
 
     @property
     def epochs(self) -> float | None:
-        """Its passes over the training split, or None without the corpus."""
+        """Its passes over the training split, with those of its parents, or None without the corpus."""
         if self.store is None:
             return None
         windows = packing.window_count(self.store, "train", self.config.data.context)
-        return self.account.steps * self.config.train.batch / windows
+        return self._last_window / windows
 
     def describe(self) -> RunFacts:
         """Returns the facts with which plans, manifests and the run's own records begin."""
@@ -84,6 +134,7 @@ class Run:
             heads=config.model.heads,
             sublayers_per_block=account.sublayers_per_block,
         )
+        optional: Tree = {"trunk": self.trunk, "horizon": self.horizon, "warmup_steps": config.optimizer.warmup_steps}
         return RunFacts(
             variant=config.variant,
             size=config.size_name,
@@ -95,12 +146,14 @@ class Run:
             steps=account.steps,
             epochs=self.epochs,
             schedule=config.optimizer.schedule,
-            warmup=config.optimizer.warmup,
+            warmup=config.optimizer.share_of_warmup(account.steps),
             fingerprints=self.fingerprints,
             shape=shape,
             total_params=account.total_params,
             params_by_part=account.params_by_part,
             flops_by_part={part: count * account.tokens for part, count in account.flops_per_token.items()},
+            mixing_count=account.mixing_count,
+            **{field: value for field, value in optional.items() if value is not None},
         )
 
 
@@ -125,7 +178,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
             raise
         if vocab_size is None:
             raise UserError(f"{error} To plan without it, set model.vocab_size.") from None
-        return Run(config, account(config, vocab_size), store=None)
+        return Run(config, _count(config, vocab_size), store=None, is_draft=True)
 
     packing.check_length(store, config.data)
     if vocab_size is None:
@@ -135,7 +188,36 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
     if need_corpus:
         check_installed(config)
         check_parent(config, packing.fingerprints(store, config.data)["tokenizer"])
-    return Run(config, account(config, vocab_size), store)
+    try:
+        eval_sets.open_eval_sets(config.data, store)
+    except MissingCorpusError:
+        if need_corpus:
+            raise
+    return Run(config, _count(config, vocab_size), store, is_draft=not need_corpus)
+
+
+def _count(config: RunConfig, vocab_size: int) -> Account:
+    # Counting builds the model block by block.
+    check_limit(config.model.blocks, MAX_BLOCKS, "model.blocks", "Is that the number that you meant?")
+    try:
+        counted = account(config, vocab_size)
+        is_countable = counted.flops <= MAX_FLOPS
+    except OverflowError:
+        is_countable = False
+    if not is_countable:
+        raise UserError(f"the run takes more than the limit of {MAX_FLOPS:g} FLOPs. Check its sizes and its length.")
+    config.optimizer.check_length(counted.steps)
+    return counted
+
+
+def vary(run: Run, settings: Tree) -> Run:
+    """Returns a run with some of its settings changed, which are given by dotted key and checked like any others."""
+    config = validate(RunConfig, merge(run.config.model_dump(exclude_unset=True), nest(settings)))
+    # Counting is the slow part of planning, and the optimiser has no say in it.
+    if all(key.startswith("optimizer.") for key in settings):
+        config.optimizer.check_length(run.account.steps)
+        return dataclasses.replace(run, config=config)
+    return dataclasses.replace(plan_run(config, need_corpus=not run.is_draft), horizon=run.horizon)
 
 
 def load_run(document: Document, assignments: Sequence[str], need_corpus: bool = True) -> Run:

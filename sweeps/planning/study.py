@@ -1,16 +1,20 @@
 """Loading a study: its file and `--set` become settings, the settings become runs, and the runs are checked."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from sweeps.planning.expansion import AXES, Cell, expand
 from sweeps.planning.fairness import check_fairness
-from sweeps.planning.layering import Document, Tree, merge, parse_overrides, run_layer
+from sweeps.planning.horizons import branch_name, check_branches
+from sweeps.planning.layering import Document, Tree, flatten, merge, parse_overrides, run_layer
 from sweeps.planning.runs import Run
+from sweeps.planning.spaces import Space, make_spaces, round_for_batches
 from sweeps.planning.study_config import StudyConfig, as_named_layers
 
 
@@ -24,19 +28,54 @@ class Study:
     cells: dict[Cell, Run]
     """The run of each size and variant, at the first seed and before any tuning."""
 
-    @property
+    spaces: dict[Cell, Space]
+    """What `tuning.settings` may vary in each of them."""
+
+    _runs: dict[Hashable, Run] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    """A sweep asks for the same runs after every result, and each `Run` works out its identity once."""
+
+    @functools.cached_property
     def sizes(self) -> list[str]:
-        """The names of the sizes in their order. With `budgets` they read `size@budget`."""
+        """The names of the sizes in their order. They read `size@budget` or `size@horizon` if the study has those."""
         return list(dict.fromkeys(size for size, _ in self.cells))
 
-    def run(self, size: str, variant: str, seed: int, lr: float | None = None) -> Run:
-        """Returns a cell's run at another seed and, if `lr` is given, at another learning rate."""
-        first = self.cells[size, variant]
-        optimizer = first.config.optimizer
-        if lr is not None:
-            optimizer = optimizer.model_copy(update={"lr": lr})
-        config = first.config.model_copy(update={"seed": seed, "optimizer": optimizer})
-        return dataclasses.replace(first, config=config)
+    @functools.cached_property
+    def branches(self) -> dict[str, list[str]]:
+        """Maps each size at which trials can be trained to all horizons of its model, or else to itself alone."""
+        if not self.config.horizons:
+            return {size: [size] for size in self.sizes}
+        horizons = sorted(self.config.horizons)
+        return {self.trial_size(name): [branch_name(name, one) for one in horizons] for name in self.config.sizes}
+
+    def trial_size(self, name: str) -> str:
+        """Returns the size at which a size of the study file is tuned."""
+        if not self.config.horizons:
+            return name
+        horizon = self.config.tuning.horizon if self.config.tuning else None
+        return branch_name(name, horizon or min(self.config.horizons))
+
+    def run(
+        self, size: str, variant: str, seed: int, lr: float | None = None, settings: Mapping[str, Any] | None = None
+    ) -> Run:
+        """Returns a cell's run at another seed and, if they are given, at another rate and other tuned settings."""
+        return self._run((size, variant), seed, lr, settings or {}, is_trial=False)
+
+    def trial(self, size: str, variant: str, seed: int, lr: float, settings: Mapping[str, Any]) -> Run:
+        """Returns a run as `run` does, but without a trunk: no longer run would start from it."""
+        return self._run((size, variant), seed, lr, settings, is_trial=True)
+
+    def _run(self, cell: Cell, seed: int, lr: float | None, settings: Mapping[str, Any], is_trial: bool) -> Run:
+        key = (cell, seed, lr, tuple(settings.items()), is_trial)
+        if key not in self._runs:
+            first = self.spaces[cell].run_at(settings)
+            changes: Tree = {"seed": seed}
+            if lr is not None:
+                changes["optimizer"] = first.config.optimizer.model_copy(update={"lr": lr})
+            if is_trial and self.config.horizons:
+                changes["checkpoint"] = first.config.checkpoint.model_copy(update={"share_trunk": False})
+            config = first.config.model_copy(update=changes)
+            self._runs[key] = dataclasses.replace(first, config=config, tuned=dict(settings))
+        return self._runs[key]
 
     def reported_runs(self) -> list[Run]:
         """Returns the runs whose results the study reports, at their untuned rates, in the order of training.
@@ -68,10 +107,25 @@ def load_study(document: Document, assignments: Sequence[str], need_corpus: bool
         _check_top_level(document, for_study)
         config = validate(StudyConfig, _override(document.values, for_study))
         cells = expand(config, document.folder, run_layer(for_runs, Path.cwd()), need_corpus)
+        cells = round_for_batches(config, cells)
         check_fairness(config, cells)
+        has_all_variants = not isinstance(for_study.get("variants"), list)
+        study = Study(config, cells, make_spaces(config, cells, has_all_variants))
+        _check_ladder(study)
     except UserError as error:
         raise UserError(f"{document.source}: {error}") from None
-    return Study(config, cells)
+    return study
+
+
+def _check_ladder(study: Study) -> None:
+    """Checks what depends on several sizes together."""
+    for sizes in study.branches.values():
+        check_branches([study.cells[size, study.config.baseline_name] for size in sizes])
+    tuning = study.config.tuning
+    if tuning is not None and tuning.sizes is not None and len(tuning.sizes) == 1:
+        lacking = [run for run in study.cells.values() if run.config.optimizer.base_width is None]
+        if lacking:
+            raise UserError("tuning.sizes needs at least 2 sizes, unless every run has optimizer.base_width.")
 
 
 def _check_top_level(document: Document, overrides: Tree) -> None:
@@ -96,7 +150,23 @@ def _override(values: Tree, overrides: Tree) -> Tree:
         if isinstance(overrides.get(key), list) and isinstance(values[key], dict):
             names = [str(name) for name in overrides.pop(key)]
             values[key] = _pick(key, names, values[key])
-    return merge(values, overrides)
+    merged = merge(values, overrides)
+    tuning = merged.get("tuning")
+    if isinstance(tuning, dict) and "settings" in tuning:
+        merged["tuning"] = tuning | {"settings": _tuned_settings(tuning["settings"])}
+    return merged
+
+
+def _tuned_settings(settings: Any) -> Any:
+    """Gives `tuning.settings` dotted keys, in the order in which they first appear.
+
+    `--set` writes its keys nested, after the file's. So the later of two wins, and `null` takes a key out.
+    """
+    if settings is None:
+        return {}
+    if not isinstance(settings, dict):
+        return settings
+    return {key: values for key, values in flatten(settings).items() if values is not None}
 
 
 def _pick(key: str, names: Sequence[str], layers: Tree) -> Tree:

@@ -3,6 +3,7 @@
 The string under each field is its documentation: `make docs` writes the table in docs/settings.md from it.
 """
 
+import math
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -10,16 +11,38 @@ import pydantic
 from pydantic import Field
 
 from attnres_jax.base.errors import suggest
-from attnres_jax.base.settings import Count, Positive, Seed, Settings
-from attnres_jax.config import Label
+from attnres_jax.base.settings import Count, NonNegative, Positive, Seed, Settings
+from attnres_jax.config import BUDGET_KEYS, Label
 from attnres_jax.records.fairness import Mismatch
-from attnres_jax.records.study import GRID_SIZE, ReportKind
+from attnres_jax.records.study import GRID_SIZE, RATE, ReportKind, SettingValue
+from sweeps.planning.limits import (
+    MAX_CELLS,
+    MAX_GRID_VALUES,
+    MAX_RUNS,
+    MAX_SEEDS,
+    MAX_TRIALS,
+    MAX_TUNED_KEYS,
+    check_limit,
+)
+
+# The keys and sections that are refused by their name, with the reason. `spaces.py` judges all others by their effect.
+_NOT_TUNABLE = {
+    (RATE,): "give its values as tuning.lrs.",
+    ("seed", "size", "variant", "plugins", "residual.scheme", "train.init_from"): (
+        "it says which runs form a pair. Use `seeds`, `sizes` or `variants`."
+    ),
+    ("data",): "losses on other data or windows are not comparable, and their runs would form no pairs.",
+    tuple(f"train.{key}" for key in BUDGET_KEYS): "the longest run would win. To compare lengths, use `horizons`.",
+    ("mesh", "pipeline", "checkpoint", "logging"): "it does not change the loss.",
+}
 
 
 def _distinct(items: list[Any]) -> list[Any]:
+    seen = set()
     for item in items:
-        if items.count(item) > 1:
+        if item in seen:
             raise ValueError(f"{item!r} is listed twice.")
+        seen.add(item)
     return items
 
 
@@ -44,14 +67,39 @@ def _check_jobs(value: Any) -> Any:
     return value
 
 
+def _check_seeds(seeds: list[int]) -> list[int]:
+    check_limit(len(seeds), MAX_SEEDS, "seeds", "`attnres plan --noise` says how many a study needs.")
+    return _distinct(seeds)
+
+
+def _check_tuned_settings(settings: Any) -> Any:
+    """Makes sure that each key is one that may be tuned, and has a list of plain values."""
+    if not isinstance(settings, dict):
+        return settings
+    check_limit(len(settings), MAX_TUNED_KEYS, "keys", "Tune those that matter most.")
+    for key, values in settings.items():
+        for prefixes, reason in _NOT_TUNABLE.items():
+            if any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes):
+                raise ValueError(f"{key} cannot be tuned: {reason}")
+        is_plain_list = isinstance(values, list) and all(isinstance(value, SettingValue) for value in values)
+        if not is_plain_list or len(values) < 2:
+            raise ValueError(f"{key} needs a list of two or more numbers or words to try, such as [0.1, 0.3, 1].")
+        check_limit(len(values), MAX_GRID_VALUES, f"values of {key}", "A grid grows by itself where it must.")
+        if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+            raise ValueError(f"{key}: every number must be finite.")
+        _distinct(values)
+    return settings
+
+
+TunedSettings = Annotated[dict[str, list[SettingValue]], pydantic.BeforeValidator(_check_tuned_settings)]
 Jobs = Annotated[Count | Literal["auto"], pydantic.BeforeValidator(_check_jobs)]
 Layers = Annotated[dict[Label, dict[str, Any]], pydantic.BeforeValidator(as_named_layers), Field(min_length=1)]
-Seeds = Annotated[list[Seed], pydantic.AfterValidator(_distinct), Field(min_length=1)]
+Seeds = Annotated[list[Seed], pydantic.AfterValidator(_check_seeds), Field(min_length=1)]
 Numbers = Annotated[list[Positive], pydantic.AfterValidator(_distinct)]
 
 
 class TuningConfig(Settings):
-    """How a study chooses its learning rates, by trials that are kept apart from its reported runs."""
+    """How a study chooses its learning rates and other settings, by trials that are kept apart from its results."""
 
     protocol: Literal["baseline", "equal"]
     """`baseline` tunes the baseline and gives its rate to every variant, as the paper does. `equal` tunes every
@@ -64,15 +112,48 @@ class TuningConfig(Settings):
     seeds: Seeds = Field(default_factory=lambda: [1000])
     """The seeds of the trials. They must differ from the seeds of the reported runs."""
 
-    sizes: Annotated[list[Label], Field(min_length=2)] | None = None
-    """Two or more sizes to tune, by default all. The others get their rate from a power law in the parameter count.
-    It cannot go with `budgets`."""
+    sizes: Annotated[list[Label], Field(min_length=1)] | None = None
+    """Two or more sizes to tune, by default all. The others get their rate from a power law in the parameter count,
+    and their `settings` from the nearest tuned size. With `length_exponent` and `optimizer.base_width`, one size is
+    enough. It cannot go with `budgets`."""
 
     max_extensions: Annotated[int, Field(ge=0)] = 3
-    """How often the grid may grow. A best rate that is still on the edge gives a warning."""
+    """How often each grid may grow. A best value that is still on the edge gives a warning."""
 
     borrow: dict[Label, Label] = Field(default_factory=dict)
-    """Under `equal`, maps a variant that is not tuned to the variant whose rate it takes."""
+    """Under `equal`, maps a variant that is not tuned to the variant whose rate it takes. It takes that one's
+    `settings` too, and searches only those that the other lacks."""
+
+    settings: TunedSettings = Field(default_factory=dict)
+    """Maps further dotted run keys to the values to try. They are [searched one at a time](tuning.md#the-search),
+    for each variant that has the key and does not set it itself."""
+
+    equal_trials: bool = False
+    """Under `equal`, a variant whose search ends early tries further points, until all have had as many trials."""
+
+    length_exponent: Annotated[NonNegative, Field(le=2)] | None = None
+    """For the sizes that are not tuned, the rate [falls as this power](tuning.md#from-small-sizes-to-large) of the
+    run's tokens. With `optimizer.base_width` it then needs no law in the parameter count."""
+
+    check_size: Label | None = None
+    """A size beyond `sizes` at which the predicted rate is tried against its two neighbours."""
+
+    horizon: Positive | None = None
+    """The one of `horizons` at which the trials are trained, by default the shortest. All horizons take its choice."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.sizes is None:
+            for key in ("length_exponent", "check_size"):
+                if getattr(self, key) is not None:
+                    raise ValueError(f"{key} is about sizes that are not tuned, so it needs tuning.sizes.")
+        elif len(self.sizes) == 1 and self.length_exponent is None:
+            raise ValueError("sizes needs at least 2 sizes, or else length_exponent and optimizer.base_width.")
+        elif self.check_size in self.sizes:
+            raise ValueError(f"check_size '{self.check_size}' is tuned already. Name a size beyond tuning.sizes.")
+        if self.equal_trials and self.protocol == "baseline":
+            raise ValueError("equal_trials needs `protocol: equal`.")
+        return self
 
 
 class StudyConfig(Settings):
@@ -103,8 +184,12 @@ class StudyConfig(Settings):
     budgets: Annotated[Numbers, Field(min_length=1)] | None = None
     """Training budgets in FLOPs. They make an isoFLOP grid, in which each size is trained at each budget."""
 
+    horizons: Annotated[Numbers, Field(min_length=1)] | None = None
+    """Training lengths in tokens per parameter. Each size is trained to [each of them](studies.md#horizons) from one
+    trunk. They need `optimizer.schedule: wsd` and `optimizer.warmup_steps`."""
+
     tuning: TuningConfig | None = None
-    """How the learning rates are [tuned](studies.md#tuning-the-learning-rate). By default they are not."""
+    """How the learning rates and other settings are [tuned](tuning.md). By default they are not."""
 
     allow_mismatch: list[Mismatch] = Field(default_factory=list)
     """The fields in which [compared runs](statistics.md#fair-comparison) may differ."""
@@ -114,7 +199,7 @@ class StudyConfig(Settings):
     size names like `d45_h0.3`, which give the width and the heads, each per block."""
 
     jobs: Jobs = 1
-    """How many runs a sweep trains at a time on this machine, or `auto`. It changes no result, and `--jobs` wins."""
+    """How many runs train at once, each on its own [share of the machine](jobs.md), or `auto`. `--jobs` wins."""
 
     @property
     def baseline_name(self) -> str:
@@ -122,6 +207,43 @@ class StudyConfig(Settings):
         if self.baseline is not None:
             return self.baseline
         return "prenorm" if "prenorm" in self.variants else next(iter(self.variants))
+
+    @property
+    def lenders(self) -> dict[str, str]:
+        """Maps each variant to the variant whose tuned rate it takes. One that is tuned itself takes its own."""
+        if self.tuning is not None and self.tuning.protocol == "baseline":
+            return dict.fromkeys(self.variants, self.baseline_name)
+        borrow = self.tuning.borrow if self.tuning else {}
+        return {variant: borrow.get(variant, variant) for variant in self.variants}
+
+    @pydantic.model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        """Counts from the lengths of the lists alone, before a single run is planned."""
+        remedy = "Split the study into several."
+        budgets = len(self.budgets or [None])
+        cells = len(self.sizes) * budgets * len(self.horizons or [None]) * len(self.variants)
+        check_limit(cells * len(self.seeds), MAX_RUNS, "runs", remedy)
+        check_limit(cells, MAX_CELLS, "combinations of a size and a variant", remedy)
+        if self.tuning is not None:
+            tuning = self.tuning
+            searches = len(tuning.sizes or self.sizes) * budgets * len(set(self.lenders.values()))
+            points = len(tuning.lrs) + sum(len(values) - 1 for values in tuning.settings.values())
+            check_limit(len(tuning.lrs), MAX_GRID_VALUES, "tuning.lrs", "A grid grows by itself where it must.")
+            check_limit(searches * points * len(tuning.seeds), MAX_TRIALS, "trials", "Tune fewer sizes or values.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_horizons(self) -> Self:
+        horizons = self.horizons or []
+        if horizons and self.budgets:
+            raise ValueError("horizons cannot go with budgets: both give the length of the runs.")
+        if horizons and self.report != "scaling":
+            raise ValueError(f"horizons need `report: scaling`, since `{self.report}` compares runs of one length.")
+        if len({f"{horizon:g}" for horizon in horizons}) < len(horizons):
+            raise ValueError("horizons: two of them agree in their first six digits.")
+        if self.tuning is not None and self.tuning.horizon not in (None, *horizons):
+            raise ValueError(f"tuning.horizon must be one of the study's horizons, which are {horizons or 'none'}.")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -140,6 +262,7 @@ class StudyConfig(Settings):
         borrowers = list(tuning.borrow)
         lenders = list(tuning.borrow.values())
         _check_known("tuning.sizes", tuning.sizes or [], self.sizes)
+        _check_known("tuning.check_size", [tuning.check_size] if tuning.check_size else [], self.sizes)
         _check_known("tuning.borrow", borrowers + lenders, self.variants)
         if borrowers and tuning.protocol == "baseline":
             raise ValueError("tuning.borrow needs `protocol: equal`; under `baseline` all share one rate.")

@@ -1,22 +1,24 @@
-"""Choosing learning rates from trials, which are runs on seeds of their own whose only purpose is that choice.
+"""Choosing learning rates and other settings from trials, which are runs on seeds of their own.
 
 Nothing here trains or keeps state. `tune` looks at the results so far and says which trials they call for and which
-rates they settle. The driver trains those trials and asks again, until no new trial comes up.
+choices they settle. The driver trains those trials and asks again, until no new trial comes up.
+
+This file decides who searches what, and who takes over a result. The search itself is in `search.py`.
 """
 
 import dataclasses
-import itertools
 import math
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-import numpy as np
-
-from attnres_jax.records.study import ChosenRate
+from attnres_jax.records.study import RATE, ChosenRate, RateBasis
 from sweeps.planning.expansion import Cell
+from sweeps.planning.grids import Grid, middle_of, round_value
 from sweeps.planning.runs import Run
+from sweeps.planning.search import Point, Score, Search, advance, score_of
 from sweeps.planning.study import Study
 from sweeps.planning.study_config import TuningConfig
+from sweeps.planning.transfer import nearest_size, transfer_rate
 
 # Gives a trial's validation loss: infinite if it diverged, and None if it has no result.
 type LossOf = Callable[[Run], float | None]
@@ -30,117 +32,202 @@ class Tuning:
     """Every trial that the results so far call for, finished or not."""
 
     choices: dict[Cell, ChosenRate]
-    """The rates that are settled, in the order of the study's cells."""
+    """The choices that are settled, in the order of the study's cells."""
+
+    searched: list[str] = dataclasses.field(default_factory=list)
+    """For each of `trials`, the key whose search called for it, or `SPARE`."""
 
 
 def tune(study: Study, loss_of: LossOf) -> Tuning:
-    """Returns the trials that a study needs and the rates that it can choose, given the losses known so far."""
-    config = study.config.tuning
-    if config is None:
+    """Returns the trials that a study needs and the choices that it can make, given the losses known so far."""
+    if study.config.tuning is None:
         return Tuning(trials=[], choices={})
-    lenders = _lenders(study, config)
-    tuned_variants = [variant for variant, lender in lenders.items() if variant == lender]
-    tuned_sizes = [size for size in study.sizes if config.sizes is None or size in config.sizes]
-
-    trials = []
-    choices: dict[Cell, ChosenRate] = {}
-    for size in tuned_sizes:
-        grid, best = _search(study, config, size, tuned_variants, loss_of)
-        for lr, variant, seed in itertools.product(grid, tuned_variants, config.seeds):
-            trials.append(study.run(size, variant, seed, lr))
-        for variant, lr in best.items():
-            is_on_edge = lr in (grid[0], grid[-1])
-            choices[size, variant] = ChosenRate(
-                size=size, variant=variant, lr=lr, basis="edge" if is_on_edge else "tuned"
-            )
-
-    for variant in tuned_variants:
-        if all((size, variant) in choices for size in tuned_sizes):
-            best_by_size = {size: choices[size, variant].lr for size in tuned_sizes}
-            choices |= _fit_other_sizes(study, variant, best_by_size)
-
-    for size, variant in study.cells:
-        lent = choices.get((size, lenders[variant]))
-        if lent is not None and variant not in tuned_variants:
-            choices[size, variant] = ChosenRate(size=size, variant=variant, lr=lent.lr, basis="borrowed")
-    return Tuning(trials, choices={cell: choices[cell] for cell in study.cells if cell in choices})
+    return _Tuner(study, study.config.tuning, loss_of).tune()
 
 
-def _lenders(study: Study, config: TuningConfig) -> dict[str, str]:
-    """Maps each variant to the variant whose rate it takes. One that is tuned takes its own."""
-    if config.protocol == "baseline":
-        return dict.fromkeys(study.config.variants, study.config.baseline_name)
-    return {variant: config.borrow.get(variant, variant) for variant in study.config.variants}
+def fewest_trials(study: Study) -> list[Run]:
+    """Returns the trials of a search in which no grid grows and every setting keeps its starting value."""
+    if study.config.tuning is None:
+        return []
+    config = study.config.tuning.model_copy(update={"max_extensions": 0})
+    middle_rate: Any = middle_of(config.lrs)
+
+    def loss_of(trial: Run) -> float:
+        return abs(math.log(trial.config.optimizer.lr) - math.log(middle_rate))
+
+    return _Tuner(study, config, loss_of).tune().trials
 
 
-def _search(
-    study: Study, config: TuningConfig, size: str, variants: Sequence[str], loss_of: LossOf
-) -> tuple[list[float], dict[str, float]]:
-    """Returns one size's sorted grid so far, and each variant's best rate once that is settled.
+class _Tuner:
+    """One pass over the results. With `horizons`, its sizes are those at the horizon that is tuned."""
 
-    All variants of a size share one grid, extensions included, so their budgets stay equal.
-    """
-    grid = sorted(config.lrs)
-    extensions_left = config.max_extensions
-    while True:
-        losses = {}
-        for variant, lr in itertools.product(variants, grid):
-            mean_loss = _mean_loss([study.run(size, variant, seed, lr) for seed in config.seeds], loss_of)
-            if mean_loss is None:
-                return grid, {}
-            losses[variant, lr] = mean_loss
-        best = {variant: _best_rate(variant, grid, losses) for variant in variants}
-        new_rates = _rates_beyond_edges(grid, list(best.values()))
-        if not new_rates or extensions_left == 0:
-            return grid, {variant: lr for variant, lr in best.items() if math.isfinite(losses[variant, lr])}
-        grid = sorted({*grid, *new_rates})
-        extensions_left -= 1
+    def __init__(self, study: Study, config: TuningConfig, loss_of: LossOf) -> None:
+        self.study = study
+        self.config = config
+        self.loss_of = loss_of
+        self.lenders = study.config.lenders
+        self.leaders = [variant for variant, lender in self.lenders.items() if variant == lender]
+        self.borrowers = [variant for variant, lender in self.lenders.items() if variant != lender]
 
+        wanted = set(study.branches) if config.sizes is None else {study.trial_size(name) for name in config.sizes}
+        self.tuned_sizes = [size for size in study.branches if size in wanted]
+        self.other_sizes = [size for size in study.branches if size not in wanted]
+        self.nearest = {size: nearest_size(study, size, among=self.tuned_sizes) for size in self.other_sizes}
 
-def _mean_loss(trials: Sequence[Run], loss_of: LossOf) -> float | None:
-    """Returns the mean over the seeds of one rate, or None while any of them has no result."""
-    losses = []
-    for trial in trials:
-        loss = loss_of(trial)
-        if loss is None:
+        self.trials: list[Run] = []
+        self.searched: list[str] = []
+        self.choices: dict[Cell, ChosenRate] = {}
+
+    def tune(self) -> Tuning:
+        for size in self.tuned_sizes:
+            self._tune_leaders(size)
+            self._tune_borrowers(size)
+        known_sizes = self.tuned_sizes
+        if self.config.check_size is not None:
+            check_size = self.study.trial_size(self.config.check_size)
+            self._check_rates(check_size)
+            known_sizes = [*known_sizes, check_size]
+        for size in self.other_sizes:
+            if size not in known_sizes:
+                self._transfer_to_leaders(size, known_sizes)
+            self._transfer_to_borrowers(size)
+        return Tuning(self.trials, self._choices_by_cell(), self.searched)
+
+    def _tune_leaders(self, size: str) -> None:
+        """Searches the rate and all settings of the variants that take their rate from no other."""
+        searches = {}
+        for variant in self.leaders:
+            space = self.study.spaces[size, variant]
+            start = {RATE: self.config.lrs[0], **space.start}
+            searches[variant] = self._new_search(size, variant, start, {RATE: self.config.lrs, **space.values})
+        for variant, search in self._advance(size, searches, self.config.equal_trials).items():
+            self._choose(size, variant, search.best, _basis(search), edges=_edges(search))
+
+    def _tune_borrowers(self, size: str) -> None:
+        """Gives each borrower its lender's choice, and searches there the settings that only the borrower has."""
+        # Grids grow for all who search them, so the borrowers must start their searches together.
+        may_search = all((size, self.lenders[variant]) in self.choices for variant in self.borrowers)
+        searches = {}
+        for variant in self.borrowers:
+            lent = self.choices.get((size, self.lenders[variant]))
+            if lent is None:
+                continue
+            space = self.study.spaces[size, variant]
+            start = {RATE: lent.lr, **space.adopt(lent.settings)}
+            own_values = {key: values for key, values in space.values.items() if key not in lent.settings}
+            if not own_values:
+                self._choose(size, variant, start, "borrowed")
+            elif may_search:
+                searches[variant] = self._new_search(size, variant, start, own_values)
+        for variant, search in self._advance(size, searches, equal_trials=False).items():
+            self._choose(size, variant, search.best, "borrowed", edges=_edges(search))
+
+    def _check_rates(self, size: str) -> None:
+        """Tries the predicted rate and its two neighbours. If one of those wins, the search follows it."""
+        rates = self.config.lrs
+        step = (max(rates) / min(rates)) ** (1 / (len(rates) - 1))
+        predictions = {variant: self._predict(size, variant, self.tuned_sizes) for variant in self.leaders}
+        searches = {}
+        predicted_rates = {}
+        for variant, point in predictions.items():
+            if point is None:
+                return
+            rate = predicted_rates[variant] = point[RATE]
+            neighbours = [round_value(rate / step), rate, round_value(rate * step)]
+            searches[variant] = self._new_search(size, variant, point, {RATE: neighbours})
+        for variant, search in self._advance(size, searches, self.config.equal_trials).items():
+            self._choose(size, variant, search.best, _basis(search), predicted_lr=predicted_rates[variant])
+
+    def _transfer_to_leaders(self, size: str, known_sizes: list[str]) -> None:
+        for variant in self.leaders:
+            point = self._predict(size, variant, known_sizes)
+            if point is not None:
+                self._choose(size, variant, point, "fitted")
+
+    def _transfer_to_borrowers(self, size: str) -> None:
+        for variant in self.borrowers:
+            lent = self.choices.get((size, self.lenders[variant]))
+            own = self.choices.get((self.nearest[size], variant))
+            if lent is not None and own is not None:
+                settings = self.study.spaces[size, variant].adopt(own.settings)
+                self._choose(size, variant, {RATE: lent.lr, **settings}, "borrowed")
+
+    def _predict(self, size: str, variant: str, known_sizes: list[str]) -> Point | None:
+        """Returns the rate that the known sizes imply, with the nearest tuned size's settings, once all are settled."""
+        if any((known, variant) not in self.choices for known in known_sizes):
             return None
-        losses.append(loss)
-    return statistics.fmean(losses)
+        best_by_size = {known: self.choices[known, variant].lr for known in known_sizes}
+        rate = transfer_rate(self.study, size, variant, best_by_size, self.config.length_exponent)
+        nearest = self.choices[self.nearest[size], variant]
+        return {RATE: rate, **self.study.spaces[size, variant].adopt(nearest.settings)}
+
+    def _new_search(self, size: str, variant: str, start: Point, values: Mapping[str, Any]) -> Search:
+        # With the rate alone, one diverged seed rules a rate out. Stored studies' identities rest on that rule.
+        may_diverge = len(self.config.seeds) // 2 if self.config.settings else 0
+        heirs = list(self._heirs(size, variant)) if self.config.settings else []
+
+        def measure(point: Point) -> Score | None:
+            losses = []
+            for trial in self._trials_of(size, variant, point):
+                loss = self.loss_of(trial)
+                if loss is None:
+                    return None
+                losses.append(loss)
+            return score_of(losses, may_diverge)
+
+        def allows(point: Point) -> bool:
+            return all(self.study.spaces[cell].allows(point) for cell in heirs)
+
+        grids = {key: Grid(listed, self.config.max_extensions) for key, listed in values.items()}
+        return Search(grids, start, measure, allows)
+
+    def _heirs(self, size: str, variant: str) -> Iterable[Cell]:
+        """Yields the cells that will train with the settings that this one chooses, itself among them."""
+        sizes = [size, *(other for other, nearest in self.nearest.items() if nearest == size)]
+        variants = [other for other, lender in self.lenders.items() if variant in (other, lender)]
+        for trial_size in sizes:
+            for branch in self.study.branches[trial_size]:
+                yield from ((branch, heir) for heir in variants)
+
+    def _advance(self, size: str, searches: Mapping[str, Search], equal_trials: bool) -> dict[str, Search]:
+        """Notes the trials that the searches call for, and returns those searches that have ended with a winner."""
+        have_ended = advance(list(searches.values()), [RATE, *self.config.settings], equal_trials)
+        calls = [(variant, call) for variant, search in searches.items() for call in search.calls]
+        if not self.config.settings:
+            calls.sort(key=lambda entry: entry[1].point[RATE])
+        for variant, call in calls:
+            trials = self._trials_of(size, variant, call.point)
+            self.trials += trials
+            self.searched += [call.searched] * len(trials)
+        return {variant: search for variant, search in searches.items() if have_ended and search.has_winner}
+
+    def _trials_of(self, size: str, variant: str, point: Point) -> list[Run]:
+        settings = _without_rate(point)
+        return [self.study.trial(size, variant, seed, point[RATE], settings) for seed in self.config.seeds]
+
+    def _choose(self, size: str, variant: str, point: Point, basis: RateBasis, **details: Any) -> None:
+        details["settings"] = _without_rate(point)
+        # A field that is not set is not stored.
+        given = {field: value for field, value in details.items() if value}
+        self.choices[size, variant] = ChosenRate(size=size, variant=variant, lr=point[RATE], basis=basis, **given)
+
+    def _choices_by_cell(self) -> dict[Cell, ChosenRate]:
+        """Gives all horizons of a size one choice, without which they could not share a trunk."""
+        choices = dict(self.choices)
+        for (size, variant), choice in self.choices.items():
+            for branch in self.study.branches[size]:
+                if branch != size:
+                    choices[branch, variant] = choice.model_copy(update={"size": branch, "tuned_at": size})
+        return {cell: choices[cell] for cell in self.study.cells if cell in choices}
 
 
-def _best_rate(variant: str, grid: Sequence[float], losses: Mapping[tuple[str, float], float]) -> float:
-    """Ties go to the lower rate, so the grid grows downward when everything diverged."""
-    return min(grid, key=lambda lr: losses[variant, lr])
+def _without_rate(point: Point) -> Point:
+    return {key: value for key, value in point.items() if key != RATE}
 
 
-def _rates_beyond_edges(grid: Sequence[float], best_rates: Sequence[float]) -> list[float]:
-    """Returns the next rate beyond each edge on which a best rate lies, at the ratio of the grid's last step."""
-    rates = []
-    if grid[0] in best_rates:
-        rates.append(_round(grid[0] ** 2 / grid[1]))
-    if grid[-1] in best_rates:
-        rates.append(_round(grid[-1] ** 2 / grid[-2]))
-    return rates
+def _basis(search: Search) -> RateBasis:
+    return "edge" if search.is_on_edge(RATE) else "tuned"
 
 
-def _fit_other_sizes(study: Study, variant: str, best_by_size: Mapping[str, float]) -> dict[Cell, ChosenRate]:
-    """Fits the best rate as a power of the parameter count, and returns it for the sizes that were not tuned."""
-    other_sizes = [size for size in study.sizes if size not in best_by_size]
-    if not other_sizes:
-        return {}
-    log_params = {size: math.log(study.cells[size, variant].account.params) for size in study.sizes}
-    tuned_log_params = np.array([log_params[size] for size in best_by_size])
-    tuned_log_rates = np.log(list(best_by_size.values()))
-    # Sizes that differ only in their length have one parameter count, and give no slope.
-    slope = np.polyfit(tuned_log_params, tuned_log_rates, deg=1)[0] if np.ptp(tuned_log_params) > 0 else 0.0
-
-    choices = {}
-    for size in other_sizes:
-        log_rate = tuned_log_rates.mean() + slope * (log_params[size] - tuned_log_params.mean())
-        choices[size, variant] = ChosenRate(size=size, variant=variant, lr=_round(math.exp(log_rate)), basis="fitted")
-    return choices
-
-
-def _round(lr: float) -> float:
-    """A rate is part of a run's identity, which must not hang on a last bit that differs by machine."""
-    return float(f"{lr:.4g}")
+def _edges(search: Search) -> list[str]:
+    return [key for key in search.grids if key != RATE and search.is_on_edge(key)]

@@ -13,19 +13,21 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Outcome
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
+from sweeps.planning.horizons import group_by_trunk
 from sweeps.planning.runs import Run, identity_in
 from sweeps.planning.study import Study
 from sweeps.planning.tuning import Tuning, tune
+from sweeps.running.recovery import claim_study_folder
 
 
 class ReportedRun(NamedTuple):
     """A run whose result the study reports."""
 
     run: Run
-    """The run at its chosen learning rate, or at the untuned one while none is chosen."""
+    """The run at its chosen learning rate and settings, or at the untuned ones while none are chosen."""
 
     is_settled: bool
-    """Whether its rate is final. Until then it has no identity that counts, and so no folder."""
+    """Whether they are final. Until then it has no identity that counts, and so no folder."""
 
 
 class Ledger:
@@ -37,10 +39,11 @@ class Ledger:
         self.tuning = Tuning(trials=[], choices={})
         self._outcomes: Mapping[str, Outcome | None] = {}
         self._folder_names: dict[str, str] = {}
+        self._branches: Mapping[str, list[Run]] | None = None
 
     def claim(self) -> None:
         """Makes the folder if need be, and refuses one that holds another study or something else."""
-        StudyManifest.claim(self.folder)
+        claim_study_folder(self.folder)
         stored = StudyManifest.read(self.folder)
         if stored is not None and stored.name != self.study.config.name:
             other = f"the study '{stored.name}'" if stored.name else "another study"
@@ -52,11 +55,21 @@ class Ledger:
         # Folders are found by identity, so that renaming a size or a variant trains nothing again.
         self._folder_names |= {identity_in(name): name for name in outcomes}
         self.tuning = tune(self.study, self._loss_of)
+        self._branches = None
 
     def folder_of(self, run: Run) -> Path:
         """Returns the folder that holds the run, or will. Runs of one identity share it."""
         name = self._folder_names.setdefault(run.identity, run.folder_name)
         return self.folder / RUNS / name
+
+    def trunk_folders(self, run: Run) -> list[Path]:
+        """Returns the folders of the study's other runs that have this run's trunk, shortest first."""
+        if run.trunk is None:
+            return []
+        if self._branches is None:
+            self._branches = group_by_trunk(self.settled_runs())
+        branches = self._branches.get(run.trunk, [])
+        return [self.folder_of(branch) for branch in branches if branch.account.steps != run.account.steps]
 
     def outcome(self, run: Run) -> Outcome | None:
         """Returns how the run ended, or None if it has not."""
@@ -84,14 +97,14 @@ class Ledger:
             variant = run.config.variant
             choice = self.tuning.choices.get((size, variant))
             if choice is not None:
-                tuned_run = self.study.run(size, variant, run.config.seed, choice.lr)
+                tuned_run = self.study.run(size, variant, run.config.seed, choice.lr, choice.settings)
                 reported.append(ReportedRun(tuned_run, is_settled=True))
             else:
                 reported.append(ReportedRun(run, is_settled=self.study.config.tuning is None))
         return reported
 
     def settled_runs(self) -> list[Run]:
-        """Returns the reported runs that can be trained, as their learning rate is final."""
+        """Returns the reported runs that can be trained, as tuning has settled them."""
         return [run for run, is_settled in self.reported() if is_settled]
 
     def write_manifest(self) -> None:
@@ -102,13 +115,23 @@ class Ledger:
         manifest = StudyManifest(
             **settings,
             runs=[self._entry(run, is_settled) for run, is_settled in self.reported()],
-            trials=[self._entry(trial, is_settled=True) for trial in self.tuning.trials],
+            trials=self._trial_entries(),
             learning_rates=list(self.tuning.choices.values()),
         )
         manifest.write(self.folder)
 
+    def _trial_entries(self) -> list[PlannedRun]:
+        entries = [self._entry(trial, is_settled=True) for trial in self.tuning.trials]
+        tuning = self.study.config.tuning
+        if tuning is None or not (tuning.settings or tuning.equal_trials):
+            return entries
+        pairs = zip(entries, self.tuning.searched, strict=True)
+        return [entry.model_copy(update={"searched": searched}) for entry, searched in pairs]
+
     def _entry(self, run: Run, is_settled: bool) -> PlannedRun:
         facts = run.describe().to_json()
+        if run.tuned:
+            facts["settings"] = run.tuned
         if is_settled:
             return PlannedRun(**facts, folder=self.folder_of(run).name)
         facts["lr"] = None

@@ -44,6 +44,7 @@ IGNORED = {
     "pipeline.cache": f"false {PIPELINE}",
     "checkpoint.every": "7",
     "checkpoint.keep": "3",
+    "checkpoint.share_trunk": "true optimizer.schedule=wsd optimizer.warmup_steps=2",
     "logging.every": "3",
     "logging.eval_every": "3",
     "logging.diagnostics_every": "null",
@@ -76,6 +77,7 @@ FOLLOWED = {
     "data.corpus": "stdlib",
     "data.context": "8",
     "data.eval_tokens": "64",
+    "data.eval_corpora.code": "stdlib",
     "train.batch": "4",
     "train.steps": "11",
     "train.tokens": "2560",
@@ -91,6 +93,8 @@ FOLLOWED = {
     "optimizer.clip": "2",
     "optimizer.schedule": "wsd",
     "optimizer.warmup": "0.2",
+    "optimizer.warmup_steps": "2",
+    "optimizer.base_width": "4",
     "optimizer.cooldown": "0.3 optimizer.schedule=wsd",
     "optimizer.final_lr": "0",
     "optimizer.qk_clip": "100",
@@ -108,6 +112,11 @@ FOLLOWED_BY_SCHEME = {
     "mhc_lite": {"streams": "2"},
     "layerscale": {"init": "0.5"},
     "mrla": {"head_size": "2"},
+    "gated_residual": {"streams": "2", "rank_divisor": "4"},
+    "identity_hc": {"streams": "2"},
+    "muddformer": {"hidden_multiple": "64"},
+    "shortcuts": {"unet": "false"},
+    "depth_scaled": {"base_blocks": "4"},
 }
 
 
@@ -130,7 +139,7 @@ def without_and_with(key, entry):
 
 
 def test_every_setting_is_in_exactly_one_list():
-    settings = flatten(run_with("residual.scheme=prenorm").config.model_dump())
+    settings = flatten(run_with("residual.scheme=prenorm", "data.eval_corpora.code=stdlib").config.model_dump())
     assert sorted([*IGNORED, *FOLLOWED]) == sorted(settings)
     for name, scheme in BUILT_IN.items():
         assert FOLLOWED_BY_SCHEME.get(name, {}).keys() == scheme.settings_class.model_fields.keys(), name
@@ -170,7 +179,7 @@ def test_identity_ignores_a_default_that_is_spelled_out():
 def test_identity_follows_the_version_of_the_numerics(monkeypatch):
     before = run_with().identity
     monkeypatch.setattr(identity, "NUMERICS_VERSION", 0)
-    assert run_with().identity != before
+    assert run_with.__wrapped__().identity != before
 
 
 def test_identity_follows_the_corpus_and_not_its_path(tmp_path):

@@ -18,6 +18,7 @@ def plan(*arguments):
 def test_the_json_holds_the_facts_that_the_release_stored_for_the_same_runs():
     stored = read_json(SAMPLES / "study/study.json")["runs"]
     expected = [{key: value for key, value in run.items() if key != "folder"} for run in stored]
+    expected = [run | {"mixing_count": "declared"} for run in expected]
     total_flops = sum(run["flops"] for run in stored)
     found = plan("--json", "--set=description=Words.")
     assert found == json.dumps({"runs": expected, "trials": [], "total_flops": total_flops}, indent=2) + "\n"
