@@ -10,8 +10,8 @@ The sum needs no history: it is sigmoid(q_l) times the *memory*, the running sum
 and v_i.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,6 @@ class CausalMRLA(Scheme):
     """Gated linear attention over depth, for each token on its own."""
 
     settings_class = MRLASettings
-    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.head_size": (2, 4, 8)}
 
     def __init__(self, shape: StackShape, settings: MRLASettings) -> None:
         super().__init__(shape, settings)

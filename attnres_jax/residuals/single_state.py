@@ -1,6 +1,6 @@
 """The schemes whose carry is one hidden state, and which keep no history.
 
-In their formulas h is that state, f a sublayer and Norm an RMSNorm. docs/schemes.md says what we had to assume.
+In their formulas h is that state, f a sublayer and Norm an RMSNorm. docs/rivals.md says what we had to assume.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from attnres_jax.base.settings import Positive, Settings
 from attnres_jax.nn.linear import Linear
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import declare
+from attnres_jax.residuals.rivals.fusion import unfused
 from attnres_jax.residuals.scheme import Entry, Hidden, Scheme, StackShape
 
 
@@ -72,11 +73,11 @@ class Highway(PreNorm):
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
         """Moves the state towards the output, as far as the gate says."""
         gate = self.gate(index, memo)
-        return ((1 - gate) * carry + gate * output).astype(carry.dtype)
+        return ((1 - gate) * carry + gate * unfused(output)).astype(carry.dtype)
 
     def gate(self, index: int, normed: Hidden) -> Hidden:
         """Returns g = sigmoid(Norm(h) W + b), given Norm(h)."""
-        return jax.nn.sigmoid(self.gates[index](normed) + self.biases[index])
+        return jax.nn.sigmoid(unfused(self.gates[index](normed)) + self.biases[index])
 
 
 class PostNorm(Scheme):

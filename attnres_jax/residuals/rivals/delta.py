@@ -19,6 +19,7 @@ from attnres_jax.base.settings import Settings
 from attnres_jax.nn.norm import inverse_rms, widen
 from attnres_jax.nn.params import declare
 from attnres_jax.residuals.depth_attention import depth_softmax, score, weighted_sum
+from attnres_jax.residuals.rivals.fusion import unfused
 from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights, StackShape
 
 type BySource = Float[Array, "sources batch time"]
@@ -75,7 +76,7 @@ class Delta(Scheme):
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: BySource) -> Hidden:
         """Keeps the output, which the next site seals."""
-        return output
+        return unfused(output)
 
     def read_out(self, carry: Hidden, sources: Sequence[Source]) -> Hidden:
         """Returns the normed sum of all sources."""

@@ -22,6 +22,7 @@ from pydantic import Field
 from attnres_jax.base.settings import Count, Settings
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Normal, declare
+from attnres_jax.residuals.rivals.fusion import unfused
 from attnres_jax.residuals.scheme import Entry, Hidden, Scheme, StackShape
 
 type Streams = tuple[Hidden, ...]
@@ -51,7 +52,7 @@ class _Reader(nnx.Module):
         dtype = streams[0].dtype
         normed = tuple(norm(stream) for norm, stream in zip(self.norms, streams, strict=True))
         bottleneck = jax.nn.silu(_project(normed, self.down[...])).astype(dtype)
-        gates = [jax.nn.sigmoid(bottleneck @ up) for up in jnp.unstack(self.up[...].astype(dtype))]
+        gates = [jax.nn.sigmoid(unfused(bottleneck @ up)) for up in jnp.unstack(self.up[...].astype(dtype))]
         total = jnp.asarray(sum(widen(gate) * stream for gate, stream in zip(gates, normed, strict=True)))
         return (total / len(streams)).astype(dtype), normed
 

@@ -10,8 +10,7 @@ for four *ways*, which feed the next block's query, key, value and residual:
 The first block is PreNorm's, and after the last block there is one way, which feeds the head.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +62,6 @@ class MUDDFormer(Scheme):
     """Each transformer block reads four sums of all block states, with weights that each token computes for itself."""
 
     settings_class = MUDDFormerSettings
-    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.hidden_multiple": (1, 64)}
 
     def __init__(self, shape: StackShape, settings: MUDDFormerSettings) -> None:
         super().__init__(shape, settings)
