@@ -1,21 +1,24 @@
-"""Writing a token store, either by tokenizing documents or by linking to token files that exist already."""
+"""Writing a token store by tokenizing documents."""
 
+import collections
 import contextlib
 import hashlib
-import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
-
 from attnres_jax.base.errors import UserError
-from attnres_jax.data.resuming import FileStamp, Preparation, TextRecipe, TokenFilesRecipe, start_or_resume
-from attnres_jax.data.sources import read_documents
-from attnres_jax.data.store import TokenStore, has_manifest, split_path, write_manifest
+from attnres_jax.base.messages import warn
+from attnres_jax.data import resuming
+from attnres_jax.data.resuming import FileStamp, Preparation, Tally, TextRecipe
+from attnres_jax.data.sources.documents import Skipped, read_documents
+from attnres_jax.data.sources.formats import Format
+from attnres_jax.data.sources.selection import Selection
+from attnres_jax.data.store import TokenStore, has_manifest, split_path, verify, write_manifest
 from attnres_jax.data.tokenizers import Tokenizer
-from attnres_jax.records.store import SPLITS, Split, Vocabulary
+from attnres_jax.records.store import SPLITS, Split
 
 # The tokenizer gets documents in batches, which end at whichever of these limits comes first.
 BATCH_BYTES = 2**22
@@ -24,12 +27,12 @@ BATCH_DOCUMENTS = 10_000
 SAVE_EVERY_BYTES = 2**26
 
 
-class _Batch(NamedTuple):
-    """Consecutive documents of one file."""
+class Batch(NamedTuple):
+    """Consecutive documents of one file, and how many among them were skipped for each reason."""
 
-    file: int
     documents: list[bytes]
-    documents_done: int  # Of the file, with this batch.
+    skipped: collections.Counter[str]
+    ends_file: bool
 
 
 def split_of(document: bytes, validation_share: float) -> Split:
@@ -38,8 +41,27 @@ def split_of(document: bytes, validation_share: float) -> Split:
     return "validation" if draw < validation_share * 2**64 else "train"
 
 
+def in_batches(documents: Iterable[bytes | Skipped], done: int = 0) -> Iterator[Batch]:
+    """Yields a file's documents in batches for the tokenizer, from after the first `done` of them."""
+    batch = Batch([], collections.Counter(), ends_file=False)
+    size = 0
+    for document in documents:
+        if done > 0:
+            done -= isinstance(document, bytes)
+        elif isinstance(document, Skipped):
+            batch.skipped[document.value] += 1
+        else:
+            batch.documents.append(document)
+            size += len(document)
+            if size >= BATCH_BYTES or len(batch.documents) >= BATCH_DOCUMENTS:
+                yield batch
+                batch = Batch([], collections.Counter(), ends_file=False)
+                size = 0
+    yield batch._replace(ends_file=True)
+
+
 def tokenize_files(
-    files: Sequence[Path],
+    selection: Selection,
     folder: Path,
     tokenizer: Tokenizer,
     field: str,
@@ -49,54 +71,121 @@ def tokenize_files(
     """Makes a store from documents, or goes on from where an earlier call stopped.
 
     Args:
-        files: The files of documents, in order.
+        selection: The files of documents.
         folder: A local folder that is new, empty, or left by an earlier call.
         tokenizer: It turns each document into tokens.
         field: The field of a record that holds its text.
-        validation_share: The share of the documents that go to validation.
+        validation_share: The share of the documents that go to validation, if no file is meant for it.
         report: It is called after each batch, with the number of files finished and of tokens written.
     """
     vocabulary = tokenizer.vocabulary
     recipe = TextRecipe(tokenizer=vocabulary.fingerprint, field=field, validation_share=validation_share)
-    progress = start_or_resume(folder, recipe, [FileStamp.of(file) for file in files])
-    if has_manifest(folder):
+    has_validation = bool(selection.files("validation"))
+    splits = {file.path: split if has_validation else None for file, split in selection.splits.items()}
+    wanted = Preparation.at_start(recipe, splits)
+
+    with resuming.claim(folder) as saved:
+        if saved is not None and _was_read_otherwise(saved, wanted, selection):
+            if has_manifest(folder):
+                return _keep_earlier_store(folder)
+            resuming.start(folder, wanted)
+        store = resuming.finished_store(folder, saved, wanted)
+        if store is not None:
+            return store
+
+        progress = resuming.resume(folder, wanted)
+        with _open_splits(folder, progress.bytes) as outputs:
+            writer = _Writer(folder, outputs, tokenizer, validation_share, progress)
+            for file in list(selection.splits)[progress.file :]:
+                for batch in in_batches(read_documents(file.path, file.format, field), writer.progress.documents):
+                    writer.write(batch, splits[file.path])
+                    tokens = sum(writer.progress.bytes.values()) // vocabulary.numpy_dtype.itemsize
+                    report(writer.progress.file, tokens)
+                    writer.end_batch(batch)
+            writer.save()
+        _refuse_empty_splits(folder, writer.progress.bytes, has_validation)
+        write_manifest(folder, vocabulary)
         return TokenStore.open(folder)
 
-    with _open_splits(folder, progress.bytes) as outputs:
-        progress.write(folder)
-        unsaved_bytes = 0
-        for batch in _batches(files, field, progress.file, progress.documents):
-            for document, tokens in zip(batch.documents, tokenizer.encode(batch.documents), strict=True):
-                outputs[split_of(document, validation_share)].write(tokens.tobytes())
-                unsaved_bytes += len(document)
-            written = {split: output.tell() for split, output in outputs.items()}
-            progress = progress.advanced(batch.file, batch.documents_done, written)
-            if unsaved_bytes >= SAVE_EVERY_BYTES:
-                _save(progress, outputs, folder)
-                unsaved_bytes = 0
-            report(batch.file, sum(written.values()) // vocabulary.numpy_dtype.itemsize)
 
-    _refuse_empty_splits(folder, progress.bytes)
-    write_manifest(folder, vocabulary)
-    return TokenStore.open(folder)
+class _Writer:
+    """Appends documents to the splits' files, and keeps the record of how far that has come."""
+
+    def __init__(
+        self,
+        folder: Path,
+        outputs: dict[Split, BinaryIO],
+        tokenizer: Tokenizer,
+        validation_share: float,
+        progress: Preparation,
+    ) -> None:
+        self.progress = progress
+        self._folder = folder
+        self._outputs = outputs
+        self._tokenizer = tokenizer
+        self._validation_share = validation_share
+        self._unsaved_bytes = 0
+        self.save()
+
+    def write(self, batch: Batch, split: Split | None) -> None:
+        """Writes a batch to a split, or without one each document to the split that its content draws."""
+        encoded: dict[Split, list[bytes]] = {name: [] for name in SPLITS}
+        for document, tokens in zip(batch.documents, self._tokenizer.encode(batch.documents), strict=True):
+            encoded[split or split_of(document, self._validation_share)].append(tokens.tobytes())
+            self._unsaved_bytes += len(document)
+        for name, output in self._outputs.items():
+            output.writelines(encoded[name])
+        changes = {
+            "documents": self.progress.documents + len(batch.documents),
+            "bytes": {name: output.tell() for name, output in self._outputs.items()},
+            "tally": self.progress.tally and _with_batch(self.progress.tally, encoded, batch.skipped),
+        }
+        self.progress = self.progress.model_copy(update=changes)
+
+    def end_batch(self, batch: Batch) -> None:
+        """Moves on to the next file if this one has ended, and saves if that is due."""
+        if batch.ends_file:
+            self.progress = self.progress.at_next_file()
+        if self._unsaved_bytes >= SAVE_EVERY_BYTES:
+            self.save()
+
+    def save(self) -> None:
+        """The tokens reach the disk first, so that the record never counts more than is there."""
+        for output in self._outputs.values():
+            output.flush()
+            os.fsync(output.fileno())
+        self.progress.write(self._folder)
+        self._unsaved_bytes = 0
 
 
-def link_token_files(train: Path, validation: Path, folder: Path, vocabulary: Vocabulary) -> TokenStore:
-    """Makes a store from two flat files of tokens. They are checked, and neither copied nor changed."""
-    files: dict[Split, Path] = {"train": train.resolve(), "validation": validation.resolve()}
-    if files["train"] == files["validation"]:
-        raise UserError("The training and validation tokens must be different files.")
-    for file in files.values():
-        _check_token_file(file, vocabulary)
+def _with_batch(tally: Tally, encoded: dict[Split, list[bytes]], skipped: collections.Counter[str]) -> Tally:
+    crc32 = dict(tally.crc32)
+    for split in SPLITS:
+        for tokens in encoded[split]:
+            crc32[split] = zlib.crc32(tokens, crc32[split])
+    documents = {split: tally.documents[split] + len(encoded[split]) for split in SPLITS}
+    return Tally(documents=documents, skipped=collections.Counter(tally.skipped) + skipped, crc32=crc32)
 
-    recipe = TokenFilesRecipe(**dict(vocabulary), files=[str(file) for file in files.values()])
-    start_or_resume(folder, recipe, stamps=[])
-    for split, file in files.items():
-        link = split_path(folder, split)
-        if not link.is_symlink():
-            link.symlink_to(file)
-    write_manifest(folder, vocabulary)
-    return TokenStore.open(folder)
+
+def _was_read_otherwise(saved: Preparation, wanted: Preparation, selection: Selection) -> bool:
+    """Tells whether the first release was given these very sources and settings, and made something else of them.
+
+    It pooled all the files that it found, whatever their names, and took a CSV file for text.
+    """
+    if saved.splits is not None or not saved.has_recipe_of(wanted):
+        return False
+    listed = {FileStamp.of(file.path) for file in [*selection.splits, *selection.left_out] if file.path.is_file()}
+    training = {FileStamp.of(file.path) for file in selection.files("train")}
+    has_tables = any(file.format in (Format.CSV, Format.TSV) for file in selection.splits)
+    return training <= set(saved.files) <= listed and (has_tables or saved.sources != wanted.sources)
+
+
+def _keep_earlier_store(folder: Path) -> TokenStore:
+    warn(
+        f"{folder} is kept as it is, with its fingerprint. An earlier version made it, which did not read the files as "
+        "listed above: it may have trained on test data, a README or markup. Prepare into a new folder to mend that."
+    )
+    return verify(folder)
 
 
 @contextlib.contextmanager
@@ -106,56 +195,19 @@ def _open_splits(folder: Path, saved_bytes: dict[Split, int]) -> Iterator[dict[S
         outputs: dict[Split, BinaryIO] = {}
         for split in SPLITS:
             output = stack.enter_context(split_path(folder, split).open("ab"))
-            if output.tell() < saved_bytes[split]:
-                raise UserError(f"{output.name} was cut short. Delete {folder} and start again.")
             output.truncate(saved_bytes[split])
             output.seek(0, os.SEEK_END)
             outputs[split] = output
         yield outputs
 
 
-def _batches(files: Sequence[Path], field: str, first_file: int, skipped: int) -> Iterator[_Batch]:
-    """Yields the documents from `first_file` on, less the first `skipped` of that file. Each file ends a batch."""
-    for index in range(first_file, len(files)):
-        done = skipped if index == first_file else 0
-        documents = []
-        size = 0
-        for document in itertools.islice(read_documents(files[index], field), done, None):
-            documents.append(document)
-            size += len(document)
-            done += 1
-            if size >= BATCH_BYTES or len(documents) >= BATCH_DOCUMENTS:
-                yield _Batch(index, documents, done)
-                documents = []
-                size = 0
-        yield _Batch(index, documents, done)
-
-
-def _save(progress: Preparation, outputs: dict[Split, BinaryIO], folder: Path) -> None:
-    """The tokens reach the disk first, so that the record never counts more than is there."""
-    for output in outputs.values():
-        output.flush()
-        os.fsync(output.fileno())
-    progress.write(folder)
-
-
-def _refuse_empty_splits(folder: Path, written: dict[Split, int]) -> None:
-    """Raises a `UserError` if a split got no tokens, and then leaves `folder` free for other files or settings."""
+def _refuse_empty_splits(folder: Path, written: dict[Split, int], has_validation: bool) -> None:
     empty = [split for split in SPLITS if written[split] == 0]
     if not empty:
         return
-    for split in SPLITS:
-        split_path(folder, split).unlink()
-    (folder / Preparation.FILE).unlink()
+    resuming.abandon(folder)
     if len(empty) == len(SPLITS):
-        raise UserError("The corpus is empty.")
+        raise UserError("The corpus is empty: its files hold no text.")
+    if has_validation:
+        raise UserError(f"The files of the {empty[0]} split hold no text. Leave them out with --exclude, or add some.")
     raise UserError(f"No document fell into {empty[0]}. Give more documents, or change --validation-share.")
-
-
-def _check_token_file(file: Path, vocabulary: Vocabulary) -> None:
-    size = file.stat().st_size
-    if size == 0 or size % vocabulary.numpy_dtype.itemsize != 0:
-        raise UserError(f"{file} is empty, truncated, or not {vocabulary.dtype}.")
-    largest = int(np.memmap(file, vocabulary.numpy_dtype, "r").max())
-    if largest >= vocabulary.size:
-        raise UserError(f"{file} holds the token {largest}, beyond a vocabulary of {vocabulary.size}.")

@@ -1,35 +1,51 @@
-"""From the setting `data.corpus` to a token store.
+"""From the settings `data.corpus` and `data.eval_corpora` to token stores.
 
-A small text corpus needs no preparing: it is tokenized as bytes into the cache. Which of its bytes are read, and how
-they are split, enters the identity of every run that uses it.
+A small corpus needs no preparing: its documents are read as `attnres prepare` reads them, and tokenized into the cache.
+Which of its bytes are read, and how they are split, enters the identity of every run that uses it.
 """
 
+import collections
+import contextlib
 import functools
 import hashlib
 import os
 import sysconfig
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import cache_folder, is_remote, locate
+from attnres_jax.base.messages import note, warn
+from attnres_jax.base.paths import is_remote, locate
 from attnres_jax.config import STDLIB
-from attnres_jax.data.sources import list_files, read_documents
-from attnres_jax.data.store import TokenStore, has_manifest, split_path, write_manifest
-from attnres_jax.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_of
+from attnres_jax.data import report
+from attnres_jax.data.cached import Documents, cached_store
+from attnres_jax.data.sources import token_files
+from attnres_jax.data.sources.documents import TEXT_PIECE_CHARACTERS, Skipped, read_documents
+from attnres_jax.data.sources.formats import Format
+from attnres_jax.data.sources.listing import NoSuchSourceError, SourceFile
+from attnres_jax.data.sources.names import HELD_OUT, split_named
+from attnres_jax.data.sources.selection import Choices, Selection, select
+from attnres_jax.data.store import TokenStore, checksums_path, has_manifest, split_path
+from attnres_jax.data.tokenizers import ByteTokenizer
 from attnres_jax.records.store import SPLITS, Split, Vocabulary
 
 VALIDATION_SHARE = 0.05
-# Text is read whole, on every start, in order to notice changes.
+# Documents are read whole into memory, on every start, in order to notice changes.
 MAX_TEXT_BYTES = 2**28
+MAX_DOCUMENTS = 2**21
+_FIELD = "text"
 # The beginnings of the names of tests, of third-party code, and of files that describe one machine's build.
 _NOT_STDLIB = ("test", "idle_test", "site-packages", "dist-packages", "config-", "_sysconfigdata")
-_NOT_PLAIN_TEXT = (".jsonl", ".ndjson", ".parquet", ".gz", ".zst")
 
 
 class MissingCorpusError(UserError):
     """The corpus does not exist. A plan can go on without it, but training cannot."""
+
+
+class _Reading(NamedTuple):
+    documents: Documents
+    skipped: collections.Counter[str]
 
 
 @functools.cache
@@ -37,21 +53,35 @@ def open_corpus(corpus: str) -> TokenStore:
     """Returns the tokens of a corpus. A process opens each corpus once.
 
     Args:
-        corpus: `stdlib`, or the path of a token store, of a text file or of a folder of text files.
+        corpus: `stdlib`, the path of a token store, or a file, folder or pattern of documents.
 
     Raises:
         MissingCorpusError: Nothing is at that path.
-        UserError: What is there is neither a sound store nor plain text.
+        UserError: What is there is neither a sound store nor documents that can be read without options.
     """
     if corpus == STDLIB:
-        return _cached_store(stdlib_files(), "The standard library")
+        store, _ = cached_store(_stdlib_documents(), _stdlib_documents, ByteTokenizer.vocabulary)
+        return store
     path = locate(corpus)
-    if not path.exists():
-        raise MissingCorpusError(f"data.corpus: {path} does not exist. Make it with `attnres prepare`.")
-    if has_manifest(path) or split_path(path, "train").exists() or is_remote(path):
-        return TokenStore.open(path)
-    files = [path] if path.is_file() else list(_walk(path, skipped_prefixes=(".",)))
-    return _cached_store(files, f"data.corpus: {path}")
+    with _errors_of("data.corpus", path):
+        if _is_store(path):
+            return _open_store(path)
+        selection = _select(path, takes_plain_text_whole=True)
+        selection.check_has_training_data()
+        reading = _read_corpus(selection)
+        store, is_new = cached_store(
+            reading.documents, lambda: _read_corpus(selection).documents, ByteTokenizer.vocabulary
+        )
+
+    if is_new and not _is_plain_text(selection):
+        note(f"data.corpus: {path}")
+        report.show_files(selection)
+        report.show_counts({split: len(reading.documents[split]) for split in SPLITS}, reading.skipped)
+        report.show_first_documents(store, ByteTokenizer())
+    report.show_warnings(selection)
+    if selection.files("validation"):
+        report.show_overlap(store, store.vocabulary.separator, only_if_found=not is_new)
+    return store
 
 
 @functools.cache
@@ -59,33 +89,45 @@ def open_validation_set(corpus: str, vocabulary: Vocabulary) -> TokenStore:
     """Returns a store whose validation split is a further validation set for runs with this vocabulary.
 
     Args:
-        corpus: A token store or `stdlib`, of which the validation split is taken, or documents, which are taken whole.
-        vocabulary: That of the run's own corpus.
+        corpus: A token store or `stdlib`, of which the validation split is taken, or documents. Those are taken whole,
+            unless some of their files are named as validation or test data.
+        vocabulary: That of the run's own corpus, with whose tokenizer documents are tokenized.
 
     Raises:
         MissingCorpusError: Nothing is at that path.
         UserError: It cannot be read, or its tokens come from another tokenizer.
     """
     path = locate(corpus)
-    if corpus != STDLIB and not path.exists():
-        raise MissingCorpusError(f"data.eval_corpora: {path} does not exist.")
-    if corpus == STDLIB or has_manifest(path) or is_remote(path):
-        store = open_corpus(corpus)
-        if store.vocabulary.fingerprint != vocabulary.fingerprint:
-            raise UserError(f"data.eval_corpora: {corpus} was made with another tokenizer than data.corpus.")
-        return store
-    documents = [document for file in list_files([str(path)]) for document in read_documents(file, "text")]
-    splits: dict[Split, list[bytes]] = {"train": [], "validation": documents}
-    folder = cache_folder("corpora") / f"{_content_name(splits)}-{vocabulary.fingerprint[:16]}"
-    if not folder.exists():
-        _write_store(splits, folder, tokenizer_of(vocabulary))
-    return TokenStore.open(folder)
+    with _errors_of("data.eval_corpora", path):
+        if corpus == STDLIB or _is_store(path):
+            store = open_corpus(STDLIB) if corpus == STDLIB else _open_store(path)
+            if store.vocabulary.fingerprint != vocabulary.fingerprint:
+                raise UserError(f"{corpus} was made with another tokenizer than data.corpus.")
+            return store
+        selection = _select(path, takes_plain_text_whole=False)
+        files = selection.files("validation") or selection.files("train")
+        reading = _read({"train": [], "validation": files}, TEXT_PIECE_CHARACTERS)
+        store, is_new = cached_store(
+            reading.documents,
+            lambda: _read({"train": [], "validation": files}, TEXT_PIECE_CHARACTERS).documents,
+            vocabulary,
+        )
+
+    if is_new:
+        unread = {file: "training data" for file in selection.splits.keys() - set(files)}
+        note(f"data.eval_corpora: {path}")
+        report.show_files(Selection(dict.fromkeys(files, "validation"), selection.left_out | unread, warnings=[]))
+        report.show_skipped(reading.skipped)
+    return store
 
 
 def stdlib_files() -> list[Path]:
     """Returns the source files of the running Python's standard library, which make up the built-in corpus."""
-    root = Path(sysconfig.get_path("stdlib"))
-    return [path for path in _walk(root, _NOT_STDLIB) if path.suffix == ".py"]
+    files = []
+    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
+        subfolders[:] = [name for name in subfolders if not name.startswith(_NOT_STDLIB)]
+        files += [Path(folder, name) for name in names if name.endswith(".py") and not name.startswith(_NOT_STDLIB)]
+    return files
 
 
 def split_documents(documents: list[bytes]) -> dict[Split, list[bytes]]:
@@ -117,62 +159,94 @@ def _digest(document: bytes) -> bytes:
     return hashlib.sha256(document).digest()
 
 
-def _walk(root: Path, skipped_prefixes: tuple[str, ...]) -> Iterator[Path]:
-    """Yields the files under `root`, without the files and folders whose names start with one of the prefixes."""
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not name.startswith(skipped_prefixes)]
-        for name in names:
-            if not name.startswith(skipped_prefixes):
-                yield Path(folder, name)
-
-
-def _read_documents(files: list[Path], label: str) -> list[bytes]:
-    """Returns the bytes of each file that is not blank. `label` names the corpus in messages."""
-    if sum(path.stat().st_size for path in files) > MAX_TEXT_BYTES:
-        raise UserError(f"{label} has over {MAX_TEXT_BYTES // 2**20} MB. Use `attnres prepare`.")
-    documents = []
-    for path in files:
-        if path.suffix.lower() in _NOT_PLAIN_TEXT:
-            raise UserError(f"{label}: {path.name} is not plain text. Make a token store with `attnres prepare`.")
-        document = path.read_bytes()
-        if b"\0" in document:
-            raise UserError(f"{label}: {path.name} is binary or UTF-16. A text corpus must be UTF-8.")
-        if document.strip():
-            documents.append(document)
+def _stdlib_documents() -> Documents:
+    """The built-in corpus is the bytes of its files, whichever encoding each of them declares."""
+    contents = [path.read_bytes() for path in stdlib_files()]
+    documents = [content for content in contents if content.strip()]
     if not documents:
-        raise UserError(f"{label} is empty: it holds no text.")
-    return documents
+        raise UserError("This Python came without the source of its standard library. Set data.corpus.")
+    return split_documents(documents)
 
 
-def _cached_store(files: list[Path], label: str) -> TokenStore:
-    """Opens the store of these text files in the cache, and makes it if their content is new."""
-    splits = split_documents(_read_documents(files, label))
-    folder = cache_folder("corpora") / _content_name(splits)
-    if not folder.exists():
-        _write_store(splits, folder, ByteTokenizer())
-    return TokenStore.open(folder)
+@contextlib.contextmanager
+def _errors_of(setting: str, path: Path) -> Iterator[None]:
+    """Names the setting in each error. The reader's advice is in flags, so it also says whose those are."""
+    try:
+        yield
+    except NoSuchSourceError:
+        raise MissingCorpusError(f"{setting}: {path} does not exist. Make it with `attnres prepare`.") from None
+    except UserError as error:
+        has_flags = " --" in str(error) and "attnres prepare" not in str(error)
+        advice = f" That takes `attnres prepare`, whose store can then be named in {setting}." if has_flags else ""
+        raise UserError(f"{setting}: {error}{advice}") from None
 
 
-def _content_name(splits: dict[Split, list[bytes]]) -> str:
-    content = hashlib.sha256()
+def _is_store(path: Path) -> bool:
+    """Even what is left of a store counts as one, so that its remains are never read as text."""
+    if is_remote(path):
+        if not path.exists():
+            raise NoSuchSourceError
+        return True
+    files = [find(path, split) for find in (split_path, checksums_path) for split in SPLITS]
+    return os.path.isdir(path) and (has_manifest(path) or any(os.path.lexists(file) for file in files))
+
+
+def _open_store(folder: Path) -> TokenStore:
+    """The first release linked any two files in the order given. Such a store stays valid, but its user should know."""
+    store = TokenStore.open(folder)
+    train = split_path(folder, "train")
+    if not is_remote(folder) and train.is_symlink():
+        target = train.resolve()
+        if token_files.has_header(target):
+            warn(f"{folder} reads the header of {target} as tokens. Prepare it again, into a new folder.")
+        elif split_named(Path(target.name)) in HELD_OUT:
+            warn(f"{folder} trains on {target}, which is named as held-out data. Are its splits swapped?")
+    return store
+
+
+def _select(path: Path, takes_plain_text_whole: bool) -> Selection:
+    selection = select([str(path)], Choices(_FIELD, takes_plain_text_whole=takes_plain_text_whole))
+    if selection.holds_tokens:
+        raise UserError(f"{path} holds token files. Make a store of them with `attnres prepare`.")
+    return selection
+
+
+def _is_plain_text(selection: Selection) -> bool:
+    """Tells whether every file was read as the text that it is, of which there is nothing to report."""
+    is_all_text = all(file.format == Format.TEXT for file in selection.splits)
+    return is_all_text and not selection.left_out and not selection.files("validation")
+
+
+def _read_corpus(selection: Selection) -> _Reading:
+    files = {split: selection.files(split) for split in SPLITS}
+    if files["validation"]:
+        return _read(files, TEXT_PIECE_CHARACTERS)
+    # Whole documents are held out here, so a text file is not cut into pieces.
+    documents, skipped = _read(files, MAX_TEXT_BYTES + 1)
+    skipped["copies"] = len(documents["train"]) - len(set(documents["train"]))
+    return _Reading(split_documents(documents["train"]), +skipped)
+
+
+def _read(files: dict[Split, list[SourceFile]], piece_characters: int) -> _Reading:
+    too_large = UserError(
+        f"It has over {MAX_TEXT_BYTES // 2**20} MB or {MAX_DOCUMENTS:,} documents. Use `attnres prepare`."
+    )
+    if sum(file.size for split in SPLITS for file in files[split]) > MAX_TEXT_BYTES:
+        raise too_large
+    reading = _Reading({split: [] for split in SPLITS}, collections.Counter())
+    size = 0
+    count = 0
     for split in SPLITS:
-        content.update(split.encode())
-        for document in splits[split]:
-            content.update(_digest(document))
-    return content.hexdigest()[:16]
-
-
-def _write_store(splits: dict[Split, list[bytes]], folder: Path, tokenizer: Tokenizer) -> None:
-    """Builds the store beside `folder` and then renames it, so that other processes see all of it or nothing."""
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        staged = Path(scratch, "store")
-        staged.mkdir()
-        for split, documents in splits.items():
-            with split_path(staged, split).open("wb") as file:
-                file.writelines(tokens.tobytes() for tokens in tokenizer.encode(documents))
-        write_manifest(staged, tokenizer.vocabulary)
-        try:
-            staged.rename(folder)
-        except OSError:
-            if not folder.exists():  # Otherwise another process made the same store first.
-                raise
+        for file in files[split]:
+            for document in read_documents(file.path, file.format, _FIELD, piece_characters):
+                if isinstance(document, Skipped):
+                    reading.skipped[document.value] += 1
+                else:
+                    reading.documents[split].append(document)
+                    size += len(document)
+                count += 1
+                if size > MAX_TEXT_BYTES or count > MAX_DOCUMENTS:
+                    raise too_large
+        if files[split] and not reading.documents[split]:
+            raise UserError(f"Its {split} split is empty: {files[split][0].path} and any other files hold no text.")
+    return reading

@@ -1,17 +1,24 @@
 """Preparing a corpus: from the sources and options that a user names to a token store."""
 
-import hashlib
-from collections.abc import Sequence
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import note
 from attnres_jax.base.paths import is_remote, locate
 from attnres_jax.base.progress import Bar
-from attnres_jax.data.building import link_token_files, tokenize_files
-from attnres_jax.data.sources import list_files
-from attnres_jax.data.store import TokenStore
-from attnres_jax.data.tokenizers import BYTES, load_tokenizer
-from attnres_jax.records.store import Vocabulary
+from attnres_jax.data import report
+from attnres_jax.data.building import tokenize_files
+from attnres_jax.data.importing import import_token_files
+from attnres_jax.data.resuming import Preparation
+from attnres_jax.data.sources.selection import Choices, Selection, select
+from attnres_jax.data.store import TokenStore, has_manifest, verify
+from attnres_jax.data.tokenizers import BYTES, Tokenizer, load_tokenizer, unknown_vocabulary
+
+# Batches hold token ids as int32.
+_LARGEST_VOCABULARY = 2**31
 
 
 def prepare(
@@ -24,62 +31,133 @@ def prepare(
     validation_share: float = 0.01,
     dtype: str | None = None,
     vocab_size: int | None = None,
+    train: Sequence[str | Path] = (),
+    validation: Sequence[str | Path] = (),
+    exclude: Sequence[str | Path] = (),
 ) -> TokenStore:
-    """Makes a token store, or resumes making it, and shows the progress on stderr. `attnres prepare` calls this.
+    """Makes a token store, or resumes making it, and reports on stderr what it read. `attnres prepare` calls this.
 
     Args:
-        sources: Files of text, JSON Lines or Parquet, folders of them, or names such as `tfds:c4/en`.
+        sources: Files of documents or of tokens, folders of them, patterns, or names such as `tfds:c4/en`. A store
+            that is its own only source is checked whole.
         out: A local folder that is new, empty, or left by an earlier call.
         tokenizer: A Hugging Face name or file, or `bytes`, which is the default for documents.
-        separator: The token that ends each document. By default it is the tokenizer's end-of-text token.
+        separator: The token that ends each document. By default it is the tokenizer's end-of-text token. For token
+            files without a tokenizer it is an id, and serves only to count the documents that both splits have.
         field: The field of a record that holds its text.
-        validation_share: The share of the documents that go to validation.
-        dtype: `uint16` or `uint32`, if the sources are two flat files of tokens: training, then validation.
-        vocab_size: The size of those files' vocabulary, if their tokenizer is not given.
+        validation_share: The share that is held out, where no file is meant for validation.
+        dtype: `uint16` or `uint32`, if the sources are flat files of tokens.
+        vocab_size: The size of the token files' vocabulary, if their tokenizer is not given.
+        train: Paths or patterns of files to train on, whatever their names say.
+        validation: Paths or patterns of files to validate on, whatever their names say.
+        exclude: Paths or patterns of files to leave out.
 
     Returns:
         The whole store.
 
     Raises:
-        UserError: The options do not fit together, or a source cannot be read.
+        UserError: The options do not fit together, a source cannot be read, or its splits are not clear.
     """
     if is_remote(out):
         raise UserError("Prepare into a local folder, then copy that to the object store.")
-    folder = locate(out)
-    listed = list_files([str(source) for source in sources])
-    # The store may lie inside a source folder, and must not be read as a part of it.
-    files = [file for file in listed if folder not in file.parents]
-
-    if dtype:
-        if len(files) != 2:
-            raise UserError("With --dtype, give two files of tokens: training, then validation.")
-        train, validation = files
-        vocabulary = _vocabulary_of_token_files(dtype, tokenizer, separator, vocab_size)
-        return link_token_files(train, validation, folder, vocabulary)
-
-    if vocab_size:
-        raise UserError("--vocab-size goes with --dtype.")
+    if dtype and dtype not in ("uint16", "uint32"):
+        raise UserError(f"--dtype must be uint16 or uint32, got '{dtype}'.")
     if not 0 < validation_share < 1:
         raise UserError(f"--validation-share must be between 0 and 1, got {validation_share}.")
-    loaded = load_tokenizer(tokenizer or BYTES, separator)
-    with Bar("prepare", len(files)) as bar:
+    folder = locate(out)
+    names = _as_texts(sources)
+    paths = [locate(name) for name in names if not is_remote(name)]
+    if paths == [folder] and has_manifest(folder):
+        return _verified(folder)
+    if any(path.is_relative_to(folder) and path.exists() for path in paths):
+        raise UserError(f"--out must not hold a source. Choose a new folder, such as {folder / 'store'}.")
 
-        def report(files_done: int, tokens: int) -> None:
-            bar.show(files_done, f"file {files_done + 1}/{len(files)}  {tokens:,} tokens")
+    choices = Choices(field, _as_texts(train), _as_texts(validation), _as_texts(exclude), wants_tokens=bool(dtype))
+    selection = select(names, choices, store=folder)
+    selection.check_has_training_data()
+    if selection.holds_tokens:
+        return _from_token_files(selection, folder, tokenizer, separator, validation_share, dtype, vocab_size)
+    if vocab_size:
+        raise UserError("--vocab-size goes with --dtype, or with token files that state their type.")
+    return _from_documents(selection, folder, load_tokenizer(tokenizer or BYTES, separator), field, validation_share)
 
-        return tokenize_files(files, folder, loaded, field, validation_share, report)
+
+def _as_texts(paths: Sequence[str | Path]) -> list[str]:
+    """A lone text is a sequence too, whose characters must not be taken for paths."""
+    return [str(paths)] if isinstance(paths, str | Path) else [str(path) for path in paths]
 
 
-def _vocabulary_of_token_files(
-    dtype: str, tokenizer: str | None, separator: str | None, vocab_size: int | None
-) -> Vocabulary:
-    if dtype not in ("uint16", "uint32"):
-        raise UserError(f"--dtype must be uint16 or uint32, got '{dtype}'.")
-    if tokenizer and not vocab_size:
-        vocabulary = load_tokenizer(tokenizer, separator).vocabulary
-        return vocabulary.model_copy(update={"dtype": dtype})
-    if vocab_size and not tokenizer:
-        fingerprint = hashlib.sha256(f"unknown:{vocab_size}".encode()).hexdigest()
-        fields = {"name": "unknown", "size": vocab_size, "separator": None, "fingerprint": fingerprint, "dtype": dtype}
-        return Vocabulary.model_validate(fields)
-    raise UserError("With --dtype, give either the --tokenizer that made the files, or --vocab-size.")
+def _verified(folder: Path) -> TokenStore:
+    store = verify(folder)
+    note("All tokens have the hashes that the store was made with.")
+    return store
+
+
+def _from_documents(
+    selection: Selection, folder: Path, tokenizer: Tokenizer, field: str, validation_share: float
+) -> TokenStore:
+    with _announced(selection, f"{100 * validation_share:g}% of those documents, drawn by their content") as show:
+        store = tokenize_files(selection, folder, tokenizer, field, validation_share, show)
+    record = Preparation.read(folder)
+    if record is not None and record.tally is not None:
+        report.show_counts(record.tally.documents, record.tally.skipped)
+    report.show_first_documents(store, tokenizer)
+    if selection.files("validation"):  # Otherwise copies of a document have drawn the same split.
+        report.show_overlap(store, store.vocabulary.separator)
+    return store
+
+
+def _from_token_files(
+    selection: Selection,
+    folder: Path,
+    tokenizer_name: str | None,
+    separator: str | None,
+    validation_share: float,
+    dtype: str | None,
+    vocab_size: int | None,
+) -> TokenStore:
+    tokenizer = None
+    if tokenizer_name and not vocab_size:
+        tokenizer = load_tokenizer(tokenizer_name, separator)
+        vocabulary = tokenizer.vocabulary
+        separator_id = vocabulary.separator
+    elif vocab_size and not tokenizer_name:
+        if not 0 < vocab_size <= _LARGEST_VOCABULARY:
+            raise UserError(f"--vocab-size must be between 1 and {_LARGEST_VOCABULARY:,}, got {vocab_size}.")
+        vocabulary = unknown_vocabulary(vocab_size)
+        separator_id = _as_id(separator, vocab_size)
+    else:
+        raise UserError(
+            "For token files, give either the --tokenizer that made them, or --vocab-size. Flat ones also need --dtype."
+        )
+
+    with _announced(selection, f"the last {100 * validation_share:g}% of those tokens") as show:
+        store = import_token_files(selection, folder, vocabulary, dtype, validation_share, show)
+    report.show_first_documents(store, tokenizer)
+    report.show_overlap(store, separator_id)
+    return store
+
+
+def _as_id(separator: str | None, vocab_size: int) -> int | None:
+    """Without a tokenizer a separator's text means nothing, and is ignored."""
+    if separator is None or not re.fullmatch("[0-9]{1,10}", separator):
+        return None
+    if int(separator) >= vocab_size:
+        raise UserError(f"--separator {separator} is beyond a vocabulary of {vocab_size}.")
+    return int(separator)
+
+
+@contextlib.contextmanager
+def _announced(selection: Selection, held_out: str) -> Iterator[Callable[[int, int], None]]:
+    """Says what will be read, before hours are spent on it, and gives the function that shows the progress."""
+    report.show_files(selection)
+    if not selection.files("validation"):
+        note(f"Held out for validation: {held_out}.")
+    report.show_warnings(selection)
+    count = len(selection.splits)
+    with Bar("prepare", count) as bar:
+
+        def show(files_done: int, tokens: int) -> None:
+            bar.show(files_done, f"file {files_done + 1}/{count}  {tokens:,} tokens")
+
+        yield show

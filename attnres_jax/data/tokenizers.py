@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from jaxtyping import UInt
@@ -16,6 +16,7 @@ from attnres_jax.records.store import Vocabulary
 Tokens = UInt[np.ndarray, " tokens"]
 
 BYTES = "bytes"
+UNKNOWN = "unknown"
 _BYTE_SEPARATOR = 256
 _USUAL_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
@@ -89,7 +90,7 @@ class HuggingFaceTokenizer:
             size=size,
             separator=self._separator,
             fingerprint=_fingerprint(ids, json.loads(loaded.to_str()), self._separator),
-            dtype="uint16" if size <= 2**16 else "uint32",
+            dtype=_dtype_for(size),
         )
 
     def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
@@ -131,6 +132,12 @@ def load_tokenizer(name: str, separator: str | None = None) -> Tokenizer:
     return ByteTokenizer()
 
 
+def unknown_vocabulary(size: int) -> Vocabulary:
+    """Returns the vocabulary of token files that came without their tokenizer."""
+    fingerprint = hashlib.sha256(f"{UNKNOWN}:{size}".encode()).hexdigest()
+    return Vocabulary(name=UNKNOWN, size=size, separator=None, fingerprint=fingerprint, dtype=_dtype_for(size))
+
+
 def tokenizer_of(vocabulary: Vocabulary) -> Tokenizer:
     """Loads the tokenizer that made a store, and checks that it has not changed since."""
     if vocabulary.separator is None:
@@ -154,6 +161,10 @@ def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     (encoded,) = tokenizer.encode([document])
     *tokens, separator = encoded.tolist()
     return [separator, *tokens]
+
+
+def _dtype_for(size: int) -> Literal["uint16", "uint32"]:
+    return "uint16" if size <= 2**16 else "uint32"
 
 
 def _import_tokenizers() -> ModuleType:

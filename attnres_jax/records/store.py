@@ -1,11 +1,12 @@
 """The record of a token store."""
 
+import re
 from typing import ClassVar, Literal, Self
 
 import numpy as np
 import pydantic
 
-from attnres_jax.records.files import Record, StoredRecord
+from attnres_jax.records.files import CheckedRecord, Record
 
 type Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
@@ -35,7 +36,7 @@ class Vocabulary(Record):
         return np.dtype(self.dtype).newbyteorder("<")
 
 
-class StoreManifest(StoredRecord):
+class StoreManifest(CheckedRecord):
     """It describes the token files beside it. It is written last, so half a store never opens."""
 
     FILE: ClassVar[str] = "store.json"
@@ -54,4 +55,6 @@ class StoreManifest(StoredRecord):
         for split in SPLITS:
             if split not in self.tokens or split not in self.sha256:
                 raise ValueError(f"the {split} split is missing")
+            if not re.fullmatch("[0-9a-f]{64}", self.sha256[split]):
+                raise ValueError(f"the sha256 of the {split} split is not a hash")
         return self

@@ -1,11 +1,17 @@
 """Small stores and corpora for the tests of this folder."""
 
+import gzip
 import json
+import re
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.data.building import tokenize_files
-from attnres_jax.data.sources import list_files
+from attnres_jax.data.sources.selection import Choices, select
 from attnres_jax.data.store import TokenStore, write_manifest
 from attnres_jax.data.tokenizers import ByteTokenizer
 from attnres_jax.records.store import Vocabulary
@@ -26,8 +32,52 @@ def counting_store(folder, windows=1000, tokenizer="counting", first=0):
 
 
 def make(sources, folder, report=lambda *_: None, share=0.2):
-    files = list_files([str(source) for source in sources])
-    return tokenize_files(files, folder, ByteTokenizer(), "text", share, report)
+    selection = select([str(source) for source in sources], Choices())
+    return tokenize_files(selection, folder, ByteTokenizer(), "text", share, report)
+
+
+def write(folder, files):
+    """Writes files by their names below `folder`, which it returns."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def texts(label, count=60):
+    return [f"{label} document {number}." for number in range(count)]
+
+
+def json_lines(values):
+    return "".join(json.dumps({"text": value}) + "\n" for value in values).encode()
+
+
+def packed_json_lines(values):
+    return gzip.compress(json_lines(values))
+
+
+def parquet(values):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table({"id": range(len(values)), "text": values}), sink, row_group_size=40)
+    return sink.getvalue().to_pybytes()
+
+
+def arrow(values, new_writer=pyarrow.ipc.new_stream):
+    sink = pyarrow.BufferOutputStream()
+    table = pyarrow.table({"id": range(len(values)), "text": values})
+    with new_writer(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=40)
+    return sink.getvalue().to_pybytes()
+
+
+def flip_bit(path, position, bit=0):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1 << bit
+    path.write_bytes(content)
+
+
+def refused(message):
+    return pytest.raises(UserError, match=re.escape(message))
 
 
 def documents(store, split):

@@ -7,9 +7,17 @@ import pytest
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.data import building
+from attnres_jax.data.prepare import prepare
 from attnres_jax.data.resuming import Preparation
-from attnres_jax.data.tokenizers import ByteTokenizer
-from tests.attnres_jax.data.stores import DOCUMENTS, LINES, assert_holds_the_documents, documents, make
+from tests.attnres_jax.data.stores import (
+    DOCUMENTS,
+    LINES,
+    assert_holds_the_documents,
+    documents,
+    flip_bit,
+    make,
+    refused,
+)
 
 
 def test_copies_of_a_document_stay_on_one_side(tmp_path):
@@ -19,13 +27,13 @@ def test_copies_of_a_document_stay_on_one_side(tmp_path):
 
 
 @pytest.mark.parametrize("edit", [False, True])
-@pytest.mark.parametrize("stop_after", [2, 9, 12])
+@pytest.mark.parametrize("stop_after", [3, 8, 9, 12])
 def test_resumes_to_the_same_store_even_if_the_unfinished_file_was_mended(tmp_path, monkeypatch, stop_after, edit):
     monkeypatch.setattr(building, "BATCH_BYTES", 1000)
     monkeypatch.setattr(building, "SAVE_EVERY_BYTES", 2000)
     files, calls = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"], []
     for file in files:
-        file.write_bytes(LINES.replace(b"Document", file.name.encode()))
+        file.write_bytes(LINES.replace(b"Document", file.name.encode()) + b'{"text": null}\n')
 
     def interrupt(index, tokens):
         calls.append(index)
@@ -39,9 +47,35 @@ def test_resumes_to_the_same_store_even_if_the_unfinished_file_was_mended(tmp_pa
     resumed, whole = [], []
     store = make(files, tmp_path / "store", lambda *seen: resumed.append(seen))
     assert store.digests == make(files, tmp_path / "whole", lambda *seen: whole.append(seen)).digests
+    assert Preparation.read(tmp_path / "store").tally == Preparation.read(tmp_path / "whole").tally
     assert edit or len(resumed) < len(whole)
     with pytest.raises(UserError, match="other files or settings"):
         make(files, tmp_path / "store", share=0.3)
+
+
+def test_damage_from_before_a_resumption_does_not_end_up_in_the_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "BATCH_BYTES", 1000)
+    monkeypatch.setattr(building, "SAVE_EVERY_BYTES", 1000)
+    (tmp_path / "a.jsonl").write_bytes(LINES)
+
+    def interrupt(index, tokens):
+        if tokens > 4000:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        make([tmp_path / "a.jsonl"], tmp_path / "store", interrupt)
+    flip_bit(tmp_path / "store/train.bin", 10)
+    assert_holds_the_documents(make([tmp_path / "a.jsonl"], tmp_path / "store"))
+
+
+def test_two_preparations_cannot_write_one_folder(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(LINES)
+
+    def start_another(index, tokens):
+        with refused("Another `attnres prepare` is writing"):
+            make([tmp_path / "a.jsonl"], tmp_path / "store")
+
+    assert_holds_the_documents(make([tmp_path / "a.jsonl"], tmp_path / "store", start_another))
 
 
 def test_a_preparation_that_the_first_release_left_half_done_goes_on(tmp_path):
@@ -65,12 +99,10 @@ def test_a_preparation_that_the_first_release_left_half_done_goes_on(tmp_path):
         "bytes": {"train": 8, "validation": 4},
         "file_start": {"train": 0, "validation": 0},
     }
-    text = json.dumps(stored, indent=2) + "\n"
-    (folder / "prepare.json").write_text(text)
+    (folder / "prepare.json").write_text(json.dumps(stored))
 
     store = make([source], folder)
     assert sorted(documents(store, "train") + documents(store, "validation")) == sorted([*"xyz", *DOCUMENTS[3:]])
-    assert (folder / "prepare.json").read_text() == text
 
 
 def test_a_damaged_record_is_reported(tmp_path):
@@ -93,7 +125,7 @@ def test_links_that_an_interrupted_attempt_left_are_not_written_through(tmp_path
     tokens = np.arange(100, dtype="<u2")
     tokens.tofile(tmp_path / "t.bin")
     tokens.tofile(tmp_path / "v.bin")
-    building.link_token_files(tmp_path / "t.bin", tmp_path / "v.bin", tmp_path / "store", ByteTokenizer.vocabulary)
+    prepare([tmp_path / "t.bin", tmp_path / "v.bin"], tmp_path / "store", dtype="uint16", tokenizer="bytes")
     (tmp_path / "store/store.json").unlink()  # As if it had been stopped while it hashed the files.
 
     (tmp_path / "a.jsonl").write_bytes(LINES)

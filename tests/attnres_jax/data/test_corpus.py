@@ -1,3 +1,5 @@
+import gzip
+import hashlib
 import itertools
 import sysconfig
 
@@ -7,8 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data.corpus import open_corpus, split_documents, stdlib_files
-from tests.attnres_jax.data.stores import counting_store
+from attnres_jax.config import DataConfig
+from attnres_jax.data import corpus as corpora
+from attnres_jax.data import packing
+from attnres_jax.data.corpus import MissingCorpusError, open_corpus, open_validation_set, split_documents, stdlib_files
+from attnres_jax.data.prepare import prepare
+from attnres_jax.data.tokenizers import ByteTokenizer
+from tests.attnres_jax.data.stores import counting_store, documents, json_lines, parquet, refused, texts, write
 
 
 @given(st.lists(st.binary(min_size=1, max_size=30), min_size=2, max_size=40, unique=True), st.randoms())
@@ -49,3 +56,100 @@ def test_a_truncated_store_is_refused(tmp_path):
     (tmp_path / "train.bin").write_bytes((tmp_path / "train.bin").read_bytes()[:-2])
     with pytest.raises(UserError, match="truncated"):
         open_corpus(str(tmp_path))
+
+
+def hashes_of_whole_files(contents):
+    """What the first release made of plain text: every file that is not blank is one document, byte for byte."""
+    splits = split_documents([content for content in contents if content.strip()])
+    tokens = {split: [token for text in texts for token in (*text, 256)] for split, texts in splits.items()}
+    return {split: hashlib.sha256(np.array(ids, "<u2").tobytes()).hexdigest() for split, ids in tokens.items()}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["test.txt"],
+        ["train.txt", "other.txt"],
+        ["README.md", "LICENSE", "a.txt", "deep/b", "c.html", "count.py"],
+        ["The Great Train Robbery.txt", "A Test of Wills.txt", "Emma.txt", "dev/diary.txt"],
+        ["dev_diary_1.txt", "dev_diary_2.txt"],
+        ["train.py", "test.py", "model.py", "test/test_model.py", "README.md", "package.json"],
+    ],
+    ids=lambda names: names[0],
+)
+def test_plain_text_keeps_its_released_fingerprint(tmp_path, names):
+    files = {name: f"{name} holds caf\u00e9.\n".encode() * 30 for name in names} | {"blank.txt": b" \n"}
+    if len(names) == 1:
+        del files["blank.txt"]
+    write(tmp_path, files)
+    assert open_corpus(str(tmp_path)).digests == hashes_of_whole_files(files.values())
+
+
+def test_a_long_text_stays_one_document(tmp_path):
+    files = {"long.txt": b"a line\n" * 50_000, "short.txt": b"short"}
+    assert open_corpus(str(write(tmp_path, files))).digests == hashes_of_whole_files(files.values())
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.jsonl": json_lines([*texts("a"), None])},
+        {"a.csv": "id,text\r\n" + "".join(f"1,{text}\r\n" for text in texts("a"))},
+        {"a.parquet": parquet(texts("a")), "README.md": "About"},
+        {f"{number}.txt": f"\ufeffline {number}\r\nend\r\n" for number in range(30)},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_a_corpus_has_the_documents_that_prepare_reads(tmp_path, files):
+    source = write(tmp_path / "in", files)
+    stores = [open_corpus(str(source)), prepare([source], tmp_path / "store", validation_share=0.2)]
+    direct, prepared = (sorted(documents(store, "train") + documents(store, "validation")) for store in stores)
+    assert direct == prepared
+    assert not any(set(text) & set('\r\ufeff{,"') for text in direct)
+
+
+def test_a_corpus_with_named_splits_has_the_fingerprint_of_its_store(tmp_path):
+    source = write(tmp_path / "in", {f"wiki.{split}.raw": f"Text for {split}." for split in ("train", "valid", "test")})
+    corpus = open_corpus(str(source))
+    assert corpus.digests == prepare([source], tmp_path / "store").digests
+    assert documents(corpus, "train") == ["Text for train."]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.txt": "caf\u00e9".encode("latin-1")}, "a.txt, line 1: the text is not valid UTF-8"),
+        ({"a.jsonl": '{"body": "x"}'}, "--field. That takes `attnres prepare`"),
+        ({"test.jsonl": json_lines(texts("test"))}, "nothing to train on"),
+        ({"x_train.bin": bytes(8), "x_val.bin": bytes(8)}, "Make a store of them with `attnres prepare`"),
+        ({"train.bin": bytes(8), "val.bin": bytes(8)}, "become a store by `attnres prepare"),
+        ({"a.txt.gz": gzip.compress(b"a" * 2000)}, "Use `attnres prepare`"),
+    ],
+)
+def test_what_needs_options_or_is_too_large_is_sent_to_prepare(tmp_path, monkeypatch, files, message):
+    monkeypatch.setattr(corpora, "MAX_TEXT_BYTES", 1999)
+    with refused(message):
+        open_corpus(str(write(tmp_path, files)))
+
+
+def test_a_further_validation_set_is_taken_whole_and_counts_its_bytes(tmp_path):
+    write(tmp_path, {"a.jsonl": json_lines(["caf\u00e9", "ab", "ab", None])})
+    store = open_validation_set(str(tmp_path / "a.jsonl"), ByteTokenizer.vocabulary)
+    assert documents(store, "validation") == ["caf\u00e9", "ab", "ab"]
+    # Of 12 tokens the first is no target, and three are separators.
+    assert packing.evaluation_bytes(store, DataConfig(context=1), ByteTokenizer()) == 8
+
+
+def test_of_a_folder_with_splits_the_validation_files_are_the_further_set(tmp_path):
+    write(tmp_path, {f"{split}.jsonl": json_lines([split]) for split in ("train", "val", "test")})
+    assert documents(open_validation_set(str(tmp_path), ByteTokenizer.vocabulary), "validation") == ["val"]
+    assert documents(open_validation_set(str(tmp_path / "test.jsonl"), ByteTokenizer.vocabulary), "validation") == [
+        "test"
+    ]
+
+
+def test_a_further_validation_set_must_exist_and_share_the_tokenizer(tmp_path):
+    with pytest.raises(MissingCorpusError, match="eval_corpora"):
+        open_validation_set(str(tmp_path / "nothing"), ByteTokenizer.vocabulary)
+    with refused("another tokenizer"):
+        open_validation_set(str(counting_store(tmp_path).folder), ByteTokenizer.vocabulary)

@@ -9,7 +9,15 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.prepare import prepare
 from sweeps.cli import app
-from tests.attnres_jax.data.stores import LINES, assert_holds_the_documents
+from tests.attnres_jax.data.stores import (
+    LINES,
+    assert_holds_the_documents,
+    documents,
+    json_lines,
+    refused,
+    texts,
+    write,
+)
 
 
 @pytest.fixture
@@ -42,11 +50,48 @@ def test_flat_token_files_are_used_as_they_are(tmp_path, token_files):
         ({"dtype": "int8", "vocab_size": 100}, "uint16 or uint32"),
         ({"dtype": "uint32"}, "either the --tokenizer"),
         ({"dtype": "uint32", "vocab_size": 100, "tokenizer": "bytes"}, "either the --tokenizer"),
-        ({"vocab_size": 100}, "goes with --dtype"),
+        ({"vocab_size": 100}, "Give --dtype uint16 or --dtype uint32"),
         ({"validation_share": 1.0}, "between 0 and 1"),
-        ({"separator": "</s>"}, "needs a Hugging Face tokenizer"),
+        ({"separator": "</s>", "dtype": "uint32", "tokenizer": "bytes"}, "needs a Hugging Face tokenizer"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(tmp_path, token_files, options, message):
     with pytest.raises(UserError, match=re.escape(message)):
         prepare(token_files, tmp_path / "store", **options)
+
+
+def test_the_report_says_what_was_read_skipped_and_left_out(tmp_path):
+    files = {
+        "train.jsonl": json_lines(["\x1b[31mred\nfirst", None, *texts("train", 3), " "]) + b'{"id": 7}\n',
+        "dev.jsonl": json_lines(["held out", "train document 1.", "train document 1."]),
+        "test.jsonl": json_lines(["secret"]),
+        "notes.jsonl": json_lines(["mine"]),
+        "README.md": "# A dataset",
+    }
+    source = write(tmp_path / "in", files)
+    command = ["prepare", str(source), f"--out={tmp_path / 'store'}", "--exclude=notes.*"]
+    done = CliRunner().invoke(app, command, catch_exceptions=False)
+    assert [line for line in done.stderr.splitlines() if not line.startswith("prepare ")] == [
+        "Read for training, 1 JSON Lines file: train.jsonl.",
+        "Read for validation, 1 JSON Lines file: dev.jsonl.",
+        "Left out (by --exclude): notes.jsonl.",
+        "Left out (not a part of the data): README.md.",
+        "Left out (test data): test.jsonl.",
+        "Documents: 4 for training and 3 for validation.",
+        "Skipped: 2 without text, 1 blank.",
+        "First training document: \\x1b[31mred\\nfirst",
+        "First validation document: held out",
+        "warning: Identical to a training document: 2 of the 3 validation documents. They flatter the validation loss.",
+    ]
+    assert done.stdout == f"{tmp_path / 'store'}: 69 training and 45 validation tokens, vocabulary 257.\n"
+
+
+def test_another_field_is_chosen_by_its_flag(tmp_path):
+    source = write(tmp_path / "in", {"train.csv": "title,body\nA,one\nB,two\n", "val.csv": "title,body\nC,three\n"})
+    assert documents(prepare([source], tmp_path / "store", field="body"), "train") == ["one", "two"]
+
+
+def test_the_folder_of_the_sources_is_never_written(tmp_path, token_files):
+    with refused("--out must not hold a source"):
+        prepare([tmp_path], tmp_path, dtype="uint32", vocab_size=100)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["t.bin", "v.bin"]
