@@ -1,7 +1,8 @@
 """Attention Residuals and their rivals, in JAX.
 
 The names in `__all__` are the public interface. `ResidualStack` joins your own sublayers by any residual scheme, and
-`depth_attention` is the bare operator of Attention Residuals. The other names serve to write a scheme of your own.
+`depth_attention` is the bare operator of Attention Residuals. `load` opens a trained run. The other names serve to write
+a scheme of your own, and the classes of the built-in schemes are among them as bases to build on.
 
 They load on first use, so that reading a run's records does not import JAX.
 """
@@ -9,8 +10,11 @@ They load on first use, so that reading a run's records does not import JAX.
 import importlib
 from typing import Any
 
+from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
+
 # The module that defines each public name.
 _HOMES = {
+    "load": "inference.loading",
     "ResidualStack": "residuals.drop_in",
     "Scheme": "residuals.scheme",
     "StackShape": "residuals.scheme",
@@ -23,6 +27,9 @@ _HOMES = {
     "register_scheme": "residuals.registry",
     "depth_attention": "residuals.depth_attention",
 }
+for _entry in BUILT_IN_SCHEMES.values():
+    _module, _class_name = _entry.home.split(":")
+    _HOMES[_class_name] = f"residuals.{_module}"
 __all__ = list(_HOMES)
 
 

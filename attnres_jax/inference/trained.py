@@ -1,4 +1,4 @@
-"""A finished run with its model and weights, ready to be used."""
+"""A stored run with its model and the weights of one checkpoint, ready to be used."""
 
 import dataclasses
 import functools
@@ -15,8 +15,10 @@ from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.nn.params import Weights
 from attnres_jax.parallel.mesh import make_mesh
-from attnres_jax.records.finished import FinishedRun
-from attnres_jax.records.run import Result
+from attnres_jax.records.checkpoints import kept_steps
+from attnres_jax.records.finished import FinishedRun, read_header
+from attnres_jax.records.plugins import plugins_of, stored_settings
+from attnres_jax.records.run import Result, RunHeader
 from attnres_jax.records.store import Vocabulary
 from attnres_jax.training.checkpoints import load_weights
 from attnres_jax.training.program import Program
@@ -24,34 +26,58 @@ from attnres_jax.training.program import Program
 
 @dataclasses.dataclass(frozen=True)
 class TrainedRun:
-    """A finished run that computes in float32 on this machine, whatever it was trained with."""
+    """A stored run that computes in float32 on this machine, whatever it was trained with."""
 
     folder: Path
-    result: Result
+
+    header: RunHeader
+    """The run's result, or for a run that has not ended its announcement."""
+
     config: RunConfig
 
+    step: int
+    """The step of the checkpoint that `weights` are from."""
+
     @classmethod
-    def open(cls, folder: Path, devices: int = 1) -> Self:
-        """Checks the run's folder, and loads nothing until it is needed.
+    def open(cls, folder: Path, devices: int = 1, *, step: int | None = None, trust_plugins: bool = False) -> Self:
+        """Checks the run's folder, and loads no weights until they are needed.
 
         Args:
-            folder: The folder of a finished run.
+            folder: The run's folder.
             devices: How many devices to split the model over, as the mesh's `tensor` axis.
+            step: The step of a kept checkpoint. Without it the run must have finished, and its last step is taken.
+            trust_plugins: Whether the plugin code that the folder holds may be run. See records/plugins.py.
         """
-        run = FinishedRun.open(folder)
-        run.check_weights()
-        trained_with = validate(RunConfig, run.result.config)
+        header: RunHeader
+        if step is None:
+            run = FinishedRun.open(folder)
+            run.check_weights()
+            header = run.result
+            step = header.steps
+        else:
+            header = read_header(folder)
+            _check_kept(folder, step)
+
+        trained_with = validate(RunConfig, stored_settings(folder, header, trust_plugins))
+        _check_same_scheme(folder, header, trained_with)
         # What is outside the identity, such as the mesh, suited the machine that trained the run.
         values = dump_without(trained_with, Mark.OUTSIDE_IDENTITY)
         values["size"] = trained_with.size
         values["model"] |= {"dtype": "float32", "remat": False}
         values["mesh"] = {"tensor": devices}
-        return cls(folder, run.result, validate(RunConfig, values))
+        return cls(folder, header, validate(RunConfig, values), step)
+
+    @property
+    def result(self) -> Result:
+        """How the run ended. It describes `weights` only if they are the final ones, and is refused otherwise."""
+        if not isinstance(self.header, Result) or self.step != self.header.steps:
+            raise UserError(f"Step {self.step} of {self.folder} is not the end of a finished run.")
+        return self.header
 
     @property
     def vocabulary(self) -> Vocabulary:
         """The vocabulary of the corpus that the run was trained on."""
-        return self.result.vocabulary
+        return self.header.vocabulary
 
     @functools.cached_property
     def program(self) -> Program:
@@ -65,16 +91,28 @@ class TrainedRun:
 
     @functools.cached_property
     def weights(self) -> Weights:
-        """The weights after the last step."""
-        try:
-            return load_weights(self.folder, self.program.abstract_state.weights)
-        except (ValueError, FileNotFoundError) as error:
-            cause = str(error).splitlines()[0][:200]
-            raise UserError(f"The checkpoint of {self.folder} is damaged: {cause}") from None
+        """The weights after `step`."""
+        return load_weights(self.folder, self.program.abstract_state.weights, self.step)
 
     def corpus(self) -> TokenStore:
         """Opens the run's corpus, and checks that it still gives the validation set that the run used."""
         store = open_corpus(self.config.data.corpus)
-        if packing.fingerprints(store, self.config.data)["eval_set"] != self.result.fingerprints["eval_set"]:
+        if packing.fingerprints(store, self.config.data)["eval_set"] != self.header.fingerprints["eval_set"]:
             raise UserError(f"The corpus {self.config.data.corpus} is no longer the one that {self.folder} used.")
         return store
+
+
+def _check_kept(folder: Path, step: int) -> None:
+    kept = kept_steps(folder)
+    if step not in kept:
+        others = f"It keeps {', '.join(map(str, kept))}." if kept else "It keeps none."
+        raise UserError(f"{folder} has no checkpoint of step {step!r}. {others}")
+
+
+def _check_same_scheme(folder: Path, header: RunHeader, config: RunConfig) -> None:
+    """A name can mean a built-in scheme in one process and a registered one in another."""
+    had_own_scheme = plugins_of(folder, header) is not None
+    if had_own_scheme and not config.uses_plugin_scheme:
+        raise UserError(f"{folder} was trained with a scheme of its own named '{config.scheme}'. Register it first.")
+    if config.uses_plugin_scheme and not had_own_scheme:
+        raise UserError(f"{folder} was trained with the built-in '{config.scheme}', which your own scheme shadows.")

@@ -1,11 +1,12 @@
-"""Opening a finished run's folder, for everything that goes on from its final weights."""
+"""Opening a run's folder, for everything that goes on from its weights. Most of that needs a finished run."""
 
 import dataclasses
 from pathlib import Path
 from typing import Self
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.run import Result, RunRecord, last_checkpoint
+from attnres_jax.records.checkpoints import kept_steps
+from attnres_jax.records.run import Result, RunHeader, RunRecord, last_checkpoint
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, StudyManifest
 
@@ -32,6 +33,22 @@ class FinishedRun:
         steps = self.result.steps
         if last_checkpoint(self.folder) != steps:
             raise UserError(f"The final checkpoint of {self.folder}, step {steps}, is missing or incomplete.")
+
+
+def read_header(folder: Path) -> RunHeader:
+    """Returns the result of a run that has ended in any way, and otherwise its announcement."""
+    header = Result.read(folder) or RunRecord.read(folder)
+    if header is None:
+        raise UserError(_why_no_result(folder))
+    return header
+
+
+def latest_step_if_unfinished(folder: Path) -> int | None:
+    """Returns the step of the newest weights of a run that has not finished. It is None if it has, or keeps none."""
+    header = read_header(folder)
+    if isinstance(header, Result) and header.status == Status.FINISHED:
+        return None
+    return max(kept_steps(folder), default=None)
 
 
 def _why_no_result(folder: Path) -> str:

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from attnres_jax.base.paths import locate
-from sweeps.cli.options import Json, RunFolders
+from attnres_jax.records.files import FORMAT
+from sweeps.cli.options import Json, RunFolders, TrustPlugins
 from sweeps.cli.output import print_json, print_table
 
 
@@ -17,6 +18,7 @@ def evaluate(
     limit: Annotated[int | None, typer.Option(min=1, help="Examples per task.")] = None,
     batch: Annotated[int, typer.Option(min=1)] = 8,
     run_code: Annotated[bool, typer.Option("--run-code", help="Let tasks execute what the model writes.")] = False,
+    trust_plugins: TrustPlugins = False,
     as_json: Json = False,
 ) -> None:
     """Bits per byte and downstream scores of finished runs."""
@@ -25,7 +27,7 @@ def evaluate(
     from attnres_jax.parallel import runtime
 
     names = [name.strip() for name in tasks.split(",") if name.strip()]
-    trained_runs = [TrainedRun.open(locate(folder)) for folder in runs]
+    trained_runs = [TrainedRun.open(locate(folder), trust_plugins=trust_plugins) for folder in runs]
     runtime.configure()
     found = evaluation.evaluate(
         trained_runs,
@@ -37,7 +39,7 @@ def evaluate(
         run_code=run_code,
     )
     if as_json:
-        print_json({"runs": {folder: scores.to_stored_json() for folder, scores in found.runs.items()}})
+        print_json({"runs": {folder: {"format": FORMAT, **scores.to_json()} for folder, scores in found.runs.items()}})
         return
     for run in trained_runs:
         scores = found.runs[str(run.folder)]

@@ -12,3 +12,7 @@ Assignments = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands and change nothing.")]
 RunFolders = Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Folders of finished runs.")]
 Preset = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
+Step = Annotated[int | None, typer.Option(min=0, help="The step of a kept checkpoint. By default the run's last.")]
+TrustPlugins = Annotated[
+    bool, typer.Option("--trust-plugins", help="Run the plugin code that a run's folder holds, if the run needs it.")
+]

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def as_if_trained_on(run, store, **data_settings):
     data = run.config.data.model_copy(update={"corpus": str(store.folder), **data_settings})
     facts = {"vocabulary": store.vocabulary, "fingerprints": packing.fingerprints(store, data), "val_loss": 2.0}
     config = run.config.model_copy(update={"data": data})
-    return dataclasses.replace(run, config=config, result=run.result.model_copy(update=facts))
+    return dataclasses.replace(run, config=config, header=run.result.model_copy(update=facts))
 
 
 @pytest.mark.slow
@@ -81,7 +82,7 @@ def test_the_command_adds_to_the_stored_scores_and_keeps_what_it_does_not_know(s
     bits_per_token = read_json(sample_run / "result.json")["val_loss"] / math.log(2)
     expected = {"bits_per_byte": pytest.approx(bits_per_token), **earlier}
     assert json.loads(done.stdout) == {"runs": {str(sample_run): {"format": 1, **expected}}}
-    assert read_json(sample_run / "scores.json") == {"format": 1, **expected}
+    assert read_json(sample_run / "scores.json") == {"format": 1, **expected, "checksum": mock.ANY}
     assert "pick acc, limit 4" in CliRunner().invoke(app, ["evaluate", str(sample_run)]).stdout
 
 

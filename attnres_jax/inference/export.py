@@ -1,0 +1,102 @@
+"""Writing a run's weights as safetensors, with a config that tells how to compute with them. See docs/python.md."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import safetensors.numpy
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import PARTIAL_SUFFIX, write_bytes
+from attnres_jax.base.settings import Mark, dump_without
+from attnres_jax.inference.trained import TrainedRun
+from attnres_jax.records.files import StoredRecord, list_writable_folder
+from attnres_jax.records.plugins import plugins_of
+from attnres_jax.records.store import Vocabulary
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+class ExportedConfig(StoredRecord):
+    """All that is needed, beside the weights, to compute an exported model's logits."""
+
+    FILE: ClassVar[str] = "config.json"
+
+    identity: str
+    """The identity of the run that the weights are from."""
+
+    step: int
+    """The number of updates that they have had."""
+
+    model: dict[str, Any]
+    """The settings under `model`, with the defaults of the sizes resolved."""
+
+    residual: dict[str, Any]
+    """`scheme`, and all of that scheme's settings."""
+
+    context: int
+    """The tokens in a sequence of its training."""
+
+    vocabulary: Vocabulary
+    """The tokenizer's name, size and separator."""
+
+    plugins: list[str]
+    """The copies of the plugin files that define the scheme, relative to this file."""
+
+
+def export(run: TrainedRun, out: Path) -> ExportedConfig:
+    """Writes a run's weights, its config and its plugin files into `out`, and returns the config.
+
+    Raises:
+        UserError: `out` is neither new, nor empty, nor an earlier export of the same weights.
+    """
+    _claim(out, run)
+    weights = jax.device_get(run.weights)
+    plugins = plugins_of(run.folder, run.header) or []
+    copies = [plugin.copy_in(Path()) for plugin in plugins]
+    config = ExportedConfig(
+        identity=run.header.identity,
+        step=run.step,
+        model=_model_settings(run),
+        residual=_scheme_settings(run),
+        context=run.config.data.context,
+        vocabulary=run.vocabulary,
+        plugins=[copy.as_posix() for copy in copies],
+    )
+
+    # The config comes first, so that an interrupted export is recognised and can be repeated.
+    config.write(out)
+    for source, copy in zip(run.config.plugins, config.plugins, strict=True):
+        (out / copy).parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(out / copy, Path(source).read_bytes())
+    write_bytes(out / WEIGHTS_FILE, safetensors.numpy.save(weights))
+    return config
+
+
+def _claim(out: Path, run: TrainedRun) -> None:
+    names = sorted(name for name in list_writable_folder(out) if not name.endswith(PARTIAL_SUFFIX))
+    if not names:
+        return
+    try:
+        earlier = ExportedConfig.read(out)
+    except UserError:
+        earlier = None  # Many programs write a config.json.
+    if earlier is None or (earlier.identity, earlier.step) != (run.header.identity, run.step):
+        raise UserError(f"{out} holds something else ({', '.join(names[:3])}). Choose a new or empty folder.")
+
+
+def _model_settings(run: TrainedRun) -> dict[str, Any]:
+    model = run.config.model
+    vocab_size, _ = run.program.model.embedding.shape
+    settings = dump_without(model, Mark.OUTSIDE_IDENTITY)
+    settings |= {"head_dim": model.head_size, "mlp_width": model.hidden_width, "vocab_size": vocab_size}
+    if model.backbone == "dense":
+        settings["kv_heads"] = model.kv_heads or model.heads
+    return settings
+
+
+def _scheme_settings(run: TrainedRun) -> dict[str, Any]:
+    settings = {"scheme": run.config.scheme, **run.config.scheme_settings.model_dump(mode="json")}
+    if "sublayers_per_block" in settings and settings["sublayers_per_block"] is None:
+        settings["sublayers_per_block"] = run.header.shape.sublayers_per_block
+    return settings
