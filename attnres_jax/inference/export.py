@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
-import jax
+import numpy as np
 import safetensors.numpy
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import PARTIAL_SUFFIX, write_bytes
+from attnres_jax.base.paths import PARTIAL_SUFFIX, is_remote, write_bytes
 from attnres_jax.base.settings import Mark, dump_without
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.records.files import StoredRecord, list_writable_folder
@@ -51,7 +51,7 @@ def export(run: TrainedRun, out: Path) -> ExportedConfig:
         UserError: `out` is neither new, nor empty, nor an earlier export of the same weights.
     """
     _claim(out, run)
-    weights = jax.device_get(run.weights)
+    weights = {path: np.asarray(weight, order="C") for path, weight in run.weights.items()}
     plugins = plugins_of(run.folder, run.header) or []
     copies = [plugin.copy_in(Path()) for plugin in plugins]
     config = ExportedConfig(
@@ -69,8 +69,24 @@ def export(run: TrainedRun, out: Path) -> ExportedConfig:
     for source, copy in zip(run.config.plugins, config.plugins, strict=True):
         (out / copy).parent.mkdir(parents=True, exist_ok=True)
         write_bytes(out / copy, Path(source).read_bytes())
-    write_bytes(out / WEIGHTS_FILE, safetensors.numpy.save(weights))
+    _write_weights(out / WEIGHTS_FILE, weights)
     return config
+
+
+def _write_weights(path: Path, weights: dict[str, np.ndarray]) -> None:
+    """On a disk the arrays go straight to the file, without a second copy of the model in memory."""
+    if is_remote(path):
+        write_bytes(path, safetensors.numpy.save(weights))
+        return
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    try:
+        safetensors.numpy.save_file(weights, partial)
+        partial.chmod((path.parent / ExportedConfig.FILE).stat().st_mode)  # The library leaves it private.
+        partial.replace(path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _claim(out: Path, run: TrainedRun) -> None:

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 from flax import nnx
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import parameters
+from attnres_jax.residuals.clock import MAX_STEPS, clocks_of
 from attnres_jax.residuals.survey import Count, mixing_cost, split_sites
 from attnres_jax.residuals.traced_flops import FLOPS_PER_MULTIPLY_ADD
 
@@ -73,6 +75,8 @@ def account(config: RunConfig, vocab_size: int) -> Account:
     # The budget ignores the scheme, so that every variant of a size trains on the same tokens.
     flops_without_scheme = sum(flops_per_token.values()) - flops_per_token["depth_mixing"]
     steps = _steps(config, params_by_part["backbone"], flops_without_scheme)
+    if steps > MAX_STEPS and clocks_of(model.residual):
+        raise UserError(f"A scheme's Clock counts at most {MAX_STEPS:,} steps, but the run has {steps:,}.")
 
     return Account(
         params_by_part=params_by_part,

@@ -104,7 +104,7 @@ def plugins_of(folder: Path, header: RunHeader) -> list[Plugin] | None:
 def stored_settings(folder: Path, header: RunHeader, trust_plugins: bool = False) -> dict[str, Any]:
     """Returns a stored run's settings, with `plugins` naming the files that may be run for it.
 
-    Checking a `RunConfig` runs its plugins. So this is the only way from a run's records to one.
+    Checking a `RunConfig` runs its plugins. So a stored `config` must never be checked without passing through here.
 
     Args:
         folder: The run's folder.
@@ -121,6 +121,20 @@ def stored_settings(folder: Path, header: RunHeader, trust_plugins: bool = False
     if not trust_plugins:
         _check_trust(folder, header, plugins)
     return header.config | {"plugins": [str(_runnable(folder, plugin)) for plugin in plugins]}
+
+
+def announced_settings(folder: Path, record: RunRecord) -> dict[str, Any]:
+    """Is `stored_settings` for a worker, which trains from the original plugin files or not at all.
+
+    A Slurm job needs no receipt. The user submitted it for this very folder, and its node may have a cache of its own.
+    """
+    plugins = plugins_of(folder, record) or []
+    if plugins and "SLURM_JOB_ID" not in os.environ and not _has_receipt(folder, plugins):
+        raise UntrustedPluginError("it names plugins, and you did not start it here. Run its study with `attnres sweep`.")
+    for plugin in plugins:
+        if plugin.read(plugin.original) is None:
+            raise UserError(f"plugins: {plugin.original} has changed or gone since the run was planned. Start again.")
+    return record.config | {"plugins": [str(plugin.original) for plugin in plugins]}
 
 
 def _scheme_name(config: dict[str, Any]) -> object:
