@@ -161,7 +161,7 @@ def _trace(scheme: Scheme, rows: int, context: int) -> _Trace:
         return output.astype(jnp.float32), stats
 
     def one_pass(weights: Weights, embedding: Hidden) -> tuple[Hidden, extras.Extras]:
-        bound = bind(scheme, weights)
+        bound = _own_copy(scheme, weights)
         before = _contents(bound)
         loop = DepthLoop(bound, branch, remat=False, training=True)
         hidden, stats = loop.finish(range(scheme.shape.sublayers), loop.start(embedding))
@@ -186,7 +186,7 @@ def _lost_after_update(scheme: Scheme, weights: dict[str, Any], logged: dict[str
     lost: list[str] = []
 
     def update(weights: Weights, logged: dict[str, jax.Array]) -> None:
-        bound = bind(scheme, weights)
+        bound = _own_copy(scheme, weights)
         before = _contents(bound)
         bound.after_update(logged)
         params = parameters(bound)
@@ -199,7 +199,17 @@ def _lost_after_update(scheme: Scheme, weights: dict[str, Any], logged: dict[str
     return tuple(lost)
 
 
-def _contents(scheme: Scheme) -> dict[str, Any]:
+class _Held(NamedTuple):
+    value: Any
+    is_variable: bool
+
+
+def _own_copy(scheme: Scheme, weights: Weights) -> Scheme:
+    """`bind` shares the variables that are no parameters, and Flax would refuse a write to one without a remedy."""
+    return nnx.clone(bind(scheme, weights))
+
+
+def _contents(scheme: Scheme) -> dict[str, _Held]:
     """Returns every variable's value, array and number that a scheme holds, by path."""
     contents = {}
     for keys, node in nnx.iter_graph(scheme):
@@ -209,11 +219,6 @@ def _contents(scheme: Scheme) -> dict[str, Any]:
         elif isinstance(node, jax.Array | np.ndarray | numbers.Number):
             contents[path] = _Held(node, is_variable=False)
     return contents
-
-
-class _Held(NamedTuple):
-    value: Any
-    is_variable: bool
 
 
 def _changes(before: dict[str, _Held], scheme: Scheme) -> list[str]:

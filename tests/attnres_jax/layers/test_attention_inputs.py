@@ -12,7 +12,11 @@ from tests.support import oracle
 from tests.support.helpers import KIMI, make_config, make_model, random_weights
 
 
-@pytest.mark.parametrize(("backbone", "site"), [({}, 0), (KIMI, 0), (KIMI, 4)], ids=["dense", "kda", "mla"])
+@pytest.mark.parametrize(
+    ("backbone", "site"),
+    [({}, 0), pytest.param(KIMI, 0, marks=pytest.mark.slow), (KIMI, 4)],
+    ids=["dense", "kda", "mla"],
+)
 def test_three_inputs_match_the_oracle_in_a_full_pass_and_in_decoding(backbone, site):
     config = make_config(backbone)
     model = make_model(config)

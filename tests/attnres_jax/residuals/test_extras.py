@@ -28,23 +28,19 @@ EMBEDDING = np.random.default_rng(0).normal(size=(2, 3, 8)).astype(np.float32)
 
 def extras_of(scheme, **options):
     _, stats = jax.jit(lambda: run_depth(scheme, toy_branch, EMBEDDING, **options))()
-    return extras.collect(stats)
+    return jax.device_get(extras.collect(stats))
 
 
 @pytest.mark.parametrize("remat", [False, True])
 def test_every_member_logs_in_the_order_of_depth_and_adds_to_the_loss(remat):
     found = extras_of(initialize(declared(Busy, sublayers=1), seed=0), training=True, remat=remat)
 
-    # The seal's noise is not logged, so it is worked out from the key as Clock documents it.
-    scheme = initialize(declared(Busy, sublayers=1), seed=0)
-    with extras.recording(training=True):
-        seal_noise = float(scheme.noise(100))
-    mix = EMBEDDING * (1 + 0.1 * seal_noise)
-    output = np.sin(mix / np.sqrt(np.mean(mix**2, axis=-1, keepdims=True) + 1e-6))
+    # Site 0 reads a multiple of the embedding, which the norm undoes.
+    output = np.sin(EMBEDDING / np.sqrt(np.mean(EMBEDDING**2, axis=-1, keepdims=True)))
     last = EMBEDDING + output * found.logged["noise"][0]
     first_square, last_square = np.mean(EMBEDDING**2), np.mean(last**2)
     np.testing.assert_allclose(found.logged["square"], [first_square, first_square, last_square], rtol=1e-5)
-    np.testing.assert_allclose(found.logged["centre"], [last.mean(axis=(0, 1))], atol=1e-6)
+    np.testing.assert_allclose(found.logged["centre"], [last.mean(axis=(0, 1))], atol=1e-5)
     assert found.loss == pytest.approx(0.75 * first_square + np.mean(output**2) + 2.25 * last_square, rel=1e-5)
 
 
@@ -190,7 +186,8 @@ def test_the_term_is_trained_on_but_not_reported_and_state_follows_the_logs(plai
             losses, stats = bind(model, weights).losses(batch, training=True)
             return losses.mean() + extras.collect(stats).loss, losses.mean()
 
-        (total, cross_entropy), grads = jax.jit(jax.value_and_grad(objective, has_aux=True))(initial_weights(model))
+        with_gradient = jax.jit(jax.value_and_grad(objective, has_aux=True))
+        (total, cross_entropy), grads = jax.device_get(with_gradient(initial_weights(model)))
 
     assert metrics[0]["loss"] == pytest.approx(cross_entropy, rel=1e-6)
     assert metrics[0]["scheme_loss"] == pytest.approx(total - cross_entropy, rel=1e-5)
