@@ -1,8 +1,8 @@
 """Attention Residuals and their rivals, in JAX.
 
 The names in `__all__` are the public interface. `ResidualStack` joins your own sublayers by any residual scheme, and
-`depth_attention` is the bare operator of Attention Residuals. `load` opens a trained run. The other names serve to write
-a scheme of your own, and the classes of the built-in schemes are among them as bases to build on.
+`depth_attention` is the bare operator of Attention Residuals. `load` opens a trained run. The other names serve to
+write a scheme of your own, and the classes of the built-in schemes are among them as bases to build on.
 
 They load on first use, so that reading a run's records does not import JAX.
 """

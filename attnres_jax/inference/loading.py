@@ -23,7 +23,6 @@ from attnres_jax.residuals.reports import site_weights
 from attnres_jax.residuals.scheme import SourceWeights
 
 
-
 def load(
     run_dir: str | os.PathLike[str], *, step: int | None = None, trust_plugins: bool = False, devices: int = 1
 ) -> "Model":
@@ -165,7 +164,9 @@ class Model:
         except ValueError:
             raise UserError("The sequences of tokens must all have one length.") from None
         if ids.ndim not in (1, 2) or ids.size == 0 or not np.issubdtype(ids.dtype, np.integer):
-            raise UserError(f"tokens must be integers with the shape [batch, time] or [time], got {ids.dtype}{ids.shape}.")
+            raise UserError(
+                f"tokens must be integers with the shape [batch, time] or [time], got {ids.dtype}{ids.shape}."
+            )
         context = self._run.config.data.context
         if ids.shape[-1] > context:
             raise UserError(f"A sequence has {ids.shape[-1]} tokens, but the run's context is {context}.")

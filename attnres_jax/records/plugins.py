@@ -95,7 +95,9 @@ def plugins_of(folder: Path, header: RunHeader) -> list[Plugin] | None:
         return None
     record = header if isinstance(header, RunRecord) else RunRecord.read(folder)
     if record is None and header.config.get("plugins"):
-        raise UserError(f"{folder} has no {RunRecord.FILE}, which tells its plugins. Run its sweep again to rebuild it.")
+        raise UserError(
+            f"{folder} has no {RunRecord.FILE}, which tells its plugins. Run its sweep again to rebuild it."
+        )
     if record is None or "plugins" not in record.defining_settings:
         return None
     return _plugins(header.config, record.defining_settings, folder)
@@ -130,7 +132,9 @@ def announced_settings(folder: Path, record: RunRecord) -> dict[str, Any]:
     """
     plugins = plugins_of(folder, record) or []
     if plugins and "SLURM_JOB_ID" not in os.environ and not _has_receipt(folder, plugins):
-        raise UntrustedPluginError("it names plugins, and you did not start it here. Run its study with `attnres sweep`.")
+        raise UntrustedPluginError(
+            "it names plugins, and you did not start it here. Run its study with `attnres sweep`."
+        )
     for plugin in plugins:
         if plugin.read(plugin.original) is None:
             raise UserError(f"plugins: {plugin.original} has changed or gone since the run was planned. Start again.")

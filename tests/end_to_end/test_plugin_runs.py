@@ -41,7 +41,7 @@ def test_a_plugins_run_resumes_exactly_and_stands_alone(tmp_path):
     tokens = np.asarray(open_corpus(str(SAMPLES / "store")).tokens("validation"))
     windows = np.lib.stride_tricks.sliding_window_view(tokens, 17)[::16].astype(int)
     logits = model.logits(windows[:, :-1])
-    loss = -np.take_along_axis(oracle.log_softmax(np.float64(logits)), windows[:, 1:, None], axis=-1).mean()
+    loss = -np.take_along_axis(oracle.log_softmax(np.float64(logits), axis=-1), windows[:, 1:, None], axis=-1).mean()
     result = read_json(run / "result.json")
     assert loss == pytest.approx(result["val_loss"], abs=1e-5)
     assert result["mixing_count"] == "traced"

@@ -36,7 +36,7 @@ def windows():
 
 
 def test_the_logits_reproduce_the_validation_loss(model, windows):
-    log_probabilities = oracle.log_softmax(np.float64(model.logits(windows[:, :-1])))
+    log_probabilities = oracle.log_softmax(np.float64(model.logits(windows[:, :-1])), axis=-1)
     loss = -np.take_along_axis(log_probabilities, windows[:, 1:, None], axis=-1).mean()
     assert loss == pytest.approx(read_json(BLOCK_RUN / "result.json")["val_loss"], abs=1e-5)
 
@@ -73,7 +73,7 @@ def test_depth_weights_are_the_softmax_over_the_embedding_and_the_block(model):
 
     assert found.shape == (len(tokens), config.sublayers + 1, config.blocks + 1)
     assert (found[:, 0, 0] == 1).all()
-    np.testing.assert_allclose(found[:, 1, :2], np.exp(oracle.log_softmax(scores)), atol=1e-5)
+    np.testing.assert_allclose(found[:, 1, :2], oracle.softmax(scores, axis=-1), atol=1e-5)
     np.testing.assert_allclose(found.sum(axis=-1), 1, atol=1e-5)
     with pytest.raises(UserError, match="reports no depth weights"):
         attnres_jax.load(PRENORM_RUN).depth_weights(tokens)
@@ -91,7 +91,7 @@ def test_an_unfinished_run_gives_any_kept_checkpoint(model, sample_run, capsys):
     (sample_run / "checkpoints/90").rename(sample_run / "checkpoints/40")
 
     np.testing.assert_equal(attnres_jax.load(sample_run, step=40).weights, model.weights)
-    with pytest.raises(UserError, match="no checkpoint of step 41. It keeps 40, 95"):
+    with pytest.raises(UserError, match=r"no checkpoint of step 41\. It keeps 40, 95"):
         attnres_jax.load(sample_run, step=41)
     shutil.rmtree(sample_run / "checkpoints/95")
     assert attnres_jax.load(str(sample_run)).step == 40

@@ -194,10 +194,10 @@ def test_the_term_is_trained_on_but_not_reported_and_state_follows_the_logs(plai
     assert not grads["residual.centre"].any()
     assert metrics[0]["grad_norm"] == pytest.approx(np.sqrt(sum(np.sum(g**2) for g in grads.values())), rel=1e-5)
 
-    first, second = (step["scheme"]["centre"][0] for step in metrics)
+    first, second = (step["scheme/centre"][0] for step in metrics)
     np.testing.assert_allclose(weights["residual.centre"], (1 - DECAY) * (DECAY * first + second), atol=1e-6)
     assert weights["residual.clock.updates"] == 2
-    assert len(np.unique([step["scheme"]["noise"] for step in metrics])) == 2 * 4
+    assert len(np.unique([step["scheme/noise"] for step in metrics])) == 2 * 4
 
 
 @pytest.mark.slow
