@@ -1,0 +1,93 @@
+"""The command `attnres check`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
+from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.messages import note
+from sweeps.cli.options import Assignments, Json
+from sweeps.cli.output import print_json
+
+if TYPE_CHECKING:
+    from attnres_jax.config import RunConfig
+    from attnres_jax.contract.findings import Report
+
+Targets = Annotated[
+    list[str], typer.Argument(metavar="PLUGIN.py...", help="Files that register schemes, or names of built-in schemes.")
+]
+Variants = Annotated[
+    list[str] | None, typer.Option("--variant", metavar="NAME", help="Check only this scheme of the files. Repeatable.")
+]
+
+# Four blocks are the fewest that give each of two stages two chunks.
+_SHAPE = {"model": {"blocks": 4, "width": 64, "heads": 1}, "train": {"steps": 1}}
+_PIPELINE_STAGES = 2
+
+
+def check(targets: Targets, variant: Variants = None, assignments: Assignments = None, as_json: Json = False) -> None:
+    """Check that a plugin's schemes keep the contract. The exit status is 0 only if all do."""
+    from attnres_jax.contract import check_scheme
+    from attnres_jax.parallel import runtime
+
+    runtime.configure(cpu_devices=_PIPELINE_STAGES)
+    reports = []
+    for config in _configs(targets, variant or [], assignments or []):
+        note(f"Checking {config.scheme}.")
+        reports.append(check_scheme(config))
+        if not as_json:
+            _print_report(reports[-1])
+
+    passed = not any(report.failures for report in reports)
+    if as_json:
+        print_json({"passed": passed, "schemes": [report.to_json() for report in reports]})
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _configs(targets: Sequence[str], variants: Sequence[str], assignments: Sequence[str]) -> list["RunConfig"]:
+    """Returns the settings of a small run for each scheme that the arguments name."""
+    from attnres_jax.base.settings import validate
+    from attnres_jax.config import RunConfig
+    from attnres_jax.contract.plugins import schemes_of
+    from sweeps.planning.layering import merge, parse_overrides
+
+    layers: list[dict[str, Any]] = []
+    for target in targets:
+        if target in BUILT_IN_SCHEMES:
+            layers.append({"variant": target})
+        elif Path(target).suffix or Path(target).exists():
+            layers += [{"variant": name, "plugins": [target]} for name in schemes_of(Path(target))]
+        else:
+            raise UserError(f"'{target}' is neither a file nor a built-in scheme. {suggest(target, BUILT_IN_SCHEMES)}")
+
+    names = [str(layer["variant"]) for layer in layers]
+    for name in variants:
+        if name not in names:
+            raise UserError(f"--variant: there is no scheme '{name}' to check. {suggest(name, names)}")
+    chosen = [layer for layer in layers if not variants or layer["variant"] in variants]
+
+    configs = []
+    overrides = parse_overrides(assignments)
+    for layer in chosen:
+        try:
+            configs.append(validate(RunConfig, merge(_SHAPE, layer, overrides)))
+        except UserError as error:
+            advice = "Give settings as --set residual.KEY=VALUE, and pick the scheme that has them with --variant."
+            raise UserError(f"{layer['variant']}: {error} {advice}") from None
+    return configs
+
+
+def _print_report(report: "Report") -> None:
+    for name, findings in report.findings.items():
+        severities = {finding.severity for finding in findings}
+        outcome = "FAILED" if "failure" in severities else "warning" if severities else "ok"
+        print(f"  {name:<12}{outcome}")
+        for finding in findings:
+            print(f"      {finding}")
+    for name in report.skipped:
+        print(f"  {name:<12}not run")
+    print(f"{report.scheme} {'breaks' if report.failures else 'keeps'} the contract.")
