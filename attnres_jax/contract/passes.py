@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn, Var
 from jaxtyping import Array, Float
 
 from attnres_jax.contract.findings import Finding, Place, failure, warning
@@ -83,7 +84,6 @@ class Passes:
         # A gradient counts if any draw gives one.
         gradients = [self._plain(self._variables(weights))[0] for weights in self.rig.draws]
         reached = jax.tree.map(lambda *draws: np.any(np.abs(draws) > 0, axis=0), *gradients)
-        yield from self._unreached_parameters(reached.scheme)
         lost = [index for index, row in enumerate(reached.offsets) if not row.any()]
         if lost or not reached.embedding.any():
             what = f"sublayer {lost[0]}" if lost else "the embedding"
@@ -92,6 +92,8 @@ class Passes:
                 f"No gradient reaches {what}, so it would never learn. "
                 "Let every output reach the read-out, and not only through stop_gradient.",
             )
+        else:
+            yield from self._unreached_parameters(reached.scheme)
 
     def bfloat16(self) -> Iterator[Finding]:
         """A pass in bfloat16 must be finite, and should be near that in float32."""
@@ -168,16 +170,22 @@ class Passes:
             )
 
     def _first_not_finite(self, program: Program, variables: _Variables) -> Place | None:
-        """Returns the line behind the first result that is not finite, if there is one."""
-        is_finite = [np.isfinite(leaf).all() for leaf in jax.tree.leaves(program(variables))]
-        if all(is_finite):
+        """Returns the line from which an infinity or a NaN reaches the results, if one does."""
+        leaves = jax.tree.leaves(program(variables))
+        spoilt = [position for position, leaf in enumerate(leaves) if not np.isfinite(leaf).all()]
+        if not spoilt:
             return None
-        # An infinity alone may be a mask's, and harmless.
-        for is_bad in (np.isnan, np.isinf):
-            for equation, array in program.steps(is_finite.index(False), variables):
-                if is_bad(array).any() and (place := self.rig.source.of_equation(equation)):
-                    return place
-        return self.rig.source.definition("read")
+        # Each is traced to its origin, since one that vanishes again, as a mask's does, is harmless.
+        origins: dict[Var, JaxprEqn] = {}
+        origin = None
+        # The forward pass's results come last, and a fault there spoils the gradient too.
+        for equation, array in program.steps(spoilt[-1], variables):
+            if not np.isfinite(array).all():
+                inherited = (origins[atom] for atom in equation.invars if isinstance(atom, Var) and atom in origins)
+                origin = next(inherited, equation)
+                origins |= dict.fromkeys(equation.outvars, origin)
+        place = None if origin is None else self.rig.source.of_equation(origin)
+        return place or self.rig.source.definition("read")
 
     def _unreached_parameters(self, reached: dict[str, np.ndarray]) -> Iterator[Finding]:
         """One idle member of a list is only a doubt, as the first or the last site often has no use for its own."""
