@@ -1,8 +1,9 @@
 """The search for the best values of several settings, one setting at a time.
 
 Each variant first tries the whole grid of each setting in turn, and keeps the best value for the next. It then goes
-back to the first setting, and steps to better neighbours until it has tried every neighbour of the best point. The
-cost is therefore near the sum of the grids' lengths, and not their product.
+back to the first setting, and steps to better neighbours until it has tried every neighbour of the best point. Where
+two settings trade against each other, such as the rate and the weight decay, that can stall on the floor of a slanted
+valley. So it last tries a few steps in two settings at once. The cost stays near the sum of the grids' lengths.
 
 The variants of one size search in rounds, and a round begins when the one before has all its results. So what is
 tried depends on the losses alone, and never on the order in which they arrive.
@@ -33,6 +34,8 @@ class Score(NamedTuple):
 
 
 CANNOT_WIN = Score(diverged=math.inf, loss=math.inf)
+# For each other setting: two neighbours and a valley, and as many again in case one of them wins.
+_TRIALS_AFTER_A_MOVE = 6
 
 
 def score_of(losses: Sequence[float], may_diverge: int) -> Score:
@@ -114,7 +117,26 @@ class Search:
             self.best = line[0]
         return self.attempt([Call(point, key) for point in line])
 
-    def untried_neighbours(self) -> list[Call]:
+    def next_calls(self) -> list[Call]:
+        """Returns what must be tried before the best point can be chosen."""
+        return self._untried_neighbours() or self._untried_valleys()
+
+    def spare_calls(self, count: int) -> list[Call]:
+        """Returns up to `count` further points that are worth a trial.
+
+        First come the other steps in two settings at once, then the rest of the rates at the best settings, and
+        then rates between those.
+        """
+        if count == 0 or not self.has_winner:
+            return []
+        points = [point for _, _, point in self._diagonals()] + self._line(RATE)
+        untried = [point for point in points if _values(point) not in self._calls]
+        # A new best point needs its own neighbours. Without trials left for them, this search would overtake the
+        # others, which would catch up and overtake it in turn.
+        may_move = count > _TRIALS_AFTER_A_MOVE * (len(self.grids) - 1)
+        return [Call(point, SPARE) for point in untried[:count] or self._finer_rate(may_move)]
+
+    def _untried_neighbours(self) -> list[Call]:
         """Returns the best point's untried neighbours in the first setting that has any. A grid may grow for them."""
         for key, grid in self.grids.items():
             edges = grid.open_edges(self.best[key])
@@ -125,16 +147,15 @@ class Search:
                 return [Call(point, key) for point in untried]
         return []
 
-    def spare_calls(self, count: int) -> list[Call]:
-        """Returns up to `count` further points that are worth a trial.
-
-        First come those that move two settings at once, which is what a search of one at a time can overlook. When
-        they are used up, the step from the best rate to a neighbour is halved.
-        """
-        if count == 0 or not self.has_winner:
-            return []
-        points = self._untried_diagonals()[:count] or self._halve_a_step()
-        return [Call(point, SPARE) for point in points]
+    def _untried_valleys(self) -> list[Call]:
+        """In a slanted valley, the better neighbours in two settings together point along its floor."""
+        most_promising: dict[tuple[str, str], Point] = {}
+        for first, second, point in self._diagonals():
+            if self.grids[first].is_numeric and self.grids[second].is_numeric:
+                most_promising.setdefault((first, second), point)
+        calls = [Call(point, second) for (_, second), point in most_promising.items()]
+        # One for each setting besides the first keeps the cost a sum.
+        return [call for call in calls[: len(self.grids) - 1] if _values(call.point) not in self._calls]
 
     def _score(self, point: Point) -> Score:
         return self._scores.get(_values(point), CANNOT_WIN)
@@ -154,31 +175,35 @@ class Search:
         neighbours = [self._neighbour(key, side) for side in SIDES]
         return [point for point in neighbours if point is not None]
 
-    def _untried_diagonals(self) -> list[Point]:
-        """Combines two neighbours' moves. Those whose single moves cost least come first."""
+    def _diagonals(self) -> list[tuple[str, str, Point]]:
+        """Returns each step to neighbours in two keys at once. Those whose single steps cost least come first."""
         ranked = []
         for first, second in itertools.combinations(self.grids, 2):
             for one, other in itertools.product(self._neighbours(first), self._neighbours(second)):
                 point = one | {second: other[second]}
-                if _values(point) not in self._calls and self.allows(point):
-                    ranked.append((self._score(one).loss + self._score(other).loss, point))
+                cost = self._score(one).loss + self._score(other).loss
+                if self.allows(point):
+                    ranked.append((cost, first, second, point))
         ranked.sort(key=lambda entry: entry[0])
-        return [point for _, point in ranked]
+        return [(first, second, point) for _, first, second, point in ranked]
 
-    def _halve_a_step(self) -> list[Point]:
-        """Adds a rate in the wider gap beside the best one. Of equal gaps it takes that of the better neighbour."""
-        rate = self.best[RATE]
-
-        def rank(neighbour: Point) -> tuple[float, Score]:
-            gap = abs(math.log(neighbour[RATE] / rate))
-            return -round(gap, 2), self._score(neighbour)
-
-        for neighbour in sorted(self._neighbours(RATE), key=rank):
-            middle = round_value(math.sqrt(rate * neighbour[RATE]))
-            if middle not in self.grids[RATE].values:
-                self.grids[RATE].insert(middle)
-                return [self.best | {RATE: middle}]
-        return []
+    def _finer_rate(self, may_move: bool) -> list[Point]:
+        """Adds a rate in the middle of a wide gap near the best rate. Unless `may_move`, not in one right beside it."""
+        grid = self.grids[RATE]
+        best_rate = self.best[RATE]
+        ranked = []
+        for low, high in itertools.pairwise(grid.values):
+            middle = round_value(math.sqrt(low) * math.sqrt(high))
+            if low < middle < high:
+                width = math.log(high / low)
+                distance = abs(math.log(middle / best_rate))
+                is_avoided = not may_move and best_rate in (low, high)
+                ranked.append((is_avoided, round(distance / width**2, 2), middle))
+        if not ranked:
+            return []
+        _, _, rate = min(ranked)
+        grid.insert(rate)
+        return [self.best | {RATE: rate}]
 
 
 def _values(point: Point) -> tuple[Any, ...]:
@@ -198,7 +223,7 @@ def advance(searches: Sequence[Search], keys: Sequence[str], equal_trials: bool)
         if not _try_growing_grid([search for search in searches if key in search.grids], key):
             return False
     while True:
-        wanted = [search.untried_neighbours() for search in searches]
+        wanted = [search.next_calls() for search in searches]
         if equal_trials and not any(wanted):
             counts = [len(search.calls) for search in searches]
             most = max(counts)
