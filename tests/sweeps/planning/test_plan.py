@@ -5,8 +5,12 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from analysis.power import Noise, forecast, pilot_noise
+from attnres_jax.base.errors import UserError
 from sweeps.cli import app
 from tests.support.helpers import MICRO, SAMPLES, read_json, write_yaml
+
+PILOT = SAMPLES / "study"
 
 
 def plan(*arguments):
@@ -31,6 +35,27 @@ def test_trials_are_counted_in_the_cost():
     assert json.loads(plan("--json", tuning))["total_flops"] == pytest.approx(flops)
     text = plan(tuning, "--set=description=Words.")
     assert text.startswith("Words.\n\n") and f"6 runs and at least 9 LR trials: {flops:.3g} FLOPs" in text
+
+
+@pytest.mark.slow
+def test_a_stated_noise_or_a_pilot_says_what_the_study_could_detect():
+    flops = [run["flops"] for run in read_json(SAMPLES / "study/study.json")["runs"] if run["variant"] == "prenorm"]
+    for option, noise in (("--noise=0.005", Noise.stated(0.005)), (f"--pilot={PILOT}", pilot_noise(PILOT))):
+        expected = forecast(noise, flops, seeds=4, comparisons=1)
+        assert json.loads(plan("--json", option, "--set=seeds=[0,1,2,3]"))["forecast"] == expected.to_json()
+    assert expected.describe() in " ".join(plan(option, "--set=seeds=[0,1,2,3]").split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--noise=0.01", "--pilot=anywhere"], "not both"),
+        (["--noise=0.01", "--set=variants=[block]"], "one variant"),
+    ],
+)
+def test_a_forecast_that_makes_no_sense_is_refused(arguments, message):
+    with pytest.raises(UserError, match=message):
+        plan(*arguments)
 
 
 @pytest.mark.slow
