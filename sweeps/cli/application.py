@@ -10,7 +10,21 @@ import typer
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
-from sweeps.cli import bench, clean, evaluate, fit, generate, inspect, launch, plan, prepare, status, sweep, train
+from sweeps.cli import (
+    bench,
+    clean,
+    evaluate,
+    export,
+    fit,
+    generate,
+    inspect,
+    launch,
+    plan,
+    prepare,
+    status,
+    sweep,
+    train,
+)
 from sweeps.running.startup import spare_the_collector
 
 app = typer.Typer(
@@ -31,6 +45,7 @@ app.command()(inspect.inspect)
 app.command()(inspect.collapse)
 app.command()(evaluate.evaluate)
 app.command()(generate.generate)
+app.command()(export.export)
 
 bench_group = typer.Typer(help="Measure speed and memory.", no_args_is_help=True, rich_markup_mode=None)
 bench_group.command()(bench.mixing)

@@ -5,6 +5,7 @@ from sweeps.running.departures import warn_of_departures
 from sweeps.running.earlier import keep_earlier_results
 from sweeps.running.ledger import Ledger
 from sweeps.running.recovery import rebuild_announcement
+from sweeps.running.run_files import store_plugins
 
 
 def put_in_order(ledger: Ledger) -> None:
@@ -16,6 +17,7 @@ def put_in_order(ledger: Ledger) -> None:
     for run in ledger.tuning.trials + ledger.settled_runs():
         if ledger.is_done(run):
             rebuild_announcement(run, ledger.folder_of(run))
+            store_plugins(run, ledger.folder_of(run))
     warn_of_departures(ledger)
     previous = StudyManifest.read(ledger.folder)
     if previous is not None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
+from attnres_jax.records import plugins
 from attnres_jax.records.run import Measurements, Result, RunHeader, RunRecord
 from attnres_jax.records.status import Status
 from sweeps.planning.runs import Run, plan_run
@@ -17,9 +18,15 @@ _RECORDED_PACKAGES = ("attnres-jax", "jax", "flax", "optax")
 
 
 def announce(run: Run, folder: Path) -> None:
-    """Writes the run.json from which a worker learns what to train."""
+    """Writes the run.json from which a worker learns what to train, and a copy of the run's plugins."""
     folder.mkdir(parents=True, exist_ok=True)
+    store_plugins(run, folder)
     RunRecord(**_header(run).to_json(), defining_settings=run.defining_settings).write(folder)
+
+
+def store_plugins(run: Run, folder: Path) -> None:
+    """Copies the plugins into the run's folder, if its scheme comes from one."""
+    plugins.store(folder, run.config.model_dump(mode="json"), run.defining_settings)
 
 
 def read_announcement(folder: Path) -> RunRecord:
@@ -33,7 +40,7 @@ def read_announcement(folder: Path) -> RunRecord:
 def plan_announced_run(record: RunRecord, folder: Path) -> Run:
     """Plans the run that the run.json of `folder` describes."""
     try:
-        return plan_run(validate(RunConfig, record.config))
+        return plan_run(validate(RunConfig, plugins.announced_settings(folder, record)))
     except UserError as error:
         raise UserError(f"{folder / RunRecord.FILE}: {error}") from None
 
