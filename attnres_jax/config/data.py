@@ -21,8 +21,8 @@ class DataConfig(Settings):
     """The text that a run trains and is evaluated on."""
 
     corpus: Annotated[Location, Mark.RESOLVED_IN_IDENTITY] = STDLIB
-    """`stdlib` (the source of Python's standard library), a text file, a folder of them, or a token store. See
-    [data](data.md)."""
+    """`stdlib` (the source of Python's standard library), a token store, or a file, folder or glob of documents:
+    text, JSON, CSV, Parquet or Arrow. See [data](data.md)."""
 
     context: Count = 64
     """Tokens in a sequence."""

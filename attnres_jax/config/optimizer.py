@@ -6,11 +6,9 @@ import pydantic
 from pydantic import Field
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.settings import Count, NonNegative, Positive, Settings, Share, _whole
+from attnres_jax.base.settings import Count, CountOrZero, NonNegative, Positive, Settings, Share
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-# As in `Count`, `1e3` may stand for an integer.
-CountOrZero = Annotated[int, pydantic.BeforeValidator(_whole), Field(ge=0)]
 
 
 class QueryOptimizerConfig(Settings):

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +73,19 @@ class MetricsLine(VersionedRecord):
     """The mean norm of the gradient of each sublayer's own weights, before clipping."""
 
 
-def read_metrics(run_folder: Path) -> list[MetricsLine]:
-    """Returns a run's sound lines. A warning names the damaged ones, but not a last one that is still unfinished."""
+@functools.cache  # One command may read a file several times.
+def _warn_once(message: str) -> None:
+    warn(message)
+
+
+def read_metrics(run_folder: Path, on_damage: Callable[[str], None] = _warn_once) -> list[MetricsLine]:
+    """Returns a run's sound lines.
+
+    Args:
+        run_folder: The run's folder.
+        on_damage: Is given one sentence that names the damaged lines, if there are any. A last line without an end
+            is not among them: it is still being written, or a crash cut it short.
+    """
     path = run_folder / METRICS
     texts = _content(path).split(b"\n")
     lines = []
@@ -86,7 +97,7 @@ def read_metrics(run_folder: Path) -> list[MetricsLine]:
         elif text.strip() and number < len(texts):
             damaged.append(number)
     if damaged:
-        _warn_of_damage(str(path), damaged[0], len(damaged))
+        on_damage(_describe_damage(path, damaged))
     return lines
 
 
@@ -139,12 +150,10 @@ def _finite(text: str) -> float:
     return number
 
 
-@functools.cache  # One command may read a file several times.
-def _warn_of_damage(path: str, first: int, count: int) -> None:
-    if count == 1:
-        warn(f"{path} is damaged at line {first}, which is left out.")
-    else:
-        warn(f"{path} is damaged at line {first} and {count - 1} more, which are left out.")
+def _describe_damage(path: Path, numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return f"{path} is damaged at line {numbers[0]}, which is left out."
+    return f"{path} is damaged at line {numbers[0]} and {len(numbers) - 1} more, which are left out."
 
 
 def _as_text(lines: Sequence[MetricsLine]) -> str:

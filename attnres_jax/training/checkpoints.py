@@ -17,7 +17,9 @@ from jaxtyping import Array
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.nn.params import Weights
+from attnres_jax.nn.sharding import sharding
 from attnres_jax.parallel import hosts
+from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import (
     CHECKPOINTS,
     COMMITTED,
@@ -77,6 +79,7 @@ class CheckpointWriter:
     """
 
     def __init__(self, run_folder: Path, keep: int) -> None:
+        storage_errors.hide_echoes()
         self._run_folder = locate(run_folder)
         self._keep = keep
         hosts.from_leader(lambda: delete_unfinished(self._run_folder))
@@ -195,7 +198,7 @@ def verify_weights(checkpoint: Checkpoint) -> None:
         DamagedCheckpointError: They cannot be read, or do not match their checksums.
     """
     progress = read_progress(checkpoint)
-    on_host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    on_host = sharding(make_mesh({}, jax.local_devices(backend="cpu")[:1]))
     with _reading(checkpoint, WEIGHTS) as (handler, path):
         stored = handler.metadata(path).tree
         like = {name: jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=on_host) for name, one in stored.items()}
@@ -261,6 +264,7 @@ def _reading(checkpoint: Checkpoint, part: str) -> Iterator[tuple[ocp.StandardCh
 
     Each host reads its own shards, so only some may meet the damage. They compare notes before any goes on.
     """
+    storage_errors.hide_echoes()
     damage = None
     try:
         # A checkpointer would end in a barrier, at which the sound hosts would wait for ever for the others.

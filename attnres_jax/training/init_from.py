@@ -1,5 +1,6 @@
 """The setting `train.init_from`, which starts a run from the final weights of another run, its parent."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -96,14 +97,28 @@ def _order_key(fingerprints: Mapping[str, str], seed: int) -> str:
 
 
 def _parent_folder(folder: Path, size: str, variant: str, seed: int) -> Path:
-    """In a study's folder, the parent is the run of the same size, variant and seed."""
-    study = StudyManifest.read(folder)
-    if study is None:
+    """In a study's folder, the parent is the run of the same size, variant and seed.
+
+    A horizon or a budget has a size such as `small@20`. If the study has none of that name, `small` stands for it.
+    """
+    try:
+        stat = (folder / StudyManifest.FILE).stat()
+    except (FileNotFoundError, NotADirectoryError):
         return folder
-    for run in study.runs:
-        if run.folder and (run.size, run.variant, run.seed) == (size, variant, seed):
-            return folder / RUNS / run.folder
+    run_folders = _run_folders(folder, version=(stat.st_mtime, stat.st_size))
+    plain_size, _, _ = size.rpartition("@")
+    for name in (size, plain_size):
+        if (name, variant, seed) in run_folders:
+            return run_folders[name, variant, seed]
     raise UserError(f"{folder} has no run of size {size}, variant {variant}, seed {seed}.")
+
+
+@functools.lru_cache(maxsize=8)  # Every run of a study asks, and the manifest grows with their number.
+def _run_folders(study_folder: Path, version: tuple[float, int]) -> dict[tuple[str, str, int], Path]:
+    """Returns the folders of a study's runs. `version` only keeps the cache from answering for a changed manifest."""
+    study = StudyManifest.read(study_folder)
+    runs = study.runs if study else []
+    return {(run.size, run.variant, run.seed): study_folder / RUNS / run.folder for run in runs if run.folder}
 
 
 def _check_compatible(config: RunConfig, tokenizer: str, parent: FinishedRun) -> None:

@@ -1,10 +1,15 @@
 """What an error from Orbax means. It passes on TensorStore's errors as text, inside errors of its own."""
 
 import errno
+import functools
+import logging
 import os
 import re
+import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -45,6 +50,37 @@ def summary(error: BaseException) -> str:
     *_, first_cause = _causes(error)
     text = " ".join(str(first_cause).split()) or type(first_cause).__name__
     return text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]}..."
+
+
+@functools.cache
+def hide_echoes() -> None:
+    """Keeps a failure from being printed again by every read or write that was under way beside it.
+
+    Orbax raises the first error and abandons the other tasks. Each of them prints a traceback whenever it ends, which
+    may be much later. So these filters stay for the life of the process, and they pass everything else.
+    """
+    earlier_hook = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        # TensorStore calls back from its own thread, into an event loop that Orbax has closed by then.
+        is_late_callback = unraisable.object is None and str(unraisable.exc_value) == "Event loop is closed"
+        if not is_late_callback and not _comes_from_orbax(unraisable.exc_value):
+            earlier_hook(unraisable)
+
+    def is_worth_showing(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        return "/orbax/" not in record.getMessage() and not _comes_from_orbax(error)
+
+    sys.unraisablehook = hook
+    logging.getLogger("asyncio").addFilter(is_worth_showing)
+
+
+def _comes_from_orbax(error: BaseException | None) -> bool:
+    """Orbax works through TensorStore's OCDBT and through etils, in threads that may show no frame of its own."""
+    if "OCDBT database" in str(error):
+        return True
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    return any(frame.f_globals.get("__name__", "").startswith(("orbax.", "etils.")) for frame, _ in frames)
 
 
 def _errno(error: BaseException) -> int | None:

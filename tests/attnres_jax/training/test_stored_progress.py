@@ -1,0 +1,87 @@
+"""What a training run leaves for others to read: its metrics, its heartbeat and the folders of its checkpoints."""
+
+import uuid
+
+import pytest
+
+from attnres_jax.base.paths import locate
+from attnres_jax.records.checkpoints import delete_unfinished, kept_steps, list_checkpoints
+from attnres_jax.records.heartbeat import Heartbeat
+from attnres_jax.records.metrics import METRICS, read_metrics, rewind_metrics
+from attnres_jax.training import monitoring
+from tests.support.helpers import make_config
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def folder(request, tmp_path):
+    return tmp_path if request.param == "disk" else locate(f"memory://bucket/{uuid.uuid4().hex}")
+
+
+def sound(step):
+    return b'{"format": 1, "step": %d, "tokens": 8}\n' % step
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"17",
+        b"null",
+        b"{}",
+        b"\xff\x00\x00",
+        b'{"format": 1, "st',
+        b'{"format": 3, "step": 2, "tokens": 8}',
+        b'{"format": 1, "step": "two", "tokens": 8}',
+        b'{"format": 1, "step": 2, "tokens": 8, "loss": NaN}',
+        b'{"format": 1, "step": 2, "tokens": 8, "loss": 2e999}',
+        pytest.param(b"[" * 100_000, id="nested"),
+    ],
+)
+def test_a_damaged_line_is_named_and_blocks_nothing(tmp_path, line, capsys):
+    (tmp_path / METRICS).write_bytes(sound(1) + line + b"\n" + sound(3) + b'{"format": 1, "st')
+    assert [found.step for found in read_metrics(tmp_path)] == [1, 3]
+    rewind_metrics(tmp_path, 3)
+    assert capsys.readouterr().err == f"warning: {tmp_path / METRICS} is damaged at line 2, which is left out.\n"
+    assert (tmp_path / METRICS).read_bytes() == sound(1) + sound(3)
+
+
+def test_the_heartbeat_is_written_only_now_and_then(folder, monkeypatch):
+    now = 1000.0
+    monkeypatch.setattr(monitoring.time, "monotonic", lambda: now)
+    with monitoring.Monitor(make_config(), folder, "1", step=4, active=True) as monitor:
+        now += 1
+        monitor.beat(5)
+        assert Heartbeat.last(folder).step == 4
+        now += 30
+        monitor.beat(6)
+        assert Heartbeat.last(folder).step == 6
+    (folder / Heartbeat.FILE).write_text("17")
+    assert Heartbeat.last(folder) is None
+
+
+def test_checkpoints_are_listed_slimmed_set_aside_and_removed(folder):
+    def files():
+        found = [str(path).removeprefix(f"{folder}/") for path in folder.rglob("*") if path.is_file()]
+        return sorted(found)
+
+    names = ["checkpoints/20.orbax-checkpoint-tmp/weights/d"]
+    for checkpoint in ("checkpoints/9", "checkpoints/10", "forks/8"):
+        names += [f"{checkpoint}/{file}" for file in ("weights/d", "optimizer/d", "commit_success.txt")]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    assert kept_steps(folder) == [8, 9, 10]
+
+    older, last = list_checkpoints(folder)
+    delete_unfinished(folder)
+    place = older.set_aside()
+    last.drop_optimizer()
+    last.drop_optimizer()
+    assert (place / "weights/d").read_text() == "checkpoints/9/weights/d"
+    assert [name for name in files() if name.startswith("checkpoints")] == [
+        "checkpoints/10/commit_success.txt",
+        "checkpoints/10/weights/d",
+        "checkpoints/10/weights_only.txt",
+    ]
+    last.remove()
+    assert kept_steps(folder) == [8]
+    assert len(files()) == 6
