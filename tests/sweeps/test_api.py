@@ -26,13 +26,13 @@ def as_dictionary():
 
 @pytest.mark.parametrize("study", [lambda: "study.yaml", lambda: Path("study.yaml"), as_dictionary])
 def test_a_file_and_a_dictionary_find_the_same_finished_runs(sample_study, study):
-    expected = analysis.fit(sample_study).to_json()["multipliers"]
-    assert sweeps.run(study(), "study").to_json()["multipliers"] == expected
+    expected = analysis.fit(sample_study).to_dict()["multipliers"]
+    assert sweeps.run(study(), "study").to_dict()["multipliers"] == expected
 
 
 def test_overrides_apply_as_set_does(sample_study):
     result = sweeps.run("study.yaml", sample_study, overrides={"baseline": "block"}, jobs=1)
-    assert list(result.to_json()["multipliers"]) == ["prenorm"]
+    assert list(result.to_dict()["multipliers"]) == ["prenorm"]
 
 
 @pytest.mark.parametrize(
@@ -56,5 +56,5 @@ def test_it_trains_from_a_thread_that_is_not_the_main_one(tmp_path):
     study = {"base": MICRO, "sizes": {"s": {}}, "variants": ["prenorm", "block"], "seeds": [0, 1]}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         result = pool.submit(sweeps.run, study, tmp_path / "out").result()
-    assert result.to_json()["gaps"].keys() == {"block"}
+    assert result.to_dict()["gaps"].keys() == {"block"}
     assert len(list(tmp_path.glob("out/runs/*/result.json"))) == 4

@@ -43,7 +43,7 @@ def test_it_only_lists_unless_told(sample_study, run):
 def test_afterwards_the_study_fits_alike_and_its_runs_load(sample_study, run):
     tokens = np.arange(8)[None]
     logits = attnres_jax.load(run).logits(tokens)
-    fit = analysis.fit(sample_study).to_json()
+    fit = analysis.fit(sample_study).to_dict()
     before = files(sample_study)
     assert "Freed" in clean(sample_study, "--yes").stdout
 
@@ -54,7 +54,7 @@ def test_afterwards_the_study_fits_alike_and_its_runs_load(sample_study, run):
     for checkpoint in final_checkpoints:
         del after[checkpoint / "weights_only.txt"]
     assert after == expected
-    assert analysis.fit(sample_study).to_json() == fit
+    assert analysis.fit(sample_study).to_dict() == fit
     np.testing.assert_array_equal(attnres_jax.load(run).logits(tokens), logits)
     assert clean(sample_study, "--yes").stdout == "There is nothing to remove.\n"
 

@@ -132,7 +132,7 @@ def test_it_says_what_changed_and_how_many_runs_that_retrains(sample_study, caps
 
 
 def test_the_earlier_results_still_fit_while_another_corpus_retrains_all(sample_study, capsys):
-    before = analysis.fit(sample_study).to_json()["multipliers"]
+    before = analysis.fit(sample_study).to_dict()["multipliers"]
     for _ in range(2):
         start_of_a_sweep(sample_study, "data.corpus=stdlib")
     said = capsys.readouterr().err
@@ -140,8 +140,8 @@ def test_the_earlier_results_still_fit_while_another_corpus_retrains_all(sample_
     assert "- the corpus's training split has changed (6)" in said
     assert [path.name for path in (sample_study / "earlier").iterdir()] == ["1"]
 
-    assert analysis.fit(sample_study / "earlier/1").to_json()["multipliers"] == before
-    meanwhile = analysis.fit(sample_study).to_json()
+    assert analysis.fit(sample_study / "earlier/1").to_dict()["multipliers"] == before
+    meanwhile = analysis.fit(sample_study).to_dict()
     assert meanwhile["multipliers"] == before
     assert any("earlier" in warning for warning in meanwhile["warnings"])
 

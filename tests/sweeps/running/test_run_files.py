@@ -8,11 +8,13 @@ from sweeps.running import run_files
 from tests.support.helpers import read_json
 
 MEASURED = ("status", "val_loss", "steps_done", "resumed_from_step", "mesh", "hosts", "device", "seconds", "clock")
+ADDED_SINCE_THE_RELEASE = {"checksum", "mixing_count"}
 
 
 def lasting_text(record):
     """All but the time, the versions, and `config`, which gains a key with each new setting."""
-    return json.dumps(record | dict.fromkeys(["ended", "versions", "config"]), sort_keys=True)
+    released = {key: value for key, value in record.items() if key not in ADDED_SINCE_THE_RELEASE}
+    return json.dumps(released | dict.fromkeys(["ended", "versions", "config"]), sort_keys=True)
 
 
 def test_a_run_and_its_result_are_written_as_the_release_wrote_them(planned_run, sample_run, tmp_path):
@@ -31,7 +33,7 @@ def test_a_failure_has_the_released_keys(planned_run, sample_run):
     unmeasured = {"val_loss": None, "seconds": None, "resumed_from_step": 0, "mesh": {}}
     expected = {"status": "failed", "error": "out of luck", **unmeasured}
     assert {key: failed.pop(key) for key in expected} == expected
-    assert failed.keys() == finished.keys() - set(MEASURED)
+    assert failed.keys() - ADDED_SINCE_THE_RELEASE == finished.keys() - set(MEASURED)
 
 
 def test_a_worker_is_told_which_file_is_missing_or_wrong(sample_run, tmp_path):

@@ -24,7 +24,8 @@ def test_a_finished_study_gets_the_manifest_that_the_release_wrote(sample_study,
     assert "6 of 6 runs are already done." in capsys.readouterr().err
     released = read_json(SAMPLES / "study/study.json")
     written = read_json(sample_study / "study.json")
-    # As text, 1 and 1.0 differ. A setting that studies gain later may add a key.
+    # As text, 1 and 1.0 differ. Later versions may add keys, to the study and to each run.
+    written["runs"] = [{key: run[key] for key in released["runs"][0]} for run in written["runs"]]
     assert json.dumps({key: written[key] for key in released}) == json.dumps(released)
 
 
