@@ -53,7 +53,9 @@ def test_a_token_updates_the_caches_in_place(batch):
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", with_rivals(["muddformer"], BUILT_IN))
 def test_the_same_on_kimi_linear(variant):
-    check_logits(make_generator({"variant": variant}, KIMI))
+    # MUDDFormer's first block has one input, so KDA gets three only from the second on.
+    blocks = 3 if variant == "muddformer" else 2
+    check_logits(make_generator({"variant": variant, "model.blocks": blocks}, KIMI))
 
 
 @pytest.mark.slow

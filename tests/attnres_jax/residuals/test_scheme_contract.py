@@ -92,4 +92,6 @@ def test_learns_in_bfloat16(case):
 
 @pytest.mark.parametrize("case", slow_except(["block"], with_rivals(["muddformer"], BUILT_IN)))
 def test_matches_the_oracle_on_kimi_linear(case, x64):
-    check_against_oracle(in_float64(config_of(case, KIMI, {"model.blocks": 2, "data.context": 11})))
+    # MUDDFormer's first block has one input, so KDA gets three only from the second on.
+    blocks = 3 if case == "muddformer" else 2
+    check_against_oracle(in_float64(config_of(case, KIMI, {"model.blocks": blocks, "data.context": 11})))
