@@ -12,6 +12,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from sweeps.cli import (
     bench,
+    check,
     clean,
     evaluate,
     export,
@@ -38,6 +39,7 @@ app.command()(sweep.sweep)
 app.command()(train.train)
 app.command()(fit.fit)
 app.command()(plan.plan)
+app.command()(check.check)
 app.command()(status.status)
 app.command()(clean.clean)
 app.command()(prepare.prepare)
