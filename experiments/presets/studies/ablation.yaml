@@ -1,6 +1,7 @@
 name: ablation
 description: |
   The paper's Table 4: rival schemes and ablations of AttnRes on the 436M model.
+  The paper does not say how it trains the depth queries. Assumed: AdamW at the main rate, without weight decay.
   Hardware and cost, estimated and not run: 8 GPUs of 80 GB; 4.6e21 FLOPs, or 6,300 GPU-hours at 200 TFLOP/s.
   Needs a token store in ./corpus, with a vocabulary of at most 163,840 and at least 88B tokens:
     attnres prepare FILES... --out corpus --tokenizer NAME
@@ -8,7 +9,7 @@ base:
   # Assumed, as the paper does not say: 256 experts, Muon, and the shares of warm-up and final LR.
   model: {backbone: kimi_linear, vocab_size: 163840, dtype: bfloat16, remat: true, norm_eps: 1e-5}
   data: {corpus: corpus, context: 8192, eval_tokens: 33554432}
-  optimizer: {name: muon, qk_clip: 100, warmup: 0.02}
+  optimizer: {name: muon, qk_clip: 100, warmup: 0.02, queries: {lr_scale: 1}}
   mesh: {fsdp: 8}
   checkpoint: {every: 250}
 sizes:

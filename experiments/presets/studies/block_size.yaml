@@ -1,6 +1,7 @@
 name: block_size
 description: |
   The paper's Figure 6: loss against sublayers per block on the 436M model.
+  The paper does not say how it trains the depth queries. Assumed: AdamW at the main rate, without weight decay.
   Hardware and cost, estimated and not run: 8 GPUs of 80 GB; 2.6e21 FLOPs, or 3,700 GPU-hours at 200 TFLOP/s.
   Needs a token store in ./corpus, with a vocabulary of at most 163,840 and at least 88B tokens:
     attnres prepare FILES... --out corpus --tokenizer NAME
@@ -8,7 +9,7 @@ base:
   # Assumed, as the paper does not say: 256 experts, Muon, and the shares of warm-up and final LR.
   model: {backbone: kimi_linear, vocab_size: 163840, dtype: bfloat16, remat: true, norm_eps: 1e-5}
   data: {corpus: corpus, context: 8192, eval_tokens: 33554432}
-  optimizer: {name: muon, qk_clip: 100, warmup: 0.02}
+  optimizer: {name: muon, qk_clip: 100, warmup: 0.02, queries: {lr_scale: 1}}
   mesh: {fsdp: 8}
   checkpoint: {every: 250}
 sizes:

@@ -1,12 +1,13 @@
 name: grid_cpu
 description: |
   The depth and width grid, 3 x 3, on dense models and the bytes of Python's standard library.
-  The LR is shared and not tuned, and models this small say little about the paper's scale.
+  The LR is shared and not tuned, and the depth queries train at a tenth of it.
+  Models this small say little about the paper's scale.
   Hardware and cost: 2 CPU cores, under 20 minutes.
 base:
   model: {head_dim: 4}
   train: {flops: 8e10}
-  optimizer: {lr: 0.02}
+  optimizer: {lr: 0.02, queries: {lr_scale: 0.1}}
 # Named by width and heads per block. The MLP's width keeps each at 30,000 parameters.
 sizes:
   d3_h0.5: {model: {blocks: 6, heads: 3, width: 18, mlp_width: 77}}
@@ -20,3 +21,4 @@ sizes:
   d16_h1.5: {model: {blocks: 2, heads: 3, width: 32, mlp_width: 140}}
 variants: [prenorm, block]
 report: grid
+jobs: auto

@@ -5,6 +5,7 @@ description: |
 base:
   data: {context: 64}
   train: {batch: 16, tokens_per_param: 12}
+  optimizer: {queries: {lr_scale: 0.1}}  # At the full rate, the depth queries of these models train worse.
   residual: {sublayers_per_block: 2}
   checkpoint: {every: 250}
 # Each LR is the best for prenorm alone on a grid of factors of 2, at a seed that is not reported. To redo it:
@@ -16,3 +17,4 @@ sizes:
   4x36: {model: {blocks: 4, width: 36, heads: 2}, optimizer: {lr: 0.02}}
   4x44: {model: {blocks: 4, width: 44, heads: 2}, optimizer: {lr: 0.01}}
 variants: [prenorm, block, full]
+jobs: auto

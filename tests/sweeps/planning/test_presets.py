@@ -5,6 +5,7 @@ import pytest
 from experiments.presets import presets
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import load_run
+from sweeps.planning.spaces import warn_of_untuned
 from sweeps.planning.study import load_study
 from tests.support.marks import slow_except
 
@@ -26,7 +27,15 @@ def test_every_preset_plans_without_its_corpus_and_states_its_cost(name):
 def test_quickstart_has_fifteen_runs_and_block_is_never_full():
     runs = preset("quickstart").reported_runs()
     assert len(runs) == 15
+    assert preset("quickstart").config.tuning is None
     assert all(run.account.sublayers_per_block >= 2 for run in runs if run.config.variant == "block")
+
+
+@pytest.mark.parametrize("name", slow_except(["quickstart"], sorted(set(presets("studies")) - {"cpu"})))
+def test_every_preset_but_the_published_one_tunes_or_states_what_matters(name, capsys):
+    study = preset(name)
+    warn_of_untuned(study.config, study.cells.values())
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_the_cpu_study_spans_a_hundredfold_and_repeats_no_data():

@@ -1,0 +1,57 @@
+"""A sweep that tunes several settings, as real processes."""
+
+import os
+import signal
+
+import pandas as pd
+import pytest
+
+from attnres_jax.records.study import StudyManifest
+from tests.support.helpers import MICRO, attnres, start, wait_for, write_yaml
+
+DECAY = "optimizer.weight_decay"
+QUERIES = "optimizer.queries.lr_scale"
+STUDY = {
+    "base": MICRO,
+    "sizes": {"a": {"train": {"steps": 30}}},
+    "variants": ["prenorm", "block"],
+    "tuning": {
+        "protocol": "equal",
+        "lrs": [0.01, 0.03, 0.09],
+        "settings": {DECAY: [0.1, 1], QUERIES: [0.1, 1]},
+        "max_extensions": 0,
+    },
+    "report": "ablation",
+}
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_killed_while_it_tunes_resumes_to_the_same_choices(tmp_path):
+    study = write_yaml(tmp_path / "study.yaml", STUDY)
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    # The two sweeps compile the same programs.
+    environment = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), **os.environ}
+    attnres("sweep", study, "--out", whole, env=environment)
+    expected = StudyManifest.read(whole)
+
+    sweep = start("sweep", study, "--out", killed, env=environment, start_new_session=True)
+    # The six trials of the rate come first, so this is in the search of the weight decay.
+    wait_for(lambda: len(list(killed.glob("runs/*/result.json"))) >= 7, sweep)
+    os.killpg(sweep.pid, signal.SIGKILL)
+    sweep.communicate()
+    assert StudyManifest.read(killed).learning_rates == []
+    attnres("sweep", study, "--out", killed, env=environment)
+
+    assert StudyManifest.read(killed).learning_rates == expected.learning_rates
+    assert [list(choice.settings) for choice in expected.learning_rates] == [[DECAY], [DECAY, QUERIES]]
+    for name in ("tuning.csv", "results.csv"):
+        columns = ["folder", "lr", DECAY, QUERIES, "loss"]
+        pd.testing.assert_frame_equal(pd.read_csv(killed / name)[columns], pd.read_csv(whole / name)[columns])
+
+    trials = pd.read_csv(whole / "tuning.csv")
+    assert trials.loss.is_unique
+    best = trials.loc[trials.groupby("variant").loss.idxmin()].set_index("variant")
+    reported = pd.read_csv(whole / "results.csv").set_index("variant")
+    for variant in STUDY["variants"]:
+        assert reported.loc[variant, ["lr", DECAY]].tolist() == best.loc[variant, ["lr", DECAY]].tolist()
+    assert reported.loc["block", QUERIES] == best.loc["block", QUERIES]
