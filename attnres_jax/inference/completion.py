@@ -41,6 +41,7 @@ def generate(
     sampling: Sampling = GREEDY,
     batch: int = 16,
     chunk: int = 512,
+    generators: dict[int, Generator] | None = None,
 ) -> Generations:
     """Continues each prompt until a separator, `max_new_tokens` or the end of the context, of which it warns.
 
@@ -51,6 +52,7 @@ def generate(
         sampling: How each token is chosen. A sample depends on the seed and on its prompt's place in the list.
         batch: How many prompts are continued at a time.
         chunk: How many tokens of a prompt the model takes at a time.
+        generators: The run's generators by `chunk`, to which this adds. A caller that keeps them compiles only once.
 
     Returns:
         Each prompt with its continuation, and the reason why that ended.
@@ -62,7 +64,10 @@ def generate(
 
     rule = StopRule(max_new_tokens, context)
     continuations = [Continuation(tokens, rule, tokenizer) for tokens in encoded]
-    generator = Generator(run.program, run.weights, run.vocabulary.size, chunk)
+    generators = {} if generators is None else generators
+    if chunk not in generators:
+        generators[chunk] = Generator(run.program, run.weights, run.vocabulary.size, chunk)
+    generator = generators[chunk]
     for first in range(0, len(prompts), batch):
         group = continuations[first : first + batch]
         steps = max(continuation.most_tokens for continuation in group)

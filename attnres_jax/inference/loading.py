@@ -15,7 +15,7 @@ from attnres_jax.base.paths import locate
 from attnres_jax.data.tokenizers import encode_prompt, tokenizer_of
 from attnres_jax.inference import completion
 from attnres_jax.inference.completion import Generation
-from attnres_jax.inference.generation import Sampling
+from attnres_jax.inference.generation import Generator, Sampling
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.nn.params import Weights, bind
 from attnres_jax.records.finished import latest_step_if_unfinished
@@ -60,6 +60,7 @@ class Model:
         # Both are read now, before a running sweep can delete the checkpoint or the user can edit the plugin.
         self._decoder = run.program.model
         self._weights = run.weights
+        self._generators: dict[int, Generator] = {}
         self._compiled_logits = jax.jit(self._logits)
         self._compiled_depth_weights = jax.jit(self._depth_weights)
 
@@ -132,7 +133,13 @@ class Model:
             _check_count("top_k", top_k)
         sampling = Sampling(temperature, top_k, seed)
         found = completion.generate(
-            self._run, prompts, max_new_tokens=max_new_tokens, sampling=sampling, batch=batch, chunk=chunk
+            self._run,
+            prompts,
+            max_new_tokens=max_new_tokens,
+            sampling=sampling,
+            batch=batch,
+            chunk=chunk,
+            generators=self._generators,
         )
         return found.generations[0] if isinstance(prompt, str) else found.generations
 

@@ -13,7 +13,7 @@ from attnres_jax.config import RunConfig
 from attnres_jax.data import packing
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore
-from attnres_jax.nn.params import Weights
+from attnres_jax.nn.params import Weights, any_role
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import kept_steps
 from attnres_jax.records.finished import FinishedRun, read_header
@@ -87,7 +87,8 @@ class TrainedRun:
         if wanted > len(devices):
             raise UserError(f"{wanted} devices were asked for, but there are {len(devices)}.")
         vocab_size = self.config.model.vocab_size or self.vocabulary.size
-        return Program(self.config, vocab_size, make_mesh({"tensor": wanted}, devices[:wanted]))
+        with any_role():
+            return Program(self.config, vocab_size, make_mesh({"tensor": wanted}, devices[:wanted]))
 
     @functools.cached_property
     def weights(self) -> Weights:

@@ -9,10 +9,13 @@ path that they share, which is what lets a study compare residual schemes seed b
 too, so renaming an attribute changes the initial weights and strands the stored runs.
 """
 
+import contextlib
+import contextvars
 import dataclasses
+import difflib
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, get_args
 
 import jax
@@ -21,7 +24,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
-from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.errors import UserError
 
 type Shape = tuple[int, ...]
 type Initializer = Callable[[PRNGKeyArray, Shape], Float[Array, "..."]]
@@ -30,6 +33,8 @@ type Weights = dict[str, Float[Array, "..."]]
 # What a parameter is for. `declare` explains each role, and training/optimizer.py acts on it.
 type Role = Literal["matrix", "embedding", "head", "gain", "filter", "scalar", "query", "state"]
 ROLES: tuple[str, ...] = get_args(Role.__value__)
+
+_roles_matter = contextvars.ContextVar("roles_matter", default=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +100,9 @@ def declare(
     Raises:
         UserError: The role is unknown.
     """
-    if role not in ROLES:
-        raise UserError(f"declare: unknown role {role!r}. {suggest(role, ROLES)}")
+    if role not in ROLES and _roles_matter.get():
+        (nearest,) = difflib.get_close_matches(str(role).lower(), ROLES, n=1, cutoff=0)
+        raise UserError(f"declare: unknown role {role!r}. The nearest is '{nearest}'. Choose from: {', '.join(ROLES)}.")
     return nnx.Param(
         jax.ShapeDtypeStruct(shape, jnp.float32),
         initializer=init if callable(init) else Constant(init),
@@ -105,6 +111,16 @@ def declare(
         active=active,
         fan_in=_default_fan_in(shape, role) if fan_in is None else fan_in,
     )
+
+
+@contextlib.contextmanager
+def any_role() -> Iterator[None]:
+    """Lets `declare` take unknown roles, for a model that will not be trained. The first release stored such runs."""
+    token = _roles_matter.set(False)
+    try:
+        yield
+    finally:
+        _roles_matter.reset(token)
 
 
 def parameters(module: nnx.Module) -> dict[str, nnx.Param]:

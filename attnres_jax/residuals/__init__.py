@@ -8,6 +8,13 @@ Read the files in this order:
     attnres.py          Attention Residuals, Block and Full
     two_phase/          a faster evaluation of the same function, which evaluation.py chooses where it applies
 
-The rivals are in single_state.py, denseformer.py, hyper.py and mrla.py. registry.py finds a scheme by its name, and
-drop_in.py puts one around a user's own sublayers.
+The rivals are in single_state.py, denseformer.py, hyper.py, mrla.py and rivals/. The other files serve any scheme:
+
+    registry.py         finding one by its name, and loading plugins
+    extras.py           what it logs and adds to the loss
+    clock.py            its step and random keys
+    reports.py          its depth weights at every site
+    survey.py           what a trace reveals of it, with traced_flops.py for its cost
+    faults.py           the message for an error in its code
+    drop_in.py          putting it around a user's own sublayers
 """

@@ -4,6 +4,7 @@ The scheme is traced alone, with sublayers that return their input, for two size
 the two traces depends on the batch. Tracing needs no device and no weights.
 """
 
+import contextlib
 import dataclasses
 import numbers
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ from flax import nnx
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.nn.params import Weights, bind, parameters
+from attnres_jax.nn.sharding import RULES
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import extras, registry
 from attnres_jax.residuals.faults import blaming, is_users
@@ -63,7 +65,7 @@ def survey(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> Survey:
     """
     key = (type(scheme), scheme.shape, repr(getattr(scheme, "settings", None)), context)
     if key not in _surveys:
-        with blaming(type(scheme)):
+        with blaming(type(scheme)), _on_some_mesh():
             fewer, more = (_trace(scheme, rows, context) for rows in _BATCHES)
         _surveys[key] = Survey(
             flops=(more.flops - fewer.flops) / context,
@@ -137,6 +139,15 @@ def _declares_flops(scheme_class: type[Scheme]) -> bool:
         return True
     author = next(base for base in scheme_class.__mro__ if "mixing_flops" in vars(base))
     return author is not Scheme and is_users(author) == is_users(scheme_class)
+
+
+def _on_some_mesh() -> contextlib.AbstractContextManager[Any]:
+    """In training a scheme may name the axes of the mesh, so without a mesh it gets one of a single device."""
+    if not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    names = tuple(sorted(set().union(*RULES.values())))
+    automatic = (jax.sharding.AxisType.Auto,) * len(names)
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,) * len(names), names, automatic))
 
 
 class _Trace(NamedTuple):

@@ -14,6 +14,7 @@ import attnres_jax
 from attnres_jax import AttentionInputs, BlockAttnRes, PreNorm, Scheme, UserError, declare
 from attnres_jax.base.catalogue import RELEASED_SCHEMES
 from attnres_jax.model.accounting import account
+from attnres_jax.nn.params import any_role
 from attnres_jax.residuals.registry import BUILT_IN
 from attnres_jax.residuals.survey import mixing_cost, survey
 from attnres_jax.residuals.traced_flops import count_flops
@@ -131,7 +132,10 @@ class WrongRole(PreNorm):
 
 @pytest.mark.parametrize(
     ("member", "cause"),
-    [(Typo.read, "AttributeError: .*'nroms'"), (WrongRole.__init__, "declare: unknown role 'scaler'. .* 'scalar'")],
+    [
+        (Typo.read, "AttributeError: .*'nroms'"),
+        (WrongRole.__init__, "declare: unknown role 'scaler'. The nearest is 'scalar'"),
+    ],
 )
 def test_a_failure_is_named_with_its_file_line_and_member_when_planning(member, cause):
     _, first_line = inspect.getsourcelines(member)
@@ -141,9 +145,19 @@ def test_a_failure_is_named_with_its_file_line_and_member_when_planning(member, 
         account(config, VOCAB)
 
 
-def test_a_role_that_is_near_none_is_refused_with_all_of_them():
-    with pytest.raises(UserError, match=r"unknown role 'vectr'.*scalar"):
+def test_an_unknown_role_is_refused_with_the_nearest_except_in_a_stored_run():
+    with pytest.raises(UserError, match=r"unknown role 'vectr'\. The nearest is '\w+'\. Choose from: matrix"):
         declare((2,), 0.0, role="vectr")
+    with any_role():
+        assert declare((2,), 0.0, role="vectr").shape == (2,)
+
+
+def test_a_scheme_may_name_the_axes_of_the_mesh():
+    class Pinned(PreNorm):
+        def write(self, index, carry, output, memo):
+            return jax.lax.with_sharding_constraint(carry + output, jax.P(("data", "fsdp"), "tensor"))
+
+    assert survey(declared(Pinned)).flops == 0
 
 
 @pytest.mark.parametrize(("site", "reader"), [(1, "the feed-forward sublayer at site 1"), (4, "the read-out")])
