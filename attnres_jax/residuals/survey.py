@@ -147,7 +147,10 @@ def _on_some_mesh() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     names = tuple(sorted(set().union(*RULES.values())))
     automatic = (jax.sharding.AxisType.Auto,) * len(names)
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,) * len(names), names, automatic))
+    # A scheme that asks for the platform would otherwise start a backend, which holds the accelerator.
+    device = jax.sharding.AbstractDevice(device_kind="cpu", num_cores=None, platform="cpu")
+    mesh = jax.sharding.AbstractMesh((1,) * len(names), names, automatic, abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
 
 
 class _Trace(NamedTuple):
