@@ -1,11 +1,15 @@
 """Notes and warnings. They go to stderr, which leaves stdout to results."""
 
+import contextlib
 import sys
 
 
 def note(message: str) -> None:
-    """Tells the user what is happening."""
-    print(message, file=sys.stderr, flush=True)
+    """Tells the user what is happening. If stderr is closed or full, the note is lost and the work goes on."""
+    if sys.stderr is None or sys.stderr.closed:
+        return
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -20,11 +20,13 @@ def slurm(
     ] = None,
     dry_run: DryRun = False,
     follow_up: Annotated[bool, typer.Option("--follow-up", hidden=True)] = False,
+    earlier_jobs: Annotated[list[str] | None, typer.Option("--earlier-job", hidden=True)] = None,
 ) -> None:
     """Submit a job for each run that is missing, and one for the report."""
     from sweeps.launchers.slurm import Slurm
 
-    conclusion = Slurm(nodes, sbatch or [], dry_run).launch(study, locate(out), assignments or [], follow_up)
+    cluster = Slurm(nodes, sbatch or [], dry_run)
+    conclusion = cluster.launch(study, locate(out), assignments or [], follow_up, earlier_jobs or [])
     if conclusion is not None:
         print_conclusion(conclusion)
 

@@ -15,6 +15,6 @@ def stop_on_signals() -> Iterator[StopRequest]:
     stop = StopRequest.from_signals()
     try:
         yield stop
-    except StoppedError:
-        note("Stopped and saved. Run the same command to resume.")
+    except StoppedError as stopped:
+        note(str(stopped))
         raise typer.Exit(stop.exit_status) from None

@@ -9,6 +9,8 @@ from attnres_jax.base.paths import locate
 from attnres_jax.records.status import Status
 from sweeps.cli.options import Assignments, Out, Preset
 from sweeps.cli.signals import stop_on_signals
+from sweeps.running.stopping import StoppedError
+from sweeps.running.terminal import outlive_terminal
 
 
 def train(
@@ -18,18 +20,29 @@ def train(
     cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")] = None,
 ) -> None:
     """Train one run, or resume it."""
+    outlive_terminal()
+
     from attnres_jax.parallel import runtime
     from sweeps.planning.layering import read_document
     from sweeps.planning.runs import load_run
+    from sweeps.running.patience import ending_if_hung
+    from sweeps.running.plugin_check import check_plugins
     from sweeps.running.run_files import describe_ending
     from sweeps.running.single_run import train_run
 
     loaded = load_run(read_document(run, ["runs"]), assignments or [])
     folder = locate(out)
     with stop_on_signals() as stop:
+
+        def say_hung(description: str) -> int:
+            note(str(StoppedError([description])))
+            return stop.exit_status
+
+        check_plugins([loaded], stop)
         # This comes after our handlers are set, since in a group of hosts JAX must take SIGTERM over.
         runtime.configure(cpu_devices)
-        ending = train_run(loaded, folder, stop)
+        with ending_if_hung(loaded, folder, stop, say_hung):
+            ending = train_run(loaded, folder, stop)
     if ending.was_already_done:
         note("This run is already done.")
     print(f"{loaded.name}: {describe_ending(ending.result)}")

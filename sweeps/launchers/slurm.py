@@ -1,7 +1,7 @@
 """Sweeping a study on Slurm.
 
-Each run that is not done gets a job. One more job, the follow-up, waits for them all and then launches the study
-again, which submits what tuning calls for next or, if nothing is left, writes the report.
+Each run that is not done gets a job. One more job, the follow-up, launches the study again, which submits what tuning
+calls for next or, if nothing is left, writes the report. It waits for the trials or, if there are none, for all runs.
 """
 
 import dataclasses
@@ -14,16 +14,19 @@ from pathlib import Path
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import is_remote
 from attnres_jax.parallel import hosts
-from attnres_jax.records.study import read_outcomes
+from attnres_jax.records.outcomes import read_outcomes
 from sweeps.launchers import shell
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import Run
 from sweeps.planning.study import load_study
 from sweeps.running import locks, run_files, worker
 from sweeps.running.departures import warn_of_departures
+from sweeps.running.folder import put_in_order
 from sweeps.running.ledger import Ledger
-from sweeps.running.stopping import exit_status_for
+from sweeps.running.plugin_check import check_plugins
+from sweeps.running.stopping import StopRequest, exit_status_for
 from sweeps.running.sweep import Conclusion, conclude
+from sweeps.running.tasks import describe_run, reported_tasks
 
 # Slurm sends SIGTERM this long before a job's time limit.
 SECONDS_TO_SAVE = 180
@@ -43,7 +46,12 @@ class Slurm:
     """Whether only to print the commands, and change nothing."""
 
     def launch(
-        self, source: str, folder: Path, assignments: Sequence[str] = (), is_follow_up: bool = False
+        self,
+        source: str,
+        folder: Path,
+        assignments: Sequence[str] = (),
+        is_follow_up: bool = False,
+        earlier_jobs: Sequence[str] = (),
     ) -> Conclusion | None:
         """Submits the runs that a study's folder lacks or, if it lacks none, writes the report.
 
@@ -52,6 +60,7 @@ class Slurm:
             folder: The study's folder, which all nodes must share.
             assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
             is_follow_up: Whether this call is the follow-up of an earlier one.
+            earlier_jobs: The ids of reported runs' jobs that earlier launches submitted, and that may not have ended.
 
         Returns:
             What came of the study, or None if jobs were submitted or this is a dry run.
@@ -62,34 +71,56 @@ class Slurm:
             shell.require("sbatch")
             ledger.claim()
         ledger.update(read_outcomes(folder))
-        warn_of_departures(ledger)
-        runs = _runs_to_submit(ledger, is_follow_up)
-        if not self.dry_run:
+        trials = _to_submit(ledger.tuning.trials, ledger, is_follow_up)
+        trial_identities = {trial.identity for trial in trials}
+        runs = _to_submit(ledger.settled_runs(), ledger, is_follow_up)
+        runs = [run for run in runs if run.identity not in trial_identities]
+        check_plugins(trials + runs, StopRequest())
+        if self.dry_run:
+            warn_of_departures(ledger)
+        else:
+            put_in_order(ledger)
             ledger.write_manifest()
-        if not runs:
+        if not trials and not runs and not earlier_jobs:
             note("There is nothing to submit.")
             return None if self.dry_run else conclude(ledger)
 
-        log_folder = Path.cwd() if is_remote(folder) else folder
-        jobs = []
-        for number, run in enumerate(runs, start=1):
-            # A dry run gets no ids from Slurm.
-            job = self._submit_run(run, ledger.folder_of(run), log_folder) or f"JOB{number}"
-            note(f"{job}: {run.name}, lr {run.config.optimizer.lr:g}")
-            jobs.append(job)
-        self._submit_follow_up(self._follow_up_command(source, folder, assignments), jobs, log_folder)
+        trial_jobs = self._submit_runs(trials, ledger, first_number=1)
+        run_jobs = [*earlier_jobs, *self._submit_runs(runs, ledger, first_number=len(trials) + 1)]
+        command = self._follow_up_command(source, folder, assignments)
+        if trial_jobs:
+            # The next round of tuning waits for no reported run. It hands them on to the last follow-up.
+            command += [f"--earlier-job={job}" for job in run_jobs]
+        self._submit_follow_up(command, trial_jobs or run_jobs, _log_folder(folder))
         return None
 
-    def _submit_run(self, run: Run, run_folder: Path, log_folder: Path) -> str:
+    def _submit_runs(self, runs: Sequence[Run], ledger: Ledger, first_number: int) -> list[str]:
+        """Returns the ids of their jobs. Each run of a trunk waits for the one before it."""
+        jobs = []
+        last_job_by_lane: dict[str, str] = {}
+        for number, task in enumerate(reported_tasks(runs), start=first_number):
+            run = task.run
+            # A dry run gets no ids from Slurm.
+            job = self._submit_run(run, ledger, after=last_job_by_lane.get(task.lane)) or f"JOB{number}"
+            note(f"{job}: {describe_run(run)}")
+            last_job_by_lane[task.lane] = job
+            jobs.append(job)
+        return jobs
+
+    def _submit_run(self, run: Run, ledger: Ledger, after: str | None) -> str:
+        run_folder = ledger.folder_of(run)
         if not self.dry_run and not locks.is_locked(run_folder):
             run_files.announce(run, run_folder)
         options = [f"--nodes={self.nodes}", "--ntasks-per-node=1", "--requeue", f"--signal=TERM@{SECONDS_TO_SAVE}"]
-        return self._sbatch(run_folder.name, log_folder, options, self._run_script(run_folder))
+        if after is not None:
+            options.append(f"--dependency=afterany:{after}")
+        script = self._run_script(run_folder, ledger.trunk_folders(run))
+        return self._sbatch(run_folder.name, _log_folder(ledger.folder), options, script)
 
-    def _run_script(self, run_folder: Path) -> str:
-        """A run that is told to stop, as at the time limit, saves and goes back into the queue."""
+    def _run_script(self, run_folder: Path, trunk_folders: Sequence[Path]) -> str:
+        """A run that is told to stop, as at the time limit, goes back into the queue, even if it hung."""
         lines = ["#!/bin/bash"]
-        command = [*worker.COMMAND, "job", str(run_folder)]
+        command = [*worker.COMMAND, "job", str(run_folder), *(str(other) for other in trunk_folders)]
         if self.nodes > 1:
             first_node = '$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)'
             lines.append(f'export {hosts.COORDINATOR}="{first_node}:$((20000 + SLURM_JOB_ID % 10000))"')
@@ -99,7 +130,7 @@ class Slurm:
         lines += [
             f"srun {shlex.join(command)}",
             "status=$?",
-            f'if [ $status -eq {exit_status_for(signal.SIGTERM)} ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+            f'case $status in {exit_status_for(signal.SIGTERM)}|{worker.HUNG}) scontrol requeue "$SLURM_JOB_ID";; esac',
             "exit $status",
         ]
         return "\n".join(lines) + "\n"
@@ -125,10 +156,14 @@ class Slurm:
         return job
 
 
-def _runs_to_submit(ledger: Ledger, is_follow_up: bool) -> list[Run]:
-    by_identity = {run.identity: run for run in ledger.tuning.trials + ledger.settled_runs()}
-    runs = [run for run in by_identity.values() if not ledger.is_done(run)]
+def _to_submit(runs: Sequence[Run], ledger: Ledger, is_follow_up: bool) -> list[Run]:
+    by_identity = {run.identity: run for run in runs}
+    missing = [run for run in by_identity.values() if not ledger.is_done(run)]
     if is_follow_up:
         # Only what has never had a job, or a run that always fails would come back for ever.
-        return [run for run in runs if not ledger.is_announced(run)]
-    return runs
+        return [run for run in missing if not ledger.is_announced(run)]
+    return missing
+
+
+def _log_folder(study_folder: Path) -> Path:
+    return Path.cwd() if is_remote(study_folder) else study_folder

@@ -10,6 +10,8 @@ from attnres_jax.parallel import hosts
 from sweeps.launchers import shell
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import Study, load_study
+from sweeps.running.plugin_check import check_plugins
+from sweeps.running.stopping import StopRequest
 
 # Each worker's log, in its home folder.
 LOG = "attnres.log"
@@ -47,6 +49,7 @@ class TpuVm:
             raise UserError("--out must be a gs:// folder, or an absolute path that all workers share.")
         if not self.dry_run:
             shell.require("gcloud")
+        check_plugins(study.cells.values(), StopRequest())
 
         files = _plugins_of(study)
         source_on_worker = source

@@ -1,34 +1,40 @@
-"""The driver, which has child processes train what a study's folder lacks: first the trials, then the reported runs.
+"""The driver, which has its jobs train what a study's folder lacks: the trials, and the reported runs that they settle.
 
-It never starts a JAX backend, which would hold the accelerator that its runs need. In a group of hosts, each host has
-a driver. They stay in step by acting only on what their children agreed on: surveys and exit statuses.
+It never starts a JAX backend, which would hold the accelerator that its runs need. It starts no thread and sets no
+signal handler, so it can be called from anywhere.
+
+In a group of hosts, each host has a driver with one job. They stay in step by acting only on what their workers agreed
+on, which is surveys and exit statuses. So no clock may decide the order in which runs are tried.
 """
 
-import contextlib
 import signal
-import subprocess
 import time
-from collections.abc import Sequence
-from pathlib import Path
 
-from attnres_jax.base.errors import UserError
-from attnres_jax.base.messages import note
+from attnres_jax.base.messages import note, warn
 from attnres_jax.parallel import hosts
-from attnres_jax.parallel.mesh import mesh_shape
-from attnres_jax.records.run import Result
-from attnres_jax.records.study import read_outcomes
-from sweeps.planning.runs import Run
-from sweeps.running import locks, run_files, worker
-from sweeps.running.child import Child
-from sweeps.running.departures import warn_of_departures
+from attnres_jax.records import plugins
+from attnres_jax.records.outcomes import read_outcome, read_outcomes
+from attnres_jax.records.run import Outcome, Result
+from sweeps.running import exhaustion, locks, run_files, worker
+from sweeps.running.agenda import Agenda
+from sweeps.running.backlog import Backlog
+from sweeps.running.board import Board, Forecast
+from sweeps.running.folder import put_in_order
+from sweeps.running.job import STOPPED_STATUSES, Attempt, Job, stop_all, wait_for_news
 from sweeps.running.ledger import Ledger
-from sweeps.running.stopping import StoppedError, StopRequest, exit_status_for
-from sweeps.running.survey import Survey
+from sweeps.running.plugin_check import check_plugins
+from sweeps.running.preflight import divide_machine
+from sweeps.running.shares import Share
+from sweeps.running.stopping import StoppedError, StopRequest
+from sweeps.running.survey import Survey, ask_for_survey
+from sweeps.running.tasks import Task
 
-_STOPPED_STATUSES = (exit_status_for(signal.SIGINT), exit_status_for(signal.SIGTERM))
 # How long to wait before trying a busy run again. A group has to start a worker on every host to find out.
 _RETRY_SECONDS = 1
 _RETRY_SECONDS_IN_GROUP = 30
+# Asking the ledger takes time in proportion to the study. So while other trials are waiting anyway, it is asked again
+# only when this share of all trials has ended, which in a small study is after each one.
+_SHARE_OF_TRIALS_BETWEEN_PLANS = 1 / 32
 
 
 class Driver:
@@ -38,134 +44,212 @@ class Driver:
         self.ledger = ledger
         self.stop = stop
         self.is_leader = True
-        self._device_count: int | None = None
-        self._tried_identities: set[str] = set()
-        self._child = Child()
+        self._survey: Survey | None = None
+        self._outcomes: dict[str, Outcome | None] = {}
+        self._agenda = Agenda(ledger)
+        self._jobs: list[Job] = []
+        self._backlog = Backlog(keeps_order=True)
+        self._forecast = Forecast(jobs=1)
+        self._trials_since_plan = 0
+        self._busy: list[Task] = []
+        self._awaited_identities: set[str] = set()
+        self._retry_time = 0.0
 
     def sweep(self) -> None:
         """Gives one try to each trial and each reported run that is not done. Afterwards the ledger has all outcomes.
 
+        However it ends, the workers have first saved their runs and exited, or have been killed.
+
         Raises:
-            StoppedError: A stop was asked for, and the current run is saved.
+            StoppedError: A stop was asked for. It says whether every run was saved.
+            DiskFullError: There is no room for a record or a checkpoint.
+            UserError: A run does not fit its share, or a plugin's scheme fails its check. Nothing has been trained.
         """
-        self.ledger.claim()
-        self._refresh()
-        if self._has_work():
-            self._check_devices()
-        if self.is_leader:
-            warn_of_departures(self.ledger)
-        with contextlib.closing(self._child):
-            self._tune()
-            self._train_all(self.ledger.settled_runs(), "run")
-
-    def _has_work(self) -> bool:
-        return not all(is_settled and self.ledger.is_done(run) for run, is_settled in self.ledger.reported())
-
-    def _tune(self) -> None:
-        """Trains trials until their results call for no more, and keeps the manifest up to date."""
-        while True:
+        with exhaustion.naming_full_disk(self.ledger.folder):
+            self.ledger.claim()
+            self._read_folder()
+            self._set_up_jobs()
             if self.is_leader:
-                self.ledger.write_manifest()
-            untried = [trial for trial in self.ledger.tuning.trials if trial.identity not in self._tried_identities]
-            if not untried:
-                return
-            self._train_all(untried, "LR trial")
-
-    def _refresh(self) -> None:
-        outcomes = self._survey().results if hosts.in_group() else read_outcomes(self.ledger.folder)
-        self.ledger.update(outcomes)
-
-    def _survey(self) -> Survey:
-        command = [*worker.COMMAND, "survey", str(self.ledger.folder)]
-        surveyor = subprocess.run(command, capture_output=True, text=True, check=False)
-        if self.stop():
-            raise StoppedError
-        survey = Survey.find_in(surveyor.stdout)
-        if survey is None:
-            where = " on all hosts" if hosts.in_group() else ""
-            lines = surveyor.stderr.strip().splitlines()
-            cause = lines[-1].removeprefix("error: ") if lines else "no message"
-            raise UserError(f"JAX could not start{where}: {cause}")
-        self._device_count = survey.devices
-        self.is_leader = survey.is_leader
-        return survey
-
-    def _check_devices(self) -> None:
-        """Refuses a study of which any size cannot run on these devices, before the first one trains."""
-        device_count = self._device_count or self._survey().devices
-        for (size, _), run in self.ledger.study.cells.items():
+                put_in_order(self.ledger)
             try:
-                mesh_shape(run.config, device_count)
-            except UserError as error:
-                raise UserError(f"size {size}: {error}") from None
+                self._train_all()
+            except StoppedError:
+                raise StoppedError(self._stop_jobs()) from None
+            except BaseException as error:
+                unsaved = self._stop_jobs()
+                if not exhaustion.is_full_disk(error):
+                    for sentence in unsaved:
+                        warn(sentence)
+                raise
+            self._stop_jobs()
 
-    def _train_all(self, runs: Sequence[Run], kind: str) -> None:
-        """Trains those of `runs` that are not done. Any that another driver holds are passed over, then waited for."""
-        self._tried_identities |= {run.identity for run in runs}
-        to_train = {}
-        for number, run in enumerate(runs, start=1):
-            if not self.ledger.is_done(run):
-                to_train[f"[{kind} {number}/{len(runs)}]"] = run
-        if len(to_train) < len(runs):
-            note(f"{len(runs) - len(to_train)} of {len(runs)} {kind}s are already done.")
-        if not to_train:
+    @property
+    def _attempts(self) -> list[Attempt]:
+        return [job.attempt for job in self._jobs if job.attempt is not None]
+
+    def _read_folder(self) -> None:
+        self._outcomes = dict(self._take_survey().results) if hosts.in_group() else read_outcomes(self.ledger.folder)
+        self.ledger.update(self._outcomes)
+
+    def _take_survey(self) -> Survey:
+        self._survey = ask_for_survey(self.ledger.folder, self.stop)
+        self.is_leader = self._survey.is_leader
+        return self._survey
+
+    def _set_up_jobs(self) -> None:
+        """Divides the machine, and refuses what cannot work before the first run trains."""
+        ledger = self.ledger
+        missing = [run for run, is_settled in ledger.reported() if not (is_settled and ledger.is_done(run))]
+        missing += [trial for trial in ledger.tuning.trials if not ledger.is_done(trial)]
+        shares = [Share()]
+        if missing:
+            check_plugins(missing, self.stop)
+            shares = divide_machine(ledger.study, self._survey or self._take_survey())
+        self._jobs = [Job(share) for share in shares]
+        self._backlog = Backlog(keeps_order=len(shares) == 1)
+        self._forecast = Forecast(len(shares))
+
+    def _train_all(self) -> None:
+        self._plan()
+        self._agenda.say_what_is_done()
+        with Board(self._forecast, self.is_leader) as board:
+            while self._agenda.open_tasks:
+                self._collect_endings()
+                for job in self._jobs:
+                    self._occupy(job)
+                if self._agenda.open_tasks:
+                    board.show(self._attempts, self._agenda.describe_counts(), self._agenda.may_grow)
+                    wait_for_news(self._jobs)
+                else:
+                    # Another driver may have finished a trial that failed here, which calls for more.
+                    self._read_folder()
+                    self._plan()
+
+    def _plan(self) -> None:
+        """Takes on what the ledger now calls for, and keeps the manifest up to date."""
+        self._trials_since_plan = 0
+        if self.is_leader:
+            self.ledger.write_manifest()
+        self._backlog.add(self._agenda.new_tasks())
+        self._forecast.expect(self._agenda.expected_tasks())
+
+    def _plan_if_due(self) -> None:
+        if not self._trials_since_plan:
             return
+        if hosts.in_group():
+            if not self._backlog.has_waiting_trial:
+                self._read_folder()
+                self._plan()
+            return
+        enough = _SHARE_OF_TRIALS_BETWEEN_PLANS * len(self.ledger.tuning.trials)
+        if not self._backlog.has_waiting_trial or self._trials_since_plan >= enough:
+            self.ledger.update(self._outcomes)
+            self._plan()
 
-        busy = self._train_those_free(to_train)
-        if busy:
-            note(f"Waiting for {len(busy)} {kind}(s) that another process is training.")
-        while busy:
-            time.sleep(_RETRY_SECONDS_IN_GROUP if hosts.in_group() else _RETRY_SECONDS)
-            busy = self._train_those_free(busy)
-        self._refresh()
+    def _occupy(self, job: Job) -> None:
+        """Gives a free job a run, if any can start."""
+        while job.attempt is None:
+            if self.stop():
+                raise StoppedError
+            self._plan_if_due()
+            known_programs = [other.programs for other in self._jobs]
+            task = self._backlog.take(job.programs, known_programs)
+            if task is not None:
+                self._start(job, task)
+            elif not self._retry_busy():
+                return
 
-    def _train_those_free(self, runs_by_label: dict[str, Run]) -> dict[str, Run]:
-        """Goes through the runs once, and returns those that another process holds."""
-        busy = {}
-        for label, run in runs_by_label.items():
-            has_ended = self._try_to_train(label, run)
-            if not has_ended:
-                busy[label] = run
-        return busy
-
-    def _try_to_train(self, label: str, run: Run) -> bool:
-        """Returns True once the run has ended in any way, and False if another process holds it."""
-        if self.stop():
-            raise StoppedError
-        folder = self.ledger.folder_of(run)
+    def _start(self, job: Job, task: Task) -> None:
+        """Has the job train a run, unless another process holds it or has done it."""
+        folder = self.ledger.folder_of(task.run)
         if self.is_leader:
             # The lock is looked at first: a run that ends in between is then seen as done, and never as free.
             is_locked = locks.is_locked(folder)
-            is_done = _is_done(folder)
+            outcome = read_outcome(folder)
+            is_done = outcome is not None and outcome.is_done
             if not is_locked and not is_done:
-                run_files.announce(run, folder)
+                run_files.announce(task.run, folder)
             elif not hosts.in_group():
-                # In a group even this goes through the children, since the other drivers have not seen it.
-                return is_done
+                # In a group even this goes through the workers, since the other drivers have not seen it.
+                self._outcomes[folder.name] = outcome
+                if is_done:
+                    self._finish(task, attempt=None)
+                else:
+                    self._leave_for_later(task)
+                return
+        # Only the leader announces, but every host's worker needs to know that this user asked for the run's plugins.
+        plugins.leave_receipt(folder, task.run.config.model_dump(mode="json"), task.run.defining_settings)
+        job.start(task, folder, self.ledger.trunk_folders(task.run))
 
-        status = self._child.train(folder, self.stop)
-        if status == worker.BUSY:
+    def _leave_for_later(self, task: Task) -> None:
+        self._busy.append(task)
+        self._retry_time = time.monotonic() + (_RETRY_SECONDS_IN_GROUP if hosts.in_group() else _RETRY_SECONDS)
+
+    def _retry_busy(self) -> bool:
+        """Puts the runs that other processes held back into the backlog, if it is time. Tells whether it did."""
+        identities = {task.run.identity for task in self._busy}
+        if not identities <= self._awaited_identities and not self._attempts:
+            self._awaited_identities = identities
+            note(f"Waiting for {len(identities)} run(s) that another process is training.")
+        if not self._busy or time.monotonic() < self._retry_time:
             return False
-        has_failed = status != worker.DONE
-        if status in _STOPPED_STATUSES or (has_failed and self.stop()):
-            raise StoppedError
-        if self.is_leader:
-            self._report(label, run, status)
-        if has_failed and hosts.in_group():
-            self._survey()  # This waits until every host's child has ended, and finds out if a host is gone.
+        for task in self._busy:
+            self._backlog.put_back(task)
+        self._busy = []
         return True
 
-    def _report(self, label: str, run: Run, status: int) -> None:
+    def _collect_endings(self) -> None:
+        """Deals with each run that has ended, and frees its job."""
+        for job in self._jobs:
+            attempt = job.attempt
+            if attempt is None or attempt.status is None:
+                continue
+            has_failed = attempt.status not in (worker.DONE, worker.BUSY)
+            if attempt.status in (*STOPPED_STATUSES, worker.HUNG) or (has_failed and self.stop()):
+                raise StoppedError
+            if attempt.status == worker.DISK_FULL:
+                raise exhaustion.DiskFullError.under(self.ledger.folder)
+            job.attempt = None
+            if attempt.status == worker.BUSY:
+                self._leave_for_later(attempt.task)
+                continue
+            self._record_ending(attempt)
+            if has_failed and hosts.in_group():
+                self._take_survey()  # This waits until every host's worker has ended, and finds out if a host is gone.
+
+    def _record_ending(self, attempt: Attempt) -> None:
         """Says how a run ended. If its worker died without a result, the driver writes the failure."""
-        folder = self.ledger.folder_of(run)
-        result = Result.read(folder)
+        task = attempt.task
+        self._finish(task, attempt)
+        if not self.is_leader:
+            return
+        result = Result.read_if_intact(attempt.folder)
         if result is None:
-            how = f"was killed by signal {-status}" if status < 0 else "ended with an error"
-            result = run_files.write_failure(run, folder, f"its process {how}")
-        note(f"{label} {run.name}, lr {run.config.optimizer.lr:g}: {run_files.describe_ending(result)}")
+            result = run_files.write_failure(task.run, attempt.folder, _describe_failure(attempt))
+        self._outcomes[attempt.folder.name] = Outcome(status=result.status, val_loss=result.val_loss)
+        note(f"{self._agenda.describe_ended(task)}: {run_files.describe_ending(result)}")
+
+    def _finish(self, task: Task, attempt: Attempt | None) -> None:
+        self._backlog.finish(task)
+        self._agenda.close(task)
+        self._forecast.finish(task, attempt, time.monotonic())
+        self._trials_since_plan += task.is_trial
+
+    def _stop_jobs(self) -> list[str]:
+        """Has every worker save and exit, and returns a sentence about each run that did not save."""
+        stop_all(self._jobs)
+        unsaved = []
+        for attempt in self._attempts:
+            if attempt.status == worker.DONE:
+                self._record_ending(attempt)
+            elif sentence := attempt.describe_loss():
+                unsaved.append(sentence)
+        return unsaved
 
 
-def _is_done(run_folder: Path) -> bool:
-    """Looks at the folder itself, since another driver may have got further than the ledger knows."""
-    result = Result.read(run_folder)
-    return result is not None and result.is_done
+def _describe_failure(attempt: Attempt) -> str:
+    cause = attempt.describe_death()
+    if attempt.status != -signal.SIGKILL:
+        return cause
+    advice = exhaustion.memory_advice(attempt.task.run.config)
+    return f"{cause}, as the system does when memory runs out. If that was why: {advice}"

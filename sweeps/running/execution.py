@@ -3,6 +3,7 @@
 import contextlib
 import os
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from attnres_jax.records.run import Result
 from attnres_jax.residuals.evaluation import check_backend
 from attnres_jax.training.loop import train
 from sweeps.planning.runs import Run
-from sweeps.running import run_files
+from sweeps.running import exhaustion, run_files, worker
 from sweeps.running.leader import record_from_leader
 from sweeps.running.resuming import FolderState, enter_folder
 from sweeps.running.stopping import StoppedError, StopRequest
@@ -39,28 +40,44 @@ class Ending(NamedTuple):
     """Whether the folder already held that result, so that nothing was trained."""
 
 
-def execute(run: Run, folder: Path, stop: StopRequest) -> Ending:
+def execute(run: Run, folder: Path, stop: StopRequest, trunk_folders: Sequence[Path] = ()) -> Ending:
     """Trains or resumes a run in `folder`. An error in training ends it as failed, and is not raised.
+
+    Args:
+        run: The run.
+        folder: A new or empty folder, or one that holds this run.
+        stop: Is asked after each step whether to save and stop.
+        trunk_folders: The folders of the other runs on its trunk, from whose forks it may start.
 
     Raises:
         StoppedError: `stop` asked for it, and the run is saved.
         BusyError: Another process has the run.
+        DiskFullError: There is no room to write. The run is left as if it had been interrupted.
     """
     check_backend(run.config.model.depth_backend, jax.devices()[0])
-    with contextlib.ExitStack() as held:
+    with exhaustion.naming_full_disk(folder), contextlib.ExitStack() as held:
         # One host decides, so that none can wait in a collective for another that saw a different folder.
         found = record_from_leader(FolderState, lambda: enter_folder(run, folder, held))
         if found.is_busy:
             raise BusyError(f"Another process is training in {folder}.")
         if found.result is not None:
             return Ending(found.result, was_already_done=True)
-        return Ending(_train(run, folder, stop), was_already_done=False)
+        return Ending(_train(run, folder, stop, trunk_folders), was_already_done=False)
 
 
-def _train(run: Run, folder: Path, stop: StopRequest) -> Result:
+def _train(run: Run, folder: Path, stop: StopRequest, trunk_folders: Sequence[Path]) -> Result:
     assert run.store is not None, "A run that was planned without its corpus cannot be trained."
     try:
-        measured = train(run.config, run.store, run.account, run.identity, folder, stop.at_step)
+        measured = train(
+            run.config,
+            run.store,
+            run.account,
+            run.identity,
+            folder,
+            stop.at_step,
+            trunk=run.trunk,
+            trunk_folders=trunk_folders,
+        )
     except Exception as error:
         return _fail(run, folder, error)
     if measured is None:
@@ -69,8 +86,16 @@ def _train(run: Run, folder: Path, stop: StopRequest) -> Result:
 
 
 def _fail(run: Run, folder: Path, error: Exception) -> Result:
-    """Records the error. A host of a group then exits, since the others may not have had one."""
+    """Records the error, unless it is a full disk. A host of a group then exits, as the others may have none."""
+    if exhaustion.is_full_disk(error):
+        if not hosts.in_group():
+            raise error
+        note(f"error: {exhaustion.DiskFullError.under(folder)}")
+        os._exit(worker.DISK_FULL)
+
     message = f"{type(error).__name__}: {error}".splitlines()[0][:_LONGEST_MESSAGE]
+    if exhaustion.is_out_of_memory(error):
+        message = f"it ran out of memory. {exhaustion.memory_advice(run.config)} ({message})"
     if not hosts.in_group():
         return _record_error(run, folder, error, message)
     try:

@@ -15,9 +15,8 @@ from typing import ClassVar
 
 import filelock
 
-from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import is_remote
-from attnres_jax.records.files import LOCK, StoredRecord
+from attnres_jax.records.files import LOCK, DamagedRecordError, StoredRecord
 
 LEASE_SECONDS = 120.0
 # How long a new lease is left to stand before its writer believes that it has won.
@@ -98,18 +97,17 @@ def _write_lease(folder: Path, owner: str) -> None:
 
 def _keep_renewing(folder: Path, owner: str, released: threading.Event) -> None:
     while not released.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
-        with contextlib.suppress(OSError):  # There are more tries before it runs out.
+        # There are more tries before it runs out. A store's client has errors of its own, such as gcsfs's HttpError.
+        with contextlib.suppress(Exception):
             _write_lease(folder, owner)
 
 
 def _lease_holder(folder: Path) -> str | None:
     try:
         lease = Lease.read(folder)
-    except UserError:
-        # An empty file is the lock of a local folder that was copied here.
-        if (folder / LOCK).read_bytes() == b"":
-            return None
-        raise
+    except DamagedRecordError:
+        # An empty file is the lock of a local folder that was copied here. A living holder soon writes a sound one.
+        return None
     if lease is None or lease.until <= time.time():
         return None
     return lease.owner

@@ -16,7 +16,8 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import Result, RunRecord
 from sweeps.planning.runs import Run
-from sweeps.running import locks, run_files
+from sweeps.running import locks, recovery, run_files
+from sweeps.running.changes import describe_changes
 
 
 class FolderState(Record):
@@ -40,12 +41,14 @@ def enter_folder(run: Run, folder: Path, held: contextlib.ExitStack) -> FolderSt
     Raises:
         UserError: The folder holds another run, or something else.
     """
+    recovery.rebuild_announcement(run, folder)
     _check_folder(run, folder)
     is_ours = held.enter_context(locks.lock(folder))
     if not is_ours:
         return FolderState(is_busy=True)
     _check_folder(run, folder)  # Again, now that nobody else can write.
 
+    recovery.set_aside_if_damaged(Result, folder)
     result = Result.read(folder)
     if result is not None and result.is_done:
         return FolderState(result=result)
@@ -59,10 +62,5 @@ def _check_folder(run: Run, folder: Path) -> None:
     stored = RunRecord.read(folder)
     if stored is None or stored.identity == run.identity:
         return
-    old = stored.defining_settings
-    new = run.defining_settings
-    changes = []
-    for key in sorted(old.keys() | new.keys()):
-        if old.get(key) != new.get(key):
-            changes.append(f"{key} was {old.get(key, 'the default')}, is now {new.get(key, 'the default')}")
+    changes = describe_changes(stored.defining_settings, run.defining_settings)
     raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose a new folder.")

@@ -1,19 +1,18 @@
 """The survey: what a driver, which must not touch a device itself, learns from a short-lived worker."""
 
-import json
 from pathlib import Path
 from typing import Self
 
 import jax
+import jax.extend.backend
 
 from attnres_jax.parallel import hosts
 from attnres_jax.records.files import Record
+from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import Outcome
-from attnres_jax.records.study import read_outcomes
+from sweeps.running.errands import ask_worker
 from sweeps.running.leader import record_from_leader
-
-# It starts the survey's line, which libraries' own output may surround.
-_MARK = "survey: "
+from sweeps.running.stopping import StopRequest
 
 
 class Survey(Record):
@@ -21,6 +20,12 @@ class Survey(Record):
 
     devices: int
     """The number of devices on all hosts together."""
+
+    platform: str
+    """Their platform: `cpu`, `tpu`, or for GPUs the maker's, such as `cuda` or `rocm`."""
+
+    devices_per_chip: int = 1
+    """Some TPU chips show as two devices, which cannot go to different processes."""
 
     is_leader: bool
     """Whether this host is the one that decides and writes."""
@@ -32,19 +37,34 @@ class Survey(Record):
     def take(cls, study_folder: Path) -> Self:
         """Starts JAX and reads the folder. In a group, every host must call it."""
 
-        leaders = record_from_leader(
-            cls, lambda: cls(devices=jax.device_count(), is_leader=True, results=read_outcomes(study_folder))
-        )
+        def on_leader() -> Self:
+            return cls(
+                devices=jax.device_count(),
+                platform=_platform(),
+                devices_per_chip=_devices_per_chip(),
+                is_leader=True,
+                results=read_outcomes(study_folder),
+            )
+
+        leaders = record_from_leader(cls, on_leader)
         return leaders.model_copy(update={"is_leader": hosts.is_leader()})
 
-    def print(self) -> None:
-        """Prints the survey on a line of its own."""
-        print(f"\n{_MARK}{json.dumps(self.to_json())}", flush=True)
 
-    @classmethod
-    def find_in(cls, output: str) -> Self | None:
-        """Returns the survey in a worker's output, or None if the worker did not get as far as printing it."""
-        for line in output.splitlines():
-            if line.startswith(_MARK):
-                return cls.model_validate(json.loads(line.removeprefix(_MARK)))
-        return None
+def ask_for_survey(study_folder: Path, stop: StopRequest) -> Survey:
+    """Has a worker take the survey. In a group, every host must call it."""
+    where = " on all hosts" if hosts.in_group() else ""
+    return ask_worker(Survey, ["survey", str(study_folder)], stop, failure=f"JAX could not start{where}")
+
+
+def _platform() -> str:
+    """A GPU's own `platform` is just `gpu`. The name of its back end tells the makers apart."""
+    default = jax.extend.backend.get_backend()
+    return next(name for name, backend in jax.extend.backend.backends().items() if backend is default)
+
+
+def _devices_per_chip() -> int:
+    if jax.default_backend() != "tpu":
+        return 1
+    devices = jax.local_devices()
+    chips = {tuple(device.coords) for device in devices}
+    return len(devices) // len(chips)

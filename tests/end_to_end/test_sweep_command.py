@@ -21,12 +21,14 @@ from tests.support.helpers import MICRO, ROOT, attnres, read_json, start, wait_f
 
 SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
 BROKEN_PLUGIN = """
-import os
+import os, sys
 from attnres_jax import register_scheme
 from attnres_jax.residuals.single_state import PreNorm
 
 class Fragile(PreNorm):
     def write(self, index, carry, output, memo):
+        if "check" in sys.argv:  # It must pass the check, and only fail in training.
+            return carry + output
         if os.environ.get("FRAGILE") == "raise":
             raise RuntimeError("out of luck")
         if os.environ.get("FRAGILE") == "die":

@@ -1,0 +1,73 @@
+"""Checking the schemes of plugins before they train. A scheme that reads later tokens would reach a splendid loss.
+
+The check runs in a worker on the CPU, since its caller must start no JAX backend, or not yet.
+"""
+
+import json
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Self
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import warn
+from attnres_jax.base.settings import validate
+from attnres_jax.config import RunConfig
+from attnres_jax.parallel import hosts
+from attnres_jax.records.files import Record
+from sweeps.planning.runs import Run
+from sweeps.running.errands import ask_worker
+from sweeps.running.stopping import StopRequest
+
+
+class Verdict(Record):
+    """What the worker found."""
+
+    warnings: list[str]
+    """The faults that would not spoil a loss."""
+
+    refusal: str | None = None
+    """The first one that would."""
+
+    @classmethod
+    def reach(cls, all_settings: Sequence[dict[str, Any]]) -> Self:
+        """Checks the schemes of these runs. Their settings come from the user's own study, never from a folder."""
+        from attnres_jax.contract import quick_check
+
+        warnings = []
+        try:
+            for settings in all_settings:
+                warnings += quick_check(validate(RunConfig, settings))
+        except UserError as error:
+            return cls(warnings=[], refusal=str(error))
+        return cls(warnings=list(dict.fromkeys(warnings)))
+
+
+def check_plugins(runs: Iterable[Run], stop: StopRequest) -> None:
+    """Refuses runs of which a plugin's scheme breaks the contract. If all schemes are built in, it does nothing.
+
+    Raises:
+        UserError: A scheme leaks, raises an error or loses its state. The message names the line and the remedy.
+        StoppedError: `stop` asked for it.
+    """
+    configs = {_what_is_checked(run.config): run.config for run in runs if run.config.uses_plugin_scheme}
+    if not configs:
+        return
+    verdict = ask_worker(
+        Verdict,
+        ["check", "-"],
+        stop,
+        failure="The plugins' schemes could not be checked",
+        question=json.dumps([config.model_dump(mode="json") for config in configs.values()]),
+        environment={"JAX_PLATFORMS": "cpu", hosts.COORDINATOR: ""},
+    )
+    if verdict.refusal is not None:
+        raise UserError(verdict.refusal)
+    for warning in verdict.warnings:
+        warn(warning)
+
+
+def _what_is_checked(config: RunConfig) -> Hashable:
+    """Runs that agree in this get the same verdict."""
+    model = config.model
+    takes_batch_in_parts = config.train.accumulate > 1 or config.mesh.stage > 1
+    scheme = (config.scheme, config.model_dump_json(include={"plugins", "residual"}))
+    return scheme, model.width, model.sublayers, model.dtype, model.norm_eps, config.data.context, takes_batch_in_parts
