@@ -9,6 +9,7 @@ from analysis.fits.forms import Form, Law
 from analysis.result import Analysis
 from analysis.sources.reading import read_source
 from analysis.sources.selection import select
+from analysis.sources.study_folder import read_study
 from analysis.sources.tables.columns import ColumnMap
 from analysis.sources.tables.filters import parse_filters
 from attnres_jax.base.errors import UserError
@@ -43,6 +44,7 @@ def fit(
         baseline: The variant to compare with. By default it is `prenorm`, or a study's own baseline.
         at: The FLOPs at which to read the multiplier off its trend. By default they are the baseline's largest.
         columns: The header of each role that is not recognised. Several headers for `loss` make a wide table.
+            For a study, `{"loss": "eval.NAME.loss"}` or `eval.NAME.bpb` fits one of its further validation sets.
         units: For each role that needs one, a factor or a name such as `M` or `GFLOPs`.
         where: Comparisons such as `"loss < 3.44"` that every row must pass.
         perplexity: Whether the loss column holds perplexities.
@@ -70,6 +72,13 @@ def fit(
     selection = select(runs, filters, convention.lower(), allowed)
     law = wanted_law or Law(own_form(runs))
     return Analysis(assemble_findings(runs, selection, law, insist=wanted_law is not None, baseline=baseline, at=at))
+
+
+def fit_study(folder: Path) -> Analysis:
+    """Fits the present runs of a study's folder, and never its earlier results. A sweep ends with this."""
+    runs = read_study(folder)
+    selection = select(runs, [], "full", ())
+    return Analysis(assemble_findings(runs, selection, Law(own_form(runs)), insist=False, baseline=None, at=None))
 
 
 def _wanted_law(form: str | None, floor: float | None, tie_exponents: bool) -> Law | None:

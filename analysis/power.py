@@ -18,6 +18,7 @@ from analysis.report.views import counted
 from analysis.sources.reading import read_source
 from analysis.sources.selection import select
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import warn
 from attnres_jax.records.files import Record
 
 __all__ = ["Forecast", "Noise", "forecast", "pilot_noise"]
@@ -120,6 +121,8 @@ def pilot_noise(source: str | Path) -> Noise:
         UserError: The source cannot be read, or has too few runs to show any noise.
     """
     pilot, _ = read_source(source, {}, {}, [], False)
+    for notice in pilot.notices:
+        warn(notice)
     runs = last_checkpoints(select(pilot, [], "full", ()).runs)
     arms = dict(list(runs.groupby("variant", sort=False)))
     noise = None

@@ -7,5 +7,8 @@ matched.py         the multiplier for arms that share their sizes; unmatched.py 
 verdict.py         better, worse, curves cross or inconclusive
 multiplier.py      all of that for one variant and one kind of cost
 comparison.py      one variant against the baseline; outliers.py finds the runs that stand out
+lengths.py         the same at each of a study's horizons, and the trend over them
+tuning.py          what the trials cost and showed; alternatives.py compares again at the values next to the chosen
+detection.py       what a planned study could detect, with the noise that pilot.py measures
 assemble.py        every variant, giving the `Findings` of findings.py, which record.py stores as fit.json
 """

@@ -2,21 +2,24 @@
 
 import pandas as pd
 
-from analysis.compare import cautions
+from analysis.compare import cautions, costs
+from analysis.compare.alternatives import alternatives
 from analysis.compare.comparison import Comparison, comparable_runs, multiplier_in, paired_gaps
 from analysis.compare.findings import Findings
+from analysis.compare.lengths import Lengths
 from analysis.compare.outliers import Outlier, find_outliers
-from analysis.compare.pairs import NO_SEED, Pairing
+from analysis.compare.pairs import NO_SEED, Arm, Pairing
+from analysis.compare.tuning import study_tuning
 from analysis.fits.base import Fit, TooFewError, last_checkpoints
 from analysis.fits.forms import Form, Law
 from analysis.fits.isoflop import name_budgets_like
 from analysis.sources import names
+from analysis.sources.rows.scale import SIX_ND
+from analysis.sources.rows.values import NOT_A_VARIANT
 from analysis.sources.runs import Runs
 from analysis.sources.selection import Selection
 from attnres_jax.base.errors import UserError
 
-MAX_VARIANTS = 200
-_NOT_A_VARIANT = "A column of run names is not a variant."
 _NO_COMPUTE = "the source gives neither FLOPs nor both parameters and tokens (--column ROLE=HEADER names them)"
 _NOT_A_LADDER = "this study compares losses at given sizes, and is no ladder of sizes"
 
@@ -42,17 +45,17 @@ def assemble_findings(
     Raises:
         TooFewError: There is nothing to report, or the law that the user insists on fits no variant.
     """
-    warnings = [*source.warnings, *selection.warnings]
+    warnings = [*source.notices, *source.warnings, *selection.warnings]
     runs = selection.runs
     variants = _variants(source, selection)
     baseline = choose_baseline(source, variants, baseline)
     variants.sort(key=lambda name: name != baseline)
     if baseline is None and len(variants) > 1:
         warnings.append(f"No multipliers: name the baseline with --baseline, from {names.listing(variants)}.")
-    if law.floor is not None and law.floor >= runs.loss.min():
-        raise UserError(f"--floor must lie below every loss, and the least is {runs.loss.min():g}.")
+    if law.floor is not None and law.floor >= selection.all_runs.loss.min():
+        raise UserError(f"--floor must lie below every loss, and the least is {selection.all_runs.loss.min():g}.")
 
-    arms = {name: runs[runs.variant == name] for name in variants}
+    arms = _arms(runs, variants)
     wants_a_law = insist or source.design is None or source.design.report == "scaling"
     fits: dict[str, Fit] = {}
     if not wants_a_law:
@@ -60,13 +63,17 @@ def assemble_findings(
     elif not selection.has_compute:
         refusals = dict.fromkeys(variants, _NO_COMPUTE)
     else:
-        fits, refusals = _fit_each(arms, law)
+        # Only L(N, D) has a place for every horizon.
+        fitted_arms = _arms(selection.all_runs, variants) if law.form == Form.CHINCHILLA else arms
+        fits, refusals = _fit_each(fitted_arms, law)
 
-    outliers = find_outliers(source, last_checkpoints(runs), baseline)
-    comparisons = {}
-    if baseline is not None:
-        comparer = _Comparer(selection, law, baseline, len(variants) - 1, fits, refusals)
-        comparisons = {name: comparer.compare(arms[baseline], arms[name], name, outliers) for name in variants[1:]}
+    outliers: list[Outlier] = []
+    by_horizon: dict[float | None, dict[str, Comparison]] = {}
+    for part in [selection.at_horizon(horizon) for horizon in selection.horizons] or [selection]:
+        of_part = find_outliers(source, last_checkpoints(part.runs), baseline)
+        outliers += of_part
+        by_horizon[part.horizon] = _compare_each(part, law, variants, baseline, fits, refusals, of_part)
+    comparisons = by_horizon[selection.horizon]
 
     no_law = None
     if not fits:
@@ -83,20 +90,74 @@ def assemble_findings(
     findings = Findings(source, selection, law, variants, baseline, fits, comparisons, at, warnings, no_law, outliers)
     if wants_a_law:
         warnings += [no_law] if no_law else _fit_warnings(fits, refusals)
+    if selection.horizons:
+        for name in comparisons:
+            findings.lengths[name] = Lengths({horizon: by_horizon[horizon][name] for horizon in selection.horizons})
+        if wants_a_law:
+            _add_surfaces(findings)
+    _add_tuning(findings, arms)
     warnings += _outlier_warnings(findings, arms)
     warnings += _comparison_warnings(findings, arms)
     return findings
 
 
+def _arms(runs: pd.DataFrame, variants: list[str]) -> dict[str, pd.DataFrame]:
+    return {name: runs[runs.variant == name] for name in variants}
+
+
+def _compare_each(
+    selection: Selection,
+    law: Law,
+    variants: list[str],
+    baseline: str | None,
+    fits: dict[str, Fit],
+    refusals: dict[str, str],
+    outliers: list[Outlier],
+) -> dict[str, Comparison]:
+    if baseline is None:
+        return {}
+    arms = _arms(selection.runs, variants)
+    comparer = _Comparer(selection, law, baseline, len(variants) - 1, fits, refusals)
+    return {name: comparer.compare(arms[baseline], arms[name], name, outliers) for name in variants[1:]}
+
+
+def _add_surfaces(findings: Findings) -> None:
+    if findings.form == Form.CHINCHILLA:
+        findings.surfaces = findings.fits
+        return
+    arms = _arms(findings.selection.branches, findings.variants)
+    findings.surfaces, refusals = _fit_each(arms, Law(Form.CHINCHILLA))
+    # Variants of one study tend to leave the same parameters open, and one sentence says so for all.
+    doubtful = [name for name, fit in findings.surfaces.items() if fit.warnings]
+    if doubtful:
+        clauses = "; ".join(findings.surfaces[doubtful[0]].warnings)
+        others = f" That of {names.listing(doubtful[1:])} is in doubt too." if doubtful[1:] else ""
+        findings.warnings.append(f"L(N, D) of {doubtful[0]}: {clauses}.{others}")
+    if refusals:
+        findings.warnings.append(f"No L(N, D) for {names.listing(refusals)}: {next(iter(refusals.values()))}.")
+
+
+def _add_tuning(findings: Findings, arms: dict[str, pd.DataFrame]) -> None:
+    tuning = study_tuning(findings.source, findings.selection, findings.variants)
+    findings.tuning = tuning
+    baseline = findings.baseline
+    if tuning is None or not tuning.efforts or baseline is None:
+        return
+    findings.warnings += cautions.about_effort(tuning.efforts, baseline)
+    of_baseline = tuning.neighbours(baseline)
+    for name, comparison in findings.comparisons.items():
+        runs = (Arm.of(arms[baseline], "flops"), Arm.of(arms[name], "flops"))
+        neighbours = {baseline: of_baseline, name: tuning.neighbours(name)}
+        findings.alternatives[name] = alternatives(comparison, runs, neighbours, len(findings.comparisons))
+
+
 def _variants(source: Runs, selection: Selection) -> list[str]:
     """Returns the variants in the order of their first rows, including those that lost all their runs."""
     if selection.runs.empty:
-        raise TooFewError(f"{source.source} has no finished run to fit. {' '.join(selection.warnings)}".strip())
-    rows = pd.concat([selection.runs, selection.lost]).sort_index()
-    variants = [name for name in rows.variant.unique() if name]
-    if len(variants) > MAX_VARIANTS:
-        raise UserError(f"{source.source} has {len(variants)} variants. {_NOT_A_VARIANT}")
-    return variants
+        causes = " ".join([*source.notices, *selection.warnings])
+        raise TooFewError(f"{source.source} has no finished run to fit. {causes}".strip())
+    rows = pd.concat([selection.all_runs, selection.lost]).sort_index()
+    return [name for name in rows.variant.unique() if name]
 
 
 def choose_baseline(source: Runs, variants: list[str], wanted: str | None) -> str | None:
@@ -127,7 +188,7 @@ def _refusal(source: Runs, arms: dict[str, pd.DataFrame], refusals: dict[str, st
     name, reason = next(iter(refusals.items()))
     message = f"{source.source}, variant {name}: {reason}."
     if len(arms) > 3 and all(len(arm) == 1 for arm in arms.values()):
-        message += f" {_NOT_A_VARIANT}"
+        message += f" {NOT_A_VARIANT}"
     if baseline is None and len(arms) > 1:
         message += f" To compare the losses, name the baseline with --baseline, from {names.listing(arms)}."
     return message
@@ -234,8 +295,13 @@ def _comparison_warnings(findings: Findings, arms: dict[str, pd.DataFrame]) -> l
     for name, comparison in findings.comparisons.items():
         notes = cautions.about_comparison(comparison, findings.baseline)
         both_arms = pd.concat([arms[findings.baseline], arms[name]])
-        if comparison.seconds and "device" in both_arms and both_arms.device.nunique() > 1:
-            notes.append("the runs used different devices, so the wall-clock multiplier compares those too.")
+        if comparison.flops and findings.selection.convention != SIX_ND:
+            notes += costs.about_flop_counts(both_arms)
+        if comparison.seconds:
+            notes += costs.about_seconds(both_arms)
+        if name in findings.lengths:
+            notes += cautions.about_lengths(findings.lengths[name])
+        notes += cautions.about_ties(comparison, findings.alternatives.get(name, []))
         if both_arms.run.nunique() == 2 and len(both_arms) > 2:
             notes.append("the rows are checkpoints of one run per arm, so there is no interval and no verdict.")
         warnings += [f"{name}: {note}" for note in notes]

@@ -1,12 +1,16 @@
 """The warnings that go with a comparison: what could have biased it, and what its headline leaves out."""
 
 import math
+from collections.abc import Mapping, Sequence
 
+from analysis.compare.alternatives import Alternative, verdict_of
 from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND
 from analysis.compare.comparison import Comparison
+from analysis.compare.lengths import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.outliers import Outlier
 from analysis.compare.pairs import Pairing
+from analysis.compare.tuning import Effort
 from analysis.compare.verdict import Verdict
 from analysis.fits.stats import Estimate
 from analysis.sources.names import listing
@@ -38,6 +42,39 @@ def about_outlier(outlier: Outlier) -> str:
         f"Outlier: {outlier.place} ({outlier.variant}, size {outlier.size}{seed}) has the loss {outlier.loss:.4f} "
         f"where about {outlier.expected:.4f} was expected. It is kept."
     )
+
+
+def about_effort(efforts: Mapping[str, Effort], baseline: str) -> list[str]:
+    """Returns a sentence on the variants that had more or fewer trials than the baseline, if any did."""
+    own = efforts[baseline].trials
+    unequal = [f"{name} had {effort.trials}" for name, effort in efforts.items() if effort.trials != own]
+    if not unequal:
+        return []
+    return [
+        f"Tuning effort is unequal, which favours the arm with more: {baseline} had {own} trial(s), "
+        f"but {listing(unequal, 20)}."
+    ]
+
+
+def about_ties(comparison: Comparison, alternatives: Sequence[Alternative]) -> list[str]:
+    """Names the values that tied with the chosen ones at every size, and would have given another verdict."""
+    decisive = [
+        f"{one.verdict} if {one.arm} had {one.neighbour.setting} {listing(one.neighbour.values, 3)}"
+        for one in alternatives
+        if one.neighbour.ties == one.neighbour.sizes and one.verdict not in (None, verdict_of(comparison))
+    ]
+    if not decisive:
+        return []
+    return [f"the verdict hangs on a tie in tuning. It would be {'; '.join(decisive)}."]
+
+
+def about_lengths(lengths: Lengths) -> list[str]:
+    """Says if the multiplier depends on the length of training."""
+    trend = lengths.trend
+    if not trend.sign:
+        return []
+    direction = "rises" if trend.sign > 0 else "falls"
+    return [f"the multiplier {direction} with the length of training, so the headline holds for its own horizon only."]
 
 
 def _with_and_without(comparison: Comparison, cleaned: Comparison) -> str:

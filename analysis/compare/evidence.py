@@ -73,5 +73,8 @@ class Evidence:
     variance_from_seeds: float = math.nan
     """The part of the variance of `pooled` that shrinks with more seeds."""
 
+    slope_margin: float = 0.0
+    """The part of the margin of `pooled` that is due to the baseline's slope. The parts add as squares."""
+
     shared_seed_effect: bool = False
     """Whether a seed that favours one arm at one size clearly does so at the others too."""

@@ -8,10 +8,13 @@ import numpy.typing as npt
 import pandas as pd
 
 from analysis.compare import record
+from analysis.compare.alternatives import Alternative
 from analysis.compare.comparison import Comparison
-from analysis.compare.method import describe_method
+from analysis.compare.lengths import Lengths
+from analysis.compare.method import describe_horizons, describe_method
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.outliers import Outlier
+from analysis.compare.tuning import Tuning
 from analysis.fits.base import Fit, last_checkpoints
 from analysis.fits.forms import Form, Law
 from analysis.fits.stats import Estimate
@@ -56,6 +59,18 @@ class Findings:
     outliers: list[Outlier] = dataclasses.field(default_factory=list)
     """The runs that stand out. They are part of every fit and comparison."""
 
+    lengths: dict[str, Lengths] = dataclasses.field(default_factory=dict)
+    """For a study with several horizons, each variant but the baseline at each of them."""
+
+    surfaces: dict[str, Fit] = dataclasses.field(default_factory=dict)
+    """For such a study, each variant's law L(N, D) through all its branches, if they are enough for one."""
+
+    tuning: Tuning | None = None
+    """The trials, if there are any."""
+
+    alternatives: dict[str, list[Alternative]] = dataclasses.field(default_factory=dict)
+    """For a tuned study, each comparison at the neighbours of the chosen values."""
+
     @property
     def form(self) -> Form:
         """The form of the laws."""
@@ -79,7 +94,10 @@ class Findings:
     @property
     def method(self) -> str:
         """A paragraph on how the numbers of this analysis were computed."""
-        return describe_method(self.law if self.fits else None, self.comparisons)
+        method = describe_method(self.law if self.fits else None, self.comparisons)
+        if self.selection.horizon is None:
+            return method
+        return f"{method} {describe_horizons(self.selection.horizon, bool(self.surfaces), self.lengths)}"
 
     @property
     def multipliers(self) -> dict[str, Multiplier]:
@@ -138,11 +156,64 @@ class Findings:
             differences={name: comparison.differences for name, comparison in self.comparisons.items()},
             outliers=[record.OutlierRecord(**dataclasses.asdict(outlier)) for outlier in self.outliers],
             gaps_without_outliers=gaps_without_outliers,
+            loss_unit=self.source.loss_unit,
+            validation_set=self.source.validation_set,
+            is_earlier=self.source.is_earlier,
+            horizons=self._horizons_record(),
+            tuning=self._tuning_record(),
         )
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the content of fit.json as plain values."""
         return self.to_record().to_stored_json()
+
+    def _horizons_record(self) -> record.HorizonsRecord | None:
+        if self.selection.horizon is None:
+            return None
+        return record.HorizonsRecord(
+            main=self.selection.horizon,
+            laws={name: _law_record(fit, self.at) for name, fit in self.surfaces.items()},
+            variants={name: _lengths_record(lengths) for name, lengths in self.lengths.items()},
+        )
+
+    def _tuning_record(self) -> record.TuningRecord | None:
+        if self.tuning is None or not self.tuning.efforts:
+            return None
+        return record.TuningRecord(
+            effort={name: record.EffortRecord(**effort._asdict()) for name, effort in self.tuning.efforts.items()},
+            neighbours={name: list(map(_neighbour_record, found)) for name, found in self.alternatives.items()},
+        )
+
+
+def _lengths_record(lengths: Lengths) -> record.LengthsRecord:
+    by_horizon = [
+        record.HorizonRecord(
+            horizon=horizon,
+            multiplier=_multiplier_record(comparison.flops) if comparison.flops else None,
+            gaps=_gap_records(comparison),
+            lost_pairs=comparison.lost_pairs,
+        )
+        for horizon, comparison in lengths.by_horizon.items()
+    ]
+    trend = lengths.trend
+    return record.LengthsRecord(by_horizon=by_horizon, per_doubling=_interval(trend.per_doubling), sign=trend.sign)
+
+
+def _neighbour_record(alternative: Alternative) -> record.NeighbourRecord:
+    neighbour = alternative.neighbour
+    return record.NeighbourRecord(
+        arm=alternative.arm,
+        setting=neighbour.setting,
+        step=neighbour.step,
+        values=neighbour.values,
+        loss_change=neighbour.loss_change,
+        sizes=neighbour.sizes,
+        diverged=neighbour.diverged,
+        ties=neighbour.ties,
+        multiplier=_interval(alternative.multiplier),
+        gap=alternative.gap,
+        verdict=alternative.verdict,
+    )
 
 
 def _law_record(fit: Fit, at: float) -> record.LawRecord:

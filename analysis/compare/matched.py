@@ -46,7 +46,8 @@ def estimate_matched(sizes: Sequence[Size]) -> Evidence:
     line = Line(variant_cost, distances.values - extra_costs)
     loss_per_log_cost = distances.slopes * np.array([_typical_loss(size) for size in sizes])
     seeds = _measure_seed_noise(sizes, loss_per_log_cost)
-    pooled, variance_from_seeds = _pool(line, seeds, distances)
+    slope_margin = _margin_from_slope(distances)
+    pooled, variance_from_seeds = _pool(line, seeds, slope_margin)
     names = [size.name for size in sizes]
     return Evidence(
         pooled=pooled,
@@ -56,8 +57,16 @@ def estimate_matched(sizes: Sequence[Size]) -> Evidence:
         slopes=dict(zip(names, distances.slopes.tolist(), strict=True)),
         local_slope=distances.is_local,
         variance_from_seeds=variance_from_seeds,
+        slope_margin=slope_margin,
         shared_seed_effect=seeds.is_shared,
     )
+
+
+def margin_of_mean_gap(sizes: Sequence[Size]) -> float:
+    """Returns the margin of the mean of the sizes' gaps: the widest of the three, for gaps that need no slope."""
+    gaps = np.array([size.variant.loss.mean() - size.baseline.loss.mean() for size in sizes])
+    between_sizes = t_quantile(len(sizes) - 1) * math.sqrt(gaps.var(ddof=1) / len(sizes))
+    return max(between_sizes, _measure_seed_noise(sizes, np.ones(len(sizes))).margin_of_mean)
 
 
 def _typical_loss(size: Size) -> float:
@@ -135,7 +144,15 @@ def _measure_shared_luck(sizes: Sequence[Size], loss_per_log_cost: Vector) -> tu
     return margin, bool(chance < SIGNIFICANCE)
 
 
-def _pool(line: Line, seeds: _SeedNoise, distances: Distances) -> tuple[Estimate, float]:
+def _margin_from_slope(distances: Distances) -> float:
+    count = len(distances.values)
+    slope_error = float(np.linalg.norm(distances.slope_errors @ distances.values / count))
+    # A bend through four sizes leaves one residual to judge it by, which calls for more caution.
+    is_barely_checked = distances.is_local and count == LEAST_SIZES_TO_BEND
+    return t_quantile(count - 2 if is_barely_checked else count - 1) * slope_error
+
+
+def _pool(line: Line, seeds: _SeedNoise, slope_margin: float) -> tuple[Estimate, float]:
     """Returns the mean log multiplier, and the part of its variance that more seeds would shrink."""
     count = len(line.y)
     if count >= LEAST_SIZES_TO_BEND and _has_clear_trend(line, seeds):
@@ -146,10 +163,6 @@ def _pool(line: Line, seeds: _SeedNoise, distances: Distances) -> tuple[Estimate
         variance_between = float(line.y.var(ddof=1)) / count
         margin_between = t_quantile(count - 1) * math.sqrt(variance_between)
     noise_margin = max(margin_between, seeds.margin_of_mean)
-    slope_error = float(np.linalg.norm(distances.slope_errors @ distances.values / count))
-    # A bend through four sizes leaves one residual to judge it by, which calls for more caution.
-    is_barely_checked = distances.is_local and count == LEAST_SIZES_TO_BEND
-    slope_margin = t_quantile(count - 2 if is_barely_checked else count - 1) * slope_error
     pooled = Estimate.within(float(line.y.mean()), math.hypot(noise_margin, slope_margin), count - 1)
 
     # With one seed, nothing tells the seeds' noise from the sizes' own, and all of it is put down to the seeds.

@@ -1,8 +1,10 @@
 """Saying in words how the numbers of one analysis were computed, for the methods section of a paper."""
 
+import math
 from collections.abc import Mapping
 
 from analysis.compare.comparison import Comparison
+from analysis.compare.lengths import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.pairs import Pairing
 from analysis.fits import chinchilla, huber
@@ -33,6 +35,22 @@ def describe_method(law: Law | None, comparisons: Mapping[str, Comparison]) -> s
         sentences.append("Losses are compared size by size, with Student's 95% intervals over the seeds.")
     if len(comparisons) > 1:
         sentences.append(f"Verdicts, but not intervals, are corrected for {len(comparisons)} variants (Bonferroni).")
+    return " ".join(sentences)
+
+
+def describe_horizons(main: float, has_surfaces: bool, lengths: Mapping[str, Lengths]) -> str:
+    """Returns the sentences on how the branches of a study with several horizons were analysed."""
+    sentences = [
+        "The branches of a trunk share its luck, so each horizon is compared by itself, and the headline is that of "
+        f"{main:g} tokens per parameter."
+    ]
+    if any(not math.isnan(one.trend.per_doubling.value) for one in lengths.values()):
+        sentences.append("The trend over the horizons is pooled from one slope for each pair of trunks.")
+    if has_surfaces:
+        sentences.append(
+            f"L(N, D) was fitted to all branches by minimising the sum of Huber losses (delta {huber.DELTA:g}) of the "
+            "errors in log loss, with intervals from a jackknife that leaves out one size at a time."
+        )
     return " ".join(sentences)
 
 

@@ -53,6 +53,9 @@ class Multiplier:
     measured: tuple[float, float]
     """The least and the greatest log cost at which the multiplier is no extrapolation."""
 
+    arms: tuple[Arm, Arm]
+    """The baseline's runs and the variant's, from which it was estimated."""
+
     @property
     def estimate(self) -> Estimate:
         """The headline: the geometric mean over the sizes, with its 95% interval."""
@@ -152,7 +155,7 @@ def estimate_multiplier(baseline: Arm, variant: Arm, comparisons: int = 1) -> Mu
     baseline_costs = np.array([size.baseline.log_cost.mean() for size in shared], float)
     variant_costs = np.array([size.variant.log_cost.mean() for size in shared], float)
     if count_distinct(np.exp(variant_costs)) < LEAST_SIZES:
-        return _for_different_sizes(Ladder.of(baseline), Ladder.of(variant), comparisons)
+        return _for_different_sizes((baseline, variant), comparisons)
     all_costs = np.concatenate([baseline_costs, variant_costs])
     return Multiplier(
         evidence=estimate_matched(shared),
@@ -162,10 +165,12 @@ def estimate_multiplier(baseline: Arm, variant: Arm, comparisons: int = 1) -> Mu
         seeds=float(np.mean([size.pairs for size in shared])),
         size_costs={size.name: math.exp(cost) for size, cost in zip(shared, variant_costs, strict=True)},
         measured=(float(all_costs.min()), float(all_costs.max())),
+        arms=(baseline, variant),
     )
 
 
-def _for_different_sizes(baseline: Ladder, variant: Ladder, comparisons: int) -> Multiplier | None:
+def _for_different_sizes(arms: tuple[Arm, Arm], comparisons: int) -> Multiplier | None:
+    baseline, variant = map(Ladder.of, arms)
     if min(baseline.sizes, variant.sizes) < LEAST_SIZES:
         return None
     both_have_begun = max(baseline.cost.min(), variant.cost.min())
@@ -178,4 +183,5 @@ def _for_different_sizes(baseline: Ladder, variant: Ladder, comparisons: int) ->
         seeds=float(np.concatenate([baseline.seeds, variant.seeds]).mean()),
         size_costs={},
         measured=(float(both_have_begun), float(first_has_ended)),
+        arms=arms,
     )

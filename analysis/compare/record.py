@@ -265,6 +265,111 @@ class OutlierRecord(RunName):
     """Where to find it."""
 
 
+class HorizonRecord(Record):
+    """One variant against the baseline at one horizon."""
+
+    horizon: float
+    """The length of training, in tokens per parameter."""
+
+    multiplier: MultiplierRecord | None
+    """The multiplier in FLOPs along the ladder of sizes at this horizon, if there are enough of them."""
+
+    gaps: list[GapRecord]
+    """The gaps in loss at those sizes."""
+
+    lost_pairs: int
+    """The number of pairs of which a run diverged or is missing."""
+
+
+class LengthsRecord(Record):
+    """One variant against the length of training."""
+
+    by_horizon: list[HorizonRecord]
+    """From the shortest to the longest."""
+
+    per_doubling: Interval
+    """The factor by which the multiplier changes when training is twice as long."""
+
+    sign: int
+    """1 if the multiplier rises with the length, -1 if it falls, and 0 if the data show neither."""
+
+
+class HorizonsRecord(Record):
+    """What a study with several horizons adds."""
+
+    main: float
+    """The horizon that `multipliers` and `gaps` are about, and `fits` too unless its form is `chinchilla`."""
+
+    laws: dict[str, LawRecord]
+    """Each variant's L(N, D), through all its branches."""
+
+    variants: dict[str, LengthsRecord]
+    """Each variant but the baseline."""
+
+
+class EffortRecord(Record):
+    """What was spent on tuning one variant."""
+
+    trials: int
+    """The trials that have ended."""
+
+    flops: Number
+    """Their compute. One that diverged or failed counts in full."""
+
+    seconds: Number
+    """Their device-seconds of steady training."""
+
+    settings: list[str]
+    """The settings of which they tried several values. The learning rate is `lr`."""
+
+
+class NeighbourRecord(Record):
+    """A comparison as it would be if tuning had chosen the next value of one setting, for one arm."""
+
+    arm: str
+    """The variant or the baseline."""
+
+    setting: str
+    """Its dotted key, or `lr`."""
+
+    step: str
+    """`lower` or `higher` for a number, and otherwise the other value itself."""
+
+    values: list[str]
+    """What that step leads to at the tuned sizes."""
+
+    loss_change: Number
+    """The neighbour's loss minus that of the chosen value, as a mean over those sizes. It is null if it diverged."""
+
+    sizes: int
+    """The number of those sizes."""
+
+    diverged: int
+    """At how many of them it diverged."""
+
+    ties: int | None
+    """At how many it lost by less than the seeds' noise. It is null if no run had several seeds."""
+
+    multiplier: Interval
+    """The multiplier in FLOPs once the arm is charged the compute that this loss is worth."""
+
+    gap: Number
+    """The variant's loss minus the baseline's then, as a mean over the sizes."""
+
+    verdict: Verdict | None
+    """The verdict then: that on the multiplier, or else the one that all gaps share."""
+
+
+class TuningRecord(Record):
+    """How a study was tuned."""
+
+    effort: dict[str, EffortRecord]
+    """By variant."""
+
+    neighbours: dict[str, list[NeighbourRecord]]
+    """By variant, for all but the baseline."""
+
+
 class FitRecord(StoredRecord):
     """All the numbers of one analysis. Its dictionaries are keyed by variant."""
 
@@ -308,3 +413,18 @@ class FitRecord(StoredRecord):
 
     gaps_without_outliers: dict[str, list[GapRecord]] = pydantic.Field(default_factory=dict)
     """The gaps once more, for the variants that those runs touch."""
+
+    loss_unit: str = "nats"
+    """What the losses measure: `nats` or `bits per byte`."""
+
+    validation_set: str | None = None
+    """The further validation set that they were measured on, or null for the main one."""
+
+    is_earlier: bool = False
+    """Whether these are a study's results from before it changed, as its new runs are not done."""
+
+    horizons: HorizonsRecord | None = None
+    """The results against the length of training, for a study with several horizons."""
+
+    tuning: TuningRecord | None = None
+    """The effort of tuning, and how much the verdicts depend on its choices, for a study with trials."""

@@ -2,6 +2,7 @@
 
 The fit minimises the sum of Huber losses of the errors in log loss, from many starts. The intervals come from a
 bootstrap that draws whole training runs, so that neither seeds nor checkpoints pass for more evidence than they are.
+A study with horizons has only as many independent groups as it has sizes, and gets a jackknife over those.
 """
 
 import itertools
@@ -14,10 +15,12 @@ from jaxtyping import Float, Int
 from analysis.fits import base, huber
 from analysis.fits.base import MAX_EXPONENT, MIN_EXPONENT, Allocation, Curve, Fit, HeldOut, PowerLaw, TooFewError
 from analysis.fits.stats import SIGNIFICANCE, Estimate, Vector
+from analysis.sources.rows.branches import has_branches
 from analysis.sources.tables.numbers import PFLOPS_DAY
 
 RESAMPLES = 1000
 _LEAST_GROUPS = 5  # Resamples of fewer groups are too much alike to give an interval.
+_LEAST_SIZES_TO_LEAVE_OUT = 4  # Three must remain to give E, A and alpha.
 _PREFACTOR_SPAN = 100.0
 _STARTING_SHARES = ((0.9, 0.05, 0.05), (0.6, 0.2, 0.2), (0.5, 0.45, 0.05), (0.5, 0.05, 0.45), (0.1, 0.45, 0.45))
 _STARTING_EXPONENTS = (0.05, 0.2, 0.5, 1.0)
@@ -47,16 +50,18 @@ def fit_chinchilla(runs: pd.DataFrame, floor: float | None = None, tie_exponents
     parameters = {name: Estimate(value) for name, value in law.items()}
     groups = _independent_groups(problem.runs)
     group_count = groups.max() + 1
-    if group_count >= _LEAST_GROUPS:
-        parameters = _bootstrap(problem, best, groups)
+    is_branched = has_branches(runs)
+    if group_count >= (_LEAST_SIZES_TO_LEAVE_OUT if is_branched else _LEAST_GROUPS):
+        parameters = _jackknife(problem, best, groups) if is_branched else _bootstrap(problem, best, groups)
         warnings = _warnings(parameters, cells, problem)
     else:
-        warnings = [f"{group_count} independent runs are too few to resample, so the parameters have no intervals"]
+        units = "sizes" if is_branched else "independent runs"
+        warnings = [f"{group_count} {units} are too few to resample, so the parameters have no intervals"]
     if floor is not None:
         parameters["E"] = Estimate(floor)
 
     curve, allocation = _frontier(law)
-    cells = cells.assign(predicted=_predict(law, cells))
+    cells = cells.assign(predicted=predict(law, cells))
     return Fit(parameters, curve, cells, cells, _hold_out(problem), warnings, allocation)
 
 
@@ -149,7 +154,25 @@ def _bootstrap(problem: _Problem, best: Vector, groups: Int[np.ndarray, " rows"]
     return estimates
 
 
-def _predict(law: dict[str, float], cells: pd.DataFrame) -> pd.Series:
+def _jackknife(problem: _Problem, best: Vector, groups: Int[np.ndarray, " rows"]) -> dict[str, Estimate]:
+    """Leaves out one group at a time. Unlike a bootstrap's percentiles, Student's t allows for how few they are."""
+    count = groups.max() + 1
+    weights: Float[np.ndarray, "groups rows"] = (groups != np.arange(count)[:, None]).astype(float)
+    refits, _ = problem.descend(np.tile(best, (count, 1)), weights)
+    samples = pd.DataFrame([problem.law(refit) for refit in refits])
+    estimates = {}
+    for name, value in problem.law(best).items():
+        if name in ("A", "B"):
+            error = math.sqrt((count - 1) * np.log(samples[name]).var(ddof=0))
+            estimates[name] = Estimate.student(math.log(value), error, count - 1).exp()
+        else:
+            estimate = Estimate.student(value, math.sqrt((count - 1) * samples[name].var(ddof=0)), count - 1)
+            estimates[name] = estimate._replace(low=max(estimate.low, 0.0))
+    return estimates
+
+
+def predict(law: dict[str, float], cells: pd.DataFrame) -> pd.Series:
+    """Returns the law's loss for each row's `params` and `tokens`."""
     return law["E"] + law["A"] / cells.params ** law["alpha"] + law["B"] / cells.tokens ** law["beta"]
 
 
@@ -160,7 +183,7 @@ def _hold_out(problem: _Problem) -> HeldOut | None:
     if others.cell.nunique() < problem.unknowns or base.count_distinct(others.params) < 3:
         return None
     smaller = _Problem(others, problem.floor, problem.tie_exponents)
-    predicted = _predict(smaller.law(smaller.search()), largest)
+    predicted = predict(smaller.law(smaller.search()), largest)
     return HeldOut(largest["size"].iloc[0], float(predicted.mean()), float(largest.loss.mean()))
 
 

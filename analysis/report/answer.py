@@ -10,6 +10,7 @@ import pandas as pd
 
 from analysis.compare.comparison import Comparison
 from analysis.compare.findings import Findings
+from analysis.compare.lengths import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.verdict import Verdict
 from analysis.fits.stats import Estimate
@@ -49,6 +50,12 @@ def answer(findings: Findings, names: DisplayNames) -> list[Paragraph]:
         paragraphs = [_on_its_own(findings, variant, names) for variant in findings.variants]
     if findings.no_law:
         paragraphs.append(Paragraph("", findings.no_law))
+    source = findings.source
+    if source.validation_set:
+        on_losses = f"The losses are those on the validation set {source.validation_set}, in {source.loss_unit}."
+        paragraphs.append(Paragraph("", on_losses))
+    if source.is_earlier:
+        paragraphs.insert(0, Paragraph("These are earlier results", ", as the study's new runs are not done."))
     return paragraphs
 
 
@@ -70,7 +77,11 @@ def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> 
             sentences.append(f"There is no multiplier: {comparison.no_law}.")
     if findings.selection.has_checkpoints:
         sentences.append("The checkpoints of one run count as one run.")
+    if variant in findings.lengths:
+        sentences.append(f"That is at {findings.selection.horizon:g} tokens per parameter.")
+        sentences += _on_lengths(findings.lengths[variant])
     sentences += _caveats(comparison, findings.source.loss_unit)
+    sentences += _on_effort(findings, variant)
     return Paragraph(headline.format(variant=names[variant], baseline=baseline), ": " + " ".join(sentences))
 
 
@@ -99,6 +110,25 @@ def _on_trend(multiplier: Multiplier) -> str:
         f"There is a trend: the fitted multiplier {direction} with size, from {smallest.show('.2f')} at the smallest "
         f"to {largest.show('.2f')} at the largest."
     )
+
+
+def _on_lengths(lengths: Lengths) -> list[str]:
+    trend = lengths.trend
+    if math.isnan(trend.per_doubling.value):
+        return []
+    factor = _with_interval(trend.per_doubling, ratio_format(trend.per_doubling))
+    direction = {1: "rises", -1: "falls", 0: "shows no clear change"}[trend.sign]
+    return [f"The multiplier {direction} with the length of training: twice the tokens multiply it by {factor}."]
+
+
+def _on_effort(findings: Findings, variant: str) -> list[str]:
+    if findings.tuning is None or not findings.tuning.efforts or findings.baseline is None:
+        return []
+    own = findings.tuning.efforts[variant].trials
+    of_baseline = findings.tuning.efforts[findings.baseline].trials
+    if own == of_baseline:
+        return []
+    return [f"It had {counted(own, 'tuning trial')}, and the baseline {of_baseline}."]
 
 
 def _on_open_case(multiplier: Multiplier, comparison: Comparison) -> list[str]:

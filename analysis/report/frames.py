@@ -4,6 +4,7 @@ import pandas as pd
 
 from analysis.compare.findings import Findings
 from analysis.compare.multiplier import Multiplier
+from analysis.report.views import gaps_at_all_horizons
 
 _RUN = ["variant", "size", "seed"]
 
@@ -40,8 +41,37 @@ def multipliers_frame(findings: Findings) -> pd.DataFrame:
 
 def gaps_frame(findings: Findings) -> pd.DataFrame:
     """Returns a row for each variant and each size that it shares with the baseline."""
-    gaps = {variant: one.gaps.drop(columns="error") for variant, one in findings.comparisons.items()}
+    gaps = {variant: one.drop(columns="error") for variant, one in gaps_at_all_horizons(findings).items()}
     return _stack(gaps)
+
+
+def horizons_frame(findings: Findings) -> pd.DataFrame:
+    """Returns a row for each variant and each horizon at which it has a multiplier."""
+    rows = []
+    for variant, lengths in findings.lengths.items():
+        for horizon, multiplier in lengths.multipliers.items():
+            rows.append({"variant": variant, "horizon": horizon, **_headline(multiplier)})
+    return pd.DataFrame(rows)
+
+
+def effort_frame(findings: Findings) -> pd.DataFrame:
+    """Returns a row for each variant of a tuned study: its trials, and what they cost."""
+    efforts = findings.tuning.efforts if findings.tuning else {}
+    rows = [{"variant": name, **one._asdict(), "settings": " ".join(one.settings)} for name, one in efforts.items()]
+    return pd.DataFrame(rows)
+
+
+def neighbours_frame(findings: Findings) -> pd.DataFrame:
+    """Returns a row for each comparison at each neighbour of the values that tuning chose."""
+    rows = []
+    for variant, alternatives in findings.alternatives.items():
+        for arm, neighbour, multiplier, gap, verdict in alternatives:
+            row = {"variant": variant, "arm": arm, "setting": neighbour.setting, "step": neighbour.step}
+            row |= {"values": " ".join(neighbour.values), "loss_change": neighbour.loss_change}
+            row |= {"sizes": neighbour.sizes, "diverged": neighbour.diverged, "ties": neighbour.ties}
+            row |= {"value": multiplier.value, "low": multiplier.low, "high": multiplier.high}
+            rows.append(row | {"gap": gap, "verdict": verdict})
+    return pd.DataFrame(rows)
 
 
 def residuals_frame(findings: Findings) -> pd.DataFrame:
@@ -55,7 +85,7 @@ def curves_frame(findings: Findings) -> pd.DataFrame:
     curves = findings.source.curves
     if curves.empty:
         return pd.DataFrame(columns=[*_RUN, "step", "tokens", "flops", "loss", "val_loss"])
-    selected = pd.concat([findings.selection.runs[_RUN], findings.selection.lost[_RUN]])
+    selected = pd.concat([findings.selection.all_runs[_RUN], findings.selection.lost[_RUN]])
     is_selected = pd.MultiIndex.from_frame(curves[_RUN].astype(str)).isin(
         pd.MultiIndex.from_frame(selected.astype(str))
     )

@@ -96,11 +96,16 @@ def _with_and_without_outliers(findings: Findings, names: DisplayNames) -> Itera
 
 def _notes(findings: Findings, names: DisplayNames, columns: int) -> Iterator[str]:
     """A table travels without the report, so it carries the other settings in which its arms differ."""
+    if findings.selection.horizon is not None and findings.comparisons:
+        yield _note(f"At {findings.selection.horizon:g} tokens per parameter.", columns)
     for variant, comparison in findings.comparisons.items():
         settings = [printable(difference) for difference in comparison.differences if not difference.is_tuned]
         if settings:
-            note = escape_latex(f"{names[variant]} also differs in {', '.join(settings)}.")
-            yield _line([rf"\multicolumn{{{columns}}}{{p{{0.75\linewidth}}}}{{\footnotesize {note}}}"])
+            yield _note(f"{names[variant]} also differs in {', '.join(settings)}.", columns)
+
+
+def _note(text: str, columns: int) -> str:
+    return _line([rf"\multicolumn{{{columns}}}{{p{{0.75\linewidth}}}}{{\footnotesize {escape_latex(text)}}}"])
 
 
 def _estimate(estimate: Estimate, spec: str) -> str:

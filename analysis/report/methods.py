@@ -49,7 +49,8 @@ def methods(findings: Findings, names: DisplayNames) -> str:
     selection = findings.selection
     sentences = [
         _on_runs(findings, names),
-        _on_scale(selection.runs),
+        _on_scale(selection.all_runs),
+        _on_horizons(selection),
         _from_records(selection, "The models have {}.", _MODEL),
         _from_records(selection, "They were trained with {}.", _DATA),
         _from_records(selection, "Training used {}.", _OPTIMISER),
@@ -82,6 +83,14 @@ def terms(findings: Findings) -> dict[str, str]:
     if findings.fits:
         defined["held-out error"] = "The largest size's loss as predicted from the others, minus its measured loss."
         defined["PFLOP/s-day"] = "8.64e19 FLOPs."
+    if findings.selection.horizons:
+        defined["trunk"] = "One size, variant and seed, trained at a constant learning rate."
+        defined["branch"] = "A cooldown that starts from a trunk. Its length in tokens per parameter is its horizon."
+    if findings.alternatives:
+        defined["tie"] = (
+            "A trial that lost to the chosen values by less than the standard deviation of its loss between seeds, "
+            "as the reported runs show it. With one seed that is not known."
+        )
     if not findings.dynamics.empty:
         defined["sublayer"] = "One attention or one MLP. A transformer block has two."
     return defined
@@ -89,7 +98,7 @@ def terms(findings: Findings) -> dict[str, str]:
 
 def _on_runs(findings: Findings, names: DisplayNames) -> str:
     runs = findings.selection.runs
-    sentence = f"The analysis uses {counted(runs.run.nunique(), 'run')}"
+    sentence = f"The analysis uses {counted(runs.run.nunique(), 'trunk' if findings.selection.horizons else 'run')}"
     if len(findings.variants) > 1:
         variants = [names[variant] for variant in findings.variants]
         sentence += f" of {in_words(variants) if len(variants) <= _MOST_NAMED else counted(len(variants), 'variant')}"
@@ -109,10 +118,21 @@ def _on_scale(runs: pd.DataFrame) -> str:
     return f"They have {in_words(spans)}." if spans else ""
 
 
+def _on_horizons(selection: Selection) -> str:
+    if not selection.horizons:
+        return ""
+    horizons = in_words([f"{horizon:g}" for horizon in selection.horizons])
+    return f"Each trunk has cooldowns that end at {horizons} tokens per parameter."
+
+
 def _on_tuning(findings: Findings) -> str:
     design = findings.source.design
     if design and design.tuning:
-        return _PROTOCOLS.get(design.tuning, f"Tuning followed the protocol {design.tuning}.")
+        protocol = _PROTOCOLS.get(design.tuning, f"Tuning followed the protocol {design.tuning}.")
+        settings = [setting for setting in findings.selection.swept if setting != "lr"]
+        if not settings:
+            return protocol
+        return f"{protocol} Beside the learning rate, trials chose {in_words(settings)}, one setting at a time."
     if findings.selection.swept:
         swept = [setting_in_words(setting) for setting in findings.selection.swept]
         return f"Trials chose the {in_words(swept)} of each variant and size."
@@ -134,8 +154,10 @@ def _on_untuned_rates(runs: pd.DataFrame, names: DisplayNames) -> list[str]:
 
 def _on_loss(findings: Findings) -> str:
     sentence = f"Losses are in {findings.source.loss_unit}"
+    if findings.source.validation_set:
+        sentence += f", on the further validation set {findings.source.validation_set}"
     if findings.selection.has_compute:
-        flops = findings.selection.runs.flops
+        flops = findings.selection.all_runs.flops
         span = _span(f"{flops.min():.2g}", f"{flops.max():.2g}")
         sentence += f", and a run's compute is {span} FLOPs ({findings.selection.convention})"
     return f"{sentence}."

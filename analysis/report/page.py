@@ -54,7 +54,7 @@ def render_page(findings: Findings, names: DisplayNames, pictures: Sequence[Pict
         terms=terms(findings),
         provenance={
             **findings.source.provenance,
-            "runs": f"{len(findings.selection.runs)} used, {len(findings.selection.lost)} without a loss",
+            "runs": f"{len(findings.selection.all_runs)} used, {len(findings.selection.lost)} without a loss",
             "FLOPs": findings.selection.convention,
         },
     )

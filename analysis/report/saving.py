@@ -9,25 +9,32 @@ from matplotlib.figure import Figure
 from analysis.compare.findings import Findings
 from analysis.compare.record import FitRecord
 from analysis.report import frames, latex
-from analysis.report.figures.catalogue import FIGURES, caption, draw_figures
+from analysis.report.figures.catalogue import FIGURES, OF_A_SETTING, caption, draw_figures
 from analysis.report.figures.look import Look
 from analysis.report.figures.style import ignoring_missing_glyphs
 from analysis.report.page import Picture, render_page
 from analysis.report.widths import COLUMN_WIDTH
 from analysis.sources.study_folder import write_csv
 from attnres_jax.base.paths import write_text
+from attnres_jax.records.files import list_writable_folder
+from attnres_jax.records.study import REPORT, StudyManifest
 
 PAGE = "index.html"
 LATEX_TABLE = "table.tex"
 _DOTS_PER_INCH = 200
+_MARK_OF_OUR_PAGE = b'<meta name="generator" content="attnres-jax">'
 
 
 def write_report(findings: Findings, folder: Path, look: Look) -> Path:
     """Writes the report into `folder`, which must be empty or hold an earlier one, and returns the page's path."""
-    FitRecord.claim(folder)
+    if _is_our_report(folder):
+        list_writable_folder(folder)
+    else:
+        FitRecord.claim(folder)
     findings.to_record().write(folder)
     _write_tables(findings, folder, look)
-    images = save_figures(draw_figures(findings, look), folder, FIGURES)
+    of_earlier_settings = [path.stem for path in folder.glob(f"{OF_A_SETTING}*.png")]
+    images = save_figures(draw_figures(findings, look), folder, [*FIGURES, *of_earlier_settings])
     pictures = [Picture(name, caption(findings, name), png) for name, png in images.items()]
     if pictures and look.width > COLUMN_WIDTH:
         main = pictures[0]
@@ -59,12 +66,22 @@ def save_figures(figures: Mapping[str, Figure], folder: Path, possible: Iterable
     return images
 
 
+def _is_our_report(folder: Path) -> bool:
+    """Tells whether the folder is known to be a report's, even if its fit.json is lost or damaged."""
+    if folder.name == REPORT and (folder.parent / StudyManifest.FILE).is_file():
+        return True
+    return (folder / PAGE).is_file() and _MARK_OF_OUR_PAGE in (folder / PAGE).read_bytes()
+
+
 def _write_tables(findings: Findings, folder: Path, look: Look) -> None:
     numbers = {
         "fits": frames.fits_frame(findings).reset_index(),
         "multipliers": frames.multipliers_frame(findings).reset_index(),
         "gaps": frames.gaps_frame(findings),
         "residuals": frames.residuals_frame(findings),
+        "horizons": frames.horizons_frame(findings),
+        "effort": frames.effort_frame(findings),
+        "neighbours": frames.neighbours_frame(findings),
         "scores": findings.source.scores,
     }
     for name, frame in numbers.items():

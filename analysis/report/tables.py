@@ -1,13 +1,17 @@
 """The findings as tables of text, for the terminal, the page and notebooks."""
 
+import math
 from typing import NamedTuple
 
+from analysis.compare.alternatives import Alternative
 from analysis.compare.findings import Findings
 from analysis.compare.growth import growth_with_depth
+from analysis.fits.base import Fit
+from analysis.fits.forms import FORMULAS, Form
 from analysis.fits.stats import Estimate
 from analysis.report.labels import DisplayNames, printable
-from analysis.report.views import estimates_in, paired_gaps_of, show_ratio
-from analysis.sources.names import count_label
+from analysis.report.views import counted, estimates_in, gaps_at_all_horizons, paired_gaps_of, show_ratio
+from analysis.sources.names import count_label, listing
 
 # A table by size is left out beyond these. The report's CSV files hold every row.
 _MOST_SIZES_LISTED = 30
@@ -27,7 +31,10 @@ class Table(NamedTuple):
 
 def tables(findings: Findings, names: DisplayNames) -> list[Table]:
     """Returns the tables that have rows, the most telling first."""
-    makers = (_multipliers, _wall_clock, _by_size, _gaps, _losses, _costs, _fits, _allocation, _growth, _scores)
+    makers = (
+        *(_multipliers, _wall_clock, _by_horizon, _by_size, _gaps, _losses, _costs),
+        *(_fits, _surfaces, _allocation, _effort, _neighbours, _growth, _scores),
+    )
     every = [make(findings, names) for make in makers]
     return [table for table in every if table and table.rows]
 
@@ -53,6 +60,18 @@ def _wall_clock(findings: Findings, names: DisplayNames) -> Table:
     return Table(title, ["variant", "pooled", "verdict"], rows)
 
 
+def _by_horizon(findings: Findings, names: DisplayNames) -> Table:
+    horizons = findings.selection.horizons
+    rows = []
+    for variant, lengths in findings.lengths.items():
+        by_horizon = lengths.multipliers
+        if by_horizon:
+            cells = [show_ratio(by_horizon[one].estimate) if one in by_horizon else "-" for one in horizons]
+            rows.append([names[variant], *cells, show_ratio(lengths.trend.per_doubling)])
+    title = "Compute multiplier by tokens per parameter, and its change when they double (95% intervals)"
+    return Table(title, ["variant", *(f"{horizon:g}" for horizon in horizons), "per doubling"], rows)
+
+
 def _by_size(findings: Findings, names: DisplayNames) -> Table | None:
     columns = {variant: one.per_size for variant, one in findings.multipliers.items() if one.per_size}
     sizes = list(dict.fromkeys(size for column in columns.values() for size in column))
@@ -68,7 +87,7 @@ def _by_size(findings: Findings, names: DisplayNames) -> Table | None:
 
 def _gaps(findings: Findings, names: DisplayNames) -> Table | None:
     rows = []
-    for variant, gaps in paired_gaps_of(findings).items():
+    for variant, gaps in gaps_at_all_horizons(findings).items():
         for row, gap in zip(gaps.itertuples(), estimates_in(gaps), strict=True):
             losses = [f"{row.loss:.4f}", f"{row.baseline_loss:.4f}"]
             rows.append([names[variant], printable(row.Index), str(row.pairs), *losses, gap.show("+.4f")])
@@ -107,15 +126,25 @@ def _costs(findings: Findings, names: DisplayNames) -> Table | None:
 
 
 def _fits(findings: Findings, names: DisplayNames) -> Table | None:
-    if not findings.fits:
+    title = f"{findings.formula} (FLOPs: {findings.selection.convention}; 95% intervals)"
+    return _laws(title, findings.fits, names)
+
+
+def _surfaces(findings: Findings, names: DisplayNames) -> Table | None:
+    if findings.form == Form.CHINCHILLA:  # They are the fits.
         return None
-    parameters = list(next(iter(findings.fits.values())).parameters)
+    return _laws(f"{FORMULAS[Form.CHINCHILLA]}, through all horizons (95% intervals)", findings.surfaces, names)
+
+
+def _laws(title: str, fits: dict[str, Fit], names: DisplayNames) -> Table | None:
+    if not fits:
+        return None
+    parameters = list(next(iter(fits.values())).parameters)
     rows = []
-    for variant, fit in findings.fits.items():
+    for variant, fit in fits.items():
         estimates = [fit.parameters[name].show("#.5g" if name == "A" else "#.4g") for name in parameters]
         held_out = f"{fit.held_out.predicted - fit.held_out.measured:+.4f}" if fit.held_out else "-"
         rows.append([names[variant], *estimates, held_out])
-    title = f"{findings.formula} (FLOPs: {findings.selection.convention}; 95% intervals)"
     return Table(title, ["variant", *parameters, "held-out error"], rows)
 
 
@@ -126,6 +155,44 @@ def _allocation(findings: Findings, names: DisplayNames) -> Table:
         if fit.allocation
     ]
     return Table(f"Compute-optimal allocation at {findings.at:.3g} FLOPs", ["variant", "params", "tokens"], rows)
+
+
+def _effort(findings: Findings, names: DisplayNames) -> Table | None:
+    if findings.tuning is None:
+        return None
+    rows = []
+    for variant, effort in findings.tuning.efforts.items():
+        settings = listing(map(printable, effort.settings), 20) or "-"
+        seconds = Estimate(effort.seconds).show(",.0f")
+        rows.append([names[variant], settings, str(effort.trials), f"{effort.flops:.3g}", seconds])
+    return Table("Tuning effort", ["variant", "settings searched", "trials", "FLOPs", "device-seconds"], rows, keys=2)
+
+
+def _neighbours(findings: Findings, names: DisplayNames) -> Table | None:
+    rows = []
+    for variant, alternatives in findings.alternatives.items():
+        for alternative in alternatives:
+            neighbour = alternative.neighbour
+            whose = "" if alternative.arm == variant else "baseline's "
+            change = f"{whose}{printable(neighbour.setting)} {printable(neighbour.step)}"
+            rows.append([names[variant], change, *_outcome_of(alternative)])
+    if len(rows) > _MOST_GAPS_LISTED:
+        return None
+    title = (
+        "If tuning had chosen the next value: the change in that arm's loss, the sizes at which it is a tie, and the "
+        "multiplier or else the mean gap"
+    )
+    return Table(title, ["variant", "change", "loss", "ties", "result"], rows, keys=2)
+
+
+def _outcome_of(alternative: Alternative) -> list[str]:
+    neighbour = alternative.neighbour
+    ties = "?" if neighbour.ties is None else f"{neighbour.ties}/{neighbour.sizes}"
+    if math.isnan(neighbour.loss_change):
+        return ["-", ties, f"diverged at {counted(neighbour.diverged, 'size')}"]
+    multiplier = alternative.multiplier
+    result = Estimate(alternative.gap).show("+.4f") if math.isnan(multiplier.value) else multiplier.show(".2f")
+    return [f"{neighbour.loss_change:+.4f}", ties, f"{result}, {alternative.verdict or 'no one verdict'}"]
 
 
 def _growth(findings: Findings, names: DisplayNames) -> Table | None:

@@ -20,6 +20,20 @@ def paired_gaps_of(findings: Findings) -> dict[str, pd.DataFrame]:
     return {variant: one.gaps for variant, one in findings.comparisons.items() if len(one.gaps)}
 
 
+def gaps_at_all_horizons(findings: Findings) -> dict[str, pd.DataFrame]:
+    """Is like `paired_gaps_of`, but for a study with several horizons it has the sizes of each."""
+    if not findings.lengths:
+        return paired_gaps_of(findings)
+    gaps = {}
+    for variant, lengths in findings.lengths.items():
+        of_horizons = [one.gaps for one in lengths.by_horizon.values() if len(one.gaps)]
+        if of_horizons:
+            joined = pd.concat(of_horizons)
+            # The sizes of a merged source without horizons stand at each of them.
+            gaps[variant] = joined[~joined.index.duplicated()]
+    return gaps
+
+
 def estimates_in(frame: pd.DataFrame) -> list[Estimate]:
     """Returns the rows of a frame that has the columns `value`, `low` and `high`."""
     return [Estimate(*row) for row in frame[["value", "low", "high"]].to_numpy(float)]

@@ -37,15 +37,18 @@ def find_differences(
     Settings change along a ladder, so the arms are compared cell by cell. Arms without a cell in common are compared
     as wholes. A value that is not known differs from nothing.
     """
-    shared_cells = [cell for cell in baseline.cell.unique() if cell in set(variant.cell)]
-    pairs = [(baseline[baseline.cell == cell], variant[variant.cell == cell]) for cell in shared_cells]
+    baseline_rows = baseline.groupby("cell", sort=False).indices
+    variant_rows = variant.groupby("cell", sort=False).indices
+    pairs = [(baseline_rows[cell], variant_rows[cell]) for cell in baseline.cell.unique() if cell in variant_rows]
     differences = []
     for setting in settings:
+        baseline_column = baseline[setting].to_numpy()
+        variant_column = variant[setting].to_numpy()
         baseline_values: list[str] = []
         variant_values: list[str] = []
-        for baseline_runs, variant_runs in pairs or [(baseline, variant)]:
-            of_baseline = known_values(baseline_runs[setting])
-            of_variant = known_values(variant_runs[setting])
+        for in_baseline, in_variant in pairs or [(slice(None), slice(None))]:
+            of_baseline = known_values(baseline_column[in_baseline])
+            of_variant = known_values(variant_column[in_variant])
             if of_baseline and of_variant and set(of_baseline) != set(of_variant):
                 baseline_values += of_baseline
                 variant_values += of_variant
@@ -60,7 +63,8 @@ def find_differences(
     return differences
 
 
-def known_values(column: pd.Series) -> list[str]:
+def known_values(column: Iterable[object]) -> list[str]:
     """Returns the distinct values of a column as text, in their order and without the blanks."""
-    texts = (f"{value:.12g}" if isinstance(value, float) else str(value) for value in column.dropna().unique())
+    known = (value for value in dict.fromkeys(column) if pd.notna(value))
+    texts = (f"{value:.12g}" if isinstance(value, float) else str(value) for value in known)
     return [text for text in dict.fromkeys(texts) if text]

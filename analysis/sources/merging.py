@@ -51,6 +51,8 @@ def merge(parts: Sequence[Runs]) -> Runs:
         curves=_joined_details([part.curves for part in parts], "step"),
         dynamics=_joined_details([part.dynamics for part in parts], "sublayer"),
         scores=_joined_details([part.scores for part in parts], "score"),
+        validation_set=parts[0].validation_set,
+        notices=_distinct(part.notices for part in parts),
     )
 
 

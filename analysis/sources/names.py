@@ -4,9 +4,10 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
+from attnres_jax.base.catalogue import RELEASED_SCHEMES
 
-SCHEMES = tuple(BUILT_IN_SCHEMES)
+# Later schemes have names such as `delta`, which in somebody's table mean something else.
+SCHEMES = tuple(RELEASED_SCHEMES)
 # The names that mark a variant as the baseline, best first.
 BASELINES = ("prenorm", "baseline", "base", "standard", "vanilla", "control")
 # The name of the one variant of a table that names none.

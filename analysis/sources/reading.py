@@ -9,9 +9,11 @@ from analysis.sources.merging import merge
 from analysis.sources.runs import Runs
 from analysis.sources.study_folder import is_study_folder, read_folder
 from analysis.sources.study_tables import as_study
-from analysis.sources.tables.columns import ColumnMap
+from analysis.sources.tables.columns import ColumnMap, headers_by_role
 from analysis.sources.tables.filters import Filter
 from analysis.sources.tables.read import TableOptions, read_table
+from analysis.sources.tables.roles import find_header
+from analysis.sources.validation_sets import score_columns, with_loss
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 
@@ -35,7 +37,7 @@ def read_source(
 
     Args:
         source: Each is a study's folder, a table, or `"paper"`.
-        columns: A header by role, for the tables.
+        columns: A header by role, for the tables. That of the loss may also name a study's further validation set.
         units: A unit by role, for the tables.
         filters: Comparisons that every row must pass.
         perplexity: Whether the tables hold perplexities.
@@ -48,12 +50,22 @@ def read_source(
         raise UserError("Give at least one source: a study's folder, a table, or `paper`.")
     options = TableOptions(columns, units, perplexity, filters)
     has_table = any(not _is_folder(one) for one in sources)
-    if not has_table and (columns or units or perplexity):
-        raise UserError("--column, --unit and --perplexity are for tables, not for a study's folder.")
+    headers = headers_by_role(columns)
+    losses = headers.pop("loss", [])
+    if not has_table and (headers or len(losses) > 1 or units or perplexity):
+        raise UserError(
+            "--column, --unit and --perplexity are for tables, not for a study's folder. "
+            "It takes only one --column loss=HEADER, for a further validation set."
+        )
 
+    # One study's earlier results must not be merged with another's present ones.
+    read = [_read_one(one, options, may_fall_back=len(sources) == 1) for one in sources]
     # A source that is named twice is there once.
-    parts_by_name = {part.source: part for part in (_read_one(one, options) for one in sources)}
-    parts = list(parts_by_name.values())
+    parts = list({part.source: part for part in read}.values())
+    if len(losses) == 1:
+        # Beside a table, the header may be meant for that table alone.
+        is_for_all = not has_table or any(find_header(losses[0], score_columns(part.frame)) for part in parts)
+        parts = [with_loss(part, losses[0]) if is_for_all and part.is_ours else part for part in parts]
     runs = parts[0] if len(parts) == 1 else merge(parts)
     return runs, [test for test in filters if options.names_a_role(test)]
 
@@ -67,7 +79,7 @@ def _is_folder(source: str | Path) -> bool:
     return not _means_the_paper(source) and locate(source).is_dir()
 
 
-def _read_one(source: str | Path, options: TableOptions) -> Runs:
+def _read_one(source: str | Path, options: TableOptions, may_fall_back: bool) -> Runs:
     if _means_the_paper(source):
         return _read_paper(options)
     path = locate(source)
@@ -75,7 +87,7 @@ def _read_one(source: str | Path, options: TableOptions) -> Runs:
         raise UserError(f"{source} does not exist. Give a study's folder, a table, or `paper`.")
     if not path.is_dir():
         return as_study(read_table(path, options))
-    runs = read_folder(path, TableOptions(filters=options.filters))
+    runs = read_folder(path, TableOptions(filters=options.filters), may_fall_back=may_fall_back)
     if source == PAPER:
         runs.warnings.append(_SHADOWED_PAPER_NOTE)
     return runs

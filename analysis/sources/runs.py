@@ -88,6 +88,15 @@ class Runs:
     scores: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
     """A row for each run and each score that `attnres evaluate` gave it."""
 
+    validation_set: str | None = None
+    """The name of the further validation set that `loss` was measured on, if it is not the main one."""
+
+    is_earlier: bool = False
+    """Whether these are a study's results from before it changed, which stand in for new ones that are not done."""
+
+    notices: list[str] = dataclasses.field(default_factory=list)
+    """The warnings that come first: which files are damaged, and that the results are not the study's present ones."""
+
     def place(self, run: pd.Series) -> str:
         """Names one row of `frame`, so that the user can find it."""
         is_table_row = pd.notna(run.get("row")) and not self.is_ours

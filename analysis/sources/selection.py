@@ -7,7 +7,7 @@ import pandas as pd
 
 from analysis.sources import names
 from analysis.sources.differences import Difference, find_differences, known_values
-from analysis.sources.rows import cells, checkpoints, repeats, scale, trials, values
+from analysis.sources.rows import branches, cells, checkpoints, repeats, scale, trials, values
 from analysis.sources.rows.fairness import check_fairness
 from analysis.sources.runs import Runs
 from analysis.sources.tables.filters import Filter, apply_filters
@@ -21,14 +21,14 @@ class Selection:
     """The finished runs of each cell's best trial, from the smallest cell to the largest.
 
     Besides the source's columns it always has `variant`, `size`, `cell`, `seed`, `flops` and `run`. Rows have the
-    same `run` only if they are checkpoints of one training run.
+    same `run` only if they are checkpoints of one training run. Of a study's several horizons it holds one.
     """
 
     lost: pd.DataFrame
     """The runs that diverged, failed, are missing or have an unknown status."""
 
     trials: pd.DataFrame
-    """The trials of the learning rate."""
+    """A study's trials. For anyone's table, those of the learning rate."""
 
     warnings: list[str]
     """What selecting had to assume or to leave out."""
@@ -41,6 +41,27 @@ class Selection:
 
     swept: tuple[str, ...] = ()
     """The settings whose values were chosen from trials."""
+
+    branches: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    """For a study with several horizons, the finished runs of them all. The branches of a trunk have one `run`."""
+
+    horizon: float | None = None
+    """The one of those horizons that `runs` has, in tokens per parameter."""
+
+    @property
+    def all_runs(self) -> pd.DataFrame:
+        """The finished runs at every horizon."""
+        return self.runs if self.horizon is None else self.branches
+
+    @property
+    def horizons(self) -> list[float]:
+        """The horizons that have finished runs, from the shortest, if there are several."""
+        return [] if self.horizon is None else sorted(self.branches.horizon.dropna().unique().tolist())
+
+    def at_horizon(self, horizon: float) -> "Selection":
+        """Returns the selection of one of `horizons`, with only the runs that were lost at it."""
+        runs = branches.at_horizon(self.branches, horizon)
+        return dataclasses.replace(self, runs=runs, lost=branches.at_horizon(self.lost, horizon), horizon=horizon)
 
     @property
     def has_compute(self) -> bool:
@@ -56,7 +77,10 @@ class Selection:
         """Returns every setting besides the scheme in which two arms differ."""
         baseline_runs = self.runs[self.runs.variant == baseline]
         variant_runs = self.runs[self.runs.variant == variant]
-        return find_differences(baseline_runs, variant_runs, self.settings, self.swept)
+        # A variant that sets a tuned key itself differs in it by design.
+        pinned = [*trials.keys_in(baseline_runs, "not_tuned"), *trials.keys_in(variant_runs, "not_tuned")]
+        tuned = [setting for setting in self.swept if setting not in pinned]
+        return find_differences(baseline_runs, variant_runs, self.settings, tuned)
 
     def values_of(self, column: str) -> list[str]:
         """Returns the distinct values that the fitted runs have in a column, or nothing if they are not known."""
@@ -84,6 +108,7 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     values.check_values(source, frame)
     frame = scale.with_scale(source, frame, convention, warnings)
     frame = apply_filters(frame, late_filters, source.source)
+    values.check_variant_count(source, frame)
 
     frame = cells.with_cells(source, frame)
     frame = repeats.once_across_sources(source, frame, warnings)
@@ -99,8 +124,8 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     allowed_by_study = source.design.allow_mismatch if source.design else ()
     mismatches = check_fairness(source, finished, {*allowed, *allowed_by_study}, warnings)
 
-    tuned_by_study = trials.varying_within(source.trials, ["variant", "size"], hyperparameters)
-    return Selection(
+    tuned_by_study = trials.tuned_by_study(frame, source.trials, hyperparameters)
+    selection = Selection(
         runs=_smallest_first(finished),
         lost=lost,
         trials=tuning.trials if source.trials.empty else source.trials,
@@ -109,6 +134,12 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
         settings=(*mismatches, *hyperparameters, *source.possible_settings),
         swept=tuple(dict.fromkeys([*tuning.swept, *tuned_by_study])),
     )
+    if not branches.has_branches(finished):
+        return selection
+    all_branches = branches.as_branches(selection.runs)
+    horizon = branches.main_horizon(all_branches)
+    runs = branches.at_horizon(all_branches, horizon)
+    return dataclasses.replace(selection, runs=runs, branches=all_branches, horizon=horizon)
 
 
 def _warn_of_lost_runs(source: Runs, lost: pd.DataFrame, warnings: list[str]) -> None:

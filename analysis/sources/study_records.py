@@ -8,14 +8,16 @@ from typing import Any
 
 import pandas as pd
 
+from analysis.sources import validation_sets
 from analysis.sources.names import listing
+from analysis.sources.run_folder import RunFolder
 from analysis.sources.runs import Design, Runs
 from analysis.sources.tables.settings import setting_text
-from attnres_jax.records.metrics import MAGNITUDES, MetricsLine, read_metrics
+from attnres_jax.records.metrics import MAGNITUDES, MetricsLine
 from attnres_jax.records.run import Result
 from attnres_jax.records.scores import Scores
 from attnres_jax.records.status import Status
-from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
+from attnres_jax.records.study import RUNS, ChosenRate, PlannedRun, StudyManifest
 
 # The sections of a run's settings that say what was trained. `residual` is the scheme itself, which is what a study
 # varies on purpose, and the others only say where and how it was computed.
@@ -23,16 +25,31 @@ SETTING_SECTIONS = ("model", "data", "train", "optimizer")
 # These are in the columns of roles already: as fingerprints, as the tokens, or under their own names.
 _SETTINGS_WITH_ROLES = (
     *("data.corpus", "train.steps", "train.tokens", "train.tokens_per_param", "train.flops"),
-    *("optimizer.lr", "optimizer.schedule", "optimizer.warmup"),
+    *("optimizer.lr", "optimizer.schedule", "optimizer.warmup", "optimizer.warmup_steps"),
 )
+# The further validation sets change no run, and their paths say something only about the machine.
+_VALIDATION_SETS = "data.eval_corpora"
+# Between the entries of a cell that lists a run's shares of the machine.
+SHARE_SEPARATOR = "; "
+_MOST_FILES_NAMED = 20
+_SAME_RATE = 1e-9
 _FACTS = {"seed", "params", "tokens", "flops", "lr", "schedule", "warmup", "epochs", "steps"}
+# A table has these columns only if some run has a value for them.
+_OPTIONAL_FACTS = {"warmup_steps", "mixing_count"}
+_BRANCH = {"horizon", "trunk"}
 
 
 def read_records(folder: Path, manifest: StudyManifest) -> Runs:
     """Returns a row for each run that the study calls for, whether or not it has ended."""
-    results = [_result(folder, run) for run in manifest.runs]
-    frame = _frame(manifest, manifest.runs, results)
-    trials = _frame(manifest, manifest.trials, [_result(folder, trial) for trial in manifest.trials])
+    damage: list[str] = []
+
+    def result_of(run: PlannedRun) -> Result | None:
+        return None if run.folder is None else RunFolder(folder / RUNS / run.folder, damage).result()
+
+    results = [result_of(run) for run in manifest.runs]
+    frame = _frame(manifest.runs, planned_columns(manifest), results)
+    of_trials = [_trial_columns(trial) for trial in manifest.trials]
+    trials = _frame(manifest.trials, of_trials, [result_of(trial) for trial in manifest.trials])
 
     curves: list[dict[str, Any]] = []
     dynamics: list[dict[str, Any]] = []
@@ -40,11 +57,11 @@ def read_records(folder: Path, manifest: StudyManifest) -> Runs:
     for run in manifest.runs:
         if run.folder is None:
             continue
-        run_folder = folder / RUNS / run.folder
-        lines = read_metrics(run_folder)
+        run_folder = RunFolder(folder / RUNS / run.folder, damage)
+        lines = run_folder.metrics()
         curves += _curve(run, lines)
         dynamics += _last_magnitudes(run, lines)
-        scores += _scores(run, Scores.read(run_folder))
+        scores += _scores(run, run_folder.scores())
 
     design = design_of(manifest)
     return Runs(
@@ -59,6 +76,7 @@ def read_records(folder: Path, manifest: StudyManifest) -> Runs:
         curves=pd.DataFrame(curves),
         dynamics=pd.DataFrame(dynamics),
         scores=pd.DataFrame(scores),
+        notices=_some_of(list(dict.fromkeys(damage))),
     )
 
 
@@ -75,11 +93,22 @@ def design_of(manifest: StudyManifest) -> Design:
     )
 
 
-def planned_columns(manifest: StudyManifest, run: PlannedRun) -> dict[str, Any]:
-    """Returns what only the manifest knows of a run: its model's shape, and how its rate was chosen."""
-    bases = [rate.basis for rate in manifest.learning_rates if (rate.size, rate.variant) == (run.size, run.variant)]
-    is_chosen = bases and run in manifest.runs
-    return {**run.shape.model_dump(), "steps": run.steps, "lr_basis": bases[0] if is_chosen else None}
+def planned_columns(manifest: StudyManifest) -> list[dict[str, Any]]:
+    """Returns what only the manifest knows of each reported run: its model's shape, and what tuning chose for it."""
+    choices = {(choice.size, choice.variant): choice for choice in manifest.learning_rates}
+    tuned_keys = (manifest.tuning or {}).get("settings") or {}
+    pinned = {}
+    for variant, own in manifest.variants.items():
+        own_keys = pd.json_normalize(own).columns if tuned_keys else ()
+        pinned[variant] = " ".join(key for key in tuned_keys if key in own_keys)
+
+    rows = []
+    for run in manifest.runs:
+        row = _shape_columns(run) | _choice_columns(choices.get((run.size, run.variant)))
+        if tuned_keys:
+            row |= {"tuned": " ".join(run.settings), "not_tuned": pinned.get(run.variant, "")}
+        rows.append(row | _as_texts(run.settings))
+    return rows
 
 
 def dotted_settings(config: Mapping[str, Any]) -> dict[str, str]:
@@ -90,14 +119,14 @@ def dotted_settings(config: Mapping[str, Any]) -> dict[str, str]:
         for key, value in flat.items():
             if key == "train.init_from" and value:
                 value = _last_name(value)
-            if key not in _SETTINGS_WITH_ROLES:
-                settings[key] = setting_text(value if isinstance(value, str) else json.dumps(value))
-    return settings
+            if key not in _SETTINGS_WITH_ROLES and not key.startswith(_VALIDATION_SETS):
+                settings[key] = value
+    return _as_texts(settings)
 
 
 def setting_columns(frame: pd.DataFrame) -> tuple[str, ...]:
-    """Returns the columns that `dotted_settings` gave."""
-    prefixes = tuple(f"{section}." for section in SETTING_SECTIONS)
+    """Returns the columns that `dotted_settings` gave, and those of a scheme's own settings that were tuned."""
+    prefixes = tuple(f"{section}." for section in (*SETTING_SECTIONS, "residual"))
     return tuple(column for column in frame if column.startswith(prefixes))
 
 
@@ -108,12 +137,21 @@ def study_warnings(frame: pd.DataFrame) -> list[str]:
         return listing((runs["size"] + " " + runs.variant).unique())
 
     warnings = []
-    runs = frame.reindex(columns=["size", "variant", "epochs", "lr_basis", "folder"])
+    runs = frame.reindex(columns=["size", "variant", "epochs", "lr", "lr_basis", "predicted_lr", "edges", "folder"])
     if (runs.epochs > 1).any():
         warnings.append(f"Runs repeat their training data, for up to {runs.epochs.max():.3g} epochs.")
     on_edge = runs[runs.lr_basis.isin(["edge"])]
     if not on_edge.empty:
         warnings.append(f"The best LR lies on the edge of its grid for: {describe(on_edge)}.")
+    for keys, with_edges in runs.groupby("edges"):
+        named = listing(str(keys).split(), 20)
+        warnings.append(f"The best value of {named} lies on the edge of its grid for: {describe(with_edges)}.")
+    mispredicted = runs[(runs.predicted_lr / runs.lr - 1).abs() > _SAME_RATE]
+    if not mispredicted.empty:
+        warnings.append(
+            f"A neighbour beat the LR that the smaller sizes predicted for: {describe(mispredicted)}. "
+            "The other sizes whose LR was not tuned may be off too."
+        )
     unsettled = runs[runs.folder.isna()]
     if not unsettled.empty:
         warnings.append(f"No LR is settled, as trials are missing, failed or all diverged, for: {describe(unsettled)}.")
@@ -128,29 +166,64 @@ def study_provenance(source: Path, design: Design) -> dict[str, str]:
     return provenance
 
 
-def _result(folder: Path, run: PlannedRun) -> Result | None:
-    return None if run.folder is None else Result.read(folder / RUNS / run.folder)
+def _some_of(damage: list[str]) -> list[str]:
+    others = len(damage) - _MOST_FILES_NAMED
+    if others <= 0:
+        return damage
+    return [*damage[:_MOST_FILES_NAMED], f"{others} more files are damaged. `attnres status` names them."]
 
 
-def _frame(manifest: StudyManifest, runs: Sequence[PlannedRun], results: Sequence[Result | None]) -> pd.DataFrame:
-    rows = [_row(manifest, run, result) for run, result in zip(runs, results, strict=True)]
+def _as_texts(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {key: setting_text(one if isinstance(one, str) else json.dumps(one)) for key, one in settings.items()}
+
+
+def _shape_columns(run: PlannedRun) -> dict[str, Any]:
+    return {**run.shape.model_dump(), "steps": run.steps, "lr_basis": None}
+
+
+def _choice_columns(choice: ChosenRate | None) -> dict[str, Any]:
+    if choice is None:
+        return {}
+    columns: dict[str, Any] = {"lr_basis": choice.basis}
+    if choice.edges:
+        columns["edges"] = " ".join(choice.edges)
+    return columns | choice.model_dump(include={"predicted_lr", "tuned_at"}, exclude_none=True)
+
+
+def _trial_columns(trial: PlannedRun) -> dict[str, Any]:
+    columns = _shape_columns(trial) | trial.model_dump(include={"searched"}, exclude_none=True)
+    if trial.settings:
+        columns["tuned"] = " ".join(trial.settings)
+    return columns | _as_texts(trial.settings)
+
+
+def _frame(
+    runs: Sequence[PlannedRun], planned: Sequence[dict[str, Any]], results: Sequence[Result | None]
+) -> pd.DataFrame:
+    rows = [_row(*of_run) for of_run in zip(runs, planned, results, strict=True)]
     if not rows:
         return pd.DataFrame()
     return pd.DataFrame(rows).astype({"loss": float, "seconds": float, "lr": float, "epochs": float})
 
 
-def _row(manifest: StudyManifest, run: PlannedRun, result: Result | None) -> dict[str, Any]:
+def _row(run: PlannedRun, planned: dict[str, Any], result: Result | None) -> dict[str, Any]:
     # What the run recorded wins over the plan, except for its labels, which the study may have changed.
     facts = result or run
     row = _labels(run) | facts.model_dump(include=_FACTS) | facts.fingerprints
-    row |= planned_columns(manifest, run)
+    row |= planned
     row["folder"] = run.folder
+    row |= run.model_dump(include=_BRANCH, exclude_none=True)
+    row |= facts.model_dump(include=_OPTIONAL_FACTS, exclude_none=True)
+    if facts.mixing_count:
+        row["mixing_flops"] = facts.flops_by_part.get("depth_mixing")
     if result is None:
         return row | {"status": Status.MISSING.value, "loss": None, "seconds": None, "device": None}
     row |= {"status": result.status.value, "loss": result.val_loss, "seconds": result.seconds, "device": result.device}
-    row["corpus_name"] = _last_name(result.config["data"]["corpus"])
+    row["corpus_name"] = _last_name(str(result.config.get("data", {}).get("corpus", "")))
     row["tokenizer_name"] = _last_name(result.vocabulary.name)
-    return row | dotted_settings(result.config)
+    if result.shares:
+        row["shares"] = SHARE_SEPARATOR.join(result.shares)
+    return row | dotted_settings(result.config) | validation_sets.as_columns(result.eval_corpora or {})
 
 
 def _last_name(location: str) -> str:
@@ -170,7 +243,9 @@ def _curve(run: PlannedRun, lines: Sequence[MetricsLine]) -> list[dict[str, Any]
             continue
         progress = {"step": line.step, "tokens": line.tokens, "flops": run.flops * line.tokens / run.tokens}
         row = rows_by_step.setdefault(line.step, {**_labels(run), **progress, "loss": math.nan, "val_loss": math.nan})
-        row |= line.model_dump(exclude_none=True, exclude=set(MAGNITUDES))
+        row |= line.model_dump(exclude_none=True, exclude={*MAGNITUDES, "eval_losses", "scheme"})
+        row |= {validation_sets.column_of(name, "loss"): loss for name, loss in (line.eval_losses or {}).items()}
+        row |= {f"scheme.{name}": values for name, values in (line.scheme or {}).items()}
     return list(rows_by_step.values())
 
 
@@ -179,7 +254,7 @@ def _last_magnitudes(run: PlannedRun, lines: Sequence[MetricsLine]) -> list[dict
     final = [line for line in lines if line.output_rms is not None and line.step == run.steps]
     if not final:
         return []
-    magnitudes = pd.DataFrame(final[-1].model_dump(include=set(MAGNITUDES)), dtype=float)[list(MAGNITUDES)]
+    magnitudes = pd.DataFrame({name: pd.Series(getattr(final[-1], name), dtype=float) for name in MAGNITUDES})
     by_sublayer = enumerate(magnitudes.to_dict("records"), 1)
     return [{**_labels(run), "sublayer": sublayer, **values} for sublayer, values in by_sublayer]
 

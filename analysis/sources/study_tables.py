@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 import pydantic
 
-from analysis.sources import study_records
+from analysis.sources import study_records, validation_sets
 from analysis.sources.names import spreadsheet_safe
 from analysis.sources.runs import Design, Runs
 from analysis.sources.tables import numbers
@@ -36,7 +36,10 @@ _FIRST_COLUMNS = (
     *SHARED_BY_ALL,
     *("schedule", "warmup", "epochs", "device", "folder", FORMAT_COLUMN),
 )
-_COUNTS = ("blocks", "width", "heads", "sublayers_per_block", "steps")
+_COUNTS = ("blocks", "width", "heads", "sublayers_per_block", "steps", "warmup_steps", "mixing_flops")
+# A lone point or comma in one of these is a decimal mark, and groups no digits.
+_SMALL_NUMBERS = ("epochs", "horizon", "predicted_lr")
+_MAY_BE_BLANK = ("folder", "device", "lr_basis", "trunk", "mixing_count", "shares", "searched", "edges", "tuned_at")
 _NEEDED_OF_TRIALS = ("variant", "size", "lr", "flops", "status")
 _DESIGN_PREFIX = "study."
 # The value of a setting that a study's manifest does not mention.
@@ -145,12 +148,14 @@ def _read_design(table: Runs) -> Design | None:
 def _typed(frame: pd.DataFrame) -> pd.DataFrame:
     """Gives the columns without a role the types that they have when they are read from the records."""
     frame = frame.drop(columns=[column for column in frame if column.startswith(_DESIGN_PREFIX)])
-    for column in ("epochs", *_COUNTS):
+    small_numbers = (*_SMALL_NUMBERS, *validation_sets.score_columns(frame))
+    for column in (*small_numbers, *_COUNTS):
         if column in frame:
-            frame[column] = [numbers.parse_or_nan(cell, column, small=column == "epochs") for cell in frame[column]]
+            is_small = column in small_numbers
+            frame[column] = [numbers.parse_or_nan(cell, column, small=is_small) for cell in frame[column]]
     for column in study_records.setting_columns(frame):
         frame[column] = [setting_text(cell) if cell else math.nan for cell in frame[column]]
-    for column in ("folder", "device", "lr_basis"):
+    for column in _MAY_BE_BLANK:
         if column in frame:
             frame[column] = frame[column].mask(frame[column] == "")
     return frame
@@ -161,10 +166,10 @@ def _completed_from(manifest: StudyManifest, frame: pd.DataFrame) -> pd.DataFram
     changes = {name: study_records.dotted_settings(own) for name, own in manifest.variants.items()}
     changed_keys = list(dict.fromkeys(key for own in changes.values() for key in own))
     rows: dict[tuple[str, str], dict[str, Any]] = {}
-    for run in manifest.runs:
+    for run, planned in zip(manifest.runs, study_records.planned_columns(manifest), strict=True):
         settings = dict.fromkeys(changed_keys, _DEFAULT)
         for layer in (manifest.base, manifest.sizes.get(run.size, {}), manifest.variants.get(run.variant, {})):
             settings |= study_records.dotted_settings(layer)
-        rows[run.variant, run.size] = study_records.planned_columns(manifest, run) | settings
+        rows[run.variant, run.size] = settings | planned
     added = pd.DataFrame([rows.get(labels, {}) for labels in zip(frame.variant, frame["size"], strict=True)])
     return frame.join(added.drop(columns=list(frame), errors="ignore").set_axis(frame.index))

@@ -1,12 +1,14 @@
 """The report's figures, in order, with their captions."""
 
+import functools
+import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
-from analysis.report.figures import comparison, design, scaling, training
+from analysis.report.figures import comparison, design, lengths, scaling, training, trials
 from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN
 from analysis.report.figures.style import print_style
@@ -18,6 +20,14 @@ class Entry(NamedTuple):
     draw: Callable[[Findings, Look], Figure | None]
     caption: str
 
+
+# The name of a tuned setting's figure starts with this.
+OF_A_SETTING = "trials_of_"
+_LONGEST_KEY = 100
+_ON_TRIALS = (
+    "Any other tuned setting is at its chosen value. Rings mark the choice, and crosses the trials without a loss. "
+    "A trial below the dotted line, if there is one, lost by less than the seeds' noise: a tie."
+)
 
 FIGURES = {
     "ablation": Entry(
@@ -54,6 +64,14 @@ FIGURES = {
         "The multiplier along compute, with its pointwise 95% band. The dashed, paler part is extrapolated. "
         "Points are the multipliers by size, where they have an interval.",
     ),
+    "multiplier_vs_length": Entry(
+        lengths.multiplier_vs_length,
+        "The pooled multiplier at each horizon, with its 95% interval. The horizons share their trunks, so their "
+        "errors go together, and the trend is known better than these bars suggest.",
+    ),
+    "loss_vs_tokens": Entry(
+        lengths.loss_vs_tokens, "A point for each branch, and the fitted L(N, D) as a line for each size."
+    ),
     "residuals": Entry(
         scaling.residuals,
         "What the fit misses at each size. A bend that all variants share means that the form is off.",
@@ -64,22 +82,33 @@ FIGURES = {
         "Magnitudes by sublayer at the end of training the largest size, as means over seeds. The gradient is that of "
         "the sublayer's own weights, and the entropy is that of its weights over depth.",
     ),
-    "lr_grids": Entry(
-        training.lr_grids, "Learning-rate trials. Rings mark the best rate; crosses mark trials without a loss."
-    ),
+    "lr_grids": Entry(trials.lr_grids, f"Learning-rate trials. {_ON_TRIALS}"),
 }
 
 
-def draw_figures(findings: Findings, look: Look, wanted: Collection[str] = FIGURES) -> dict[str, Figure]:
-    """Returns those of the `wanted` figures that the data allow, by name."""
+def figures_of(findings: Findings) -> dict[str, Entry]:
+    """Returns `FIGURES`, and after them one for each setting that a study tuned besides the rate."""
+    entries = dict(FIGURES)
+    if findings.tuning and findings.tuning.efforts:
+        for setting in findings.tuning.settings[1:]:
+            draw = functools.partial(trials.along_setting, setting=setting)
+            name = OF_A_SETTING + re.sub(r"\W", "_", setting, flags=re.ASCII)[:_LONGEST_KEY]
+            entries[name] = Entry(draw, f"Trials of {setting}. {_ON_TRIALS}")
+    return entries
+
+
+def draw_figures(findings: Findings, look: Look, wanted: Collection[str] | None = None) -> dict[str, Figure]:
+    """Returns the figures that the data allow, or those of them that are `wanted`, by name."""
+    entries = {name: entry for name, entry in figures_of(findings).items() if wanted is None or name in wanted}
     with print_style():
-        drawn = {name: entry.draw(findings, look) for name, entry in FIGURES.items() if name in wanted}
+        drawn = {name: entry.draw(findings, look) for name, entry in entries.items()}
     return {name: figure for name, figure in drawn.items() if figure is not None}
 
 
 def caption(findings: Findings, name: str) -> str:
     """Returns a figure's caption, which says so if variants had to be left out."""
     shows_all = name in ("ablation", "loss_vs_compute", "ranking") or len(findings.variants) <= MOST_SHOWN
+    text = figures_of(findings)[name].caption
     if shows_all:
-        return FIGURES[name].caption
-    return f"{FIGURES[name].caption} Only the first {MOST_SHOWN} variants are drawn; --where picks others."
+        return text
+    return f"{text} Only the first {MOST_SHOWN} variants are drawn; --where picks others."

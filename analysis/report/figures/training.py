@@ -1,8 +1,5 @@
 """Figures of how the runs were trained. Each function returns None when the data do not allow its figure."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,7 +11,6 @@ from analysis.report.figures.sheet import MOST_SHOWN, Sheet
 from analysis.report.figures.style import small_marker, thin_line
 from analysis.report.labels import printable
 from analysis.sources.names import count_label
-from attnres_jax.records.status import Status
 
 _CURVE_POINTS = 400
 # In ems. Each panel has its own tick labels.
@@ -69,44 +65,6 @@ def dynamics(findings: Findings, look: Look) -> Figure | None:
     sheet.label(f"Sublayer, at size {printable(lines['size'].iloc[0])}")
     sheet.legend(_variants_in(findings, lines))
     return sheet.figure
-
-
-def lr_grids(findings: Findings, look: Look) -> Figure | None:
-    """Draws the learning-rate trials, a panel for each size."""
-    trials = _of_shown_variants(findings, findings.selection.trials)
-    if trials.empty or "lr" not in trials:
-        return None
-    trials = trials[trials.lr > 0].sort_values("flops", kind="stable")
-    if trials.lr.nunique() < 2:
-        return None
-    sizes = list(trials.groupby("size", sort=False))[-MOST_SHOWN:]
-    sheet = Sheet(look, len(sizes), narrowest=_PANEL_WIDTH)
-    for axes, (size, of_size) in zip(sheet.panels, sizes, strict=True):
-        for variant, arm in of_size.groupby("variant"):
-            _draw_trials(axes, arm, findings.selection.swept, look.marks(variant))
-        axes.set_xscale("log")
-        axes.margins(0.08, 0.18)
-        ticks.plain_numbers(axes.xaxis)
-        sheet.title(axes, printable(size))
-    sheet.label("Peak learning rate", f"Validation loss ({findings.source.loss_unit})")
-    sheet.legend(_variants_in(findings, trials))
-    return sheet.figure
-
-
-def _draw_trials(axes: Axes, trials: pd.DataFrame, swept: Sequence[str], marks: dict[str, Any]) -> None:
-    """Where other settings were swept too, each rate is drawn with its best choice of them."""
-    colour = marks["color"]
-    others = [setting for setting in swept if setting != "lr" and setting in trials]
-    finished_loss = trials.loss.where(trials.status == Status.FINISHED)
-    choices = finished_loss.groupby([trials[setting] for setting in ("lr", *others)], dropna=False)
-    by_rate = choices.mean().where(choices.count() == choices.size()).groupby("lr").min()
-    losses = by_rate.dropna()
-    axes.plot(losses.index, losses, markersize=1.2 * small_marker(), **marks)
-    if len(losses):
-        ring: dict[str, Any] = {"markersize": 3.2 * small_marker(), "fillstyle": "none", "markeredgewidth": thin_line()}
-        axes.plot(losses.idxmin(), losses.min(), marker="o", color=colour, **ring)
-    failed = by_rate.index[by_rate.isna()]
-    axes.plot(failed, [0.95] * len(failed), "x", color=colour, transform=axes.get_xaxis_transform())
 
 
 def _leave_out_the_first_losses(axes: Axes, curves: pd.DataFrame) -> None:

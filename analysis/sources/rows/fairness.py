@@ -47,10 +47,15 @@ def _mismatches(source: Runs, frame: pd.DataFrame) -> Iterator[_Mismatch]:
     for field in SHARED_BY_SIZE:
         if field not in source.frame:
             continue
-        for cell, values in _known(frame, field).groupby("cell", sort=False)[field]:
-            if _differ(values):
-                yield _Mismatch(field, f"the runs of size {cell}", values)
+        for cell, runs in _known(frame, field).groupby("cell", sort=False):
+            if _differ(runs[field]) and not (field == "warmup" and _warm_up_for_equal_steps(runs)):
+                yield _Mismatch(field, f"the runs of size {cell}", runs[field])
                 break
+
+
+def _warm_up_for_equal_steps(runs: pd.DataFrame) -> bool:
+    """Runs with other batches take other numbers of steps, of which the same warm-up is another share."""
+    return "warmup_steps" in runs and runs.warmup_steps.notna().all() and runs.warmup_steps.nunique() == 1
 
 
 def _known(frame: pd.DataFrame, field: str) -> pd.DataFrame:

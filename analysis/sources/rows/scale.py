@@ -8,6 +8,7 @@ from analysis.sources.runs import Runs
 from analysis.sources.tables.roles import SCALE
 from attnres_jax.base.errors import UserError
 
+SIX_ND = "6ND"
 # The 6 of C = 6ND.
 _FLOPS_PER_PARAM_AND_TOKEN = 6.0
 # Attention scores and the head can cost many times 6ND in a small model, but a missed unit is a factor of 1,000.
@@ -46,10 +47,10 @@ def with_scale(source: Runs, frame: pd.DataFrame, convention: str, warnings: lis
 def describe_convention(source: Runs, convention: str) -> str:
     """Says how the FLOPs were counted, for the labels of tables and axes."""
     if convention == "6nd":
-        return "6ND"
+        return SIX_ND
     if "flops" in source.frame:
         return "full count" if source.is_ours else "as in the table"
-    return "6ND" if "params" in source.frame and "tokens" in source.frame else "unknown"
+    return SIX_ND if "params" in source.frame and "tokens" in source.frame else "unknown"
 
 
 def _from_the_other_two(frame: pd.DataFrame, role: str) -> pd.Series:

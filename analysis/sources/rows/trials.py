@@ -13,7 +13,7 @@ from attnres_jax.records.status import Status
 
 _CELL = ["variant", "cell"]
 # These say nothing about the settings of a trial.
-_NOT_ENDED = (Status.PENDING, Status.RUNNING, Status.INTERRUPTED, Status.MISSING)
+NOT_ENDED = (Status.PENDING, Status.RUNNING, Status.INTERRUPTED, Status.MISSING)
 # A trial that loses this share of its seeds is unstable. The mean of its survivors would flatter it.
 _UNSTABLE_SHARE = 0.5
 _VALUES_TO_BRACKET = 3
@@ -36,6 +36,20 @@ def varying_within(frame: pd.DataFrame, keys: Sequence[str], settings: Sequence[
     """Returns those of `settings` that have several values among rows with the same `keys`."""
     present = [setting for setting in settings if setting in frame]
     return [setting for setting in present if (_count_values(frame, keys, setting) > 1).any()]
+
+
+def keys_in(frame: pd.DataFrame, column: str) -> list[str]:
+    """Returns the dotted keys that a study's rows list in a column such as `tuned`."""
+    lists = frame[column].dropna().unique() if column in frame else []
+    return list(dict.fromkeys(key for keys in lists for key in str(keys).split()))
+
+
+def tuned_by_study(runs: pd.DataFrame, trials: pd.DataFrame, settings: Sequence[str]) -> list[str]:
+    """Returns the settings that a study tuned. Its reported runs name them too, for when they travel alone."""
+    has_tuned_rates = "lr_basis" in runs and runs.lr_basis.notna().any()
+    named = [*(["lr"] if has_tuned_rates else []), *keys_in(runs, "tuned")]
+    varying = varying_within(trials, ["variant", "size"], settings)
+    return [setting for setting in settings if setting in named or setting in varying]
 
 
 def keep_best_trials(frame: pd.DataFrame, settings: Sequence[str], warnings: list[str]) -> Tuning:
@@ -76,7 +90,7 @@ def _rank(trials: pd.DataFrame, swept: Sequence[str]) -> pd.DataFrame:
     finished = is_finished(trials)
     outcomes = trials[[*_CELL, *swept]].assign(
         loss=trials.loss.where(finished),
-        lost_share=(~finished).astype(float).mask(trials.status.isin(_NOT_ENDED)),
+        lost_share=(~finished).astype(float).mask(trials.status.isin(NOT_ENDED)),
     )
     ranking = outcomes.groupby([*_CELL, *swept], dropna=False).mean().reset_index()
     ranking["instability"] = ranking.lost_share.where(ranking.lost_share >= _UNSTABLE_SHARE, 0.0)

@@ -4,9 +4,12 @@ import numpy as np
 import pandas as pd
 
 from analysis.sources.runs import Runs
+from analysis.sources.tables.limits import MAX_VARIANTS
 from analysis.sources.tables.roles import SCALE
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.status import Status
+
+NOT_A_VARIANT = "A column of run names is not a variant."
 
 
 def with_status(frame: pd.DataFrame) -> pd.DataFrame:
@@ -19,6 +22,16 @@ def with_status(frame: pd.DataFrame) -> pd.DataFrame:
 def is_finished(frame: pd.DataFrame) -> pd.Series:
     """Marks the rows that may be fitted."""
     return frame.status == Status.FINISHED
+
+
+def check_variant_count(source: Runs, frame: pd.DataFrame) -> None:
+    """Refuses more variants than a report can hold."""
+    count = len(set(frame.get("variant", ())) - {""})
+    if count > MAX_VARIANTS:
+        raise UserError(
+            f"{source.source} has {count} variants, over the limit of {MAX_VARIANTS}. {NOT_A_VARIANT} "
+            "Name the right column with --column variant=HEADER, or choose rows with --where."
+        )
 
 
 def check_values(source: Runs, frame: pd.DataFrame) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 import charset_normalizer
 
 from analysis.sources.tables.json_rows import json_grid
-from analysis.sources.tables.sheet import MAX_BYTES, MAX_ROWS, Grid, too_large
+from analysis.sources.tables.limits import MAX_BYTES, MAX_ROWS, ROWS_OF_NOTES, too_large
+from analysis.sources.tables.sheet import Grid
 from analysis.sources.tables.text_rows import delimited_grids, is_markdown, markdown_grids
 from analysis.sources.tables.workbook import workbook_grids
 from attnres_jax.base.errors import UserError
@@ -23,7 +24,8 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[\[{])')
 # Colour codes from a terminal, code fences from a README, and the marks that files had before they were joined.
 _PASTING_DEBRIS = re.compile(r"\x1b\[[\d;]*m|^```\w*$|\ufeff|\x1a+\Z", re.MULTILINE)
-_ROWS_OF_NOTES = 100
+# Some programs write an empty line or two after every row.
+_MOST_LINES = 4 * MAX_ROWS
 
 
 def read_grids(path: Path) -> Iterator[Grid]:
@@ -41,8 +43,9 @@ def read_grids(path: Path) -> Iterator[Grid]:
         yield json_grid(path, text)
         return
 
-    lines = text.split("\n")
-    if sum(1 for line in lines if line.strip()) > MAX_ROWS + _ROWS_OF_NOTES:
+    text = text.rstrip("\n")
+    lines = text.split("\n", _MOST_LINES)
+    if len(lines) > _MOST_LINES or sum(1 for line in lines if line.strip()) > MAX_ROWS + ROWS_OF_NOTES:
         raise too_large(path, f"{MAX_ROWS:,} rows")
     if is_markdown(lines):
         yield from markdown_grids(lines)

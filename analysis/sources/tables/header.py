@@ -9,22 +9,14 @@ from typing import NamedTuple
 from analysis.sources import names
 from analysis.sources.tables import roles
 from analysis.sources.tables.files import read_grids
-from analysis.sources.tables.sheet import (
-    FORMAT_COLUMN,
-    MAX_COLUMNS,
-    MAX_ROWS,
-    Cell,
-    Grid,
-    Row,
-    Sheet,
-    as_text,
-    clean,
-    too_large,
-)
+from analysis.sources.tables.limits import MAX_COLUMNS, ROWS_OF_NOTES, check_shape
+from analysis.sources.tables.sheet import FORMAT_COLUMN, Cell, Grid, Row, Sheet, as_text, clean
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import check_format
 
 _ROWS_TO_SEARCH = 50
+# Judging a cell as a header is slow, so fewer rows of a very wide table are searched.
+_CELLS_TO_SEARCH = 10_000
 # A loss beside a measure of scale, or a column that the user named, outweighs any number of weaker signs.
 _STRONG_SIGN = 4
 # The evidence of a header with a loss and one measure of scale.
@@ -72,24 +64,36 @@ def find_sheet(path: Path, expected: Sequence[str], warnings: list[str]) -> Shee
     ignored = [other.grid.name for other in candidates if other is not best and other.merit >= worth_naming]
     if any(ignored):
         warnings.append(f"Read {best.grid.name}, and ignored {names.listing(ignored)}.")
-    sheet = _make_sheet(path, best.grid.rows[best.position :], warnings)
+    rows = best.grid.rows[best.position :]
+    least_runs = sum(map(_has_content, rows)) + best.grid.unread_rows - ROWS_OF_NOTES
+    check_shape(path, least_runs, len(rows[0].cells))
+    sheet = _make_sheet(path, rows, warnings)
     _check_version(sheet)
     return sheet
 
 
 def _best_row(grid: Grid, expected: Sequence[str]) -> _Candidate | None:
-    filled = [index for index, row in enumerate(grid.rows) if any(cell not in ("", None) for cell in row.cells)]
+    filled = [index for index, row in enumerate(grid.rows) if _has_content(row)]
     if not filled:
         return None
     usual_width = len(grid.rows[filled[len(filled) // 2]].cells)
     best = None
+    searched_cells = 0
     for index in filled[:_ROWS_TO_SEARCH]:
-        header = _as_header(grid.rows[index])
-        fits_the_rows = len(header) == usual_width and usual_width > 1
+        number, cells = grid.rows[index]
+        header = _as_header(Row(number, cells[:MAX_COLUMNS]))
+        fits_the_rows = len(cells) == usual_width and usual_width > 1
         candidate = _Candidate(grid, index, _evidence(header, expected), fits_the_rows)
         if best is None or candidate.merit > best.merit:
             best = candidate
+        searched_cells += len(set(header))
+        if searched_cells > _CELLS_TO_SEARCH:
+            break
     return best
+
+
+def _has_content(row: Row) -> bool:
+    return row.cells.count("") + row.cells.count(None) < len(row.cells)
 
 
 def _evidence(header: list[str], expected: Sequence[str]) -> int:
@@ -123,8 +127,6 @@ def _as_header(row: Row) -> list[str]:
 def _make_sheet(path: Path, rows: list[Row], warnings: list[str]) -> Sheet:
     """Makes columns of the rows, of which the first is the header."""
     header = _as_header(rows[0])
-    if len(header) > MAX_COLUMNS:
-        raise too_large(path, f"{MAX_COLUMNS:,} columns")
     body = [Row(row.number, [clean(cell) for cell in row.cells]) for row in rows[1:]]
     body = [row for row in body if _filled(row) and not _repeats_header(row, header)]
 
@@ -132,8 +134,7 @@ def _make_sheet(path: Path, rows: list[Row], warnings: list[str]) -> Sheet:
     if skipped:
         warnings.append(f"Skipped rows that hold a note or a total: {names.listing(sorted(skipped))}.")
     body = [row for row in body if row.number not in skipped]
-    if len(body) > MAX_ROWS:
-        raise too_large(path, f"{MAX_ROWS:,} rows")
+    check_shape(path, len(body), len(header))
     for row in body:
         if any(cell != "" for cell in row.cells[len(header) :]):
             raise UserError(

@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.sources.tables.sheet import MAX_COLUMNS, MAX_ROWS, Grid, Row, too_large
+from analysis.sources.tables.limits import check_shape
+from analysis.sources.tables.sheet import Grid, Row
 from attnres_jax.base.errors import UserError
 
-_MAX_CELLS = 20_000_000
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -19,7 +19,9 @@ def json_grid(path: Path, text: str) -> Grid:
     try:
         numbered = _documents(path, text)
         if len(numbered) == 1:
-            numbered = list(enumerate(_runs_in(path, numbered[0][1]), 1))
+            runs = _runs_in(path, numbered[0][1])
+            check_shape(path, len(runs), 1)
+            numbered = list(enumerate(runs, 1))
         table = _flat_table(path, numbered)
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a table.") from None
@@ -44,8 +46,7 @@ def _documents(path: Path, text: str) -> list[tuple[int, Any]]:
         except ValueError as error:
             raise UserError(f"{path}: {error}, from line {line} on.") from None
         documents.append((line, value))
-        if len(documents) > MAX_ROWS:
-            raise too_large(path, f"{MAX_ROWS:,} rows")
+        check_shape(path, len(documents), 1)
         previous_start = start
         next_value = _NOT_SPACE.search(text, end)
     return documents
@@ -64,13 +65,13 @@ def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _runs_in(path: Path, document: Any) -> list[Any]:
     """Finds the runs in one JSON value, in the layouts that scripts and pandas write."""
     if _is_list_of(document, list):
-        return _under_header(document[0], document[1:])
+        return _under_header(path, document[0], document[1:])
     if isinstance(document, list):
         return document
     if not isinstance(document, dict):
         raise UserError(f"{path} must hold a list of runs.")
     if isinstance(document.get("columns"), list) and _is_list_of(document.get("data"), list):
-        return _under_header(document["columns"], document["data"])
+        return _under_header(path, document["columns"], document["data"])
 
     lists_of_runs = {key: value for key, value in document.items() if _is_list_of(value, dict)}
     if len(lists_of_runs) == 1:
@@ -80,7 +81,7 @@ def _runs_in(path: Path, document: Any) -> list[Any]:
 
     members = list(document.values())
     if _is_list_of(members, list) and len({len(column) for column in members}) == 1:
-        return _under_header(list(document), list(zip(*members, strict=True)))
+        return _under_header(path, list(document), list(zip(*members, strict=True)))
     if _is_list_of(members, dict):
         return _runs_in_objects(path, document)
     return [document]
@@ -90,14 +91,16 @@ def _runs_in_objects(path: Path, document: dict[str, dict[str, Any]]) -> list[An
     """An object of objects holds columns by row number, or runs by name, or is a mere wrapper."""
     inner_keys = list(dict.fromkeys(key for member in document.values() for key in member))
     if all(key.isdigit() for key in inner_keys):
+        check_shape(path, len(inner_keys), len(document))
         rows = [[column.get(key) for column in document.values()] for key in inner_keys]
-        return _under_header(list(document), rows)
+        return _under_header(path, list(document), rows)
     if len(document) > 1:
         return [{"name": name, **run} for name, run in document.items()]
     return _runs_in(path, next(iter(document.values())))
 
 
-def _under_header(header: list[Any], rows: list[Any]) -> list[dict[str, Any]]:
+def _under_header(path: Path, header: list[Any], rows: list[Any]) -> list[dict[str, Any]]:
+    check_shape(path, len(rows), len(header))
     keys = [str(name) for name in header]
     return [dict(zip(keys, row, strict=False)) for row in rows]
 
@@ -113,8 +116,7 @@ def _flat_table(path: Path, numbered: list[tuple[int, Any]]) -> pd.DataFrame:
         if not isinstance(run, dict):
             raise UserError(f"{path}, row {number}: expected an object, got {str(run)[:40]!r}.")
         runs.append(_regular(run, "", headers))
-    if len(headers) > MAX_COLUMNS or len(headers) * len(runs) > _MAX_CELLS:
-        raise too_large(path, f"{MAX_COLUMNS:,} columns or {_MAX_CELLS:,} cells")
+        check_shape(path, len(numbered), len(headers))
     table = pd.json_normalize(runs).reindex(columns=list(headers)).astype(object)
     return table.where(table.notna(), None)
 

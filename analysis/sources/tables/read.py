@@ -14,6 +14,7 @@ from analysis.sources.tables import labels, numbers, roles
 from analysis.sources.tables.columns import NO_COLUMN, ColumnMap, Layout, assign, headers_by_role
 from analysis.sources.tables.filters import Filter
 from analysis.sources.tables.header import find_sheet
+from analysis.sources.tables.limits import MAX_CELLS, too_large
 from analysis.sources.tables.settings import setting_text
 from analysis.sources.tables.sheet import FORMAT_COLUMN, Sheet, as_text
 from attnres_jax.base.errors import UserError
@@ -187,6 +188,9 @@ def _remaining_columns(sheet: Sheet, taken: Sequence[str]) -> dict[str, Sequence
 
 def _with_losses(shared: pd.DataFrame, reader: _NumberReader, layout: Layout, perplexity: bool) -> pd.DataFrame:
     """Adds the loss. A wide table becomes a long one, with its rows repeated for each variant."""
+    runs = len(shared) * len(layout.losses)
+    if len(layout.losses) > 1 and runs * len(shared.columns) > MAX_CELLS:
+        raise too_large(reader.sheet.path, f"{MAX_CELLS:,} cells, once each of its {runs:,} losses has a row")
     arms = []
     for variant, header in layout.losses.items():
         arm = shared.assign(loss=reader.read(header, "loss", small=not perplexity))

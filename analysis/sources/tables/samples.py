@@ -10,6 +10,7 @@ from analysis.sources.tables.sheet import Sheet
 from attnres_jax.base.errors import UserError
 
 _SAMPLED_ROWS = 1000
+_LONGEST_WITH_A_NOTE = 1000
 _TRAILING_NOTE = re.compile(r"(?<=\S) ?[(\[].*[)\]]$")
 
 
@@ -20,7 +21,7 @@ def sample(sheet: Sheet, header: str, role: str) -> list[float]:
     values = []
     for cell in cells:
         # A note in words does not hide what the column is. Reading the column then names the cell.
-        bare = _TRAILING_NOTE.sub("", cell) if isinstance(cell, str) else cell
+        bare = _TRAILING_NOTE.sub("", cell[:_LONGEST_WITH_A_NOTE]) if isinstance(cell, str) else cell
         try:
             values.append(numbers.parse(bare, role, ".", unit, small=role == "loss"))
         except ValueError:

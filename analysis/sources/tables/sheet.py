@@ -10,11 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from analysis.sources.names import listing, spreadsheet_plain
-from attnres_jax.base.errors import UserError
 
-MAX_BYTES = 50 * 2**20
-MAX_ROWS = 100_000
-MAX_COLUMNS = 5_000
 # Every table that we write has this column. It holds the version of the format.
 FORMAT_COLUMN = "attnres_format"
 
@@ -38,6 +34,9 @@ class Grid(NamedTuple):
 
     name: str
     rows: list[Row]
+
+    unread_rows: int = 0
+    """How many more it has. Of a grid that is over the limit, only enough is read to judge its header."""
 
 
 @dataclasses.dataclass
@@ -63,14 +62,9 @@ class Sheet:
         return listing(self.columns, 30)
 
 
-def too_large(path: Path, limit: str) -> UserError:
-    """Returns the refusal of a file that would take too long or too much memory to read."""
-    return UserError(f"{path} is over the limit of {limit}. A table needs one row per finished run.")
-
-
 def clean(value: Any) -> Cell:
     """Turns a raw value into a number, or into text without stray spaces and a spreadsheet's escapes."""
-    if value is None:
+    if value is None or value == "":
         return ""
     if isinstance(value, int | float) and not isinstance(value, bool):
         # JSON allows integers that no float holds.

@@ -13,8 +13,9 @@ _DELIMITERS = ",;\t|"
 # Two spaces come first, since a header such as `val loss` may hold one.
 _ALIGNING_GAPS = (r" {2,}", r"\s+")
 # The line under a Markdown table's header, such as |:--|--:|.
-_RULE = re.compile(r"\s*\|?(\s*:?-+:?\s*\|)+(\s*:?-+:?\s*)?")
-_LONGEST_RULE = 10_000
+_RULE = re.compile(r"\s*+\|?(\s*:?-+:?\s*\|)+(\s*:?-+:?\s*)?")
+# No name or number is longer, and finding the markup takes time by the square of the length.
+_LONGEST_WITH_MARKUP = 2_000
 
 
 def delimited_grids(path: Path, text: str) -> Iterator[Grid]:
@@ -70,7 +71,7 @@ def markdown_grids(lines: list[str]) -> Iterator[Grid]:
 
 
 def _is_rule(line: str) -> bool:
-    return len(line) < _LONGEST_RULE and _RULE.fullmatch(line) is not None
+    return _RULE.fullmatch(line) is not None
 
 
 def _markdown_row(lines: list[str], index: int) -> Row:
@@ -81,6 +82,8 @@ def _markdown_row(lines: list[str], index: int) -> Row:
 
 def _without_markup(cell: str) -> str:
     """Removes links, HTML tags, emphasis around the whole cell, and escapes."""
+    if len(cell) > _LONGEST_WITH_MARKUP:
+        return cell
     cell = re.sub(r"\[([^\]]*)\]\([^)]*\)", r"\1", cell.strip())
     cell = re.sub(r"</?(b|i|u|em|strong|code)>", "", cell)
     while len(cell) > 2 and cell[0] == cell[-1] and cell[0] in "*_`$":

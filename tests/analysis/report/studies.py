@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import analysis
+from analysis.compare.tuning import study_tuning
 from analysis.report.figures.catalogue import draw_figures
 from analysis.report.figures.look import Look
 from analysis.sources.runs import Design
@@ -55,7 +56,8 @@ def as_study(result, report="scaling", **parts):
     )
     source = dataclasses.replace(findings.source, design=design, **parts)
     selection = dataclasses.replace(findings.selection, trials=source.trials)
-    return analysis.Analysis(dataclasses.replace(findings, source=source, selection=selection))
+    tuning = study_tuning(source, selection, findings.variants)
+    return analysis.Analysis(dataclasses.replace(findings, source=source, selection=selection, tuning=tuning))
 
 
 def scaling_study(variants, folder):

@@ -36,11 +36,19 @@ def tables_of(study, folder):
 
 def change_study(folder, **fields):
     manifest = json.loads((folder / "study.json").read_text())
+    manifest.pop("checksum", None)
     (folder / "study.json").write_text(json.dumps(manifest | fields))
 
 
 def change_run(folder, config=None, **fields):
     result = json.loads((folder / "result.json").read_text())
+    result.pop("checksum", None)
     for section, settings in (config or {}).items():
         result["config"][section] |= settings
     (folder / "result.json").write_text(json.dumps(result | fields))
+
+
+def without_places(result):
+    """A lost run has a row in a table, and none in a folder."""
+    found = result.to_dict()
+    return {**found, "lost_runs": [{**run, "row": None} for run in found["lost_runs"]]}

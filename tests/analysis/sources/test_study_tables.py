@@ -12,7 +12,7 @@ from analysis.sources.reading import read_source
 from analysis.sources.study_folder import read_study, write_results
 from attnres_jax import UserError
 from attnres_jax.records.metrics import read_metrics
-from tests.analysis.sources.support import change_run, change_study, select_from, tables_of
+from tests.analysis.sources.support import change_run, change_study, select_from, tables_of, without_places
 from tests.support.helpers import ROOT, SAMPLES
 
 RESULTS = ROOT / "experiments/results/cpu"
@@ -43,12 +43,6 @@ def test_growth_is_the_last_block_over_the_first_with_an_interval_over_seeds(tmp
     table.drop(columns="output_rms").to_csv(tmp_path / "dynamics.csv", index=False)
     with pytest.raises(UserError, match="no column output_rms"):
         analysis.fit(tmp_path)
-
-
-def without_places(result):
-    """A lost run has a row in a table, and none in a folder."""
-    found = result.to_dict()
-    return {**found, "lost_runs": [{**run, "row": None} for run in found["lost_runs"]]}
 
 
 @pytest.mark.slow

@@ -1,0 +1,102 @@
+"""How a verdict would move if tuning had chosen a neighbouring value, for the variant or for the baseline.
+
+No reported run was trained there. What the neighbour lost in the trials is turned into compute, at the slope of the
+baseline's curve. The arm is charged the mean of that at every size, and the arms are compared again.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from analysis.compare.comparison import Comparison
+from analysis.compare.gaps import estimate_gaps
+from analysis.compare.multiplier import Multiplier, estimate_multiplier
+from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.tuning import Neighbour
+from analysis.compare.verdict import Verdict, decide_on_loss
+from analysis.fits.stats import Estimate
+from analysis.sources.rows.branches import model_of
+
+
+class Alternative(NamedTuple):
+    """One comparison, with one arm at a neighbour of its chosen values."""
+
+    arm: str
+    """The name of the arm that is moved."""
+
+    neighbour: Neighbour
+
+    multiplier: Estimate
+    """It is NaN if the neighbour diverged, or if the comparison has no multiplier."""
+
+    gap: float
+    """The variant's loss minus the baseline's, as a mean over the sizes."""
+
+    verdict: Verdict | None
+    """That on the multiplier, or else the one that all gaps share, if there is one."""
+
+
+def verdict_of(comparison: Comparison) -> Verdict | None:
+    """Returns the verdict that the alternatives of this comparison are to be set against."""
+    return comparison.flops.verdict if comparison.flops else _shared(comparison.gaps.verdict.tolist())
+
+
+def alternatives(
+    comparison: Comparison, arms: tuple[Arm, Arm], neighbours: Mapping[str, Sequence[Neighbour]], comparisons: int
+) -> list[Alternative]:
+    """Compares the arms again at each neighbour.
+
+    Args:
+        comparison: What was found at the chosen values.
+        arms: The baseline's runs and the variant's.
+        neighbours: Those of the baseline and those of the variant, by name and in that order.
+        comparisons: The number of variants that verdicts are corrected for.
+    """
+    (baseline, of_baseline), (variant, of_variant) = neighbours.items()
+    found = []
+    # What the baseline loses, the variant gains.
+    for name, of_arm, sign in ((variant, of_variant, 1), (baseline, of_baseline, -1)):
+        for neighbour in of_arm:
+            if neighbour.diverged:
+                found.append(Alternative(name, neighbour, Estimate(math.nan), math.nan, None))
+                continue
+            gap, verdict = _gaps_with(arms, sign * neighbour.loss_change, comparisons)
+            estimate = Estimate(math.nan)
+            if comparison.flops and comparison.flops.evidence.slopes:
+                moved = _charged(comparison.flops, sign * _worth(neighbour, comparison.flops))
+                estimate = moved.estimate
+                verdict = moved.verdict
+            found.append(Alternative(name, neighbour, estimate, gap, verdict))
+    return found
+
+
+def _gaps_with(arms: tuple[Arm, Arm], loss_change: float, comparisons: int) -> tuple[float, Verdict | None]:
+    baseline, variant = arms
+    gaps = estimate_gaps(pair_up(baseline, variant._replace(loss=variant.loss + loss_change)))
+    mean_gap = float(np.mean([gap.estimate.value for gap in gaps])) if gaps else math.nan
+    return mean_gap, _shared([decide_on_loss(gap.estimate, gap.dof, comparisons) for gap in gaps])
+
+
+def _worth(neighbour: Neighbour, multiplier: Multiplier) -> float:
+    """Returns the log compute that the neighbour's loss is worth on the baseline's curve, as a mean over its sizes."""
+    rates = {}
+    for size in pair_up(*multiplier.arms):
+        rates[model_of(size.name)] = multiplier.evidence.slopes[size.name] * size.baseline.loss.mean()
+    mean_rate = np.mean(list(rates.values()))
+    worths = [change / rates.get(model_of(size), mean_rate) for size, change in neighbour.loss_changes.items()]
+    return float(np.mean(worths))
+
+
+def _charged(multiplier: Multiplier, log_cost: float) -> Multiplier:
+    """Returns the multiplier of a variant that spent more by `log_cost` for the same losses."""
+    baseline, variant = multiplier.arms
+    charged = variant._replace(log_cost=variant.log_cost + log_cost)
+    moved = estimate_multiplier(baseline, charged, multiplier.comparisons)
+    assert moved is not None  # It has the same sizes.
+    return moved
+
+
+def _shared(verdicts: Sequence[Verdict]) -> Verdict | None:
+    return verdicts[0] if len(set(verdicts)) == 1 else None

@@ -1,0 +1,45 @@
+"""Warnings that the costs of two arms were not measured alike. Each is meant to follow the variant's name."""
+
+import pandas as pd
+
+from analysis.sources.names import listing
+from analysis.sources.study_records import SHARE_SEPARATOR
+
+_TRACED = "traced"
+
+
+def about_flop_counts(runs: pd.DataFrame) -> list[str]:
+    """Says if the mixing over depth was counted from a traced program in some runs, and as declared in others."""
+    if "mixing_count" not in runs or "mixing_flops" not in runs:
+        return []
+    traced = runs[(runs.mixing_count == _TRACED) & (runs.mixing_flops > 0)]
+    others = runs[runs.mixing_count != _TRACED]
+    if traced.empty or others.empty:
+        return []
+    share = f"up to {100 * (traced.mixing_flops / traced.flops).max():.2g}% of a run's FLOPs"
+    counted_both_ways = [variant for variant in traced.variant.unique() if variant in set(others.variant)]
+    if counted_both_ways:
+        return [
+            f"the FLOPs of mixing are traced in some runs of {listing(counted_both_ways)} ({share}), and in others "
+            "as declared, or zero where nothing was. That biases the multiplier. --convention 6nd counts all alike."
+        ]
+    return [
+        f"the FLOPs of mixing are traced for {listing(traced.variant.unique())} ({share}), but for "
+        f"{listing(others.variant.unique())} as declared, or zero where nothing was. The two counts can differ."
+    ]
+
+
+def about_seconds(runs: pd.DataFrame) -> list[str]:
+    """Says if the runs were timed on different devices, or on different shares of a machine."""
+    cautions = []
+    if "device" in runs and runs.device.nunique() > 1:
+        cautions.append("the runs used different devices, so the wall-clock multiplier compares those too.")
+    if "shares" in runs:
+        cells = runs.shares[runs.seconds > 0].fillna("a share that was not recorded")
+        shares = dict.fromkeys(share for cell in cells.unique() for share in cell.split(SHARE_SEPARATOR))
+        if len(shares) > 1:
+            cautions.append(
+                f"the runs were timed on unequal shares of a machine ({listing(shares)}), "
+                "so the wall-clock multiplier compares those too."
+            )
+    return cautions

@@ -1,0 +1,219 @@
+"""What a study's tuning cost, and how clearly its choices won.
+
+A *point* is one combination of the tuned settings at one size, for one variant. Its loss is the mean over its trials,
+which differ in their seed. A *neighbour* is a point that differs from the chosen one in a single setting.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from analysis.sources.rows.branches import model_of
+from analysis.sources.rows.trials import NOT_ENDED
+from analysis.sources.runs import Runs
+from analysis.sources.selection import Selection
+from attnres_jax.records.status import Status
+
+LOWER = "lower"
+HIGHER = "higher"
+_CELL = ["variant", "size"]
+
+
+class Effort(NamedTuple):
+    """What was spent on tuning one variant."""
+
+    trials: int
+    flops: float
+    """A trial that diverged or failed counts in full."""
+
+    seconds: float
+    settings: list[str]
+    """Those of which it tried several values."""
+
+
+class Neighbour(NamedTuple):
+    """One step from a variant's chosen values, at all the sizes where it was tried."""
+
+    setting: str
+    step: str
+    """`lower` or `higher` for a number, and otherwise the value itself."""
+
+    values: list[str]
+    """What that step leads to. The sizes may have chosen different values."""
+
+    loss_changes: dict[str, float]
+    """At each size, its loss minus that of the chosen values. It is NaN where it diverged."""
+
+    ties: int | None
+    """At how many sizes it lost by less than the seeds' noise. It is None if that noise is not known."""
+
+    @property
+    def loss_change(self) -> float:
+        """The mean over the sizes. It is NaN if it diverged at any."""
+        return float(np.mean(list(self.loss_changes.values())))
+
+    @property
+    def sizes(self) -> int:
+        """At how many it was tried."""
+        return len(self.loss_changes)
+
+    @property
+    def diverged(self) -> int:
+        """At how many it diverged."""
+        return sum(map(math.isnan, self.loss_changes.values()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """The trials of a study or a table."""
+
+    settings: list[str]
+    """Those that were tuned. The rate is `lr`."""
+
+    points: pd.DataFrame
+    """A row for each point, from the smallest size: `variant`, `size`, each setting as text, and these columns.
+
+    `loss` is NaN unless all of its trials finished, and `diverged` says whether one did that. `is_chosen` marks the
+    winner. `noise` is the deviation of such a loss between seeds, or NaN if no run had several.
+    """
+
+    efforts: dict[str, Effort]
+    """By variant. It is empty for anyone's table, of whose trials only those of the rate are kept."""
+
+    def through_choice(self, points: pd.DataFrame, setting: str) -> pd.DataFrame:
+        """Returns those points of one variant and size that differ from the chosen one in `setting` at most."""
+        others = [other for other in self.settings if other != setting]
+        chosen = points[points.is_chosen]
+        if chosen.empty:
+            return points
+        return points[(points[others].to_numpy() == chosen[others].to_numpy()[0]).all(axis=1)]
+
+    def neighbours(self, variant: str) -> list[Neighbour]:
+        """Returns each step that was tried from the variant's chosen values."""
+        steps: dict[tuple[str, str], list[_Step]] = {}
+        for _, points in self.points[self.points.variant == variant].groupby("size", sort=False):
+            for setting in self.settings:
+                for name, step in _steps(self.through_choice(points, setting), setting):
+                    steps.setdefault((setting, name), []).append(step)
+        in_order = sorted(steps, key=lambda key: (self.settings.index(key[0]), key[1] != LOWER))
+        return [_neighbour(setting, name, steps[setting, name]) for setting, name in in_order]
+
+
+def study_tuning(source: Runs, selection: Selection, variants: Sequence[str]) -> Tuning | None:
+    """Returns what the trials of `variants` show, or None if none of them has ended."""
+    trials = selection.trials
+    if trials.empty or "lr" not in trials:
+        return None
+    trials = trials[trials.variant.isin(variants) & ~trials.status.isin(NOT_ENDED)]
+    if trials.empty:
+        return None
+    settings = [setting for setting in dict.fromkeys(["lr", *selection.swept]) if setting in trials]
+    trials = _with_texts(trials.sort_values("flops", kind="stable"), settings)
+
+    points = _points(trials, settings)
+    points["is_chosen"] = _are_chosen(points, source, settings)
+    points["noise"] = _noise_of_a_run(selection.all_runs, points["size"]) / np.sqrt(points.seeds)
+    efforts = {}
+    if not source.trials.empty:
+        efforts = {variant: _effort(trials[trials.variant == variant], settings) for variant in variants}
+    return Tuning(settings, points, efforts)
+
+
+def _with_texts(frame: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
+    """Spells the settings so that equal values are equal texts. One that a variant lacks is blank."""
+
+    def text(value: object) -> str:
+        if pd.isna(value):
+            return ""
+        return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+    known = frame.reindex(columns=settings)
+    return frame.assign(**{setting: [text(value) for value in known[setting]] for setting in settings})
+
+
+def _points(trials: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
+    outcomes = trials[[*_CELL, *settings]].assign(
+        loss=trials.loss.where(trials.status == Status.FINISHED), diverged=trials.status == Status.DIVERGED
+    )
+    by_point = outcomes.groupby([*_CELL, *settings], sort=False)
+    points = by_point.agg(
+        loss=("loss", "mean"), losses=("loss", "count"), seeds=("loss", "size"), diverged=("diverged", "any")
+    ).reset_index()
+    return points.assign(loss=points.loss.where(points.losses == points.seeds)).drop(columns="losses")
+
+
+def _are_chosen(points: pd.DataFrame, source: Runs, settings: Sequence[str]) -> np.ndarray:
+    """A study's reported runs show what it chose. Where they do not, the point with the lowest loss counts."""
+    reported = source.frame if not source.trials.empty else source.frame.iloc[:0]
+    reported = _with_texts(reported.reindex(columns=[*_CELL, *settings]), settings)
+    if "horizon" in source.frame:
+        # The trials of one horizon choose for all.
+        points = points.assign(size=points["size"].map(model_of))
+        reported = reported.assign(size=reported["size"].map(model_of))
+    choices = set(reported.itertuples(index=False, name=None))
+    is_reported = pd.Series([point in choices for point in points[[*_CELL, *settings]].itertuples(index=False)])
+    ranking = points.assign(is_other=~is_reported).sort_values(["is_other", "loss"], kind="stable")
+    winners = ranking.drop_duplicates(_CELL)
+    return points.index.isin(winners.index[winners.loss.notna()])
+
+
+def _noise_of_a_run(runs: pd.DataFrame, sizes: pd.Series) -> pd.Series:
+    """Returns the deviation of a run's loss between the reported seeds at each of `sizes`, or else over all sizes."""
+    by_cell = runs.groupby(["variant", "cell"]).loss
+    scatter = pd.DataFrame({"dof": by_cell.count() - 1, "squares": by_cell.var(ddof=0) * by_cell.count()})
+    by_size = scatter[scatter.dof > 0].groupby("cell").sum()
+    if by_size.empty:
+        return pd.Series(math.nan, sizes.index)
+    variances = sizes.map(by_size.squares / by_size.dof).fillna(by_size.squares.sum() / by_size.dof.sum())
+    return np.sqrt(variances)
+
+
+def _effort(trials: pd.DataFrame, settings: Sequence[str]) -> Effort:
+    searched = [setting for setting in settings if (trials.groupby("size")[setting].nunique() > 1).any()]
+    seconds = trials.seconds.sum(min_count=1) if "seconds" in trials else math.nan
+    return Effort(len(trials), float(trials.flops.sum()), float(seconds), searched)
+
+
+class _Step(NamedTuple):
+    """A neighbour at one size."""
+
+    size: str
+    value: str
+    loss_change: float
+    noise: float
+
+
+def _steps(line: pd.DataFrame, setting: str) -> Iterator[tuple[str, _Step]]:
+    """Yields the neighbours among points that differ only in `setting`: the nearest numbers, or all other values."""
+    if not line.is_chosen.any():
+        return
+    chosen = line.index[line.is_chosen][0]
+    numbers = pd.to_numeric(line[setting], errors="coerce")
+    # A value such as null stands beside the numbers, and not between them.
+    is_named = numbers.isna() | math.isnan(numbers[chosen])
+    named = {line[setting][index]: index for index in line.index[is_named] if index != chosen}
+    below = numbers[numbers < numbers[chosen]]
+    above = numbers[numbers > numbers[chosen]]
+    if len(below):
+        named[LOWER] = below.idxmax()
+    if len(above):
+        named[HIGHER] = above.idxmin()
+    for name, index in named.items():
+        point = line.loc[index]
+        if point.diverged or not math.isnan(point.loss):
+            yield name, _Step(point["size"], point[setting], point.loss - line.loss[chosen], point.noise)
+
+
+def _neighbour(setting: str, name: str, steps: Sequence[_Step]) -> Neighbour:
+    is_noise_known = not any(math.isnan(step.noise) for step in steps)
+    return Neighbour(
+        setting=setting,
+        step=name,
+        values=list(dict.fromkeys(step.value for step in steps)),
+        loss_changes={step.size: step.loss_change for step in steps},
+        ties=sum(bool(step.loss_change < step.noise) for step in steps) if is_noise_known else None,
+    )
