@@ -97,14 +97,20 @@ def _activated(params: Iterable[nnx.Param]) -> int:
 def _forward_flops_per_token(model: Decoder, context: int, scheme_flops: float) -> dict[str, float]:
     # A token takes one multiply-add with each activated weight of a matrix or a convolution.
     multiplied = [param for param in parameters(model.sublayers).values() if param.role in ("matrix", "filter")]
-    # What three inputs add to attention is the scheme's doing, and must not shorten a budget in FLOPs.
-    split_flops = sum(model.sublayers[site].split_flops() for site in split_sites(model.residual, context))
     return {
         "matmuls": FLOPS_PER_MULTIPLY_ADD * _activated(multiplied),
         "attention_scores": sum(sublayer.score_flops(context) for sublayer in model.sublayers),
         "head": FLOPS_PER_MULTIPLY_ADD * _activated([model.head.weight]),
-        "depth_mixing": scheme_flops + split_flops,
+        "depth_mixing": scheme_flops + _split_flops(model, context),
     }
+
+
+def _split_flops(model: Decoder, context: int) -> float:
+    """What three inputs add to attention is the scheme's doing, and so must not shorten a budget in FLOPs."""
+    by_site = [sublayer.split_flops() for sublayer in model.sublayers]
+    if not any(by_site):
+        return 0.0  # This spares a trace.
+    return sum(by_site[site] for site in split_sites(model.residual, context))
 
 
 def _steps(config: RunConfig, params: int, flops_per_token: float) -> int:

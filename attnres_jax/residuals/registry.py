@@ -95,6 +95,11 @@ def load_plugin(path: Path) -> Schemes:
     return _of_plugin[resolved]
 
 
+def loaded_hash(path: Path) -> str:
+    """Returns the SHA-256 of a plugin as it last ran in this process. The file may have been edited since."""
+    return hashlib.sha256(_source_of_plugin[path.resolve()]).hexdigest()
+
+
 def _run(path: Path, source: bytes) -> Schemes:
     """Compiles the source itself. Python's loader would prefer cached bytecode, which no hash of the file covers."""
     version = hashlib.sha256(source).hexdigest()[:8]
@@ -107,7 +112,7 @@ def _run(path: Path, source: bytes) -> Schemes:
     token = _of_loading_plugin.set(registered)
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script that parses its arguments exits, and would take us with it.
         place = last_place(error, {str(path)})
         raise UserError(f"plugins: {path} failed to load{place}: {cause(error)}") from error
     finally:

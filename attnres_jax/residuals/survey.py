@@ -94,14 +94,14 @@ def split_sites(scheme: Scheme, context: int) -> frozenset[int]:
 
 
 def check_trainable(scheme: Scheme, context: int, in_parts: bool) -> None:
-    """Refuses a scheme that would lose something, or whose result would depend on how the batch is split.
+    """Refuses a user's scheme that would lose something, or whose result would depend on how the batch is split.
 
     Args:
         scheme: The scheme, with or without weights.
         context: The tokens in a sequence.
         in_parts: Whether a step takes its batch in parts, by accumulation or as a pipeline's microbatches.
     """
-    if registry.is_released(type(scheme)):
+    if not is_users(type(scheme)):
         return
     found = survey(scheme, context)
     subject = f"The scheme {type(scheme).__name__}"

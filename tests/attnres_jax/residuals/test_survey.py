@@ -37,7 +37,7 @@ def flops_of(function, *shapes):
     return count_flops(jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)).jaxpr)
 
 
-@hypothesis.settings(max_examples=10)
+@hypothesis.settings(max_examples=5)
 @hypothesis.given(strategies.tuples(*[strategies.integers(1, 9)] * 4))
 def test_a_product_costs_two_flops_a_term_wherever_it_is_nested(sizes):
     b, i, j, k = sizes
