@@ -12,6 +12,9 @@ from attnres_jax.base.errors import UserError, suggest
 # The place of a setting, such as ("optimizer", "queries", "lr_scale").
 type KeyPath = tuple[str, ...]
 
+# The most characters of a wrong value that a message repeats.
+_LONGEST_QUOTE = 200
+
 
 def _whole(value: Any) -> Any:
     """Lets `1e6` stand for an integer."""
@@ -121,10 +124,15 @@ def _describe(cls: type[Settings], fault: Mapping[str, Any], prefix: KeyPath) ->
             reason = str(fault["ctx"]["error"])
             return f"{key}: {reason}" if key else reason
         case "model_type" | "dict_type":
-            return f"{key}: expected a mapping of settings, got {fault['input']!r}."
+            return f"{key}: expected a mapping of settings, got {_quote(fault['input'])}."
         case _:
             reason = fault["msg"].replace("Input should", "should")
-            return f"{key}: {reason}, got {fault['input']!r}."
+            return f"{key}: {reason}, got {_quote(fault['input'])}."
+
+
+def _quote(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
 def _suggest_key(cls: type[Settings], unknown: KeyPath, prefix: KeyPath) -> str:

@@ -1,14 +1,13 @@
 """The record of a study's folder: its settings, and where its runs are."""
 
 import re
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import pydantic
 
 from attnres_jax.records.fairness import Mismatch
 from attnres_jax.records.files import CheckedRecord, Record
-from attnres_jax.records.run import Outcome, Result, RunFacts, RunRecord
+from attnres_jax.records.run import RunFacts
 
 RUNS = "runs"
 REPORT = "report"
@@ -119,13 +118,3 @@ class StudyManifest(CheckedRecord):
 
     learning_rates: list[ChosenRate]
     """The rates that tuning has settled so far."""
-
-
-def read_outcomes(study_folder: Path) -> dict[str, Outcome | None]:
-    """Returns how each run that was ever started in a study ended, by folder name. It is None until the run ends."""
-    outcomes: dict[str, Outcome | None] = {}
-    for record in (study_folder / RUNS).glob(f"*/{RunRecord.FILE}"):
-        run_folder = record.parent
-        result = Result.read(run_folder)
-        outcomes[run_folder.name] = Outcome(status=result.status, val_loss=result.val_loss) if result else None
-    return outcomes

@@ -7,7 +7,7 @@ from `attnres_jax/records/fairness.py`.
 from collections.abc import Iterator, Mapping
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.fairness import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch
+from attnres_jax.records.fairness import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch, SizeField
 from attnres_jax.records.run import RunFacts
 from sweeps.planning.expansion import Cell
 from sweeps.planning.runs import Run
@@ -38,6 +38,14 @@ def _mismatches(run: RunFacts, first: RunFacts, partner: RunFacts) -> Iterator[t
         for data_field in SHARED_BY_ALL:
             if run.fingerprints[data_field] != first.fingerprints.get(data_field):
                 yield data_field, first
-    for size_field in SHARED_BY_SIZE:
-        if getattr(run, size_field) != getattr(partner, size_field):
-            yield size_field, partner
+    for size_field in differing_size_fields(run, partner):
+        yield size_field, partner
+
+
+def differing_size_fields(one: RunFacts, other: RunFacts) -> list[SizeField]:
+    """Returns the fields of `SHARED_BY_SIZE` in which two runs differ."""
+    fields = [field for field in SHARED_BY_SIZE if getattr(one, field) != getattr(other, field)]
+    # Equally many steps are the same warm-up, even where another batch makes them another share of the run.
+    if one.warmup_steps is not None and one.warmup_steps == other.warmup_steps:
+        return [field for field in fields if field != "warmup"]
+    return fields

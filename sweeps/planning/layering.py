@@ -27,8 +27,10 @@ type Tree = dict[str, Any]
 _STUDY_KEYS = ("sizes", "variants", "base", "seeds")
 # By section, the keys that say one thing in different units.
 _ALTERNATIVES = {"train": BUDGET_KEYS, "optimizer": ("warmup", "warmup_steps")}
-# The most characters of a `--set` that a message repeats.
+# The most characters of the input that a message repeats.
 _LONGEST_QUOTE = 200
+# In bytes, on Linux and macOS.
+_LONGEST_FILE_NAME = 255
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,5 +198,7 @@ def _anchor(path: Any, folder: Path) -> Any:
     """Makes a local path absolute. A URL stays as it is, and so does a wrong value, for validation to refuse."""
     if not isinstance(path, str) or not path or is_remote(path):
         return path
+    if "\0" in path or any(len(os.fsencode(name)) > _LONGEST_FILE_NAME for name in Path(path).parts):
+        raise UserError(f"{path[:_LONGEST_QUOTE]!r} cannot be the path of a file.")
     # Unlike pathlib's, this `expanduser` leaves an unknown ~name as it is, for the reader to report as missing.
     return str(folder / os.path.expanduser(path))

@@ -17,6 +17,7 @@ from attnres_jax.records.fairness import SHARED_BY_SIZE
 from attnres_jax.records.study import SettingValue
 from attnres_jax.residuals import registry
 from sweeps.planning.expansion import Cell
+from sweeps.planning.fairness import differing_size_fields
 from sweeps.planning.grids import middle_of
 from sweeps.planning.layering import Tree, flatten, nest
 from sweeps.planning.runs import Run, vary
@@ -110,8 +111,8 @@ class Space:
                 f"it changes the training tokens from {before.tokens:,} to {after.tokens:,}, so the longer run would "
                 "win. Give the length as train.tokens or train.tokens_per_param."
             )
-        for field in SHARED_BY_SIZE:
-            if field not in self._may_differ and getattr(after, field) != getattr(before, field):
+        for field in differing_size_fields(before, after):
+            if field not in self._may_differ:
                 raise UserError(
                     f"the variants could come to differ in {field}, so their losses would not be comparable. Use "
                     f"`protocol: baseline`, which gives all the same value, or add {field} to allow_mismatch."
@@ -196,7 +197,7 @@ def round_for_batches(config: StudyConfig, cells: Mapping[Cell, Run]) -> dict[Ce
             )
         baseline_batch = cells[size, config.baseline_name].config.train.batch
         unit = math.lcm(baseline_batch, *batches) * run.config.data.context
-        tokens = _nearest_multiple(run.account.tokens, unit)
+        tokens = _nearest_multiple(run.account.tokens, unit) if unit < 2 * run.account.tokens else 0
         if abs(tokens - run.account.tokens) > _MOST_ROUNDING * run.account.tokens:
             raise UserError(
                 f"tuning.settings: size {size} has {run.account.tokens:,} tokens, but only multiples of {unit:,} are "

@@ -91,6 +91,9 @@ def test_the_study_that_is_mangled_here_is_sound():
 
 @sampled
 @given(st.lists(st.tuples(keys, values), min_size=1, max_size=2))
+@example([("data.corpus", "é" * 300)])
+@example([("train.init_from", "\0")])
+@example([("tuning.settings.train.batch", [1e30, 1e300])])
 def test_any_value_for_any_key(changes):
     plan_or_refuse(STUDY.encode(), [f"{key}={yaml.safe_dump(value)}" for key, value in changes])
 

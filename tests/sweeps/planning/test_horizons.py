@@ -70,6 +70,14 @@ def test_one_horizon_is_tuned_and_all_take_its_choice(horizon, tuned_size):
     assert found.choices["a@40", "block"].tuned_at == tuned_size
 
 
+def test_a_tuned_batch_leaves_the_horizons_on_one_trunk():
+    study = with_horizons(tuning={"protocol": "equal", "lrs": [1, 2, 4], "settings": {"train.batch": [4, 8]}})
+    runs = [study.run(size, "block", 0, 2.0, {"train.batch": 4}) for size in study.sizes]
+    assert [run.horizon for run in runs] == HORIZONS
+    assert [run.account.tokens for run in runs] == [study.cells[size, "prenorm"].account.tokens for size in study.sizes]
+    assert len({run.trunk for run in runs} - {None}) == 1
+
+
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
