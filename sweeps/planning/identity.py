@@ -11,6 +11,7 @@ from pathlib import Path
 
 from attnres_jax.base.settings import Mark, Settings, dump_without
 from attnres_jax.config import RunConfig
+from attnres_jax.residuals import registry
 from attnres_jax.training.init_from import find_parent, windows_to_skip
 from sweeps.planning.layering import Tree, flatten
 
@@ -50,10 +51,10 @@ def parent_entries(config: RunConfig, fingerprints: Mapping[str, str]) -> Tree:
 
 
 def plugin_entries(config: RunConfig) -> Tree:
-    """Returns a hash of each plugin as it is now, if the run's scheme comes from one."""
+    """Returns a hash of each plugin as it was last loaded, if the run's scheme comes from one."""
     if not config.uses_plugin_scheme:
         return {}
-    return {"plugins": [hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in config.plugins]}
+    return {"plugins": [registry.loaded_hash(Path(path)) for path in config.plugins]}
 
 
 def identity(settings: Tree) -> str:

@@ -40,6 +40,9 @@ class Run:
     store: TokenStore | None
     """Its corpus. It is None only in a plan that was made without the corpus."""
 
+    plugin_entries: Tree = dataclasses.field(default_factory=dict)
+    """What its plugins add to its identity. It is taken when the run is planned, as a file may be edited later."""
+
     horizon: float | None = None
     """The one of its study's `horizons` that it trains to."""
 
@@ -64,11 +67,11 @@ class Run:
     @property
     def defining_settings(self) -> Tree:
         """Everything that decides its result, by dotted key."""
-        return self._settings | self._order_entries | identity.plugin_entries(self.config)
+        return self._settings | self._order_entries | self.plugin_entries
 
     @functools.cached_property
     def _settings(self) -> Tree:
-        """The defining settings, less the plugins, which may be edited meanwhile, and the version of the order."""
+        """The defining settings, less the plugins and the version of the order."""
         settings = identity.defining_settings(self.config, self.account.steps, self.fingerprints)
         try:
             settings |= identity.parent_entries(self.config, self.fingerprints)
@@ -94,17 +97,17 @@ class Run:
         """How far along the order of windows it ends. A run with a parent goes on where that one stopped."""
         return self._settings.get(identity.SKIPPED_WINDOWS, 0) + self.account.steps * self.config.train.batch
 
-    @property
+    @functools.cached_property
     def trunk(self) -> str | None:
         """A hash that it shares with the runs that differ in their length alone, if it shares their first steps."""
         if not self.config.checkpoint.share_trunk:
             return None
         # The order's entries only say how far a run gets. The order itself is the same at every length.
-        settings = self._settings | identity.plugin_entries(self.config)
+        settings = self._settings | self.plugin_entries
         del settings["train.steps"]
         return identity.identity(settings)
 
-    @property
+    @functools.cached_property
     def identity(self) -> str:
         """The hash of its defining settings, by which a sweep finds it again."""
         return identity.identity(self.defining_settings)
@@ -170,6 +173,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
         need_corpus: Whether the run is to be trained here. If not, its corpus, its trackers and its parent need not
             exist yet.
     """
+    plugin_entries = identity.plugin_entries(config)
     vocab_size = config.model.vocab_size
     try:
         store = open_corpus(config.data.corpus)
@@ -178,7 +182,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
             raise
         if vocab_size is None:
             raise UserError(f"{error} To plan without it, set model.vocab_size.") from None
-        return Run(config, _count(config, vocab_size), store=None, is_draft=True)
+        return Run(config, _count(config, vocab_size), store=None, plugin_entries=plugin_entries, is_draft=True)
 
     packing.check_length(store, config.data)
     if vocab_size is None:
@@ -193,7 +197,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
     except MissingCorpusError:
         if need_corpus:
             raise
-    return Run(config, _count(config, vocab_size), store, is_draft=not need_corpus)
+    return Run(config, _count(config, vocab_size), store, plugin_entries, is_draft=not need_corpus)
 
 
 def _count(config: RunConfig, vocab_size: int) -> Account:
@@ -211,13 +215,14 @@ def _count(config: RunConfig, vocab_size: int) -> Account:
 
 
 def vary(run: Run, settings: Tree) -> Run:
-    """Returns a run with some of its settings changed, which are given by dotted key and checked like any others."""
+    """Returns a run on the same data with other settings, which are given by dotted key and checked like any."""
     config = validate(RunConfig, merge(run.config.model_dump(exclude_unset=True), nest(settings)))
     # Counting is the slow part of planning, and the optimiser has no say in it.
     if all(key.startswith("optimizer.") for key in settings):
         config.optimizer.check_length(run.account.steps)
         return dataclasses.replace(run, config=config)
-    return dataclasses.replace(plan_run(config, need_corpus=not run.is_draft), horizon=run.horizon)
+    counted = plan_run(config, need_corpus=not run.is_draft).account
+    return dataclasses.replace(run, config=config, account=counted)
 
 
 def load_run(document: Document, assignments: Sequence[str], need_corpus: bool = True) -> Run:

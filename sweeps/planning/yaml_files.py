@@ -128,7 +128,16 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = " ".join(part for part in (error.context, error.problem) if part)
-        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        hint = _hint(problem, error.problem_mark)
         raise UserError(f"{source}{line}: {problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise UserError(f"{source} is not readable text. Save it as UTF-8.") from None
+
+
+def _hint(problem: str, mark: Any) -> str:
+    """Names the causes that cannot be seen in an editor."""
+    if "'\\t'" in problem:
+        return " Indent with spaces, not tabs."
+    if mark is not None and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):
+        return " The text has no-break spaces, as one copied from a web page does. Replace them with plain spaces."
+    return ""

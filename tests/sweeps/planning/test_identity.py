@@ -216,4 +216,9 @@ def test_editing_a_plugin_changes_its_runs_and_not_the_baselines(tmp_path):
     study = load_study(read_document(study_file, ["studies"]), [])
     before = [run.identity for run in study.reported_runs()]
     plugin.write_text(plugin.read_text().replace("carry + output", "carry - output"))
-    assert [run.identity == old for run, old in zip(study.reported_runs(), before, strict=True)] == [True, False]
+    edited = load_study(read_document(study_file, ["studies"]), [])
+    assert [run.identity == old for run, old in zip(edited.reported_runs(), before, strict=True)] == [True, False]
+    # A study that was planned before the edit goes on naming the code that it was planned with.
+    last = study.reported_runs()[-1]
+    at_its_own_rate = study.run(last.config.size, last.config.variant, last.config.seed, last.config.optimizer.lr)
+    assert at_its_own_rate.identity == before[-1]

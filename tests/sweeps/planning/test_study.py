@@ -70,6 +70,7 @@ def test_budgets_make_an_isoflop_grid(tmp_path):
         ("model.blocks: 2", "model.blocks: 2, model: {blocks: 3}", "duplicate key 'model.blocks'"),
         ("[0, 010]", "[1, 1]", "1 is listed twice"),
         ("  model: {heads", "\tmodel: {heads", "not tabs"),
+        ("base:", "name:\N{NO-BREAK SPACE}a\nbase:", "no-break spaces"),
         ("base:", "format: 99\nbase:", "has format 99"),
         ("base:", "model: {heads: 2}\nbase:", "Put it under `base`"),
         ("base:", "base:\n  seed: 3", "through its 'seeds'"),
