@@ -7,22 +7,23 @@ Each seed draws one network. Arrays hold all seeds along their first axis.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from attnres_jax.base.settings import Settings, validate
 from attnres_jax.diagnostics import collapse
 from attnres_jax.diagnostics.collapse import CollapseMeasures
 from attnres_jax.diagnostics.trace import trace_depth
 from attnres_jax.nn.params import bind, initial_value, parameters
 from attnres_jax.nn.stats import Stats
 from attnres_jax.records.files import Record, StoredRecord
-from attnres_jax.residuals import registry
-from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
+from attnres_jax.residuals.faults import blaming
+from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape, SublayerInput, three_inputs
 
 # A mode is a kind of layer. `Network.apply_layer` defines each.
 MODES = ("san", "mlp", "norm", "skip", "full")
@@ -35,6 +36,18 @@ MLP_SHARE = 0.35
 type State = Float[np.ndarray, "seeds time d"]
 type States = Float[np.ndarray, "depth seeds time d"]
 type Layer = dict[str, Any]  # Matrices by name, each [seeds, inputs, outputs].
+
+
+class Variant(NamedTuple):
+    """A scheme with its settings."""
+
+    scheme_class: type[Scheme]
+    settings: Settings
+
+    @classmethod
+    def at_defaults(cls, scheme_class: type[Scheme]) -> Self:
+        """Returns a scheme with its default settings, and refuses one that has none for some setting."""
+        return cls(scheme_class, validate(scheme_class.settings_class, {}, prefix=("residual",)))
 
 
 class Paths(Record):
@@ -124,10 +137,13 @@ class Network:
         tokens = normal(time, width, 1.0)
         return cls(tokens, [layer() for _ in range(layers)], heads)
 
-    def maps(self, layer: Layer, x: Any) -> Any:
-        """Returns a layer's attention weights, `[seeds, heads, time, time]`. `x` is a state in NumPy or in JAX."""
+    def maps(self, layer: Layer, x: Any, key_input: Any = None) -> Any:
+        """Returns a layer's attention weights, `[seeds, heads, time, time]`.
+
+        `x` is a state in NumPy or in JAX. The keys are made from it too, unless they have an input of their own.
+        """
         query = self._split_heads(x @ layer["query"])
-        key = self._split_heads(x @ layer["key"])
+        key = self._split_heads((x if key_input is None else key_input) @ layer["key"])
         scores = query @ key.mT / query.shape[-1] ** 0.5
         numpy_or_jax = x.__array_namespace__()
         terms = numpy_or_jax.exp(scores - scores.max(axis=-1, keepdims=True))
@@ -180,23 +196,27 @@ class Network:
             terms = [skipped + attended for skipped, attended in zip(through_skip, through_head, strict=True)]
         return np.stack(terms)
 
-    def scheme_states(self, name: str, query_std: float = 0.0) -> States:
-        """Returns what each layer and the head would see, with one of the project's schemes around attention alone.
+    def build(self, variant: Variant) -> Scheme:
+        """Returns a scheme of this network's width and depth, with no weights yet."""
+        shape = StackShape(width=self.tokens.shape[-1], sublayers=len(self.layers), eps=1e-12)
+        return variant.scheme_class(shape, variant.settings)
+
+    def scheme_states(self, scheme: Scheme, query_std: float = 0.0) -> States:
+        """Returns what each layer and the head would see, with a scheme around attention alone.
 
         Args:
-            name: The scheme, which gets its default settings and initial weights.
+            scheme: What `build` returned. It gets its initial weights.
             query_std: The deviation of the noise that is added to its depth queries.
         """
-        scheme_class = registry.find(name)
-        shape = StackShape(width=self.tokens.shape[-1], sublayers=len(self.layers), eps=1e-12)
-        scheme = scheme_class(shape, scheme_class.settings_class())
         # The factor is on both the value and the output weights.
-        output_scale = scheme_class.branch_init_scale(shape) ** 2
+        output_scale = type(scheme).branch_init_scale(scheme.shape) ** 2
 
         @jax.jit
         def inputs(weights: dict[str, Array], layers: list[Layer], tokens: Hidden) -> Array:
-            def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
-                return output_scale * self.attend(layers[index], x), {}
+            def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+                ways = three_inputs(x)
+                maps = self.maps(layers[index], ways.query, ways.key)
+                return output_scale * self.attend(layers[index], ways.value, maps), {}
 
             trace = trace_depth(bind(scheme, weights), branch, tokens)
             return jnp.stack(trace.inputs)
@@ -210,16 +230,14 @@ class Network:
         return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
 
 
-def run(seeds: int, layers: int, schemes: Sequence[str] = SCHEMES) -> CollapseResult:
+def run(seeds: int, layers: int, variants: Mapping[str, Variant]) -> CollapseResult:
     """Runs the whole experiment.
 
     Args:
         seeds: How many networks to draw.
         layers: The depth of each.
-        schemes: The names of the project's schemes to measure beside the modes.
+        variants: The schemes to measure beside the modes, by the name to report them under.
     """
-    for name in schemes:
-        registry.find(name)  # A misspelt name fails before any work is done.
     network = Network.draw(seeds, layers)
     states = {mode: network.states(mode) for mode in MODES}
     measured = {mode: collapse.measures(states[mode]) for mode in MODES}
@@ -231,7 +249,7 @@ def run(seeds: int, layers: int, schemes: Sequence[str] = SCHEMES) -> CollapseRe
         exponent={mode: measured[mode].exponent for mode in MODES},
         cosine_maps={mode: _cosine_maps(states[mode]) for mode in MODES},
         paths=_measure_paths(network, output=states["skip"][-1]),
-        schemes=_measure_schemes(network, schemes),
+        schemes=_measure_schemes(network, variants),
     )
 
 
@@ -253,14 +271,19 @@ def _measure_paths(network: Network, output: State) -> Paths:
     )
 
 
-def _measure_schemes(network: Network, names: Sequence[str]) -> dict[str, CollapseMeasures]:
-    measured = {name: collapse.measures(network.scheme_states(name)) for name in names}
+def _measure_schemes(network: Network, variants: Mapping[str, Variant]) -> dict[str, CollapseMeasures]:
     # Zero queries make AttnRes the same as PreNorm. Scores of deviation 1 stand in for what training does.
     query_std = network.tokens.shape[-1] ** -0.5
-    for name in names:
-        if name in ("block", "full"):
-            measured[f"{name}, random queries"] = collapse.measures(network.scheme_states(name, query_std))
-    return measured
+    at_start = {}
+    with_random_queries = {}
+    for name, variant in variants.items():
+        with blaming(variant.scheme_class):
+            scheme = network.build(variant)
+            at_start[name] = collapse.measures(network.scheme_states(scheme))
+            if any(param.role == "query" for param in parameters(scheme).values()):
+                states = network.scheme_states(scheme, query_std)
+                with_random_queries[f"{name}, random queries"] = collapse.measures(states)
+    return at_start | with_random_queries
 
 
 def _initial_weights(scheme: Scheme, query_std: float) -> dict[str, np.ndarray]:

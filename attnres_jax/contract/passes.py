@@ -25,6 +25,8 @@ from attnres_jax.residuals import extras, survey
 from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.scheme import Hidden, SublayerInput, three_inputs
 
+# The pipeline has this many stages, if there are enough devices.
+STAGES = 2
 # Relative to an array's largest entry. Rounding gives about 1e-6.
 _TOLERANCE = 1e-3
 # Relative to the RMS of the head's input. Rounding to bfloat16 gives about 0.01.
@@ -120,14 +122,13 @@ class Passes:
     def pipeline(self) -> Iterator[Finding]:
         """Running the sites as the stages of a pipeline must change nothing."""
         variables = self._variables(self.rig.draws.near)
-        devices = jax.devices()[:2]
-        stages = len(devices)
         config = self.rig.config
+        stages = min(STAGES, jax.device_count(), config.model.blocks)
         layout = {
             "mesh": config.mesh.model_copy(update={"stage": stages}),
             # With two chunks on each rank, the history passes through the ranks' caches too.
             "pipeline": config.pipeline.model_copy(
-                update={"virtual_stages": min(max(config.model.blocks // stages, 1), 2), "microbatches": stages}
+                update={"virtual_stages": min(config.model.blocks // stages, 2), "microbatches": stages}
             ),
         }
         schedule = make_schedule(config.model_copy(update=layout), self.rig.scheme)
@@ -137,7 +138,7 @@ class Passes:
         yield from (warning(doubt.place, doubt.message) for doubt in doubts)
         training = not doubts
         expected = self._expected if training else self._program(variables, training=False)(variables)
-        with jax.set_mesh(make_mesh({"stage": stages}, devices)):
+        with jax.set_mesh(make_mesh({"stage": stages}, jax.devices()[:stages])):
             found = self._program(variables, training=training, schedule=schedule)(variables)
         if _differ(found, expected):
             yield failure(

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+import jax
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
@@ -12,6 +14,7 @@ from attnres_jax.contract.findings import Finding, Report, failure
 from attnres_jax.contract.passes import Passes
 from attnres_jax.contract.places import Source
 from attnres_jax.contract.rig import Rig
+from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.faults import cause
 
@@ -21,8 +24,8 @@ type Check = Callable[[], Iterable[Finding]]
 CHECKS = {
     "shapes": "Mend that line. Members are given traced arrays, so branch on `index`, or with jnp.where.",
     "attributes": "Mend that line.",
-    "time": "Let it work for any number of rows and tokens.",
-    "batch": "Let it work for any number of rows and tokens.",
+    "time": "Let it run on a CPU, for any number of rows and tokens.",
+    "batch": "Let it run on a CPU, for any number of rows and tokens.",
     "flops": "Mend that line, or delete mixing_flops to have the FLOPs counted for you.",
     "decoding": "Decoding shows a scheme one token at a time, so let it work for any number of tokens.",
     "gradients": "Use operations that JAX can differentiate in reverse, such as scan in place of while_loop.",
@@ -83,28 +86,31 @@ def quick_check(config: RunConfig) -> list[str]:
     """
     suite = _Suite(config)
 
-    def refuse(findings: list[Finding]) -> None:
-        if findings:
-            raise UserError(f"The scheme '{config.scheme}' cannot be trained. {findings[0]}")
+    def refuse_any_failure(findings: list[Finding]) -> list[Finding]:
+        for finding in findings:
+            if finding.severity == "failure":
+                raise UserError(f"The scheme '{config.scheme}' cannot be trained. {finding}")
+        return findings
 
     # A carry that changes its form still trains, so of these findings only an error is fatal.
     doubts = suite.run("shapes", lambda: structure.shapes(suite.rig, [config.model.dtype]))
     if suite.raised:
-        refuse(doubts)
+        refuse_any_failure(doubts)
+    doubts += refuse_any_failure(suite.run("attributes", lambda: structure.attributes(suite.rig)))
+    warnings = [f"The scheme '{config.scheme}': {doubt}" for doubt in doubts]
 
-    checks: list[tuple[str, Check]] = [
-        ("attributes", lambda: structure.attributes(suite.rig)),
-        ("time", lambda: leaks.across_time(suite.small)),
-        ("batch", lambda: leaks.across_batch(suite.small)),
-        ("time", lambda: leaks.on_earlier_tokens(suite.small)),
-    ]
-    if config.train.accumulate > 1 or config.mesh.stage > 1:
-        checks.append(("batch", lambda: suite.passes.parts()))
-    for name, check in checks:
-        findings = suite.run(name, check)
-        refuse([finding for finding in findings if finding.severity == "failure"])
-        doubts += findings
-    return [f"The scheme '{config.scheme}': {doubt}" for doubt in doubts]
+    def with_numbers() -> Iterator[Finding]:
+        yield from leaks.across_time(suite.small)
+        yield from leaks.across_batch(suite.small)
+        yield from leaks.on_earlier_tokens(suite.small)
+        if config.train.accumulate > 1 or config.mesh.stage > 1:
+            yield from suite.passes.parts()
+
+    findings = suite.run("time", with_numbers)
+    if "time" in suite.raised:
+        # The scheme can be traced, so it may well run where it is to train, as a kernel for TPUs would.
+        warnings.append(f"The scheme '{config.scheme}' could not be tested for leaks on this CPU. {findings.pop()}")
+    return warnings + [f"The scheme '{config.scheme}': {doubt}" for doubt in refuse_any_failure(findings)]
 
 
 class _Suite:
@@ -136,8 +142,10 @@ class _Suite:
         """Returns a check's findings. If the scheme raises an error, that is the last of them."""
         findings = []
         try:
-            for finding in check():
-                findings.append(finding)
+            # Training always has a mesh, whose axes a scheme may name.
+            with jax.set_mesh(make_mesh({}, jax.devices()[:1])):
+                for finding in check():
+                    findings.append(finding)
         except Exception as error:
             self.raised.add(name)
             findings.append(self._of_error(error, remedy=CHECKS[name]))

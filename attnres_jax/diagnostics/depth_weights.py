@@ -1,11 +1,16 @@
-"""The weights that AttnRes gives its sources, averaged over tokens, as in Figure 8 of the paper."""
+"""The weights that a scheme gives its sources, averaged over tokens, as in Figure 8 of the paper."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import jax
 import numpy as np
+from jaxtyping import Float
 
-from attnres_jax.base.arithmetic import ceil_div
-from attnres_jax.diagnostics.trace import Trace
+from attnres_jax.diagnostics.trace import replay
 from attnres_jax.records.files import Record
-from attnres_jax.residuals.attnres import BlockAttnRes
+from attnres_jax.residuals.reports import site_weights
+from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights
 
 
 class DepthWeights(Record):
@@ -18,7 +23,7 @@ class DepthWeights(Record):
     """A row for each transformer block's MLP."""
 
     read_out: list[float]
-    """The row of the read-out."""
+    """The row of the read-out. It is empty if the scheme reports no weights there."""
 
     locality: float
     """The weight of the latest source, averaged over all sites but the first, which has only one source."""
@@ -27,34 +32,32 @@ class DepthWeights(Record):
     """The weight of the embedding, averaged over the same sites."""
 
 
-def summarize(scheme: BlockAttnRes, trace: Trace) -> DepthWeights:
-    """Averages the depth weights of one traced pass."""
-    *sublayer_rows, read_out_row = mean_weights(scheme, trace)
-    later_sites = trace.memos[1:]
+def summarize(scheme: Scheme, sources: Sequence[Float[Any, "batch time width"]]) -> DepthWeights | None:
+    """Averages the depth weights of the pass that had these sources. Returns None if the scheme reports none."""
+
+    @jax.jit
+    def reported(sources: list[Hidden]) -> list[SourceWeights] | None:
+        return site_weights(scheme, replay(sources), sources[0])
+
+    sites = jax.device_get(reported(list(sources)))
+    if sites is None:
+        return None
+    rows = _mean_weights(sites)
+    sublayers = scheme.shape.sublayers
     return DepthWeights(
-        pre_attention=sublayer_rows[0::2],
-        pre_mlp=sublayer_rows[1::2],
-        read_out=read_out_row,
-        locality=float(np.mean([weights[-1].mean() for weights in later_sites])),
-        embedding_share=float(np.mean([weights[0].mean() for weights in later_sites])),
+        pre_attention=rows[0:sublayers:2].tolist(),
+        pre_mlp=rows[1:sublayers:2].tolist(),
+        read_out=rows[sublayers:].ravel().tolist(),
+        locality=float(np.mean([site.weights[-1].mean() for site in sites[1:]])),
+        embedding_share=float(rows[1:, 0].mean()),
     )
 
 
-def mean_weights(scheme: BlockAttnRes, trace: Trace) -> list[list[float]]:
-    """Returns a row for each site, averaged over tokens and heads. A block that the site does not read has 0."""
-    blocks = ceil_div(scheme.shape.sublayers, scheme.block_size)
-    table = np.zeros((len(trace.memos), 1 + blocks))
-    for index, weights in enumerate(trace.memos):
-        by_source = np.asarray(weights).reshape(len(weights), -1)
-        table[index, blocks_read(scheme, index)] = by_source.mean(axis=1)
-    return table.tolist()
-
-
-def blocks_read(scheme: BlockAttnRes, index: int) -> list[int]:
-    """Returns the block behind each of a site's sources. Blocks count from 1, and 0 is the embedding."""
-    history_length = index // scheme.block_size + 1
-    blocks = list(scheme.reads(index, history_length))
-    if not scheme.seals(index):
-        current_block = history_length
-        blocks.append(current_block)
-    return blocks
+def _mean_weights(sites: Sequence[SourceWeights]) -> Float[np.ndarray, "sites positions"]:
+    """Returns a row for each site, averaged over tokens and heads. A source that the site does not read has 0."""
+    latest = max(max(site.positions) for site in sites)
+    table = np.zeros((len(sites), latest + 1))
+    for row, site in zip(table, sites, strict=True):
+        by_source = np.asarray(site.weights).reshape(len(site.positions), -1)
+        row[np.asarray(site.positions)] = by_source.mean(axis=1)
+    return table

@@ -8,7 +8,7 @@ from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import Weights, bind
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.evaluation import run_depth
-from attnres_jax.residuals.scheme import Hidden
+from attnres_jax.residuals.scheme import Hidden, SublayerInput
 
 ROWS_PER_PASS = 8
 _NO_SUBLAYER = -1
@@ -28,7 +28,7 @@ def losses_without_each_sublayer(
     def summed_loss(weights: Weights, batch: Int[Array, "batch tokens"], dropped: Int[Array, ""]) -> Float[Array, ""]:
         bound = bind(model, weights)
 
-        def branch(index: int, x: Hidden) -> tuple[Hidden, Stats]:
+        def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
             output, _ = bound.branch(index, x)
             is_kept = index != dropped
             return output * is_kept, {}

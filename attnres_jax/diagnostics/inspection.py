@@ -20,7 +20,6 @@ from attnres_jax.diagnostics.trace import Trace, trace_model
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.nn.params import Weights, bind
 from attnres_jax.records.files import Record, StoredRecord
-from attnres_jax.residuals.attnres import BlockAttnRes
 
 # A trace holds every sublayer's activations, so it takes fewer and shorter sequences than the losses.
 TRACED_TOKENS = 1024
@@ -62,10 +61,10 @@ class RunInspection(Record):
     """That loss with each sublayer's output set to zero in turn."""
 
     depth_weights: DepthWeights | None
-    """The mean depth weights. Only AttnRes has them."""
+    """The mean depth weights. Only a scheme that reports them has them, as AttnRes does."""
 
     mixing: MixingSummary | None
-    """The mixing matrix. MRLA and users' schemes have none."""
+    """The mixing matrix. A scheme that mixes channels, such as MRLA, has none."""
 
     collapse: CollapseByStage
     """How alike the tokens are at each site."""
@@ -117,8 +116,8 @@ def inspect_run(run: TrainedRun, tokens: int) -> RunInspection:
         tokens=rows[:, 1:].size,
         loss=loss,
         loss_without_sublayer=loss_without_sublayer,
-        depth_weights=depth_weights.summarize(scheme, trained) if isinstance(scheme, BlockAttnRes) else None,
-        mixing=mixing.summarize(scheme, trained),
+        depth_weights=depth_weights.summarize(scheme, trained.sources),
+        mixing=mixing.summarize(scheme, trained.sources),
         collapse=CollapseByStage(
             initial=collapse.measures(np.stack(initial.inputs)),
             trained=collapse.measures(np.stack(trained.inputs)),

@@ -1,14 +1,14 @@
 """A record of everything that passes through the depth loop, from which the diagnostics are computed."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxtyping import Array, Int
 
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals.attnres import BlockAttnRes
-from attnres_jax.residuals.scheme import Carry, Hidden, Scheme
-from attnres_jax.residuals.stack import Branch, DepthLoop, Site
+from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.scheme import Hidden, Scheme, SublayerInput, three_inputs
+from attnres_jax.residuals.stack import Branch
 
 
 class Trace(NamedTuple):
@@ -18,13 +18,7 @@ class Trace(NamedTuple):
     """The embedding, and then each sublayer's output."""
 
     inputs: list[Hidden]
-    """What each sublayer read, and then what the head read."""
-
-    memos: list[Any]
-    """Each sublayer's memo. For AttnRes they are the depth weights, and those of the read-out come last."""
-
-    carries: list[Carry]
-    """The carry that arrived at each sublayer."""
+    """What each sublayer read, and then what the head read. Of attention's three inputs, it is that of the values."""
 
 
 def trace_model(model: Decoder, tokens: Int[Array, "batch time"]) -> Trace:
@@ -34,25 +28,20 @@ def trace_model(model: Decoder, tokens: Int[Array, "batch time"]) -> Trace:
 
 def trace_depth(scheme: Scheme, branch: Branch, embedding: Hidden) -> Trace:
     """Does the same for any scheme and sublayers, with the direct loop."""
-    sites: list[Site] = []
+    sources = [embedding]
+    inputs = []
 
-    def keep(index: int, site: Site) -> Stats:
-        sites.append(site)
-        return {}
+    def recorded_branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+        output, stats = branch(index, x)
+        inputs.append(three_inputs(x).value)
+        sources.append(output)
+        return output, stats
 
-    sublayers = scheme.shape.sublayers
-    loop = DepthLoop(scheme, branch, remat=False, observe=keep)
-    carry, _ = loop.run(range(sublayers), scheme.start(embedding))
-    head_input = loop.read_out(carry)
+    head_input, _ = run_depth(scheme, recorded_branch, embedding)
+    return Trace(sources, [*inputs, head_input])
 
-    memos = [site.memo for site in sites]
-    if isinstance(scheme, BlockAttnRes):
-        # `read_out` gives no memo, so that site is read once more.
-        _, read_out_weights = scheme.read(sublayers, carry, loop.sources(sublayers))
-        memos.append(read_out_weights)
-    return Trace(
-        sources=[embedding, *(site.output for site in sites)],
-        inputs=[*(site.input for site in sites), head_input],
-        memos=memos,
-        carries=[site.before for site in sites],
-    )
+
+def replay(sources: list[Hidden]) -> Branch:
+    """Returns sublayers that give the outputs of a trace again, so that only the scheme has to run."""
+    _, *outputs = sources
+    return lambda index, _: (outputs[index], {})

@@ -9,7 +9,6 @@ from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Weights
 from attnres_jax.nn.stats import Stats
 from attnres_jax.records.metrics import MAGNITUDES
-from attnres_jax.residuals.attnres import BlockAttnRes
 from attnres_jax.residuals.scheme import Scheme
 from attnres_jax.residuals.stack import Site
 
@@ -18,11 +17,12 @@ GRADIENT = "sublayer_grad_norm"
 
 
 def observe(scheme: Scheme, index: int, site: Site) -> Stats:
-    """Measures one sublayer. Its hidden state is the carry after it, which for AttnRes is its block's sum so far."""
-    states = [leaf for leaf in jax.tree.leaves(site.after) if leaf.shape == site.output.shape]
+    """Measures one sublayer. Its hidden state is what the scheme calls so of the carry after it, or else its output."""
+    states = list(scheme.report_state(site.after))
     magnitudes = {"hidden_rms": _rms(states or [site.output]), "output_rms": _rms([site.output])}
-    if isinstance(scheme, BlockAttnRes):
-        depth_weights = site.memo
+    reported = scheme.report_weights(index, site.memo)
+    if reported is not None:
+        depth_weights = reported.weights
         shares = depth_weights / depth_weights.sum(axis=0)  # Sigmoid weights do not sum to 1.
         magnitudes["depth_entropy"] = jax.scipy.special.entr(shares).sum(axis=0).mean()
     return magnitudes
@@ -30,7 +30,7 @@ def observe(scheme: Scheme, index: int, site: Site) -> Stats:
 
 def by_sublayer(stats: list[Stats]) -> dict[str, Float[Array, " sublayers"]]:
     """Picks what `observe` measured out of the sublayers' stats, as one array for each magnitude."""
-    measured = [name for name in MAGNITUDES if name in stats[0]]
+    measured = [name for name in MAGNITUDES if all(name in sublayer_stats for sublayer_stats in stats)]
     return {name: jnp.stack([sublayer_stats[name] for sublayer_stats in stats]) for name in measured}
 
 

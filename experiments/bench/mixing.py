@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from attnres_jax.training.program import Batch, Program
 from experiments.bench import tpu_program
 from experiments.bench.timing import (
     BASELINE,
+    Clock,
     StepTimes,
     compare,
     interleave,
@@ -83,12 +85,13 @@ class CompilerEstimate(Record):
     """The kind of chip, as JAX names it."""
 
 
-def measure(configs: Mapping[str, RunConfig], rounds: int) -> TrainingCost:
+def measure(configs: Mapping[str, RunConfig], rounds: int, clock: Clock = time.perf_counter) -> TrainingCost:
     """Compiles and times the loss and gradient of each variant, on all of this machine's devices.
 
     Args:
         configs: The settings of each variant by its name, the baseline among them. They must set `model.vocab_size`.
         rounds: How often each variant is timed.
+        clock: What all times are read from.
     """
     calls: dict[str, Callable[[], object]] = {}
     compile_seconds = {}
@@ -97,14 +100,14 @@ def measure(configs: Mapping[str, RunConfig], rounds: int) -> TrainingCost:
         for name, config in configs.items():
             note(f"Compiling {name}.")
             program = _program(config, jax.devices())
-            compiled, compile_seconds[name] = timed(functools.partial(_compile, program))
+            compiled, compile_seconds[name] = timed(functools.partial(_compile, program), clock)
             temporary_bytes[name] = _temporary_bytes(compiled)
             calls[name] = functools.partial(compiled, program.initial_weights(), _random_batch(program))
     baseline = configs[BASELINE]
     calls[_MATMUL], matmul_flops = _plain_matmul(baseline.model.dtype)
 
     note(f"Timing {rounds} rounds.")
-    seconds = interleave(calls, rounds)
+    seconds = interleave(calls, rounds, clock)
     matmul_rates = matmul_flops / np.array(seconds.pop(_MATMUL))
     baseline_rates = _step_flops(baseline) / jax.device_count() / np.array(seconds[BASELINE])
     return TrainingCost(

@@ -13,6 +13,9 @@ from attnres_jax.records.files import Record
 # Every ratio of the benchmarks is to this variant.
 BASELINE = "prenorm"
 
+# Returns seconds since some fixed moment.
+type Clock = Callable[[], float]
+
 
 class StepTimes(Record):
     """How long one call takes with each variant. All fields are keyed by the variant's name."""
@@ -27,14 +30,16 @@ class StepTimes(Record):
     """The median of its time."""
 
 
-def timed[T](call: Callable[[], T]) -> tuple[T, float]:
+def timed[T](call: Callable[[], T], clock: Clock = time.perf_counter) -> tuple[T, float]:
     """Returns what `call` returns, and the seconds until the devices had computed it."""
-    start = time.perf_counter()
+    start = clock()
     result = jax.block_until_ready(call())
-    return result, time.perf_counter() - start
+    return result, clock() - start
 
 
-def interleave(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def interleave(
+    calls: Mapping[str, Callable[[], object]], rounds: int, clock: Clock = time.perf_counter
+) -> dict[str, list[float]]:
     """Returns the seconds of each call in each round.
 
     A round makes every call once, in a new order, so that drift hits all alike. One more round comes first, to warm up.
@@ -43,7 +48,7 @@ def interleave(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
     random = np.random.default_rng(0)
     for _ in range(1 + rounds):
         for name in random.permutation(list(calls)).tolist():
-            _, elapsed = timed(calls[name])
+            _, elapsed = timed(calls[name], clock)
             seconds[name].append(elapsed)
     return {name: values[1:] for name, values in seconds.items()}
 

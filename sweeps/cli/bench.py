@@ -1,6 +1,8 @@
 """The commands under `attnres bench`."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,7 +17,14 @@ if TYPE_CHECKING:
     from sweeps.running.benchmarks import DecodeReport, MixingReport
     from sweeps.running.overhead import OverheadReport, Spread
 
-Variants = Annotated[list[str] | None, typer.Option("--variant", metavar="NAME", help="Instead of those. Repeatable.")]
+Variants = Annotated[
+    list[str] | None,
+    typer.Option("--variant", metavar="NAME", help="Instead of those; `all` is every built-in scheme. Repeatable."),
+]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE", help="Time the schemes of this file instead. Repeatable."),
+]
 Rounds = Annotated[int, typer.Option("--repeats", min=1, help="Timed rounds over all variants.")]
 
 _USUAL_VARIANTS = ("block", "full", "block_stacked")
@@ -32,15 +41,18 @@ def mixing(
         str | None, typer.Option(metavar="SLICE", help="Run nothing: estimate for one chip of a slice like v5e-4.")
     ] = None,
     as_json: Json = False,
+    plugin: Plugins = None,
+    cpu_time: Annotated[bool, typer.Option("--cpu-time", help="Count CPU time, for a CPU that others use.")] = False,
 ) -> None:
     """Time the loss and gradient of block, full and block_stacked against prenorm."""
     from attnres_jax.parallel import runtime
     from sweeps.running import benchmarks
 
+    variant, assignments = _with_plugins(plugin, variant, assignments)
     if target and sublayers:
         raise UserError("--target takes one depth. Give it as --set model.blocks=N.")
     if target:
-        estimate = benchmarks.estimate_mixing(variant or ["block"], target, assignments or [])
+        estimate = benchmarks.estimate_mixing(variant or ["block"], target, assignments)
         if as_json:
             print_json(estimate.to_json())
         else:
@@ -48,7 +60,7 @@ def mixing(
         return
 
     runtime.configure()
-    report = benchmarks.time_mixing(variant or _USUAL_VARIANTS, repeats, assignments or [], sublayers or [])
+    report = benchmarks.time_mixing(variant or _USUAL_VARIANTS, repeats, assignments, sublayers or [], cpu_time)
     if as_json:
         print_json(report.to_json())
     else:
@@ -62,13 +74,15 @@ def decode(
     batch: Annotated[list[int] | None, typer.Option(min=1, help="Instead of 1 and 16. Repeatable.")] = None,
     repeats: Rounds = 101,
     as_json: Json = False,
+    plugin: Plugins = None,
 ) -> None:
     """Time a decoded token of block, full and block_stacked against prenorm."""
     from attnres_jax.parallel import runtime
     from sweeps.running import benchmarks
 
+    variant, assignments = _with_plugins(plugin, variant, assignments)
     runtime.configure()
-    report = benchmarks.time_decoding(variant or _USUAL_VARIANTS, batch or _USUAL_BATCHES, repeats, assignments or [])
+    report = benchmarks.time_decoding(variant or _USUAL_VARIANTS, batch or _USUAL_BATCHES, repeats, assignments)
     if as_json:
         print_json(report.to_json())
     else:
@@ -92,6 +106,19 @@ def bench_sweep(
         _print_overhead(report)
 
 
+def _with_plugins(
+    plugins: list[Path] | None, variants: list[str] | None, assignments: list[str] | None
+) -> tuple[list[str], list[str]]:
+    """Returns the variants with the plugins' schemes added, and the assignments with one that lists the plugins."""
+    from attnres_jax.contract.plugins import schemes_of
+
+    if not plugins:
+        return variants or [], assignments or []
+    names = [name for plugin in plugins for name in schemes_of(plugin)]
+    listing = json.dumps([str(plugin) for plugin in plugins], ensure_ascii=False)
+    return [*(variants or []), *names], [f"plugins={listing}", *(assignments or [])]
+
+
 def _print_traffic(report: "MixingReport") -> None:
     from experiments.bench.traffic import BLOCKS, SUBLAYERS
 
@@ -109,6 +136,8 @@ def _print_mixing(report: "MixingReport") -> None:
         columns = [cost.compile_seconds, cost.memory_ratio, cost.compile_ratio]
         rows += _time_rows(depth, cost, columns)
     title = f"Loss and gradient on {report.device}, median of {report.repeats} interleaved rounds"
+    if report.cpu_time:
+        title += ", in CPU time"
     print_table(title, ["sublayers", *_TIME_COLUMNS, "temporary memory ratio", "compile ratio"], rows)
     for depth, cost in report.by_sublayers.items():
         rate = f"{cost.matmul_flops_per_second / 1e9:,.0f} GFLOP/s"

@@ -25,15 +25,15 @@ Variants = Annotated[
 
 # Four blocks are the fewest that give each of two stages two chunks.
 _SHAPE = {"model": {"blocks": 4, "width": 64, "heads": 1}, "train": {"steps": 1}}
-_PIPELINE_STAGES = 2
 
 
 def check(targets: Targets, variant: Variants = None, assignments: Assignments = None, as_json: Json = False) -> None:
     """Check that a plugin's schemes keep the contract. The exit status is 0 only if all do."""
     from attnres_jax.contract import check_scheme
+    from attnres_jax.contract.passes import STAGES
     from attnres_jax.parallel import runtime
 
-    runtime.configure(cpu_devices=_PIPELINE_STAGES)
+    runtime.configure(cpu_devices=STAGES)
     reports = []
     for config in _configs(targets, variant or [], assignments or []):
         note(f"Checking {config.scheme}.")

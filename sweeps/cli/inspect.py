@@ -1,22 +1,25 @@
 """The commands `attnres inspect` and `attnres collapse`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
-from sweeps.cli.options import Json, RunFolders
+from sweeps.cli.options import Json, RunFolders, TrustPlugins
 from sweeps.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
     from attnres_jax.diagnostics.collapse import CollapseMeasures
     from attnres_jax.diagnostics.inspection import RunInspection
+    from experiments.rank_collapse import Variant
 
 _INSPECTION_HEADER = ["run", "locality", "embedding's share", "rank of M", "worst drop", "final relative residual"]
 _INSPECTION_KEY = """\
 locality, embedding's share: the mean depth weight of the latest source, and of the embedding.
 rank of M: the semiseparable rank of the mixing matrix, which is 1 for a single residual stream.
+-: the scheme reports no depth weights, or it mixes channels and so has no mixing matrix.
 worst drop: the largest rise in loss, in nats, when one sublayer's output is set to zero.
 final relative residual: how far the head's input is from all tokens being one vector, which would give 0."""
 
@@ -26,6 +29,7 @@ def inspect(
     out: Annotated[str | None, typer.Option(metavar="DIR", help="By default inspection/ in the first run.")] = None,
     tokens: Annotated[int, typer.Option(min=1, help="Validation tokens for the losses.")] = 16_384,
     as_json: Json = False,
+    trust_plugins: TrustPlugins = False,
 ) -> None:
     """Depth weights, the mixing matrix, dropped sublayers and rank collapse, from finished runs."""
     from analysis.report.figures.inspection import OF_RUNS, of_runs
@@ -34,7 +38,7 @@ def inspect(
     from attnres_jax.inference.trained import TrainedRun
     from attnres_jax.parallel import runtime
 
-    trained_runs = [TrainedRun.open(locate(source)) for source in runs]
+    trained_runs = [TrainedRun.open(locate(source), trust_plugins=trust_plugins) for source in runs]
     folder = locate(out) if out else trained_runs[0].folder / "inspection"
     runtime.configure()
     inspection = inspect_runs(trained_runs, folder, tokens)
@@ -56,6 +60,13 @@ def collapse(
     variant: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Schemes to measure. Repeatable.")] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Write figures and JSON here.")] = None,
     as_json: Json = False,
+    plugin: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Measure this file's schemes too. Repeatable.")
+    ] = None,
+    run: Annotated[
+        list[str] | None, typer.Option(metavar="RUN_DIR", help="Measure this run's scheme too. Repeatable.")
+    ] = None,
+    trust_plugins: TrustPlugins = False,
 ) -> None:
     """The rank-collapse experiment of Dong et al. on random networks, and on the real schemes."""
     from analysis.report.figures.collapse import of_collapse
@@ -63,11 +74,12 @@ def collapse(
     from attnres_jax.parallel import runtime
     from experiments import rank_collapse
 
+    variants = _variants(variant or list(rank_collapse.SCHEMES), plugin or [], run or [], trust_plugins)
     folder = locate(out) if out else None
     if folder is not None:
         rank_collapse.CollapseResult.claim(folder)
     runtime.configure()
-    result = rank_collapse.run(seeds, layers, variant or rank_collapse.SCHEMES)
+    result = rank_collapse.run(seeds, layers, variants)
     if folder is not None:
         result.write(folder)
         save_figures(of_collapse(result.to_json()), folder, ())
@@ -79,6 +91,21 @@ def collapse(
     _print_final_measures(title, "mode", result.by_mode())
     _print_final_measures(title, "scheme, attention only", result.schemes)
     note("Add --out DIR for the figures." if folder is None else f"Figures and JSON: {folder}")
+
+
+def _variants(names: list[str], plugins: list[Path], runs: list[str], trust_plugins: bool) -> dict[str, "Variant"]:
+    """Returns the named schemes and those of the plugins at their defaults, and those of the runs as they were set."""
+    from attnres_jax.contract.plugins import schemes_of
+    from attnres_jax.inference.trained import TrainedRun
+    from attnres_jax.residuals import registry
+    from experiments.rank_collapse import Variant
+
+    of_plugins = [name for plugin in plugins for name in schemes_of(plugin)]
+    variants = {name: Variant.at_defaults(registry.find(name, plugins)) for name in [*names, *of_plugins]}
+    for source in runs:
+        config = TrainedRun.open(locate(source), trust_plugins=trust_plugins).config
+        variants[config.name] = Variant(config.scheme_class, config.scheme_settings)
+    return variants
 
 
 def _inspection_row(name: str, found: "RunInspection") -> list[str]:

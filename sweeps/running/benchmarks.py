@@ -4,11 +4,13 @@
 same overrides as any study.
 """
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
+from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.records.files import Record
@@ -41,6 +43,9 @@ class MixingReport(mixing.TrainingCost):
     repeats: int
     """The number of timed rounds."""
 
+    cpu_time: bool = False
+    """Whether the seconds are the process's CPU time, and not those of the wall clock."""
+
 
 class DecodeReport(Record):
     """What `attnres bench decode --json` prints."""
@@ -56,21 +61,32 @@ class DecodeReport(Record):
 
 
 def time_mixing(
-    variants: Sequence[str], repeats: int, assignments: Sequence[str] = (), depths: Sequence[int] = ()
+    variants: Sequence[str],
+    repeats: int,
+    assignments: Sequence[str] = (),
+    depths: Sequence[int] = (),
+    cpu_time: bool = False,
 ) -> MixingReport:
     """Times the loss and gradient of each variant against PreNorm.
 
     Args:
-        variants: Names of schemes. `block_stacked` and `full_stacked` are known too.
+        variants: Names of schemes. `block_stacked` and `full_stacked` are known too, and `all` is every built-in one.
         repeats: The number of timed rounds.
         assignments: Overrides of `SHAPE` or of any other setting, each as `KEY=VALUE`.
         depths: The numbers of sublayers to measure at. By default there is only that of the settings.
+        cpu_time: Whether to count this process's CPU time, which other programs disturb less than the wall clock.
     """
+    if cpu_time and jax.default_backend() != "cpu":
+        raise UserError("--cpu-time would not see the work of an accelerator. Leave it out, or set JAX_PLATFORMS=cpu.")
+    clock = time.process_time if cpu_time else time.perf_counter
+
     # Every depth is checked before the first is measured.
     configs_by_depth = [variant_configs(variants, [*assignments, _set_depth(depth)]) for depth in depths]
     if not depths:
         configs_by_depth = [variant_configs(variants, assignments)]
-    costs = {configs[BASELINE].model.sublayers: mixing.measure(configs, repeats) for configs in configs_by_depth}
+    costs = {}
+    for configs in configs_by_depth:
+        costs[configs[BASELINE].model.sublayers] = mixing.measure(configs, repeats, clock)
     deepest = costs[max(costs)]
     return MixingReport(
         **dict(deepest),
@@ -78,6 +94,7 @@ def time_mixing(
         traffic=traffic.table(),
         device=f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         repeats=repeats,
+        cpu_time=cpu_time,
     )
 
 
@@ -99,7 +116,8 @@ def time_decoding(
 def variant_configs(variants: Sequence[str], assignments: Sequence[str]) -> dict[str, RunConfig]:
     """Returns the settings of the baseline and of each variant, at `SHAPE` with the overrides applied."""
     stacked.register()
-    names = list(dict.fromkeys([BASELINE, *variants]))
+    expanded = [name for variant in variants for name in (BUILT_IN_SCHEMES if variant == "all" else [variant])]
+    names = list(dict.fromkeys([BASELINE, *expanded]))
     document = Document("bench", {"base": SHAPE, "sizes": ["bench"], "variants": names}, Path.cwd())
     study = load_study(document, assignments)
     configs = {variant: run.config for (_, variant), run in study.cells.items()}
