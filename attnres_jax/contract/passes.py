@@ -121,9 +121,12 @@ class Passes:
 
     def pipeline(self) -> Iterator[Finding]:
         """Running the sites as the stages of a pipeline must change nothing."""
-        variables = self._variables(self.rig.draws.near)
         config = self.rig.config
-        stages = min(STAGES, jax.device_count(), config.model.blocks)
+        if config.model.blocks < STAGES:
+            yield from Passes(self.rig.resized(blocks=STAGES)).pipeline()
+            return
+        variables = self._variables(self.rig.draws.near)
+        stages = min(STAGES, jax.device_count())
         layout = {
             "mesh": config.mesh.model_copy(update={"stage": stages}),
             # With two chunks on each rank, the history passes through the ranks' caches too.

@@ -67,13 +67,13 @@ class Rig:
         self.hidden_shape = (config.train.batch, config.data.context, config.model.width)
         self._programs: dict[tuple[Any, ...], Program] = {}
 
-    def resized(self, *, batch: int | None = None, context: int | None = None, width: int | None = None) -> "Rig":
-        """Returns the same scheme with other sizes."""
+    def resized(self, *, batch: int | None = None, context: int | None = None, **model: int) -> "Rig":
+        """Returns the same scheme with another batch, another context, or other settings of the model."""
         config = self.config
         sections = {
             "train": config.train.model_copy(update={"batch": batch or config.train.batch}),
             "data": config.data.model_copy(update={"context": context or config.data.context}),
-            "model": config.model.model_copy(update={"width": width or config.model.width}),
+            "model": config.model.model_copy(update=model),
         }
         return Rig(config.model_copy(update=sections))
 

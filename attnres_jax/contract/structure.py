@@ -1,7 +1,8 @@
 """The checks that need no numbers: they build the scheme, or trace it."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -16,7 +17,8 @@ from attnres_jax.nn.params import Weights, bind
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import survey
 from attnres_jax.residuals.evaluation import run_depth
-from attnres_jax.residuals.scheme import AttentionInputs, Carry, Entry, Hidden, Scheme, SublayerInput
+from attnres_jax.residuals.scheme import AttentionInputs, Carry, Entry, Hidden, Scheme, SourceWeights, SublayerInput
+from attnres_jax.training import dynamics
 
 # FLOPs are compared at this multiple of the width, where work on single numbers, such as a softmax's, hardly counts.
 _FLOPS_WIDENING = 32
@@ -34,7 +36,7 @@ class BrokenError(Exception):
 
 
 def attributes(rig: Rig) -> Iterator[Finding]:
-    """Looks for arrays that the scheme holds without having declared them, and for changes that would be lost."""
+    """Looks at what the scheme holds: arrays that are not declared, an unnamed state, changes that would be lost."""
     for keys, node in nnx.iter_graph(rig.scheme):
         value = node.get_raw_value() if isinstance(node, nnx.Variable) else node
         if isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating):
@@ -44,6 +46,8 @@ def attributes(rig: Rig) -> Iterator[Finding]:
                 f"'{path}' is an array that is not declared, so it never learns and is not saved. "
                 'Make it with declare(shape, init, role). If it is meant to be constant, give it the role "state".',
             )
+
+    yield from _unnamed_state(rig)
 
     context = rig.config.data.context
     found = survey.survey(rig.scheme, context)
@@ -88,6 +92,23 @@ def flops(rig: Rig) -> Iterator[Finding]:
     )
 
 
+def _unnamed_state(rig: Rig) -> Iterator[Finding]:
+    """Warns if the default of `report_state` has to guess which part of the carry is the hidden state."""
+    if type(rig.scheme).report_state is not Scheme.report_state:
+        return
+    embedding = jax.ShapeDtypeStruct(rig.hidden_shape, jnp.float32)
+    carry = jax.eval_shape(lambda weights, x: bind(rig.scheme, weights).start(x), rig.abstract_weights, embedding)
+    is_named = "state" in carry if isinstance(carry, Mapping) else hasattr(carry, "state")
+    candidates = [leaf for leaf in jax.tree.leaves(carry) if leaf.shape == rig.hidden_shape]
+    if not is_named and len(candidates) != 1:
+        measured = "the first of its arrays that could be" if candidates else "the sublayer's output"
+        yield warning(
+            rig.source.result("start"),
+            f"It does not say which part of the carry is the hidden state, so hidden_rms measures {measured}. "
+            "Define report_state, or call that part `state` in a NamedTuple.",
+        )
+
+
 def _watch(rig: Rig, dtype: str, training: bool) -> list[Finding]:
     findings: list[Finding] = []
 
@@ -95,8 +116,9 @@ def _watch(rig: Rig, dtype: str, training: bool) -> list[Finding]:
         def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
             return jnp.zeros_like(embedding), {}
 
-        watched = _Watched(bind(rig.scheme, weights), rig, dtype, findings)
-        run_depth(cast(Scheme, watched), branch, embedding, training=training)
+        watched = cast(Scheme, _Watched(bind(rig.scheme, weights), rig, dtype, findings))
+        observe = None if training else functools.partial(dynamics.observe, watched)
+        run_depth(watched, branch, embedding, observe=observe, training=training)
 
     jax.eval_shape(one_pass, rig.abstract_weights, jax.ShapeDtypeStruct(rig.hidden_shape, dtype))
     return findings
@@ -161,6 +183,20 @@ class _Watched:
         is_overridden = type(self._scheme).read_out is not Scheme.read_out
         self._check_hidden("read_out" if is_overridden else "read", self._rig.sublayers, hidden)
         return hidden
+
+    def report_weights(self, index: int, memo: Any) -> SourceWeights | None:
+        reported = self._scheme.report_weights(index, memo)
+        if reported is None:
+            return None
+        batch, time, _ = self._rig.hidden_shape
+        is_complete = isinstance(reported, SourceWeights)
+        if not is_complete or jnp.shape(reported.weights)[:3] != (len(reported.positions), batch, time):
+            raise self._broken(
+                "report_weights",
+                f"At site {index} its result is not what the diagnostics expect. Return SourceWeights(weights, "
+                "positions), with weights of the shape [sources, batch, time] and a position for each source.",
+            )
+        return reported
 
     def _check_hidden(self, member: str, index: int, x: Any) -> None:
         is_hidden = getattr(x, "shape", None) == self._rig.hidden_shape and jnp.issubdtype(x.dtype, jnp.floating)

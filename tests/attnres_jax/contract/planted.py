@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from attnres_jax import AttentionInputs, Clock, Scheme, Settings, declare, register_scheme
+from attnres_jax import AttentionInputs, Clock, Scheme, Settings, SourceWeights, declare, register_scheme
 
 
 class Plain(Scheme):
@@ -130,6 +130,22 @@ class GrowingCarry(Plain):
 
     def write(self, index, carry, output, memo):
         return [*carry, output]  # Here
+
+
+class UnnamedState(Plain):
+    def start(self, embedding):
+        return embedding, jnp.zeros_like(embedding)  # Here
+
+    def read(self, index, carry, sources):
+        return super().read(index, sum(carry), sources)
+
+    def write(self, index, carry, output, memo):
+        return sum(carry), output
+
+
+class WeightsWithoutTokens(Plain):
+    def report_weights(self, index, memo):
+        return SourceWeights(jnp.ones(1), [0])  # Here
 
 
 class Undeclared(Plain):

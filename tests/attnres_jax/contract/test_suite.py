@@ -36,6 +36,8 @@ FAULTS = {
     "ReadsUnsealed": ("shapes", "failure", "reads", "entry 0 of a history that has 0.*seals"),
     "Promotes": ("shapes", "failure", "write", r"bfloat16\[2, 6, 8\] into float32.*astype"),
     "GrowingCarry": ("shapes", "failure", "write", "final form in start"),
+    "WeightsWithoutTokens": ("shapes", "failure", "report_weights", r"\[sources, batch, time\]"),
+    "UnnamedState": ("attributes", "warning", "start", "hidden_rms.*Define report_state"),
     "Undeclared": ("attributes", "warning", "__init__", "'w'.*not declared, so it never learns.*declare"),
     "WritesItsState": ("attributes", "failure", "read", "'mean'.*lost.*after_update"),
     "CheapOnPaper": ("flops", "failure", "mixing_flops", "declares 131,072.*two for each multiply-add"),

@@ -1,13 +1,44 @@
 """The magnitudes by sublayer that a run logs, against the oracle's activations."""
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 import pytest
 from scipy import stats
 
+from attnres_jax import Settings, StackShape
+from attnres_jax.residuals.hyper import HC, HyperSettings
+from attnres_jax.residuals.single_state import PreNorm
+from attnres_jax.residuals.stack import Site
+from attnres_jax.training import dynamics
 from tests.support import oracle
 from tests.support.helpers import make_program, random_batch, random_weights
 from tests.support.schemes import config_of
+
+
+class Momentum(NamedTuple):
+    velocity: np.ndarray
+    state: np.ndarray
+
+
+class NamesItsState(PreNorm):
+    def report_state(self, carry):
+        return carry[1:]
+
+
+def hidden_rms(scheme, after):
+    output = np.ones((1, 2, 8), np.float32)
+    return dynamics.observe(scheme, 0, Site(after, output, None, output, after))["hidden_rms"]
+
+
+def test_hidden_rms_is_that_of_what_the_scheme_calls_its_state():
+    three, four = (np.full((1, 2, 8), value, np.float32) for value in (3, 4))
+    shape = StackShape(8, 2, 1e-6)
+    assert hidden_rms(PreNorm(shape, Settings()), (three, four)) == 3
+    assert hidden_rms(PreNorm(shape, Settings()), Momentum(three, four)) == 4
+    assert hidden_rms(NamesItsState(shape, Settings()), (three, four)) == 4
+    assert hidden_rms(HC(shape, HyperSettings(streams=2)), (three, four)) == pytest.approx(12.5**0.5)
 
 
 @pytest.mark.slow
