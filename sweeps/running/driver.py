@@ -114,6 +114,8 @@ class Driver:
         self._agenda.say_what_is_done()
         with Board(self._forecast, self.is_leader) as board:
             while self._agenda.open_tasks:
+                if self.stop():
+                    raise StoppedError
                 self._collect_endings()
                 for job in self._jobs:
                     self._occupy(job)
