@@ -1,4 +1,4 @@
-"""A sweep that tunes several settings, as real processes."""
+"""Sweeps that tune several settings or share a trunk, as real processes."""
 
 import os
 import signal
@@ -6,6 +6,7 @@ import signal
 import pandas as pd
 import pytest
 
+from attnres_jax.records.run import Result
 from attnres_jax.records.study import StudyManifest
 from tests.support.helpers import MICRO, attnres, start, wait_for, write_yaml
 
@@ -55,3 +56,19 @@ def test_a_sweep_that_is_killed_while_it_tunes_resumes_to_the_same_choices(tmp_p
     for variant in STUDY["variants"]:
         assert reported.loc[variant, ["lr", DECAY]].tolist() == best.loc[variant, ["lr", DECAY]].tolist()
     assert reported.loc["block", QUERIES] == best.loc["block", QUERIES]
+
+
+@pytest.mark.slow
+def test_a_horizon_added_later_starts_from_the_trunk(tmp_path):
+    base = MICRO | {"train": {"batch": 8}, "optimizer": {"lr": 0.02, "schedule": "wsd", "warmup_steps": 3}}
+    study = write_yaml(tmp_path / "study.yaml", {"base": base, "sizes": ["a"], "variants": ["block"]})
+    shared = tmp_path / "shared"
+    environment = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), **os.environ}
+    attnres("sweep", study, "--out", shared, "--set=horizons=[3,6]", env=environment)
+    attnres("sweep", study, "--out", shared, "--set=horizons=[3,6,12]", env=environment)
+
+    table = pd.read_csv(shared / "results.csv")
+    assert (table.horizon.tolist(), table.trunk.nunique()) == ([3, 6, 12], 1)
+    results = [Result.read(shared / "runs" / folder) for folder in table.folder]
+    trained_steps = sum(result.steps - result.resumed_from_step for result in results)
+    assert trained_steps / results[-1].steps == pytest.approx(1.15, abs=0.02)
