@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.nn.params import bind
 from attnres_jax.parallel import runtime
 from attnres_jax.residuals.evaluation import run_depth
@@ -13,8 +14,18 @@ from attnres_jax.residuals.two_phase import operators
 from experiments.bench import decode, stacked, tpu_program, traffic
 from experiments.bench.timing import compare, interleave
 from sweeps.cli import app
+from sweeps.running import benchmarks
 from tests.support import oracle
-from tests.support.helpers import MICRO, attnres, make_config, make_model, random_batch, random_weights, write_yaml
+from tests.support.helpers import (
+    MICRO,
+    ROOT,
+    attnres,
+    make_config,
+    make_model,
+    random_batch,
+    random_weights,
+    write_yaml,
+)
 
 SHAPE = ["--set=model.width=16", "--set=data.context=8", "--repeats=3", "--variant=full", "--json"]
 
@@ -30,6 +41,26 @@ def test_every_round_makes_every_call_and_the_first_is_not_timed():
     rounds = ["".join(made[start : start + 3]) for start in range(0, len(made), 3)]
     assert [sorted(one) for one in rounds] == [list("abc")] * 6 and len(set(rounds)) > 1
     assert [len(values) for values in seconds.values()] == [5] * 3
+
+
+def test_times_are_read_from_the_given_clock():
+    assert interleave({"a": lambda: None}, 2, clock=iter([0, 1, 10, 12, 20, 23]).__next__) == {"a": [2, 3]}
+
+
+def test_all_stands_for_every_built_in_scheme():
+    assert list(benchmarks.variant_configs(["all"], ["model.blocks=1"])) == list(BUILT_IN_SCHEMES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["mixing", "--cpu-time"], ["decode", "--batch=1"]])
+def test_a_plugin_is_timed_against_prenorm(command, monkeypatch):
+    monkeypatch.setattr(runtime, "configure", lambda: None)  # It would change this whole process.
+    shape = ["--set=model={blocks: 1, width: 16}", "--set=data.context=2", "--set=train.batch=8", "--repeats=1"]
+    arguments = ["bench", *command, *shape, f"--plugin={ROOT}/examples/own_scheme.py", "--json"]
+    found = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    cost = found["by_batch"]["1"] if "decode" in command else found
+    assert list(cost["step_ratio"]) == ["prenorm", "embedding_skip"]
+    assert cost["step_seconds"]["embedding_skip"] > 0
 
 
 @pytest.mark.parametrize("variant", ["block", "full"])

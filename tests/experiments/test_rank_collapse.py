@@ -5,12 +5,13 @@ import json
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
+from attnres_jax.parallel import runtime
 from experiments import rank_collapse
+from sweeps.cli import app
 from tests.support import oracle
-from tests.support.helpers import (
-    attnres,
-)
+from tests.support.helpers import ROOT, attnres
 
 
 @pytest.mark.slow
@@ -32,6 +33,17 @@ def test_collapse_falls_in_the_reference_ranges(tmp_path):
         "path_lengths",
     }
     assert rank_collapse.CollapseResult.read(tmp_path).to_json() == found
+
+
+@pytest.mark.slow
+def test_a_plugin_and_a_scheme_with_three_inputs_are_measured_like_the_rest(monkeypatch):
+    monkeypatch.setattr(runtime, "configure", lambda: None)  # It would change JAX for the later tests.
+    command = ["collapse", "--json", "--seeds=2", "--layers=3", "--variant=prenorm", "--variant=muddformer"]
+    done = CliRunner().invoke(app, [*command, f"--plugin={ROOT}/examples/own_scheme.py"], catch_exceptions=False)
+    schemes = {name: one["relative_residual"] for name, one in json.loads(done.stdout)["schemes"].items()}
+    # Both start as PreNorm.
+    assert schemes["embedding_skip"] == pytest.approx(schemes["prenorm"], rel=1e-9)
+    assert schemes["muddformer"] == pytest.approx(schemes["prenorm"], rel=1e-6)
 
 
 def test_the_paths_one_by_one_sum_to_the_output():

@@ -12,12 +12,19 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.diagnostics.inspection import Inspection
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.parallel import runtime
+from attnres_jax.records import plugins
 from sweeps.cli import app
+from tests.attnres_jax.records.test_plugins import claim_plugin
 from tests.support import oracle
 from tests.support.helpers import SAMPLES
 from tests.support.schemes import config_of
 
 CONTEXT = 16
+BLOCK_BY_ANOTHER_NAME = b"""
+from attnres_jax import BlockAttnRes, register_scheme
+class Mine(BlockAttnRes): ...
+register_scheme("mine", Mine)
+"""
 
 
 @pytest.fixture
@@ -122,6 +129,28 @@ def test_the_json_and_the_figures_show_what_the_oracle_computes(inspect, sample_
     residual_panel = figures["collapse_by_depth"].axes[0]
     assert [line.get_linestyle() == ":" for line in residual_panel.lines] == [True, False]
     np.testing.assert_allclose(curves(residual_panel), residuals, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_plugins_run_gets_the_same_views_and_needs_trust_once_the_plugin_is_gone(inspect, sample_run, tmp_path):
+    of_built_in = json.loads(inspect(sample_run, "--json", "--tokens=64")[0])["runs"]
+
+    # The same weights become a run of a plugin that computes the same.
+    plugin = tmp_path / "mine.py"
+    plugin.write_bytes(BLOCK_BY_ANOTHER_NAME)
+    plugins.store(sample_run, *claim_plugin(sample_run, plugin, BLOCK_BY_ANOTHER_NAME))
+    plugin.unlink()
+    collapse = ["collapse", "--seeds=1", "--layers=2", "--variant=block", "--json", "--run", str(sample_run)]
+    with pytest.raises(UserError, match="--trust-plugins"):
+        inspect(sample_run)
+    with pytest.raises(UserError, match="--trust-plugins"):
+        CliRunner().invoke(app, collapse, catch_exceptions=False)
+
+    of_plugin = json.loads(inspect(sample_run, "--json", "--tokens=64", "--trust-plugins")[0])["runs"]
+    assert of_plugin[0]["mixing"] and of_plugin[0]["depth_weights"]
+    assert of_plugin == of_built_in
+    schemes = json.loads(CliRunner().invoke(app, [*collapse, "--trust-plugins"]).stdout)["schemes"]
+    assert schemes["long mine seed 0, random queries"] == schemes["block, random queries"]
 
 
 def test_a_study_is_not_a_run(inspect):

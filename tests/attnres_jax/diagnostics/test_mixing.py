@@ -10,11 +10,17 @@ from attnres_jax.diagnostics import depth_weights, mixing
 from attnres_jax.diagnostics.trace import trace_depth
 from attnres_jax.nn.params import bind
 from attnres_jax.residuals.attnres import FullAttnRes, FullSettings
+from attnres_jax.residuals.registry import BUILT_IN
 from tests.support.helpers import make_config, random_weights
 from tests.support.marks import slow_except
 from tests.support.schemes import CASES, random_scheme, toy_branch
 
 WIDTH = 8
+# Cases whose M does not vary over the channels, and which have one norm for each site.
+SAME_FOR_ALL_CHANNELS = [
+    *("block", "block-odd", "full-sigmoid", "full-window", "hc", "denseformer"),
+    *("identity_hc", "shortcuts", "norm_scaling", "depth_scaled", "delta"),
+]
 
 
 def traced(scheme, tokens=6):
@@ -39,22 +45,25 @@ def weight(param):
     return np.asarray(param[...], np.float64)
 
 
-@pytest.mark.parametrize("case", slow_except(["prenorm", "block"], [case for case in CASES if case != "mrla"]))
+@pytest.mark.parametrize("case", slow_except(["block"], SAME_FOR_ALL_CHANNELS))
 def test_m_times_the_sources_is_each_sublayers_real_input(case):
     scheme = built_in(CASES[case])
-    # With one token, and where M is the same for all channels, its mean is M itself.
+    # With one token, the mean of M is M itself.
     trace = traced(scheme, tokens=1)
     found = mixing.summarize(scheme, trace.sources)
-    assert found.reconstruction_error < 1e-5
     np.testing.assert_array_equal(np.triu(found.matrix, 1), 0)
-
-    by_channel = ("postnorm", "deepnorm", "layerscale", "highway", "gated_residual", "sandwich")
-    if case in by_channel or "heads" in CASES[case] or case in ("rezero", "muddformer"):
-        return
     mixes = np.tensordot(found.matrix, np.stack(trace.sources), axes=1)
     for norm, mix, real in zip(scheme.norms, mixes, trace.inputs, strict=True):
         rebuilt = mix * weight(norm.gain)
         np.testing.assert_allclose(rebuilt / np.linalg.norm(rebuilt), real / np.linalg.norm(real), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [name for name in BUILT_IN if name not in (*SAME_FOR_ALL_CHANNELS, "mrla")])
+def test_every_other_built_in_scheme_but_mrla_has_a_matrix(case):
+    found = summary(built_in(CASES[case], blocks=1))
+    assert found.reconstruction_error < 1e-5
+    np.testing.assert_array_equal(np.triu(found.matrix, 1), 0)
 
 
 def test_a_norm_before_a_sublayer_is_left_out():

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from attnres_jax.contract import check_scheme
 from attnres_jax.nn.params import bind
 from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
@@ -64,9 +65,14 @@ def test_matches_the_oracle_is_causal_and_survives_remat(case, x64):
         np.testing.assert_array_equal(other[1], logits[1])
         assert np.abs(other[0, position] - logits[0, position]).max() > 1e-6
 
-    _, expected = evaluate(weights, batch)
-    _, with_remat = evaluator(in_float64(config_of(case, {"model.remat": True})))(weights, batch)
-    assert_trees_close(with_remat, expected, 1e-10)
+    if case in _QUICK:
+        _, expected = evaluate(weights, batch)
+        _, with_remat = evaluator(in_float64(config_of(case, {"model.remat": True})))(weights, batch)
+        assert_trees_close(with_remat, expected, 1e-10)
+    else:
+        # The backbone is the same for all, so the rest are rematerialised around stand-ins, which compile faster.
+        with jax.enable_x64(False):
+            assert not check_scheme(config_of(case), checks=["remat"]).failures
 
 
 @pytest.mark.parametrize("case", CASES)

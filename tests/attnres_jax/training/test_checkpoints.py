@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -33,7 +34,7 @@ from attnres_jax.training.checksums import checksums
 from attnres_jax.training.clock import NO_TIME, Stopwatch
 from attnres_jax.training.program import Program, State
 from tests.attnres_jax.training.runs import curve, flip_bits, plan, train, truncate
-from tests.support.helpers import ROOT, read_json
+from tests.support.helpers import ROOT, free_port, read_json
 from tests.support.marks import slow_except
 
 
@@ -302,3 +303,41 @@ def test_a_stopped_run_has_a_heartbeat_and_resumes_on_fewer_devices(tmp_path, un
     assert [share.split()[0] for share in result.shares] == ["8", "2"]
     assert result.val_loss == pytest.approx(Result.read(undisturbed).val_loss, abs=1e-4)
     assert Heartbeat.last(tmp_path) is None
+
+
+ONE_OF_TWO_HOSTS = """
+import pathlib, sys
+import jax
+from attnres_jax.parallel import hosts, runtime
+runtime.configure(cpu_devices=1)
+from attnres_jax.training.checkpoints import CheckpointWriter, Progress
+from attnres_jax.training.clock import NO_TIME
+from attnres_jax.training.starting import find_start
+from tests.attnres_jax.training.runs import truncate
+from tests.support.helpers import make_config, make_program
+
+folder = pathlib.Path(sys.argv[1])
+program = make_program(make_config({"model": {"blocks": 1, "width": 64}, "mesh.fsdp": 2}), devices=2)
+state = program.initial_state(program.initial_weights())
+with CheckpointWriter(folder, keep=2) as writer:
+    for step, as_fork in ((1, False), (2, True), (2, False)):
+        writer.save(step, state, Progress(clock=NO_TIME), as_fork)
+hosts.from_leader(lambda: truncate(folder / "checkpoints/2/weights/ocdbt.process_1"))
+print(find_start(program, 10, folder, None, ()).source.folder.relative_to(folder))
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_agree_on_damage_that_only_one_of_them_reads(tmp_path):
+    group = {"ATTNRES_COORDINATOR": f"127.0.0.1:{free_port()}", "ATTNRES_PROCESSES": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", ONE_OF_TWO_HOSTS, tmp_path]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
+    both = [subprocess.Popen(command, env=os.environ | group | {"ATTNRES_PROCESS_ID": n}, **options) for n in "01"]
+    try:
+        outputs = [host.communicate(timeout=400) for host in both]
+    finally:
+        for host in both:
+            host.kill()
+    assert [stdout.split()[-1:] for stdout, _ in outputs] == [["forks/2"]] * 2, outputs
+    assert [stderr.count("is set aside") for _, stderr in outputs] == [1, 0]
+    assert (tmp_path / "damaged/checkpoints-2").is_dir()

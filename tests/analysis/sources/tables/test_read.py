@@ -186,3 +186,8 @@ def test_a_table_beyond_the_limit_is_refused_before_it_is_parsed(tmp_path):
     with pytest.raises(UserError, match="limit of 100,000 rows"):
         read(tmp_path, "flops,loss\n" + "1e9,2.5\n" * 1_000_000)
     assert time.process_time() - start < 3
+
+
+def test_a_column_of_differences_named_delta_is_no_arm(tmp_path):
+    (tmp_path / "wide.csv").write_text("size,prenorm,block,delta\nsmall,3.10,3.05,-0.05\nlarge,2.80,2.76,-0.04\n")
+    assert set(analysis.fit(tmp_path / "wide.csv").runs.variant) == {"prenorm", "block"}

@@ -1,0 +1,107 @@
+"""A worker that speaks the driver's protocol and trains nothing. It starts in milliseconds, as it imports no JAX.
+
+The JSON in FAKE_WORKER gives its `log`, the `survey` that it answers with, and `acts`: what to do for a run, by a
+pattern of "SIZE VARIANT SEED LR". The acts are the functions below whose names start with `act_`.
+"""
+
+import fcntl
+import fnmatch
+import json
+import math
+import os
+import pathlib
+import signal
+import sys
+import time
+
+PLAN = json.loads(os.environ["FAKE_WORKER"])
+LOG = pathlib.Path(PLAN["log"])
+SECONDS_TO_GIVE_UP = 60
+
+
+def log(event, name, **details):
+    with LOG.open("a") as file:
+        file.write(json.dumps({"event": event, "name": name, "pid": os.getpid(), **details}) + "\n")
+
+
+def reply(**fields):
+    os.write(int(sys.argv[2]), json.dumps(fields).encode() + b"\n")
+
+
+def act_await(folder, pattern):
+    """Goes on only once a run that matches has started."""
+    deadline = time.monotonic() + SECONDS_TO_GIVE_UP
+    while not any(fnmatch.fnmatch(json.loads(line)["name"], pattern) for line in LOG.read_text().splitlines()):
+        assert time.monotonic() < deadline, f"{pattern} never started"
+        time.sleep(0.005)
+
+
+def act_exit(folder, status):
+    print("last words", file=sys.stderr)
+    sys.exit(int(status))
+
+
+def act_die(folder):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def act_hang(folder):
+    """It spins, as a collective does, and keeps its lock fresh."""
+    log("waits", "")
+    deadline = time.monotonic() + SECONDS_TO_GIVE_UP
+    while time.monotonic() < deadline:
+        with (folder / ".lock").open("a") as lock:
+            lock.write(".")
+        time.sleep(0.01)
+
+
+def act_save(folder, seconds, status=143):
+    """Trains until it is asked to stop, and then writes for so many seconds."""
+    log("waits", "")
+    sys.stdin.read()
+    deadline = time.monotonic() + float(seconds)
+    (folder / "checkpoints").mkdir(exist_ok=True)
+    while time.monotonic() < deadline:
+        with (folder / "checkpoints/data").open("a") as file:
+            file.write("weights")
+        time.sleep(0.01)
+    log("saved", folder.name)
+    sys.exit(int(status))
+
+
+def train(order):
+    folder = pathlib.Path(order["folder"])
+    record = json.loads((folder / "run.json").read_text())
+    name = f"{record['size']} {record['variant']} {record['seed']} {record['lr']:g}"
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            sys.exit(75)
+        result = folder / "result.json"
+        if result.exists() and json.loads(result.read_text())["status"] == "finished":
+            return
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        log("start", name, cores=cores, gpus=os.environ.get("CUDA_VISIBLE_DEVICES"), order=order)
+        reply(step=1, text="step 1")
+        for pattern, act in PLAN["acts"].items():
+            if fnmatch.fnmatch(name, pattern):
+                verb, *arguments = act.split(":")
+                globals()[f"act_{verb}"](folder, *arguments)
+
+        del record["checksum"]
+        record |= {"status": "finished", "val_loss": 2 + math.log(record["lr"] / 0.02) ** 2}
+        record |= {"resumed_from_step": 0, "mesh": {}, "seconds": 1, "versions": {}, "ended": "2020-01-01"}
+        (folder / "partial").write_text(json.dumps(record))
+        (folder / "partial").replace(result)
+        log("end", name)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "survey":
+        print("answer:", json.dumps({"is_leader": True, "results": {}, **PLAN["survey"]}))
+        sys.exit()
+    for line in sys.stdin:
+        train(json.loads(line))
+        reply(is_ready=True)
+    sys.exit(143)

@@ -1,0 +1,67 @@
+"""The order of runs, and the estimate of the time left, on runs that are nothing but their lengths."""
+
+import heapq
+import types
+
+import pytest
+from hypothesis import given, strategies
+
+from sweeps.running.backlog import Backlog
+from sweeps.running.board import Forecast
+from sweeps.running.job import Attempt
+
+
+def task(name, length, program="", size="a"):
+    account = types.SimpleNamespace(steps=100, flops=length)
+    run = types.SimpleNamespace(account=account, config=types.SimpleNamespace(size_name=size))
+    return types.SimpleNamespace(run=run, lane=name, is_trial=False, flops=length, length=length, program=program)
+
+
+def simulate(tasks, jobs):
+    """Returns when the last task ends, the tasks in their order, and how many programs were compiled."""
+    backlog = Backlog(keeps_order=False)
+    backlog.add(tasks)
+    programs = [set() for _ in range(jobs)]
+    free_times = [(0, job) for job in range(jobs)]
+    taken = []
+    while next_task := backlog.take(programs[free_times[0][1]], programs):
+        now, job = heapq.heappop(free_times)
+        heapq.heappush(free_times, (now + next_task.length, job))
+        programs[job].add(next_task.program)
+        taken.append(next_task)
+        backlog.finish(next_task)
+    return max(free_times)[0], taken, sum(map(len, programs))
+
+
+def test_each_job_keeps_to_its_own_program_among_runs_of_about_one_length():
+    lengths = {"large prenorm": 100, "large block": 103, "small prenorm": 10, "small block": 11}
+    tasks = [task((program, seed), length, program) for seed in range(3) for program, length in lengths.items()]
+    end, _, compiled = simulate(tasks, jobs=2)
+    assert compiled <= 5 and end <= 1.03 * sum(one.length for one in tasks) / 2
+
+
+@given(strategies.lists(strategies.tuples(strategies.integers(1, 99), strategies.sampled_from("abc")), min_size=1))
+def test_every_task_is_taken_once_and_none_before_a_much_longer_one(kinds):
+    tasks = [task(number, length, program) for number, (length, program) in enumerate(kinds)]
+    _, taken, _ = simulate(tasks, jobs=3)
+    assert sorted(one.lane for one in taken) == list(range(len(tasks)))
+    for index, one in enumerate(taken):
+        assert one.length >= 0.7 * max(later.length for later in taken[index:])
+
+
+def attempt(task, steps, seconds):
+    return Attempt(task, None, None, start_time=0, first_step=0, step=steps, step_time=seconds)
+
+
+def test_the_time_left_counts_each_size_at_its_own_speed_and_divides_by_the_jobs():
+    small = [task(number, 100, size="small") for number in range(11)]
+    large = [task(number, 1000, size="large") for number in range(11, 14)]
+    forecast = Forecast(jobs=2)
+    forecast.expect(small + large)
+    assert forecast.seconds_left([]) is None
+    # A small run takes 20 s, and a large one 50 s.
+    forecast.finish(small[0], attempt(small[0], steps=99, seconds=19), now=20)
+    half_done = attempt(large[0], steps=50, seconds=25)
+    assert forecast.seconds_left([half_done]) == pytest.approx((10 * 20 + 2.5 * 50) / 2)
+    forecast.expect(large[:1])
+    assert forecast.seconds_left([half_done]) == pytest.approx(25)

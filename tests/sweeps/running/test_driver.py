@@ -1,0 +1,276 @@
+"""The driver, with workers that are real processes but train nothing. Real ones are in end_to_end/test_jobs.py."""
+
+import concurrent.futures
+import errno
+import json
+import os
+import pathlib
+import re
+import sys
+import time
+
+import psutil
+import pytest
+
+from attnres_jax.base.errors import UserError
+from attnres_jax.records.run import Result
+from attnres_jax.records.study import StudyManifest
+from sweeps.planning.layering import read_document
+from sweeps.planning.study import load_study
+from sweeps.running import driver, locks, patience, run_files, worker
+from sweeps.running.driver import Driver
+from sweeps.running.exhaustion import DiskFullError
+from sweeps.running.ledger import Ledger
+from sweeps.running.stopping import StoppedError, StopRequest
+from tests.support.helpers import MICRO, SAMPLES, wait_for, write_yaml
+
+FAKE_WORKER = (sys.executable, "-IS", str(pathlib.Path(__file__).with_name("fake_worker.py")))
+SIZES = {"small": {"train": {"steps": 10}}, "large": {"train": {"steps": 100}}}
+# The fake's loss is lowest at 0.02, so this grid has to grow twice.
+TUNING = {"protocol": "equal", "lrs": [0.005, 0.01], "max_extensions": 3}
+
+
+class Bench:
+    """A study's folder, and a machine of four GPUs that fake workers pretend to have."""
+
+    def __init__(self, tmp_path, monkeypatch):
+        self.out = tmp_path / "out"
+        self.stop = StopRequest()
+        self._tmp_path = tmp_path
+        self._monkeypatch = monkeypatch
+        self._log = tmp_path / "log"
+        self._log.touch()
+        monkeypatch.setattr(worker, "COMMAND", FAKE_WORKER)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def driver(self, acts=None, platform="cuda", devices=4, **settings):
+        plan = {"log": str(self._log), "acts": acts or {}, "survey": {"platform": platform, "devices": devices}}
+        self._monkeypatch.setenv("FAKE_WORKER", json.dumps(plan))
+        corpus = {"base": {"data": {"corpus": str(SAMPLES / "store")}}}
+        usual = {"base": MICRO, "variants": ["prenorm"], "sizes": settings.pop("sizes", SIZES), "jobs": 2}
+        path = write_yaml(self._tmp_path / "study.yaml", usual, corpus, settings)
+        return Driver(Ledger(load_study(read_document(str(path), ["studies"]), []), self.out), self.stop)
+
+    def events(self, *kinds):
+        events = [json.loads(line) for line in self._log.read_text().splitlines()]
+        return [event for event in events if event["event"] in kinds]
+
+    def started(self):
+        return [event["name"] for event in self.events("start")]
+
+    def stop_when_waiting(self, sweeper, workers):
+        """Sweeps in a thread, asks for a stop once so many workers wait for it, and returns the error."""
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            sweeping = pool.submit(sweeper.sweep)
+            wait_for(lambda: len(self.events("waits")) == workers or sweeping.done(), None)
+            self.stop.request()
+            return sweeping.exception()
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    bench = Bench(tmp_path, monkeypatch)
+    yield bench
+    assert not any(psutil.pid_exists(event["pid"]) for event in bench.events("start")), "A worker was left behind."
+
+
+def test_two_jobs_train_at_once_on_their_own_gpus_and_the_longest_first(bench, capsys):
+    bench.driver({"large * 0 *": "await:large * 1 *", "large * 1 *": "await:large * 0 *"}, seeds=[0, 1]).sweep()
+    assert [name.split()[0] for name in bench.started()] == ["large", "large", "small", "small"]
+    gpus_by_worker = {event["pid"]: event["gpus"] for event in bench.events("start")}
+    assert sorted(gpus_by_worker.values()) == ["0,1", "2,3"]
+    notes = capsys.readouterr().err
+    assert "2 jobs, with 2 GPUs each." in notes and "[run 4/4] small prenorm" in notes
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs 2 cores")
+def test_workers_are_pinned_to_their_own_cores_and_the_driver_is_not(bench):
+    ours = os.sched_getaffinity(0)
+    bench.driver(platform="cpu", devices=1).sweep()
+    first, second = (set(event["cores"]) for event in bench.events("start"))
+    assert len(first) == len(second) == len(ours) // 2 and not first & second and first | second <= ours
+    assert os.sched_getaffinity(0) == ours
+
+
+def test_one_job_keeps_the_studys_order_which_leaves_whole_pairs(bench):
+    bench.driver(jobs=1, variants=["prenorm", "block"], seeds=[0, 1]).sweep()
+    expected = [f"{size} {name} {seed} 0.02" for seed in (0, 1) for size in SIZES for name in ("prenorm", "block")]
+    assert bench.started() == expected
+    assert [event["gpus"] for event in bench.events("start")] == [None] * 8
+
+
+def test_a_size_is_tuned_and_trained_while_a_trial_of_another_still_runs(bench):
+    sweeper = bench.driver({"large prenorm 1000 0.005": "await:small prenorm 0 *"}, tuning=TUNING)
+    sweeper.sweep()
+    events = [(event["event"], event["name"]) for event in bench.events("start", "end")]
+    assert events.index(("start", "small prenorm 0 0.02")) < events.index(("end", "large prenorm 1000 0.005"))
+    trials = [f"{size} prenorm 1000 {lr}" for size in SIZES for lr in (0.005, 0.01, 0.02, 0.04)]
+    assert sorted(bench.started()) == sorted([*trials, "small prenorm 0 0.02", "large prenorm 0 0.02"])
+    assert [run.lr for run in StudyManifest.read(bench.out).runs] == [0.02, 0.02]
+
+
+def test_a_trunks_runs_go_shortest_first_one_at_a_time_and_know_their_siblings(bench):
+    base = {"train": {"steps": None}, "optimizer": {"schedule": "wsd", "warmup_steps": 2}}
+    bench.driver(sizes=["a"], horizons=[8, 2, 4], seeds=[0, 1], base=base, jobs=4).sweep()
+    for seed in "01":
+        events = [event for event in bench.events("start", "end") if event["name"].split()[-2] == seed]
+        assert [event["event"] for event in events] == ["start", "end"] * 3
+        orders = [event["order"] for event in events[::2]]
+        folders = [order["folder"] for order in orders]
+        assert [Result.read(pathlib.Path(folder)).horizon for folder in folders] == [2, 4, 8]
+        assert all(sorted([order["folder"], *order["trunk_folders"]]) == sorted(folders) for order in orders)
+
+
+def test_the_folder_is_read_and_the_study_planned_hardly_more_often_for_many_more_runs(bench, monkeypatch):
+    calls = {"read_outcomes": 0, "update": 0}
+
+    def counting(owner, name):
+        real = getattr(owner, name)
+
+        def counted(*arguments):
+            calls[name] += 1
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    counting(driver, "read_outcomes")
+    counting(Ledger, "update")
+    monkeypatch.setattr(driver, "_SHARE_OF_TRIALS_BETWEEN_PLANS", 1 / 4)
+    tuning = {"protocol": "equal", "lrs": [0.01, 0.02, 0.04], "seeds": list(range(100, 120))}
+    bench.driver(sizes=["a"], tuning=tuning, seeds=list(range(20))).sweep()
+    assert len(bench.started()) == 80
+    # Once at each end, once for each quarter of the trials, and once for each job as they run out.
+    assert calls["read_outcomes"] == 2 and calls["update"] <= 2 + 4 + 3
+
+
+@pytest.mark.parametrize(
+    ("act", "error"), [("die", "killed by signal 9.*memory.*train.accumulate"), ("exit:1", "ended with an error")]
+)
+def test_a_crash_fails_its_run_alone_and_the_next_sweep_retries_only_that(bench, capsys, act, error):
+    sweeper = bench.driver({"large * 0 *": act}, seeds=[0, 1])
+    sweeper.sweep()
+    results = [Result.read(sweeper.ledger.folder_of(run)) for run in sweeper.ledger.settled_runs()]
+    assert [result.status for result in results] == ["finished", "failed", "finished", "finished"]
+    assert re.search(error, results[1].error)
+    assert ("last words" in capsys.readouterr().err) == (act == "exit:1")
+    bench.driver(seeds=[0, 1]).sweep()
+    assert bench.started()[4:] == ["large prenorm 0 0.02"]
+    assert "3 of 4 runs are already done." in capsys.readouterr().err
+
+
+def test_a_run_that_another_process_holds_is_passed_over_and_taken_once_it_is_free(bench, monkeypatch):
+    monkeypatch.setattr(driver, "_RETRY_SECONDS", 0.01)
+    sweeper = bench.driver()
+    sweeper.ledger.claim()
+    sweeper.ledger.write_manifest()
+    large = sweeper.ledger.settled_runs()[1]
+    folder = sweeper.ledger.folder_of(large)
+    run_files.announce(large, folder)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with locks.lock(folder):
+            sweeping = pool.submit(sweeper.sweep)
+            wait_for(lambda: bench.events("end") or sweeping.done(), None)
+            assert bench.started() == ["small prenorm 0 0.02"]
+        sweeping.result()
+    assert bench.started() == ["small prenorm 0 0.02", "large prenorm 0 0.02"]
+
+
+def test_two_drivers_of_two_jobs_train_each_run_of_a_tuned_study_once(bench, monkeypatch):
+    monkeypatch.setattr(driver, "_RETRY_SECONDS", 0.01)
+    sweepers = [bench.driver(tuning=TUNING, seeds=[0, 1]) for _ in range(2)]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(Driver.sweep, sweepers))
+    assert len(bench.started()) == len(set(bench.started())) == 8 + 4
+    assert all(sweeper.ledger.is_done(run) for sweeper in sweepers for run in sweeper.ledger.settled_runs())
+    assert all(run.folder for run in StudyManifest.read(bench.out).runs)
+
+
+def test_a_stop_waits_for_a_slow_save_and_ends_only_the_worker_that_hangs(bench, monkeypatch):
+    monkeypatch.setattr(patience, "SECONDS_OF_SILENCE", 1.0)
+    error = bench.stop_when_waiting(bench.driver({"large *": "save:2.5", "small *": "hang"}), workers=2)
+    assert isinstance(error, StoppedError)
+    assert [event["name"].split("-")[0] for event in bench.events("saved")] == ["large"]
+    assert str(error).splitlines() == [
+        "small prenorm seed 0 did not save: it took no step and wrote nothing for 1 s, and was ended. It will start "
+        "again from step 0.",
+        "Stopped. Run the same command to resume.",
+    ]
+    assert not list(bench.out.glob("runs/*/result.json"))
+
+
+@pytest.mark.parametrize(
+    ("status", "start"),
+    [
+        (143, "Stopped and saved."),
+        (1, "large prenorm seed 0 did not save: its process ended with an error."),
+        (worker.DISK_FULL, "large prenorm seed 0 did not save: the disk is full."),
+    ],
+)
+def test_a_stop_says_saved_only_if_every_job_saved(bench, status, start):
+    error = bench.stop_when_waiting(bench.driver({"large *": f"save:0:{status}", "small *": "save:0"}), workers=2)
+    assert str(error).startswith(start) and "small" not in str(error)
+
+
+def test_a_worker_that_is_told_to_stop_stops_the_whole_sweep(bench):
+    with pytest.raises(StoppedError, match="Stopped and saved"):
+        bench.driver({"large *": "exit:143", "small *": "save:0"}, seeds=[0, 1], jobs=4).sweep()
+    assert len(bench.events("saved")) == 2
+
+
+def test_a_keyboard_interrupt_lets_the_jobs_save_before_it_goes_on(bench, monkeypatch):
+    real_wait = driver.wait_for_news
+
+    def interrupted_wait(jobs):
+        if len(bench.events("waits")) == 2:
+            raise KeyboardInterrupt
+        real_wait(jobs)
+
+    monkeypatch.setattr(driver, "wait_for_news", interrupted_wait)
+    with pytest.raises(KeyboardInterrupt):
+        bench.driver({"*": "save:0.05"}).sweep()
+    assert len(bench.events("saved")) == 2
+
+
+def test_a_full_disk_in_a_worker_stops_the_sweep_and_fails_no_run(bench, capsys):
+    acts = {"large * 0 *": f"exit:{worker.DISK_FULL}", "large * 1 *": f"save:0:{worker.DISK_FULL}"}
+    with pytest.raises(DiskFullError, match=f"The disk that holds {bench.out} is full"):
+        bench.driver(acts, seeds=[0, 1]).sweep()
+    assert len(bench.started()) == 2 and not list(bench.out.glob("runs/*/result.json"))
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_full_disk_in_the_driver_gives_the_same_message(bench, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr(run_files, "announce", refuse)
+    with pytest.raises(DiskFullError, match="is full, or its quota is used up"):
+        bench.driver().sweep()
+
+
+def test_a_stop_ends_a_survey_that_hangs(bench, monkeypatch):
+    sweeper = bench.driver()
+    monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-IS", "-c", "import time; time.sleep(60)"))
+    start = time.monotonic()
+    assert isinstance(bench.stop_when_waiting(sweeper, workers=0), StoppedError)
+    assert time.monotonic() - start < 30
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"jobs": 5}, "Cannot run 5 jobs: this process may use only 4 GPUs. Use fewer, or --jobs auto."),
+        ({"jobs": 4, "base": {"mesh": {"fsdp": 2}}}, "Each of 4 jobs gets 1 GPU, .*size small: .*needs 2 devices"),
+        ({"base": {"train": {"batch": 7}}}, r"Each of 2 jobs gets 2 GPUs, .*train.batch \(7\) must be a multiple"),
+    ],
+)
+def test_jobs_that_do_not_fit_are_refused_before_anything_is_written(bench, settings, message):
+    with pytest.raises(UserError, match=message):
+        bench.driver(**settings).sweep()
+    assert os.listdir(bench.out) == []
+
+
+def test_a_batch_that_tuning_will_try_must_fit_a_share_too(bench):
+    tuning = TUNING | {"settings": {"train.batch": [1, 2, 4]}}
+    with pytest.raises(UserError, match=r"train.batch \(1\) must be a multiple"):
+        bench.driver(sizes={"a": {"train": {"steps": None, "tokens": 12800}}}, tuning=tuning).sweep()
