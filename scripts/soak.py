@@ -235,7 +235,7 @@ def find_files(folder: Path, target: str, unfinished: str) -> list[Path]:
 
 def read_losses(folder: Path) -> Losses:
     """Returns the status and the loss of each run and trial, as the tables print them, by the name of its folder."""
-    losses = {}
+    losses: Losses = {}
     for table in ("results.csv", "tuning.csv"):
         with (folder / "out" / table).open(newline="") as file:
             losses |= {row["folder"]: (row["status"], row["loss"]) for row in csv.DictReader(file)}

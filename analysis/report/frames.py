@@ -66,7 +66,12 @@ def neighbours_frame(findings: Findings) -> pd.DataFrame:
     rows = []
     for variant, alternatives in findings.alternatives.items():
         for arm, neighbour, multiplier, gap, verdict in alternatives:
-            row = {"variant": variant, "arm": arm, "setting": neighbour.setting, "step": neighbour.step}
+            row: dict[str, object] = {
+                "variant": variant,
+                "arm": arm,
+                "setting": neighbour.setting,
+                "step": neighbour.step,
+            }
             row |= {"values": " ".join(neighbour.values), "loss_change": neighbour.loss_change}
             row |= {"sizes": neighbour.sizes, "diverged": neighbour.diverged, "ties": neighbour.ties}
             row |= {"value": multiplier.value, "low": multiplier.low, "high": multiplier.high}

@@ -34,7 +34,8 @@ class _Change(NamedTuple):
     def apply(self, sources: Sources) -> Sources:
         """Returns the changed sources. All new tokens lean one way, so that a mean over many of them moves too."""
         lean = 2 * np.random.default_rng(2).standard_normal(sources.shape[-1], np.float32)
-        along_axis = np.expand_dims(self.is_changed, [axis for axis in range(sources.ndim) if axis != self.axis])
+        other_axes = tuple(axis for axis in range(sources.ndim) if axis != self.axis)
+        along_axis = np.expand_dims(self.is_changed, other_axes)
         return np.where(along_axis, lean - sources, sources)
 
     def opposite(self) -> "_Change":

@@ -56,7 +56,9 @@ class Source:
     def of_equation(self, equation: JaxprEqn) -> Place | None:
         """Returns the line of the scheme that made an operation of a traced program."""
         stack = equation.source_info.traceback
-        frames = [] if stack is None else reversed(stack.frames)
+        if stack is None:
+            return None
+        frames = reversed(stack.frames)
         return self._innermost([Place(member=f.function_name, file=f.file_name, line=f.line_num) for f in frames])
 
     def _method(self, member: str) -> FunctionType | None:

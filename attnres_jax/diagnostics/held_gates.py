@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jaxtyping import Array
 
@@ -56,7 +57,7 @@ def _run(program: Jaxpr, operands: Sequence[Probed], hidden_shape: tuple[int, ..
     known: dict[Var, Probed] = dict(zip([*program.constvars, *program.invars], operands, strict=True))
 
     def value_of(atom: Any) -> Probed:
-        return Probed(jnp.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else known[atom]
+        return Probed(jnp.asarray(atom.val, _type_of(atom).dtype)) if isinstance(atom, Literal) else known[atom]
 
     for equation in program.eqns:
         inputs = [value_of(atom) for atom in equation.invars]
@@ -92,7 +93,7 @@ def _passing_operands(equation: JaxprEqn, inputs: list[Probed], hidden_shape: tu
     """Returns the positions of the operands whose probes pass through an operation. If none does, it makes a gate."""
     name = equation.primitive.name
     probed = [position for position, operand in enumerate(inputs) if operand.probe is not None]
-    if not probed or not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating):
+    if not probed or not jnp.issubdtype(_type_of(equation.outvars[0]).dtype, jnp.floating):
         return []
     if _sums_over_channels(equation, probed[0], hidden_shape):
         return []
@@ -113,9 +114,9 @@ def _sums_over_channels(equation: JaxprEqn, position: int, hidden_shape: tuple[i
     else:
         return False
     batch, time, width = hidden_shape
-    shape = equation.invars[position].aval.shape
+    shape = _type_of(equation.invars[position]).shape
     sums_last_axis = len(shape) - 1 in axes and shape[-1] == width
-    leaves_whole_states = equation.outvars[0].aval.size % (batch * time * width) == 0
+    leaves_whole_states = _type_of(equation.outvars[0]).size % (batch * time * width) == 0
     return sums_last_axis or not leaves_whole_states
 
 
@@ -140,6 +141,11 @@ def _bind(equation: JaxprEqn, operands: Sequence[Any]) -> list[Array]:
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def _type_of(atom: Var | Literal) -> ShapedArray:
+    assert isinstance(atom.aval, ShapedArray), "A scheme's program holds only arrays."
+    return atom.aval
 
 
 def _in_float64(array: Array) -> Array:

@@ -202,7 +202,7 @@ def verify_weights(checkpoint: Checkpoint) -> None:
     with _reading(checkpoint, WEIGHTS) as (handler, path):
         stored = handler.metadata(path).tree
         like = {name: jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=on_host) for name, one in stored.items()}
-    restore_weights(checkpoint, progress, like)
+    _restore_part(checkpoint, progress, WEIGHTS, like)
 
 
 def _find(run_folder: Path, step: int | None) -> Checkpoint:

@@ -44,4 +44,4 @@ def _configs_to_fit(study: Study) -> Iterator[RunConfig]:
     for run in study.cells.values():
         yield run.config
         for batch in batches:
-            yield run.config.model_copy(update={"train": run.config.train.model_copy(update={"batch": int(batch)})})
+            yield run.config.model_copy(update={"train": run.config.train.model_copy(update={"batch": batch})})

@@ -36,18 +36,18 @@ class Survey(Record):
     @classmethod
     def take(cls, study_folder: Path) -> Self:
         """Starts JAX and reads the folder. In a group, every host must call it."""
-
-        def on_leader() -> Self:
-            return cls(
-                devices=jax.device_count(),
-                platform=_platform(),
-                devices_per_chip=_devices_per_chip(),
-                is_leader=True,
-                results=read_outcomes(study_folder),
-            )
-
-        leaders = record_from_leader(cls, on_leader)
+        leaders = record_from_leader(cls, lambda: cls._on_leader(study_folder))
         return leaders.model_copy(update={"is_leader": hosts.is_leader()})
+
+    @classmethod
+    def _on_leader(cls, study_folder: Path) -> Self:
+        return cls(
+            devices=jax.device_count(),
+            platform=_platform(),
+            devices_per_chip=_devices_per_chip(),
+            is_leader=True,
+            results=read_outcomes(study_folder),
+        )
 
 
 def ask_for_survey(study_folder: Path, stop: StopRequest) -> Survey:

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 import analysis
+from analysis.api import fit_study
 from analysis.fits.base import TooFewError
 from analysis.sources.study_folder import read_study, write_results
 from attnres_jax.base.messages import warn
@@ -67,7 +68,7 @@ def conclude(ledger: Ledger) -> Conclusion:
     unfinished = _count_unfinished(ledger)
     write_results(read_study(folder), folder)
     try:
-        result = analysis.fit(folder)
+        result = fit_study(folder)
     except TooFewError as error:
         warn(str(error))
         if report_folder.exists():

@@ -12,8 +12,9 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.records.metrics import MetricsLine, read_metrics
+from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import RunRecord
-from attnres_jax.records.study import StudyManifest, read_outcomes
+from attnres_jax.records.study import StudyManifest
 from attnres_jax.training.monitoring import Monitor
 from sweeps.running import locks
 from tests.support.helpers import MICRO, SAMPLES, make_config, read_json

@@ -273,8 +273,9 @@ def _parsed_rows(path: Path, delimiter: str, is_quoted: bool) -> Generator[tuple
     """Yields each row that is not an empty line, with the number of its last line."""
     with open_text(path) as file:
         meter = _Meter(file, path)
-        quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-        reader = csv.reader(meter.lines(), delimiter=delimiter, quoting=quoting, strict=True)
+        reader = csv.reader(
+            meter.lines(), delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE, strict=True
+        )
         while True:
             # The module's limit on a cell is shared by the whole process, and too low for a long document.
             usual_limit = csv.field_size_limit(MAX_RECORD_CHARACTERS)

@@ -27,7 +27,7 @@ from tests.support.helpers import MICRO, SAMPLES, wait_for, write_yaml
 FAKE_WORKER = (sys.executable, "-IS", str(pathlib.Path(__file__).with_name("fake_worker.py")))
 SIZES = {"small": {"train": {"steps": 10}}, "large": {"train": {"steps": 100}}}
 # The fake's loss is lowest at 0.02, so this grid has to grow twice.
-TUNING = {"protocol": "equal", "lrs": [0.005, 0.01], "max_extensions": 3}
+TUNING = {"protocol": "equal", "lrs": [0.0025, 0.005, 0.01], "max_extensions": 3}
 
 
 class Bench:
@@ -104,7 +104,7 @@ def test_a_size_is_tuned_and_trained_while_a_trial_of_another_still_runs(bench):
     sweeper.sweep()
     events = [(event["event"], event["name"]) for event in bench.events("start", "end")]
     assert events.index(("start", "small prenorm 0 0.02")) < events.index(("end", "large prenorm 1000 0.005"))
-    trials = [f"{size} prenorm 1000 {lr}" for size in SIZES for lr in (0.005, 0.01, 0.02, 0.04)]
+    trials = [f"{size} prenorm 1000 {lr}" for size in SIZES for lr in (0.0025, 0.005, 0.01, 0.02, 0.04)]
     assert sorted(bench.started()) == sorted([*trials, "small prenorm 0 0.02", "large prenorm 0 0.02"])
     assert [run.lr for run in StudyManifest.read(bench.out).runs] == [0.02, 0.02]
 
@@ -180,7 +180,7 @@ def test_two_drivers_of_two_jobs_train_each_run_of_a_tuned_study_once(bench, mon
     sweepers = [bench.driver(tuning=TUNING, seeds=[0, 1]) for _ in range(2)]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(Driver.sweep, sweepers))
-    assert len(bench.started()) == len(set(bench.started())) == 8 + 4
+    assert len(bench.started()) == len(set(bench.started())) == 10 + 4
     assert all(sweeper.ledger.is_done(run) for sweeper in sweepers for run in sweeper.ledger.settled_runs())
     assert all(run.folder for run in StudyManifest.read(bench.out).runs)
 

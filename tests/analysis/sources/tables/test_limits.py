@@ -63,11 +63,15 @@ PAST_A_LIMIT = {
     "rows.json": (lambda: json.dumps([{}] * (MAX_ROWS + 1)).encode(), "100,000 rows"),
     "columns.json": (lambda: json.dumps([dict.fromkeys(range(MAX_COLUMNS + 1), 1)]).encode(), "5,000 columns"),
     "sparse.json": (
-        lambda: json.dumps({f"c{one}": dict.fromkeys(range(20 * one, 20 * one + 20), 1) for one in range(4000)}).encode(),
+        lambda: json.dumps(
+            {f"c{one}": dict.fromkeys(range(20 * one, 20 * one + 20), 1) for one in range(4000)}
+        ).encode(),
         "20,000,000 cells",
     ),
     "variants.csv": (
-        lambda: "\n".join(["variant,params,tokens,loss", *(f"v{one},{one}e6,1e9,2" for one in range(1, 5000))]).encode(),
+        lambda: "\n".join(
+            ["variant,params,tokens,loss", *(f"v{one},{one}e6,1e9,2" for one in range(1, 5000))]
+        ).encode(),
         f"limit of {MAX_VARIANTS}",
     ),
 }

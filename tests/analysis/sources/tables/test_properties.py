@@ -27,7 +27,23 @@ HEADERS = [
     *("variant", "size", "seed", "params", "tokens", "flops", "loss", "lr", "seconds", "status", "step", "run"),
     *("prenorm", "block", "batch_size", "warmup", "attnres_format", "folder", "horizon", "device", "d", "l", ""),
 ]
-ODD_TEXTS = ["", "nan", "inf", "-1", "0", "1e999", "1e-320", "1e308", "1,234", "3M", "mean", "# x", '"', "diverged", "@"]
+ODD_TEXTS = [
+    "",
+    "nan",
+    "inf",
+    "-1",
+    "0",
+    "1e999",
+    "1e-320",
+    "1e308",
+    "1,234",
+    "3M",
+    "mean",
+    "# x",
+    '"',
+    "diverged",
+    "@",
+]
 CELLS = st.sampled_from(ODD_TEXTS) | st.sampled_from(["prenorm", "block", 1, 2, 2.5, 1e18, 1e19]) | st.text(max_size=5)
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | CELLS,
@@ -52,7 +68,9 @@ def as_csv(rows):
 
 
 def as_markdown(rows):
-    return "\n".join("|" + "|".join(map(str, row)) + "|" for row in [rows[0], ["--"] * len(rows[0]), *rows[1:]]).encode()
+    return "\n".join(
+        "|" + "|".join(map(str, row)) + "|" for row in [rows[0], ["--"] * len(rows[0]), *rows[1:]]
+    ).encode()
 
 
 def as_json_lines(rows):
