@@ -26,7 +26,7 @@ from sweeps.cli import (
     sweep,
     train,
 )
-from sweeps.running.startup import spare_the_collector
+from sweeps.process.startup import spare_the_collector
 
 app = typer.Typer(
     help="Scaling-law studies of residual connections.",

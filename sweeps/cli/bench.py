@@ -14,8 +14,8 @@ from sweeps.cli.output import print_json, print_table
 if TYPE_CHECKING:
     from experiments.bench.mixing import CompilerEstimate
     from experiments.bench.timing import StepTimes
-    from sweeps.running.benchmarks import DecodeReport, MixingReport
-    from sweeps.running.overhead import OverheadReport, Spread
+    from sweeps.checkups.benchmarks import DecodeReport, MixingReport
+    from sweeps.checkups.overhead import OverheadReport, Spread
 
 Variants = Annotated[
     list[str] | None,
@@ -46,7 +46,7 @@ def mixing(
 ) -> None:
     """Time the loss and gradient of block, full and block_stacked against prenorm."""
     from attnres_jax.parallel import runtime
-    from sweeps.running import benchmarks
+    from sweeps.checkups import benchmarks
 
     variant, assignments = _with_plugins(plugin, variant, assignments)
     if target and sublayers:
@@ -78,7 +78,7 @@ def decode(
 ) -> None:
     """Time a decoded token of block, full and block_stacked against prenorm."""
     from attnres_jax.parallel import runtime
-    from sweeps.running import benchmarks
+    from sweeps.checkups import benchmarks
 
     variant, assignments = _with_plugins(plugin, variant, assignments)
     runtime.configure()
@@ -97,7 +97,7 @@ def bench_sweep(
     as_json: Json = False,
 ) -> None:
     """Time what a sweep does around its training steps."""
-    from sweeps.running.overhead import measure_overhead
+    from sweeps.checkups.overhead import measure_overhead
 
     report = measure_overhead(study, steps, repeats, assignments or [])
     if as_json:

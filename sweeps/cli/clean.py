@@ -14,7 +14,7 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", help="Remove what is listed. Without it nothing changes.")] = False,
 ) -> None:
     """List the optimiser states and older checkpoints of ended runs, and with --yes remove them."""
-    from sweeps.running.cleaning import carry_out, plan_cleaning
+    from sweeps.folders.cleaning import carry_out, plan_cleaning
 
     if yes:
         from attnres_jax.parallel import runtime

@@ -10,8 +10,8 @@ from sweeps.cli.options import Assignments, Json, Preset
 from sweeps.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
-    from sweeps.planning.plan import Plan, PlanEntry
-    from sweeps.planning.target_fit import TargetFit
+    from sweeps.placement.plan import Plan, PlanEntry
+    from sweeps.placement.target_fit import TargetFit
 
 _MIB = 2**20
 _GIB = 2**30
@@ -36,8 +36,8 @@ def plan(
 ) -> None:
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
     from analysis.power import Noise, pilot_noise
+    from sweeps.placement.plan import make_plan
     from sweeps.planning.layering import read_document
-    from sweeps.planning.plan import make_plan
 
     if pilot is not None and noise is not None:
         raise UserError("Give either --pilot or --noise, not both.")

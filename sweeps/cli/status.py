@@ -11,12 +11,12 @@ from sweeps.cli.options import Json
 from sweeps.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
-    from sweeps.running.progress import RunProgress
+    from sweeps.folders.progress import RunProgress
 
 
 def status(folder: Annotated[str, typer.Argument(help="A study's or a run's folder.")], as_json: Json = False) -> None:
     """Show how far each run has come."""
-    from sweeps.running.progress import read_progress
+    from sweeps.folders.progress import read_progress
 
     location = locate(folder)
     progress = read_progress(location)

@@ -9,8 +9,8 @@ from attnres_jax.base.paths import locate
 from attnres_jax.records.status import Status
 from sweeps.cli.options import Assignments, Out, Preset
 from sweeps.cli.signals import stop_on_signals
-from sweeps.running.stopping import StoppedError
-from sweeps.running.terminal import outlive_terminal
+from sweeps.process.stopping import StoppedError
+from sweeps.process.terminal import outlive_terminal
 
 
 def train(
@@ -23,11 +23,11 @@ def train(
     outlive_terminal()
 
     from attnres_jax.parallel import runtime
+    from sweeps.folders.run_files import describe_ending
     from sweeps.planning.layering import read_document
     from sweeps.planning.runs import load_run
     from sweeps.running.patience import ending_if_hung
     from sweeps.running.plugin_check import check_plugins
-    from sweeps.running.run_files import describe_ending
     from sweeps.running.single_run import train_run
 
     loaded = load_run(read_document(run, ["runs"]), assignments or [])

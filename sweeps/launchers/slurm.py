@@ -15,18 +15,19 @@ from attnres_jax.base.messages import note
 from attnres_jax.base.paths import is_remote
 from attnres_jax.parallel import hosts
 from attnres_jax.records.outcomes import read_outcomes
+from sweeps.folders import locks, run_files
+from sweeps.folders.departures import warn_of_departures
+from sweeps.folders.ledger import Ledger
+from sweeps.folders.tidying import put_in_order
 from sweeps.launchers import shell
+from sweeps.placement.tasks import describe_run, reported_tasks
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import Run
 from sweeps.planning.study import load_study
-from sweeps.running import locks, run_files, worker
-from sweeps.running.departures import warn_of_departures
-from sweeps.running.folder import put_in_order
-from sweeps.running.ledger import Ledger
+from sweeps.process.stopping import StopRequest, exit_status_for
+from sweeps.running import worker
 from sweeps.running.plugin_check import check_plugins
-from sweeps.running.stopping import StopRequest, exit_status_for
 from sweeps.running.sweep import Conclusion, conclude
-from sweeps.running.tasks import describe_run, reported_tasks
 
 # Slurm sends SIGTERM this long before a job's time limit.
 SECONDS_TO_SAVE = 180

@@ -10,8 +10,8 @@ from attnres_jax.parallel import hosts
 from sweeps.launchers import shell
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import Study, load_study
+from sweeps.process.stopping import StopRequest
 from sweeps.running.plugin_check import check_plugins
-from sweeps.running.stopping import StopRequest
 
 # Each worker's log, in its home folder.
 LOG = "attnres.log"

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Sequence
 
 from attnres_jax.base.messages import note
+from sweeps.folders.ledger import Ledger
+from sweeps.placement.tasks import Task, describe_run, reported_tasks, trial_tasks
 from sweeps.planning.runs import Run
-from sweeps.running.ledger import Ledger
-from sweeps.running.tasks import Task, describe_run, reported_tasks, trial_tasks
 
 
 class Agenda:

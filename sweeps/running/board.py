@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from attnres_jax.base.progress import Bars, Row, as_duration
+from sweeps.placement.tasks import Task, describe_run
 from sweeps.running.job import Attempt
-from sweeps.running.tasks import Task, describe_run
 
 _SECONDS_BETWEEN_DRAWS = 0.25
 # A row says for how long its run has taken no step, from this many seconds on.

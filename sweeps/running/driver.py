@@ -15,19 +15,21 @@ from attnres_jax.parallel import hosts
 from attnres_jax.records import plugins
 from attnres_jax.records.outcomes import read_outcome, read_outcomes
 from attnres_jax.records.run import Outcome, Result
-from sweeps.running import exhaustion, locks, run_files, worker
+from sweeps.folders import locks, run_files
+from sweeps.folders.ledger import Ledger
+from sweeps.folders.tidying import put_in_order
+from sweeps.placement.backlog import Backlog
+from sweeps.placement.tasks import Task
+from sweeps.process import exhaustion
+from sweeps.process.stopping import StoppedError, StopRequest
+from sweeps.running import worker
 from sweeps.running.agenda import Agenda
-from sweeps.running.backlog import Backlog
 from sweeps.running.board import Board, Forecast
-from sweeps.running.folder import put_in_order
 from sweeps.running.job import STOPPED_STATUSES, Attempt, Job, stop_all, wait_for_news
-from sweeps.running.ledger import Ledger
 from sweeps.running.plugin_check import check_plugins
 from sweeps.running.preflight import divide_machine
 from sweeps.running.shares import Share
-from sweeps.running.stopping import StoppedError, StopRequest
 from sweeps.running.survey import Survey, ask_for_survey
-from sweeps.running.tasks import Task
 
 # How long to wait before trying a busy run again. A group has to start a worker on every host to find out.
 _RETRY_SECONDS = 1

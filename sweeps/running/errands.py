@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hosts
 from attnres_jax.records.files import Record
+from sweeps.process.stopping import StoppedError, StopRequest
 from sweeps.running import patience, worker
-from sweeps.running.stopping import StoppedError, StopRequest
 
 # It starts the record's line, which libraries' own output may surround.
 _MARK = "answer: "

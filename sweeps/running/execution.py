@@ -16,11 +16,13 @@ from attnres_jax.parallel import hosts
 from attnres_jax.records.run import Result
 from attnres_jax.residuals.evaluation import check_backend
 from attnres_jax.training.loop import train
+from sweeps.folders import run_files
+from sweeps.folders.resuming import FolderState, enter_folder
 from sweeps.planning.runs import Run
-from sweeps.running import exhaustion, run_files, worker
+from sweeps.process import exhaustion
+from sweeps.process.stopping import StoppedError, StopRequest
+from sweeps.running import worker
 from sweeps.running.leader import record_from_leader
-from sweeps.running.resuming import FolderState, enter_folder
-from sweeps.running.stopping import StoppedError, StopRequest
 
 # The most characters of an error that go into a result. The error log has all of it.
 _LONGEST_MESSAGE = 500

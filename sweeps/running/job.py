@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from sweeps.placement.tasks import Task
+from sweeps.process.stopping import exit_status_for
 from sweeps.running import patience, worker
 from sweeps.running.child import Child
 from sweeps.running.patience import Patience
 from sweeps.running.protocol import Order, Reply
 from sweeps.running.shares import Share
-from sweeps.running.stopping import exit_status_for
-from sweeps.running.tasks import Task
 
 STOPPED_STATUSES = (exit_status_for(signal.SIGINT), exit_status_for(signal.SIGTERM))
 

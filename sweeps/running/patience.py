@@ -15,7 +15,7 @@ from pathlib import Path
 
 from attnres_jax.records.run import last_checkpoint
 from sweeps.planning.runs import Run
-from sweeps.running.stopping import StopRequest
+from sweeps.process.stopping import StopRequest
 
 # The silence that every run is allowed.
 SECONDS_OF_SILENCE = 30.0

@@ -6,11 +6,11 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.config import RunConfig
 from attnres_jax.parallel.mesh import mesh_shape
+from sweeps.placement.tasks import count_lanes
 from sweeps.planning.spaces import BATCH
 from sweeps.planning.study import Study
 from sweeps.running.shares import Machine, Share, divide
 from sweeps.running.survey import Survey
-from sweeps.running.tasks import count_lanes
 
 
 def divide_machine(study: Study, survey: Survey) -> list[Share]:

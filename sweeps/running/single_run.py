@@ -6,8 +6,8 @@ import jax
 
 from attnres_jax.parallel.mesh import mesh_shape
 from sweeps.planning.runs import Run, warn_of_repetition
+from sweeps.process.stopping import StopRequest
 from sweeps.running.execution import Ending, execute
-from sweeps.running.stopping import StopRequest
 
 
 def train_run(run: Run, folder: Path, stop: StopRequest | None = None) -> Ending:

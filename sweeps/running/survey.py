@@ -10,9 +10,9 @@ from attnres_jax.parallel import hosts
 from attnres_jax.records.files import Record
 from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import Outcome
+from sweeps.process.stopping import StopRequest
 from sweeps.running.errands import ask_worker
 from sweeps.running.leader import record_from_leader
-from sweeps.running.stopping import StopRequest
 
 
 class Survey(Record):

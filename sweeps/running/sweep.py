@@ -11,11 +11,11 @@ from analysis.sources.study_folder import read_study, write_results
 from attnres_jax.base.messages import warn
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import REPORT
+from sweeps.folders.ledger import Ledger
 from sweeps.planning.runs import warn_of_repetition
 from sweeps.planning.study import Study
+from sweeps.process.stopping import StopRequest
 from sweeps.running.driver import Driver
-from sweeps.running.ledger import Ledger
-from sweeps.running.stopping import StopRequest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,10 +22,10 @@ from collections.abc import Callable, Iterator
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
 from attnres_jax.records.status import Status
+from sweeps.process.startup import spare_the_collector
+from sweeps.process.stopping import StoppedError, StopRequest
+from sweeps.process.terminal import outlive_terminal
 from sweeps.running.protocol import Order, Reply, as_line
-from sweeps.running.startup import spare_the_collector
-from sweeps.running.stopping import StoppedError, StopRequest
-from sweeps.running.terminal import outlive_terminal
 
 # -P keeps the working directory off the path, where a user's own `analysis` could shadow ours.
 COMMAND = (sys.executable, "-P", "-m", "sweeps.worker")
@@ -47,8 +47,8 @@ def main(mode: str, argument: str, *trunk_folders: str) -> int:
     spare_the_collector()
 
     from attnres_jax.parallel import runtime
+    from sweeps.process.exhaustion import DiskFullError
     from sweeps.running.errands import print_answer
-    from sweeps.running.exhaustion import DiskFullError
     from sweeps.running.plugin_check import Verdict
     from sweeps.running.survey import Survey
 
@@ -143,7 +143,7 @@ def _orders(stop: StopRequest) -> Iterator[Order]:
 def _train(order: Order, stop: StopRequest, farewell: Callable[[str], int]) -> int:
     """Trains the run that a folder announces, and returns an exit status. `farewell` is for `ending_if_hung`."""
     from attnres_jax.records.run import RunRecord
-    from sweeps.running import run_files
+    from sweeps.folders import run_files
     from sweeps.running.execution import BusyError, execute
     from sweeps.running.leader import record_from_leader
     from sweeps.running.patience import ending_if_hung

@@ -16,7 +16,7 @@ from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import RunRecord
 from attnres_jax.records.study import StudyManifest
 from attnres_jax.training.monitoring import Monitor
-from sweeps.running import locks
+from sweeps.folders import locks
 from tests.support.helpers import MICRO, SAMPLES, make_config, read_json
 
 

@@ -13,9 +13,9 @@ import pytest
 import analysis
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import last_checkpoint
+from sweeps.folders import locks
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.running import locks
 from sweeps.running.sweep import sweep
 from tests.support.helpers import MICRO, ROOT, attnres, read_json, start, wait_for, write_yaml
 

@@ -13,8 +13,8 @@ from attnres_jax.residuals.evaluation import run_depth
 from attnres_jax.residuals.two_phase import operators
 from experiments.bench import decode, stacked, tpu_program, traffic
 from experiments.bench.timing import compare, interleave
+from sweeps.checkups import benchmarks
 from sweeps.cli import app
-from sweeps.running import benchmarks
 from tests.support import oracle
 from tests.support.helpers import (
     MICRO,
@@ -143,7 +143,7 @@ def test_sweep_does_not_count_the_pass_that_fills_the_cache(tmp_path):
 def test_the_compilers_traffic_includes_the_kernels_bytes():
     from attnres_jax.nn.sharding import sharding
     from attnres_jax.parallel.mesh import make_mesh
-    from sweeps.planning.target import slice_devices
+    from sweeps.placement.target import slice_devices
 
     mesh = make_mesh({}, slice_devices("v5e-4")[:1])
     query = jax.ShapeDtypeStruct((1024,), "float32", sharding=sharding(mesh))

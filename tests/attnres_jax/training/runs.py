@@ -4,9 +4,9 @@ from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.training import loop
+from sweeps.folders import run_files
 from sweeps.planning.layering import merge, nest
 from sweeps.planning.runs import plan_run
-from sweeps.running import run_files
 from tests.support.helpers import MICRO, SAMPLES
 
 TINY = {

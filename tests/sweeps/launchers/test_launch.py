@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import RunRecord
 from sweeps.cli import app
-from sweeps.running import run_files
+from sweeps.folders import run_files
 from tests.support.helpers import MICRO, SAMPLES, free_port, read_json, wait_for, write_yaml
 
 AWKWARD = "it's a $(touch pwned) `name`; 100%"

@@ -18,12 +18,12 @@ from attnres_jax.base.settings import all_keys
 from attnres_jax.config import RunConfig
 from attnres_jax.records.study import StudyManifest
 from attnres_jax.residuals.attnres import BlockSettings
+from sweeps.folders.ledger import Ledger
+from sweeps.placement.plan import make_plan
 from sweeps.planning.layering import flatten, nest, parse_document
-from sweeps.planning.plan import make_plan
 from sweeps.planning.study import load_study
 from sweeps.planning.study_config import StudyConfig
 from sweeps.planning.yaml_files import parse_yaml
-from sweeps.running.ledger import Ledger
 from tests.support.helpers import SAMPLES
 
 FUZZ = int(os.environ.get("ATTNRES_FUZZ", 0))

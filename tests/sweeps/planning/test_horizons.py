@@ -3,10 +3,10 @@ import re
 import pytest
 
 from attnres_jax.base.errors import UserError
+from sweeps.folders.ledger import Ledger
+from sweeps.placement.plan import make_plan
 from sweeps.planning.horizons import shared_flops
 from sweeps.planning.layering import Document
-from sweeps.planning.plan import make_plan
-from sweeps.running.ledger import Ledger
 from tests.support.helpers import ROOT
 from tests.sweeps.planning.support import BASE, make_study, settle
 

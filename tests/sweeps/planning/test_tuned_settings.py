@@ -10,9 +10,9 @@ import pytest
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Outcome
 from attnres_jax.records.study import StudyManifest
+from sweeps.folders.ledger import Ledger
 from sweeps.planning.spaces import warn_of_untuned
 from sweeps.planning.tuning import fewest_trials, tune
-from sweeps.running.ledger import Ledger
 from tests.sweeps.planning.support import BASE, SIZES, make_study, settle
 
 DECAY = "optimizer.weight_decay"

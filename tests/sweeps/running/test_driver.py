@@ -15,13 +15,14 @@ import pytest
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Result
 from attnres_jax.records.study import StudyManifest
+from sweeps.folders import locks, run_files
+from sweeps.folders.ledger import Ledger
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.running import driver, locks, patience, run_files, worker
+from sweeps.process.exhaustion import DiskFullError
+from sweeps.process.stopping import StoppedError, StopRequest
+from sweeps.running import driver, patience, worker
 from sweeps.running.driver import Driver
-from sweeps.running.exhaustion import DiskFullError
-from sweeps.running.ledger import Ledger
-from sweeps.running.stopping import StoppedError, StopRequest
 from tests.support.helpers import MICRO, SAMPLES, wait_for, write_yaml
 
 FAKE_WORKER = (sys.executable, "-IS", str(pathlib.Path(__file__).with_name("fake_worker.py")))

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from attnres_jax.base.errors import UserError
+from sweeps.folders.ledger import Ledger
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
+from sweeps.process.stopping import StopRequest
 from sweeps.running.driver import Driver
-from sweeps.running.ledger import Ledger
-from sweeps.running.stopping import StopRequest
 from sweeps.running.sweep import sweep
 from tests.support.helpers import SAMPLES, read_json
 

@@ -12,7 +12,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.residuals.two_phase import gpu, loop
 from attnres_jax.training.program import Program
-from sweeps.planning.target import slice_devices
+from sweeps.placement.target import slice_devices
 from tests.support.helpers import (
     assert_trees_close,
     loss_and_gradient,

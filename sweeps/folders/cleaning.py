@@ -14,7 +14,7 @@ from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS
-from sweeps.running import locks
+from sweeps.folders import locks
 
 
 @dataclasses.dataclass(frozen=True)

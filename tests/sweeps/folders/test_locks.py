@@ -8,11 +8,11 @@ import threading
 
 import pytest
 
-from sweeps.running import locks
+from sweeps.folders import locks
 
 HOLDER = """
 import pathlib, sys
-from sweeps.running import locks
+from sweeps.folders import locks
 
 with locks.lock(pathlib.Path(sys.argv[1])) as is_held:
     print(is_held, flush=True)

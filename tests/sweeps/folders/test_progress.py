@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.heartbeat import Heartbeat
 from sweeps.cli import app
-from sweeps.running import locks, run_files
-from sweeps.running.progress import read_progress
+from sweeps.folders import locks, run_files
+from sweeps.folders.progress import read_progress
 from tests.support.helpers import read_json
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from attnres_jax.records.run import RunRecord
-from sweeps.running import run_files
+from sweeps.folders import run_files
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Measurements, Result, last_checkpoint
-from sweeps.running import locks, run_files
-from sweeps.running.resuming import FolderState, enter_folder
+from sweeps.folders import locks, run_files
+from sweeps.folders.resuming import FolderState, enter_folder
 
 
 def enter(run, folder):

@@ -17,9 +17,9 @@ from attnres_jax.records.files import Record
 from experiments.bench import decode, mixing, stacked, traffic
 from experiments.bench.timing import BASELINE
 from experiments.bench.traffic import Traffic
+from sweeps.placement.target import slice_devices
 from sweeps.planning.layering import Document
 from sweeps.planning.study import load_study
-from sweeps.planning.target import slice_devices
 
 SHAPE = {
     "model": {"blocks": 16, "width": 512, "heads": 8, "vocab_size": 257},

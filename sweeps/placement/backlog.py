@@ -16,7 +16,7 @@ import itertools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from sweeps.running.tasks import Task
+from sweeps.placement.tasks import Task
 
 # A run counts as nearly as long as the longest if it has this share of its length.
 _NEARLY = 0.7

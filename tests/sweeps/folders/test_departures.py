@@ -7,14 +7,14 @@ import pytest
 import analysis
 from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import Outcome, Result
+from sweeps.folders.changes import describe_change_of_python
+from sweeps.folders.departures import warn_of_departures
+from sweeps.folders.ledger import Ledger
+from sweeps.folders.tidying import put_in_order
 from sweeps.launchers.slurm import Slurm
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import load_run
 from sweeps.planning.study import load_study
-from sweeps.running.changes import describe_change_of_python
-from sweeps.running.departures import warn_of_departures
-from sweeps.running.folder import put_in_order
-from sweeps.running.ledger import Ledger
 from sweeps.running.sweep import sweep
 from tests.support.helpers import SAMPLES, read_json
 

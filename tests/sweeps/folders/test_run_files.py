@@ -4,7 +4,7 @@ import pytest
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Measurements, RunRecord
-from sweeps.running import run_files
+from sweeps.folders import run_files
 from tests.support.helpers import read_json
 
 MEASURED = ("status", "val_loss", "steps_done", "resumed_from_step", "mesh", "hosts", "device", "seconds", "clock")

@@ -6,7 +6,7 @@ import types
 import pytest
 from hypothesis import given, strategies
 
-from sweeps.running.backlog import Backlog
+from sweeps.placement.backlog import Backlog
 from sweeps.running.board import Forecast
 from sweeps.running.job import Attempt
 

@@ -7,9 +7,9 @@ import pytest
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import StudyManifest
+from sweeps.folders.recovery import rebuild_announcement
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.running.recovery import rebuild_announcement
 from sweeps.running.sweep import sweep
 from tests.support.helpers import SAMPLES
 

@@ -11,10 +11,10 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
+from sweeps.folders.changes import describe_change_of_python, describe_changes
+from sweeps.folders.ledger import Ledger
 from sweeps.planning.runs import Run, identity_in
 from sweeps.planning.study import Study
-from sweeps.running.changes import describe_change_of_python, describe_changes
-from sweeps.running.ledger import Ledger
 
 # A run's size, variant and seed.
 type Place = tuple[str, str, int]

@@ -12,14 +12,14 @@ from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import mesh_shape
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import RunFacts
+from sweeps.placement.target import slice_devices
+from sweeps.placement.target_fit import TargetFit, check_fit
 from sweeps.planning.expansion import Cell
 from sweeps.planning.horizons import shared_flops
 from sweeps.planning.layering import Document
 from sweeps.planning.runs import Run, load_run, warn_of_repetition
 from sweeps.planning.spaces import warn_of_untuned
 from sweeps.planning.study import Study, load_study
-from sweeps.planning.target import slice_devices
-from sweeps.planning.target_fit import TargetFit, check_fit
 from sweeps.planning.tuning import fewest_trials
 
 

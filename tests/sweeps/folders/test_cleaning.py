@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 import analysis
 import attnres_jax
 from sweeps.cli import app
-from sweeps.running import locks
+from sweeps.folders import locks
 
 
 def clean(*arguments):

@@ -15,9 +15,9 @@ from pathlib import Path
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import Result, RunRecord
+from sweeps.folders import locks, recovery, run_files
+from sweeps.folders.changes import describe_changes
 from sweeps.planning.runs import Run
-from sweeps.running import locks, recovery, run_files
-from sweeps.running.changes import describe_changes
 
 
 class FolderState(Record):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from attnres_jax.base.errors import UserError
-from sweeps.planning.target import slice_devices
+from sweeps.placement.target import slice_devices
 from tests.support.helpers import attnres, write_yaml
 
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")

@@ -16,8 +16,8 @@ from attnres_jax.records.files import DamagedRecordError, StoredRecord, list_wri
 from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import StudyManifest
+from sweeps.folders import run_files
 from sweeps.planning.runs import Run, identity_in
-from sweeps.running import run_files
 
 
 def claim_study_folder(folder: Path) -> None:

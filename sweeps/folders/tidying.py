@@ -1,11 +1,11 @@
 """Putting a study's folder in order before a sweep changes it."""
 
 from attnres_jax.records.study import StudyManifest
-from sweeps.running.departures import warn_of_departures
-from sweeps.running.earlier import keep_earlier_results
-from sweeps.running.ledger import Ledger
-from sweeps.running.recovery import rebuild_announcement
-from sweeps.running.run_files import store_plugins
+from sweeps.folders.departures import warn_of_departures
+from sweeps.folders.earlier import keep_earlier_results
+from sweeps.folders.ledger import Ledger
+from sweeps.folders.recovery import rebuild_announcement
+from sweeps.folders.run_files import store_plugins
 
 
 def put_in_order(ledger: Ledger) -> None:

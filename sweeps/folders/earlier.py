@@ -4,8 +4,8 @@ from analysis.sources.study_folder import read_study, write_results
 from attnres_jax.base.messages import note
 from attnres_jax.records.outcomes import EARLIER, earlier_versions
 from attnres_jax.records.study import StudyManifest
+from sweeps.folders.ledger import Ledger
 from sweeps.planning.runs import identity_in
-from sweeps.running.ledger import Ledger
 
 
 def keep_earlier_results(previous: StudyManifest, ledger: Ledger) -> None:

@@ -13,11 +13,11 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Outcome
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
+from sweeps.folders.recovery import claim_study_folder
 from sweeps.planning.horizons import group_by_trunk
 from sweeps.planning.runs import Run, identity_in
 from sweeps.planning.study import Study
 from sweeps.planning.tuning import Tuning, tune
-from sweeps.running.recovery import claim_study_folder
 
 
 class ReportedRun(NamedTuple):

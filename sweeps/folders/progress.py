@@ -12,7 +12,7 @@ from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunFacts, RunHeader, RunRecord
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
-from sweeps.running import locks
+from sweeps.folders import locks
 
 RunKind = Literal["trial", "run"]
 

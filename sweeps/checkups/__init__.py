@@ -1,0 +1,1 @@
+"""Finding out how well this machine trains: the doctor, and the benchmarks."""
