@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+import threading
 
 # Before JAX loads, and for every child process: no accelerator, and no look-ups of cloud metadata.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
@@ -10,6 +11,8 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 # Two test processes with two BLAS threads each would spend their time waiting for each other.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_DATASETS_OFFLINE="1")
+# The clients of Cloud Storage look for no credentials, and make no calls beside those that a stand-in can answer.
+os.environ.update(FSSPEC_GS_TOKEN="anon", FSSPEC_GCS_TOKEN="anon", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
 # Without cached bytecode, each of the many child processes would compile its imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _cache = tempfile.TemporaryDirectory(prefix="attnres-tests-")
@@ -35,6 +38,22 @@ def pytest_unconfigure():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def storage(monkeypatch):
+    """A stand-in for Cloud Storage with the bucket `study`, to which every `gs://` URL leads."""
+    import gcsfs
+
+    from tests.support.bucket import Storage, client_environment
+
+    with Storage() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        for name, value in client_environment(server.server_port).items():
+            monkeypatch.setenv(name, value)
+        gcsfs.GCSFileSystem.clear_instance_cache()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

@@ -13,6 +13,10 @@ class UserError(ValueError):
     """
 
 
+class AbsentError(UserError):
+    """Data do not exist yet, or are not to be opened now. A plan can go on without them, but training cannot."""
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or tells the user which extra installs it."""
     try:

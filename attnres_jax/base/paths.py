@@ -1,15 +1,23 @@
 """Paths on a local disk or in an object store, atomic writes, and the folder of caches."""
 
+import contextlib
+import contextvars
 import itertools
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from attnres_jax.base.errors import UserError, import_extra
+from attnres_jax.base.errors import AbsentError, UserError, import_extra
 
 # A file with this suffix is still being written, or was when its writer died.
 PARTIAL_SUFFIX = ".partial"
 DAMAGED_SUFFIX = ".damaged"
+_BUCKET_SCHEMES = ("gs://", "gcs://", "s3://")
+
+_is_offline = contextvars.ContextVar("is_offline", default=False)
 
 
 def is_remote(location: str | Path) -> bool:
@@ -17,10 +25,22 @@ def is_remote(location: str | Path) -> bool:
     return "://" in str(location)
 
 
+@contextlib.contextmanager
+def offline(is_wanted: bool = True) -> Iterator[None]:
+    """Makes `locate` raise an `AbsentError` for any URL during a `with` block, so that no bucket is contacted."""
+    token = _is_offline.set(is_wanted)
+    try:
+        yield
+    finally:
+        _is_offline.reset(token)
+
+
 def locate(location: str | Path) -> Path:
     """Returns an absolute local path, or for a URL an object with the same interface."""
     if not is_remote(location):
         return Path(location).expanduser().absolute()
+    if _is_offline.get():
+        raise AbsentError(f"{location} was not opened, as this command contacts no bucket.")
     if not isinstance(location, str):
         return location
     upath = import_extra("upath", "cloud")
@@ -29,6 +49,12 @@ def locate(location: str | Path) -> Path:
         return upath.UPath(location, use_listings_cache=False)
     except ValueError as error:
         raise UserError(f"{location}: {error}") from None
+
+
+def make_folder(folder: Path) -> None:
+    """Makes a folder and its parents. A bucket has no folders, and its client would create the bucket instead."""
+    if not str(folder).startswith(_BUCKET_SCHEMES):
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -51,6 +77,16 @@ def write_bytes(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def delete_tree(folder: Any) -> None:
+    """Deletes a folder, if it exists, with all that it holds. A remote path also has `fs` and `path`."""
+    if not folder.exists():
+        return
+    if is_remote(folder):
+        folder.fs.rm(folder.path, recursive=True)
+    else:
+        shutil.rmtree(folder)
 
 
 def set_aside(path: Path) -> Path:

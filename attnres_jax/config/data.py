@@ -72,22 +72,18 @@ class TrainConfig(Settings):
     """The run's length in FLOPs, without those of the residual scheme."""
 
     accumulate: Annotated[Count, Mark.OUTSIDE_IDENTITY] = 1
-    """A step takes its batch in this many parts, which saves memory."""
+    """A step takes its batch in this many parts, which saves memory. If it is not set, an accelerator takes as many
+    [as it needs](pods.md#the-layout-of-a-run)."""
 
     init_from: Annotated[Location | None, Mark.RESOLVED_IN_IDENTITY] = None
     """The folder of a finished run or study whose weights to start from. See
     [mid-training](studies.md#mid-training)."""
-
-    @property
-    def rows_per_pass(self) -> int:
-        """The sequences in one of the `accumulate` parts."""
-        return self.batch // self.accumulate
 
     @pydantic.model_validator(mode="after")
     def _check_budget(self) -> Self:
         given = [key for key in BUDGET_KEYS if getattr(self, key) is not None]
         if len(given) != 1:
             raise ValueError(f"set exactly one of {', '.join(BUDGET_KEYS)}; got {given or 'none'}.")
-        if self.batch % self.accumulate:
-            raise ValueError(f"accumulate ({self.accumulate}) must divide batch ({self.batch}).")
+        if self.accumulate > self.batch:
+            raise ValueError(f"accumulate ({self.accumulate}) must not exceed batch ({self.batch}).")
         return self

@@ -16,7 +16,8 @@ class MeshConfig(Settings):
     """Splits the batch. By default it takes the devices that the other axes leave. See [pods](pods.md)."""
 
     fsdp: Count = 1
-    """Splits the batch, and also the weights and the optimiser's state."""
+    """Splits the batch, and also the weights and the optimiser's state. If no axis is set, an accelerator takes as
+    many devices for it [as it needs](pods.md#the-layout-of-a-run)."""
 
     tensor: Count = 1
     """Splits heads and hidden widths inside a sublayer, and the sequence between sublayers."""

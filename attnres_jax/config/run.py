@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field
 
-from attnres_jax.base.errors import UserError
+from attnres_jax.base.arithmetic import round_up
 from attnres_jax.base.settings import Mark, Seed, Settings, validate
 from attnres_jax.config.data import DataConfig, TrainConfig
 from attnres_jax.config.execution import CheckpointConfig, Label, LoggingConfig, MeshConfig, PipelineConfig
@@ -95,18 +95,10 @@ class RunConfig(Settings):
         values = {key: value for key, value in self.residual.items() if key != "scheme"}
         return validate(self.scheme_class.settings_class, values, prefix=("residual",))
 
-    def check_batch(self, data_axis: int) -> None:
-        """Refuses a batch that cannot be split evenly. The size of the data axis may depend on the machine."""
-        splits = {
-            "mesh.data": data_axis,
-            "mesh.fsdp": self.mesh.fsdp,
-            "mesh.expert": self.mesh.expert,
-            "pipeline.microbatches": self.microbatches,
-            "train.accumulate": self.train.accumulate,
-        }
-        if self.train.batch % math.prod(splits.values()):
-            product = " x ".join(f"{key} ({size})" for key, size in splits.items() if size > 1)
-            raise UserError(f"train.batch ({self.train.batch}) must be a multiple of {product}.")
+    def padded_batch(self, data_axis: int) -> int:
+        """Returns the rows of a step, once masked ones have been added so that the batch splits evenly."""
+        splits = [data_axis, self.mesh.fsdp, self.mesh.expert, self.microbatches, self.train.accumulate]
+        return round_up(self.train.batch, math.prod(splits))
 
     @pydantic.model_validator(mode="after")
     def _check_scheme(self) -> Self:
@@ -126,7 +118,6 @@ class RunConfig(Settings):
     def _check_parallelism(self) -> Self:
         self._check_mesh()
         self._check_pipeline()
-        self.check_batch(self.mesh.data or 1)
         return self
 
     def _check_mesh(self) -> None:

@@ -74,11 +74,13 @@ def load(
     Returns:
         Token ids, `context + 1` in each row, as the targets are the inputs shifted by one.
     """
-    row_length = context + 1
+    shape = (len(windows), context + 1)
+    is_held_here = np.zeros(len(windows), bool)
+    for index in sharding.addressable_devices_indices_map(shape).values():
+        is_held_here[index[0] if index else slice(None)] = True
 
-    def read_shard(index: tuple[slice, ...] | None) -> Int[np.ndarray, "rows tokens"]:
-        rows = index[0] if index else slice(None)
-        starts = windows[rows].astype(np.int64) * context
-        return store.read(split, starts, row_length)
-
-    return jax.make_array_from_callback((len(windows), row_length), sharding, read_shard)
+    # All of this host's rows are read at once, since in a bucket each call is a round trip.
+    distinct, position = np.unique(windows[is_held_here], return_inverse=True)
+    tokens = np.empty(shape, np.int32)
+    tokens[is_held_here] = store.read(split, distinct.astype(np.int64) * context, context + 1)[position]
+    return jax.make_array_from_callback(shape, sharding, tokens.__getitem__)

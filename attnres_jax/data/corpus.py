@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from attnres_jax.base.errors import UserError
+from attnres_jax.base.errors import AbsentError, UserError
 from attnres_jax.base.messages import note, warn
 from attnres_jax.base.paths import is_remote, locate
 from attnres_jax.config import STDLIB
@@ -39,8 +39,8 @@ _FIELD = "text"
 _NOT_STDLIB = ("test", "idle_test", "site-packages", "dist-packages", "config-", "_sysconfigdata")
 
 
-class MissingCorpusError(UserError):
-    """The corpus does not exist. A plan can go on without it, but training cannot."""
+class MissingCorpusError(AbsentError):
+    """The corpus does not exist."""
 
 
 class _Reading(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from attnres_jax.base.errors import UserError, suggest
@@ -16,6 +17,8 @@ from attnres_jax.inference.scoring import Predictor
 from attnres_jax.inference.stopping import Continuation, StopRule
 from attnres_jax.records.scores import TaskScore
 
+# They are named one by one, since the tag `mgsm_cot_native` also covers the set that reasons in English.
+_MGSM_LANGUAGES = ("bn", "de", "en", "es", "fr", "ja", "ru", "sw", "te", "th", "zh")
 # The paper's benchmarks by their names in the harness, which has no CMath.
 PAPER_TASKS = (
     "mmlu",
@@ -26,7 +29,7 @@ PAPER_TASKS = (
     "hellaswag",
     "triviaqa",
     "gsm8k",
-    "mgsm_cot_native",
+    *(f"mgsm_native_cot_{language}" for language in _MGSM_LANGUAGES),
     "hendrycks_math",
     "humaneval",
     "mbpp",
@@ -144,9 +147,9 @@ def _stop_rule(options: Mapping[str, Any]) -> StopRule:
     """Translates a task's `generation_kwargs`. The rule sets no context, since the predictor slides it."""
     if options.get("do_sample") and options.get("temperature", 1) > 0:
         raise UserError("This task asks for sampling, and only greedy generation is supported.")
-    until = options.get("until") or []
-    stop_strings = [until] if isinstance(until, str) else until
-    return StopRule(options.get("max_gen_toks", MAX_NEW_TOKENS), stop_strings=stop_strings)
+    # Tasks give their limit under any of four names, which the harness knows.
+    usual = normalize_gen_kwargs({**options, "until": options.get("until") or []}, MAX_NEW_TOKENS)
+    return StopRule(usual["max_gen_toks"], stop_strings=usual["until"])
 
 
 def _metrics(result: Mapping[str, Any]) -> dict[str, float]:

@@ -24,6 +24,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from attnres_jax.base.arithmetic import round_up
+from attnres_jax.nn.norm import true_to
 
 # Up to this many tokens, `_decayed_products` works out the decay for each pair of tokens and each channel.
 _DIRECT_SIZE = 8
@@ -86,8 +87,10 @@ def delta_rule(
     if time == 1:
         return _one_token(query, key, value, log_decay, beta, state)
 
-    chunks = _solve_chunks(query, key, value, log_decay, beta, chunk)
-    state, output = jax.lax.scan(_one_chunk, state, chunks)
+    # Rounding errors would build up in the state, so this holds in a bfloat16 model too.
+    with true_to(state.dtype):
+        chunks = _solve_chunks(query, key, value, log_decay, beta, chunk)
+        state, output = jax.lax.scan(_one_chunk, state, chunks)
     return _join_chunks(output)[:, :time], state
 
 

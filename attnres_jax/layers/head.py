@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attnres_jax.base.arithmetic import ceil_div, round_up
-from attnres_jax.nn.norm import wide_dtype
+from attnres_jax.nn.norm import true_to, wide_dtype
 from attnres_jax.nn.params import Normal, declare
 
 # The loss holds the logits of at most this many words at a time.
@@ -61,4 +61,5 @@ class Head(nnx.Module):
 
 
 def _logits(x: Float[Array, "batch time width"], rows: Float[Array, "words width"]) -> Float[Array, "batch time words"]:
-    return jnp.einsum("...d,vd->...v", x, rows.astype(x.dtype), preferred_element_type=wide_dtype(x.dtype))
+    with true_to(x.dtype):
+        return jnp.einsum("...d,vd->...v", x, rows.astype(x.dtype), preferred_element_type=wide_dtype(x.dtype))

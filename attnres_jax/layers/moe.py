@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from attnres_jax.config import KimiConfig, ModelConfig
 from attnres_jax.layers.experts import ExpertWeights, mix_sharded_experts
 from attnres_jax.layers.mlp import SwiGLU
-from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.layers.sublayer import RealRows, Sublayer
 from attnres_jax.nn.linear import READS, WRITES, Linear
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Normal, declare
@@ -44,6 +44,12 @@ class MoE(Sublayer):
 
     def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
         """Returns the output, and the number of tokens that chose each expert as the stat `load`."""
+        return self.on_rows(x, is_real=None)
+
+    def on_rows(
+        self, x: Float[Array, "batch time width"], is_real: RealRows | None
+    ) -> tuple[Float[Array, "batch time width"], Stats]:
+        """Does the same, and counts only the tokens of real rows."""
         scores = self._scores(x)
         chosen = self._choose(scores)
         is_chosen = chosen[..., None] == jnp.arange(self.config.experts)
@@ -55,7 +61,8 @@ class MoE(Sublayer):
             down=self.down[...].astype(x.dtype),
         )
         from_routed = mix_sharded_experts(x, chosen, shares, weights)
-        load = jnp.sum(is_chosen, axis=(0, 1, 2))
+        counts = is_chosen if is_real is None else is_chosen & is_real[:, None, None, None]
+        load = jnp.sum(counts, axis=(0, 1, 2))
         from_shared, _ = self.shared(x)
         return from_routed + from_shared, {"load": load}
 

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnres_jax.nn.stats import Stats
 
 # What a sublayer keeps of earlier tokens during generation. Each kind of sublayer chooses its own structure.
 type Cache = PyTree[Array]
+# Which rows of a batch count. The others are copies of those, and only make it split evenly.
+type RealRows = Bool[Array, " batch"]
 
 
 class Span(NamedTuple):
@@ -44,6 +46,10 @@ class Sublayer(nnx.Module):
         When a batch is taken in parts, a stat whose name starts with `max_` is joined by maximum, and any other by sum.
         """
         raise NotImplementedError
+
+    def on_rows(self, x: Any, is_real: RealRows | None) -> tuple[Float[Array, "batch time width"], Stats]:
+        """Does the same for a batch that may be padded. A stat that is a sum must leave the padding out."""
+        return self(x)
 
     def new_cache(self, batch: int, slots: int, dtype: DTypeLike) -> Cache:
         """Returns an empty cache for `batch` rows of up to `slots` tokens, whose activations have this dtype."""

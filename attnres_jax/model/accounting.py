@@ -11,7 +11,7 @@ from attnres_jax.config import RunConfig
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import parameters
 from attnres_jax.residuals.clock import MAX_STEPS, clocks_of
-from attnres_jax.residuals.survey import Count, mixing_cost, split_sites
+from attnres_jax.residuals.survey import Count, mixing_cost, needs_whole_batch, split_sites
 from attnres_jax.residuals.traced_flops import FLOPS_PER_MULTIPLY_ADD
 
 # Training costs this many forward passes, as the backward pass costs two. Recomputation is not counted.
@@ -46,6 +46,9 @@ class Account:
 
     sublayers_per_block: int | None
     """The block size of an AttnRes scheme, with its default resolved. Other schemes have None."""
+
+    needs_whole_batch: bool = False
+    """Whether its scheme could learn something else from a batch that is padded or taken in parts."""
 
     @property
     def params(self) -> int:
@@ -87,6 +90,7 @@ def account(config: RunConfig, vocab_size: int) -> Account:
         steps=steps,
         tokens=steps * config.train.batch * config.data.context,
         sublayers_per_block=getattr(model.residual, "block_size", None),
+        needs_whole_batch=needs_whole_batch(model.residual, config.data.context),
     )
 
 

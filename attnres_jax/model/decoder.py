@@ -16,6 +16,8 @@ The design, in brief:
 - Training, generation and the pipeline all run the same depth loop, so a scheme is written once.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,9 +32,10 @@ from attnres_jax.layers.kda import KDA
 from attnres_jax.layers.mla import MLA
 from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.moe import MoE
-from attnres_jax.layers.sublayer import Cache, Span, Sublayer
+from attnres_jax.layers.sublayer import Cache, RealRows, Span, Sublayer
 from attnres_jax.model.pipeline import run_pipeline
 from attnres_jax.model.schedule import Schedule
+from attnres_jax.nn.norm import true_to
 from attnres_jax.nn.params import Normal, bind, declare, parameters
 from attnres_jax.nn.sharding import constrain
 from attnres_jax.nn.stats import Stats
@@ -87,6 +90,7 @@ class Decoder(nnx.Module):
         schedule: Schedule | None = None,
         observe: Observer | None = None,
         training: bool = False,
+        is_real: RealRows | None = None,
     ) -> tuple[Float[Array, "batch tokens-1"], list[Stats]]:
         """Predicts every token but the first from those before it.
 
@@ -95,17 +99,23 @@ class Decoder(nnx.Module):
             schedule: As for `hidden`.
             observe: As for `hidden`.
             training: As for `hidden`.
+            is_real: As for `hidden`.
 
         Returns:
             The cross-entropy of each prediction in nats, without any term of the scheme's, and each sublayer's stats.
         """
         inputs = batch[:, :-1]
-        hidden, stats = self.hidden(inputs, schedule, observe, training)
+        hidden, stats = self.hidden(inputs, schedule, observe, training, is_real)
         targets = batch[:, 1:]
         return self.head.cross_entropy(hidden, targets), stats
 
     def hidden(
-        self, tokens: Tokens, schedule: Schedule | None = None, observe: Observer | None = None, training: bool = False
+        self,
+        tokens: Tokens,
+        schedule: Schedule | None = None,
+        observe: Observer | None = None,
+        training: bool = False,
+        is_real: RealRows | None = None,
     ) -> tuple[Hidden, list[Stats]]:
         """Runs everything before the head.
 
@@ -115,6 +125,7 @@ class Decoder(nnx.Module):
             observe: Is shown what happens at each sublayer, and adds to its stats. A pipeline does not call it.
             training: Whether the pass will be trained on. `extras.collect` then finds the scheme's logged values and
                 its term of the loss in the stats.
+            is_real: For a padded batch, the rows that the sublayers' stats count.
 
         Returns:
             The head's input, and each sublayer's stats.
@@ -126,10 +137,13 @@ class Decoder(nnx.Module):
         if training:
             self.check_trainable()
             scheme = _without_gradient_of_state(scheme)
-        if schedule is None:
-            hidden, stats = run_depth(scheme, self.branch, embedded, remat, backend, observe, training)
-        else:
-            hidden, stats = run_pipeline(schedule, scheme, list(self.sublayers), embedded, remat, backend, training)
+        with true_to(self.config.dtype):
+            if schedule is None:
+                branch = functools.partial(self.branch, is_real=is_real)
+                hidden, stats = run_depth(scheme, branch, embedded, remat, backend, observe, training)
+            else:
+                sublayers = list(self.sublayers)
+                hidden, stats = run_pipeline(schedule, scheme, sublayers, embedded, remat, backend, training, is_real)
         return self._to_backbone(hidden), stats
 
     def check_trainable(self) -> None:
@@ -153,9 +167,9 @@ class Decoder(nnx.Module):
         """Returns the tokens' rows of the embedding, from which the residual scheme starts."""
         return self._to_backbone(self.embedding[...][tokens])
 
-    def branch(self, index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+    def branch(self, index: int, x: SublayerInput, is_real: RealRows | None = None) -> tuple[Hidden, Stats]:
         """Runs one sublayer on the input that the scheme made for it. The depth loop calls this for each in turn."""
-        output, stats = self.sublayers[index](self._sublayer_input(x))
+        output, stats = self.sublayers[index].on_rows(self._sublayer_input(x), is_real)
         return _split_by_token(output), stats
 
     def new_caches(self, batch: int, slots: int) -> list[Cache]:
@@ -193,7 +207,8 @@ class Decoder(nnx.Module):
         backend: str = self.config.depth_backend
         if new_tokens == 1 and backend != "direct":
             backend = "one_token"
-        hidden, _ = run_depth(self.residual, cached_branch, self.embed(tokens), backend=backend)
+        with true_to(self.config.dtype):
+            hidden, _ = run_depth(self.residual, cached_branch, self.embed(tokens), backend=backend)
         return self._to_backbone(hidden), updated_caches
 
     def _to_backbone(self, x: Hidden) -> Hidden:

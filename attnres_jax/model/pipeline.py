@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnres_jax.config import RunConfig
-from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.layers.sublayer import RealRows, Sublayer
 from attnres_jax.model.schedule import Schedule
 from attnres_jax.nn.params import Weights, bind, parameters
 from attnres_jax.nn.sharding import RULES, constrain
@@ -58,6 +58,7 @@ def run_pipeline(
     remat: bool,
     backend: str,
     training: bool = False,
+    is_real: RealRows | None = None,
 ) -> tuple[Hidden, list[Stats]]:
     """Computes what `run_depth` does, with the sublayers spread over the ranks.
 
@@ -69,6 +70,7 @@ def run_pipeline(
         remat: Whether the backward pass of a chunk recomputes each of its sublayers once more, to save memory.
         backend: How the depth loop is evaluated, as in `model.depth_backend`.
         training: Whether this is a training pass, whose stats also hold the scheme's extras.
+        is_real: For a padded batch, the rows that the sublayers' stats count.
 
     Returns:
         The head's input, and each sublayer's stats over the whole batch.
@@ -77,12 +79,14 @@ def run_pipeline(
     scheme_weights = {path: param[...] for path, param in parameters(scheme).items()}
     extra_shapes = _extra_shapes(scheme, embedding) if training else None
 
-    # A microbatch takes every n-th row, so that it stays spread over the data axes.
-    _, time, width = embedding.shape
-    inputs = embedding.reshape(-1, schedule.microbatches, time, width).swapaxes(0, 1)
-    inputs = constrain(inputs, None, "batch")
+    def by_microbatch(rows: Array) -> Array:
+        """A microbatch takes every n-th row, so that it stays spread over the data axes."""
+        split = rows.reshape(-1, schedule.microbatches, *rows.shape[1:]).swapaxes(0, 1)
+        return constrain(split, None, "batch")
 
-    def on_rank(stacks: Stacks, scheme_weights: Weights, inputs: Microbatches) -> tuple[Array, list[Stats]]:
+    inputs = jax.tree.map(by_microbatch, _Rows(embedding, is_real))
+
+    def on_rank(stacks: Stacks, scheme_weights: Weights, inputs: _Rows) -> tuple[Array, list[Stats]]:
         # A rank sees only its own row of each stack.
         own_weights = _varying(jax.tree.map(lambda stack: stack[0], stacks))
         own_scheme = bind(scheme, _varying(scheme_weights))
@@ -103,6 +107,13 @@ def run_pipeline(
 
     from_last_rank = outputs_by_rank[-1]
     return from_last_rank.swapaxes(0, 1).reshape(embedding.shape), stats
+
+
+class _Rows(NamedTuple):
+    """The input of a batch, of one microbatch, or of all microbatches along a further first axis."""
+
+    embedding: Float[Array, "*rows time width"]
+    is_real: Bool[Array, "*rows"] | None
 
 
 class _Message(NamedTuple):
@@ -139,7 +150,7 @@ class _Rank:
         schedule: Schedule,
         scheme: Scheme,
         sublayers: Sequence[Sublayer],
-        inputs: Microbatches,
+        inputs: _Rows,
         remat: bool,
         backend: str,
         extra_shapes: list[Stats] | None,
@@ -152,7 +163,7 @@ class _Rank:
         self.backend = backend
         self.training = extra_shapes is not None
 
-        example = inputs[0]
+        example = inputs.embedding[0]
         self.blank_output = _zeros_like(example)
         self.blank_carry = _zeros_like(jax.eval_shape(scheme.start, example))
         self.blank_stats = [_blank_stats(sublayer, example) for sublayer in sublayers]
@@ -179,38 +190,40 @@ class _Rank:
         schedule = self.schedule
         message, cache = state
         place = schedule.place(tick, rank)
-        embedding = self.inputs[jnp.clip(place.microbatch, 0, schedule.microbatches - 1)]
+        microbatch = jnp.clip(place.microbatch, 0, schedule.microbatches - 1)
+        rows = jax.tree.map(lambda all_rows: all_rows[microbatch], self.inputs)
         kept = jax.tree.map(lambda slots: slots[place.slot], cache)
 
         # The backward pass recomputes the work. It saves only these operands, and so only one slot of the cache.
         work = jax.checkpoint(self._work, prevent_cse=False)
         job = jnp.where(place.is_active, place.chunk, schedule.chunks)
-        result = work(job, embedding, message, kept)
+        result = work(job, rows, message, kept)
 
         cache = jax.tree.map(lambda slots, entry: slots.at[place.slot].set(entry), cache, result.kept)
         ring = [(sender, (sender + 1) % schedule.ranks) for sender in range(schedule.ranks)]
         received = jax.lax.ppermute(result.message, "stage", ring)
         return (received, cache), (result.output, result.stats)
 
-    def _work(self, job: Int[Array, ""], embedding: Hidden, message: _Message, kept: list[Carry]) -> _Result:
+    def _work(self, job: Int[Array, ""], rows: _Rows, message: _Message, kept: list[Carry]) -> _Result:
         """Runs the chunk whose number is `job`. The number after the last chunk's means idling."""
         jobs: list[Callable[..., _Result]] = []
         for chunk in range(self.schedule.chunks):
             jobs.append(functools.partial(self._run_chunk, chunk))
         jobs.append(self._idle)
-        return jax.lax.switch(job, jobs, embedding, message, kept)
+        return jax.lax.switch(job, jobs, rows, message, kept)
 
-    def _idle(self, embedding: Hidden, message: _Message, kept: list[Carry]) -> _Result:
+    def _idle(self, rows: _Rows, message: _Message, kept: list[Carry]) -> _Result:
         return _Result(message, kept, self.blank_output, self.blank_stats)
 
-    def _run_chunk(self, chunk: int, embedding: Hidden, message: _Message, kept: list[Carry]) -> _Result:
+    def _run_chunk(self, chunk: int, rows: _Rows, message: _Message, kept: list[Carry]) -> _Result:
         """Runs the ordinary depth loop over one chunk's sublayers, from where the chunk before it stopped."""
         schedule = self.schedule
         sites = schedule.sites[chunk]
-        loop = make_loop(self.scheme, self._branch, self.remat, self.backend, training=self.training)
+        branch = functools.partial(self._branch, rows)
+        loop = make_loop(self.scheme, branch, self.remat, self.backend, training=self.training)
 
         if chunk == 0:
-            carry = loop.start(embedding)
+            carry = loop.start(rows.embedding)
         else:
             carry = message.carry
             sealed_so_far = self._sealed_before(chunk, message, kept)
@@ -219,7 +232,7 @@ class _Rank:
 
         if chunk == schedule.chunks - 1:
             hidden, stats = loop.finish(sites, carry)
-            output = hidden.astype(embedding.dtype)
+            output = hidden.astype(rows.embedding.dtype)
             return _Result(message, kept, output, _varying(self._among_blank_stats(sites, stats)))
 
         carry, stats = loop.run(sites, carry)
@@ -229,9 +242,9 @@ class _Rank:
         result = _Result(_Message(carry, window), to_keep, self.blank_output, self._among_blank_stats(sites, stats))
         return _varying(result)
 
-    def _branch(self, index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
-        x = jax.tree.map(lambda way: way.astype(self.inputs.dtype), x)
-        output, stats = self.sublayers[index](x)
+    def _branch(self, rows: _Rows, index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+        x = jax.tree.map(lambda way: way.astype(rows.embedding.dtype), x)
+        output, stats = self.sublayers[index].on_rows(x, rows.is_real)
         return output, jax.lax.stop_gradient(stats)
 
     def _sealed_before(self, chunk: int, message: _Message, kept: list[Carry]) -> list[Carry]:

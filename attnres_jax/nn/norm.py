@@ -1,5 +1,7 @@
 """RMS normalisation, and the rule that sensitive arithmetic is done in at least float32."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,16 @@ def wide_dtype(dtype: DTypeLike) -> np.dtype:
 def widen(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Casts `x` to at least float32."""
     return x.astype(wide_dtype(x.dtype))
+
+
+def true_to(dtype: DTypeLike) -> contextlib.AbstractContextManager[None]:
+    """Makes the matmuls that are traced in a `with` block as exact as `dtype`, if that is float32 or wider.
+
+    By default a TPU rounds their operands to bfloat16, and a GPU to TensorFloat-32.
+    """
+    if wide_dtype(dtype) != dtype:
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision("highest")
 
 
 def inverse_rms(x: Float[Array, "*batch width"], eps: float) -> Float[Array, "*batch 1"]:

@@ -4,11 +4,17 @@ None of the figures was measured here. The setting `logging.peak_flops` override
 """
 
 import os
+import re
 from typing import NamedTuple
 
+import jax
 from jax.sharding import Mesh
 
+from attnres_jax.parallel import hosts
+
 _GIB = 2**30
+# The share of a GPU's memory that JAX takes by default.
+_GPU_SHARE = 0.75
 
 
 class Chip(NamedTuple):
@@ -20,24 +26,50 @@ class Chip(NamedTuple):
     memory: float
     """Bytes of device memory."""
 
+    is_gpu: bool = False
 
-# Keyed by a part of JAX's name for the device. The first match counts, so "TPU v5 lite" must precede "TPU v5".
-CHIPS = {
-    "TPU v4": Chip(peak_flops=275e12, memory=32 * _GIB),
-    "TPU v5 lite": Chip(peak_flops=197e12, memory=16 * _GIB),
-    "TPU v5": Chip(peak_flops=459e12, memory=95 * _GIB),
-    "TPU v6 lite": Chip(peak_flops=918e12, memory=32 * _GIB),
-    "A100-SXM4-80GB": Chip(peak_flops=312e12, memory=80e9),
-    "H100 80GB HBM3": Chip(peak_flops=989e12, memory=80e9),
-}
+    @property
+    def usable_memory(self) -> float:
+        """What `device_memory` would give on this chip."""
+        return _GPU_SHARE * self.memory if self.is_gpu else self.memory
+
+
+# The makers' figures, by a short name and by a pattern of JAX's name for the device. The first match counts.
+_CHIPS = [
+    ("v4", r"TPU v4", Chip(275e12, 32 * _GIB)),
+    ("v5e", r"TPU v5 lite|TPU v5e", Chip(197e12, 16 * _GIB)),
+    ("v5p", r"TPU v5", Chip(459e12, 95 * _GIB)),
+    ("v6e", r"TPU v6", Chip(918e12, 32 * _GIB)),
+    ("tpu7x", r"TPU ?7x", Chip(2307e12 / 2, 96 * _GIB)),  # JAX shows each half of this chip as a device.
+    ("l4", r"\bL4\b", Chip(121e12, 24e9, is_gpu=True)),
+    ("l40s", r"\bL40S\b", Chip(362e12, 48e9, is_gpu=True)),
+    ("a100-40gb", r"\bA100.*40GB", Chip(312e12, 40e9, is_gpu=True)),
+    ("a100", r"\bA100.*80GB", Chip(312e12, 80e9, is_gpu=True)),
+    ("h100-pcie", r"\bH100 PCIe", Chip(756e12, 80e9, is_gpu=True)),
+    ("h100-nvl", r"\bH100 NVL", Chip(835e12, 94e9, is_gpu=True)),
+    ("h100", r"\bH100", Chip(989e12, 80e9, is_gpu=True)),
+    ("h200-nvl", r"\bH200 NVL", Chip(835e12, 141e9, is_gpu=True)),
+    ("h200", r"\bH200", Chip(989e12, 141e9, is_gpu=True)),
+    ("b200", r"\bB200", Chip(2250e12, 180e9, is_gpu=True)),
+]
+CHIPS = {name: figures for name, _, figures in _CHIPS}
 
 
 def chip(device_kind: str) -> Chip | None:
-    """Returns the figures for a JAX device's `device_kind`, or None if it is not a chip that is listed here."""
-    for name, figures in CHIPS.items():
-        if name in device_kind:
+    """Returns the figures for a JAX device's `device_kind`, or None if it is not a whole chip that is listed here."""
+    if "MIG" in device_kind:
+        return None
+    for _, pattern, figures in _CHIPS:
+        if re.search(pattern, device_kind):
             return figures
     return None
+
+
+def device_memory() -> int | None:
+    """Returns the bytes that JAX may use on each device, or None on a CPU. In a group, every host must call it."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    limits = hosts.from_all(stats.get("bytes_limit"))
+    return None if None in limits else min(limits)
 
 
 def usable_cores() -> list[int]:

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.errors import UserError
 
 COORDINATOR = "ATTNRES_COORDINATOR"  # HOST:PORT of process 0, or `auto`.
@@ -38,7 +39,7 @@ def asks_cluster() -> bool:
 def group_options() -> dict[str, Any]:
     """Returns the arguments of `jax.distributed.initialize` for the group that the environment describes."""
     if asks_cluster():
-        return {}
+        return _slurm_options()
     address = os.environ[COORDINATOR]
     count = os.environ.get(PROCESSES, "")
     index = os.environ.get(PROCESS_ID, "")
@@ -104,6 +105,20 @@ def from_all(value: Any) -> list[Any]:
 def preempted(step: int) -> bool:
     """Returns True on all hosts at one and the same step, once any of them has had SIGTERM. Call it at every step."""
     return multihost_utils.reached_preemption_sync_point(step)
+
+
+def _slurm_options() -> dict[str, Any]:
+    """Under Slurm, JAX would give each process one GPU, however few processes a node has."""
+    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    if not visible or "SLURM_LOCALID" not in os.environ or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return {}
+    is_bound_by_slurm = len(visible) < int(os.environ.get("SLURM_GPUS_ON_NODE", len(visible)))
+    if is_bound_by_slurm:
+        return {"local_device_ids": list(range(len(visible)))}
+    tasks_per_node = ceil_div(int(os.environ["SLURM_NTASKS"]), int(os.environ["SLURM_STEP_NUM_NODES"]))
+    each = max(len(visible) // tasks_per_node, 1)
+    first = int(os.environ["SLURM_LOCALID"]) * each % len(visible)
+    return {"local_device_ids": list(range(first, first + each))}
 
 
 def _broadcast(data: bytes) -> bytes:

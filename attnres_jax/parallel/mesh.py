@@ -21,7 +21,7 @@ def mesh_shape(config: RunConfig, device_count: int) -> dict[str, int]:
     Unless the run sets it, the data axis takes the devices that the other axes leave.
 
     Raises:
-        UserError: If the axes do not use exactly these devices, or the batch cannot be split evenly over them.
+        UserError: If the axes do not use exactly these devices.
     """
     shape = {axis: getattr(config.mesh, axis) for axis in AXES}
     if shape["data"] is None:
@@ -32,7 +32,6 @@ def mesh_shape(config: RunConfig, device_count: int) -> dict[str, int]:
     if needed != device_count:
         used = " x ".join(f"{axis} {size}" for axis, size in shape.items() if size > 1 or axis == "data")
         raise UserError(f"mesh: {used} needs {needed} devices, but there are {device_count}.")
-    config.check_batch(shape["data"])
     return shape
 
 

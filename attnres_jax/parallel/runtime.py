@@ -31,19 +31,31 @@ def configure(cpu_devices: int | None = None) -> None:
     _hide_checkpoint_tracebacks()
     if cpu_devices is not None:
         _use_cpu_devices(cpu_devices)
-    if _will_run_on_cpu():
+    if will_run_on_cpu():
         _keep_freed_memory()
     _cache_compiled_programs()
 
     hosts.join()
-    if hosts.in_group() and jax.default_backend() == "cpu":
-        # CPU hosts can hang in their first collective when a program comes from the cache.
+    if hosts.in_group() and _would_hang_with_cache():
         jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _would_hang_with_cache() -> bool:
+    """Tells whether the hosts of a group must do without the cache of compiled programs.
+
+    CPU hosts can hang in their first collective when a program comes from it. GPU hosts tune their kernels together,
+    and only process 0 writes the cache. So unless they share its folder, the others would wait for a process that has
+    no need to compile. A user who names a folder is taken to have named a shared one.
+    """
+    if jax.default_backend() == "gpu":
+        return not os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    return jax.default_backend() == "cpu"
 
 
 def _keep_libtpu_off_the_network() -> None:
     """Stops libtpu from reporting uptime, and from asking a metadata server where there is no TPU."""
-    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
+    # Importing JAX has already set this to 1. libtpu reads it only when it starts.
+    os.environ["ENABLE_RUNTIME_UPTIME_TELEMETRY"] = "0"
     # TPU VMs need their metadata server, to learn the shape of their slice.
     needs_metadata = _any_exists(_TPU_FILES) or hosts.asks_cluster()
     if not needs_metadata:
@@ -62,7 +74,8 @@ def _use_cpu_devices(count: int) -> None:
     jax.config.update("jax_num_cpu_devices", count)
 
 
-def _will_run_on_cpu() -> bool:
+def will_run_on_cpu() -> bool:
+    """Tells whether the CPU was asked for, or this machine shows no accelerator. It starts no backend."""
     has_accelerator = _any_exists(_TPU_FILES) or _any_exists(_GPU_FILES)
     return jax.config.jax_platforms == "cpu" or not has_accelerator
 

@@ -9,11 +9,10 @@
 
 import dataclasses
 import itertools
-import shutil
 from pathlib import Path
 from typing import Any
 
-from attnres_jax.base.paths import PARTIAL_SUFFIX, is_remote, write_text
+from attnres_jax.base.paths import PARTIAL_SUFFIX, delete_tree, is_remote, write_text
 
 CHECKPOINTS = "checkpoints"
 FORKS = "forks"
@@ -66,18 +65,18 @@ class Checkpoint:
     def drop_optimizer(self) -> None:
         """Deletes the optimiser's state, and leaves weights that still load and verify. It is safe to repeat."""
         write_text(self.folder / _WEIGHTS_ONLY, "The optimiser's state was deleted to save space.\n")
-        _delete_tree(self.folder / OPTIMIZER)
+        delete_tree(self.folder / OPTIMIZER)
 
     def remove(self) -> None:
         """Deletes it. If that is interrupted, what is left is not taken for a checkpoint."""
         if is_remote(self.folder):
             (self.folder / COMMITTED).unlink(missing_ok=True)
-            _delete_tree(self.folder)
+            delete_tree(self.folder)
             return
         doomed = self.folder.with_name(self.folder.name + PARTIAL_SUFFIX)
-        _delete_tree(doomed)
+        delete_tree(doomed)
         self.folder.rename(doomed)
-        _delete_tree(doomed)
+        delete_tree(doomed)
 
     def set_aside(self) -> Path:
         """Moves it to `damaged/` in its run's folder, and returns its new place. Nothing there is overwritten."""
@@ -126,7 +125,7 @@ def delete_unfinished(run_folder: Path) -> None:
     for path in _children(run_folder / CHECKPOINTS) + _children(run_folder / FORKS):
         is_unfinished_object = is_remote(path) and _is_step(path.name) and not Checkpoint(path).is_committed
         if is_unfinished_object or path.name.endswith((_BEING_WRITTEN, PARTIAL_SUFFIX)):
-            _delete_tree(path)
+            delete_tree(path)
 
 
 def _is_step(name: str) -> bool:
@@ -138,16 +137,6 @@ def _children(folder: Path) -> list[Path]:
         return list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-def _delete_tree(folder: Any) -> None:
-    """A remote path also has `fs` and `path`."""
-    if not folder.exists():
-        return
-    if is_remote(folder):
-        folder.fs.rm(folder.path, recursive=True)
-    else:
-        shutil.rmtree(folder)
 
 
 def _copy_objects(source: Any, target: Any) -> None:

@@ -11,14 +11,14 @@ import pydantic
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
-from attnres_jax.base.paths import PARTIAL_SUFFIX, write_text
+from attnres_jax.base.paths import PARTIAL_SUFFIX, is_remote, make_folder, write_text
 
 # The version of every stored file. Raise it only together with a migration and a new sample in tests/samples.
 FORMAT = 1
 LOCK = ".lock"
 CHECKSUM = "checksum"
-# These may lie in a folder that still counts as empty.
-_LITTER = (LOCK, ".DS_Store", "lost+found")
+# Like locks and half-written files, these may lie in a folder that still counts as empty.
+_LITTER = (".DS_Store", "lost+found")
 
 
 class DamagedRecordError(UserError):
@@ -82,7 +82,11 @@ class StoredRecord(VersionedRecord):
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         """Returns the record that `folder` holds, or None if it has no such file."""
-        path = folder / cls.FILE
+        return cls.read_file(folder / cls.FILE)
+
+    @classmethod
+    def read_file(cls, path: Path) -> Self | None:
+        """Is like `read`, for a file of any name."""
         values = _read_json(path)
         return None if values is None else cls.from_stored_json(values, path)
 
@@ -97,8 +101,11 @@ class StoredRecord(VersionedRecord):
 
     def write(self, folder: Path) -> None:
         """Replaces the record's file in `folder` in one step."""
-        text = json.dumps(self.to_stored_json(), indent=2, allow_nan=False)
-        write_text(folder / self.FILE, text + "\n")
+        write_text(folder / self.FILE, self.to_text())
+
+    def to_text(self) -> str:
+        """Returns the content of the record's file."""
+        return json.dumps(self.to_stored_json(), indent=2, allow_nan=False) + "\n"
 
     @classmethod
     def claim(cls, folder: Path) -> None:
@@ -112,7 +119,7 @@ class StoredRecord(VersionedRecord):
         if values is not None:
             _check_envelope(values, folder / cls.FILE)
             return
-        others = sorted(name for name in names if name not in _LITTER and not name.endswith(PARTIAL_SUFFIX))
+        others = sorted(name for name in names if not _is_litter(name))
         if others:
             raise UserError(f"{folder} holds something else ({', '.join(others[:3])}). Choose a new or empty folder.")
 
@@ -136,6 +143,10 @@ def check_format(values: Any, source: object) -> None:
         raise DamagedRecordError(source, "it has no format version, so it may not have been written by attnres")
     if version > FORMAT:
         raise UserError(f"{source} has format {version}; this version reads up to {FORMAT}. Upgrade attnres.")
+
+
+def _is_litter(name: str) -> bool:
+    return name in _LITTER or name.startswith(LOCK) or name.endswith(PARTIAL_SUFFIX)
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:
@@ -174,12 +185,14 @@ def list_writable_folder(folder: Path) -> list[str]:
     """Makes `folder` if need be, proves that it can be written to, and returns the names in it."""
     probe = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         probe.write_bytes(b"")
         names = [path.name for path in folder.iterdir()]
         probe.unlink()
     except FileExistsError:
         raise UserError(f"{folder} is a file. --out needs a folder.") from None
     except OSError as error:
+        if is_remote(folder) and isinstance(error, FileNotFoundError):
+            raise UserError(f"The bucket of {folder} does not exist. Check its name, or create it first.") from None
         raise UserError(f"Cannot write to {folder}: {error.strerror or error}.") from None
     return names

@@ -113,6 +113,9 @@ class RunRecord(RunHeader, CheckedRecord):
     defining_settings: dict[str, Any]
     """What the identity is the hash of, by dotted key."""
 
+    open_settings: list[str] = pydantic.Field(default_factory=list)
+    """Those of `mesh` and `train.accumulate` that the user did not set, and that the worker therefore chooses."""
+
 
 class Clock(Record):
     """Seconds by activity, summed over restarts. Work that a crash threw away is not counted."""
@@ -187,6 +190,18 @@ class Measurements(Outcome):
 
     mesh: dict[str, int]
     """The size of each axis of its last process's device mesh."""
+
+    accumulate: int | None = None
+    """The parts in which that process took a batch."""
+
+    padded_rows: int | None = None
+    """The masked rows that it added to each batch, if it added any."""
+
+    backends: dict[str, str] | None = None
+    """The implementations that it took for `attention`, for `depth` mixing and for any `experts`."""
+
+    fallbacks: list[str] | None = None
+    """A sentence for each kernel of its accelerator that it had to do without."""
 
     hosts: int | None = None
     """The number of processes that trained it together."""

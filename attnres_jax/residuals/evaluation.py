@@ -47,12 +47,19 @@ def make_loop(
     scheme: Scheme, branch: Branch, remat: bool, backend: str, observe: Observer | None = None, training: bool = False
 ) -> DepthLoop:
     """Returns the loop for one pass, for a caller that runs only some sites. The arguments are those of `run_depth`."""
-    if backend == "auto":
-        backend = _DEFAULTS.get(platform(), "direct")
     # An observer is shown each site's depth weights, which only the direct loop has.
-    if backend == "direct" or observe is not None or not two_phase.applies_to(scheme):
-        return DepthLoop(scheme, branch, remat, observe, training)
-    return two_phase.TwoPhaseLoop(scheme, branch, remat, backend)
+    if backend != "direct" and observe is None:
+        backend = resolve_backend(scheme, backend, platform())
+        if backend != "direct":
+            return two_phase.TwoPhaseLoop(scheme, branch, remat, backend)
+    return DepthLoop(scheme, branch, remat, observe, training)
+
+
+def resolve_backend(scheme: Scheme, backend: str, platform_name: str) -> str:
+    """Returns the back end that a scheme really takes on a platform, if `model.depth_backend` is `backend`."""
+    if not two_phase.applies_to(scheme):
+        return "direct"
+    return _DEFAULTS.get(platform_name, "direct") if backend == "auto" else backend
 
 
 def check_backend(backend: str, device: jax.Device) -> None:

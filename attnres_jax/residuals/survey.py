@@ -44,6 +44,9 @@ class Survey:
     draws_by_row: bool
     """Whether the shape of a random draw depends on the size of the batch."""
 
+    learns_from_batch_means: bool
+    """Whether it adds to the loss, or changes its state from what it logs. Both are means over the batch."""
+
     logs_by_row: tuple[str, ...]
     """The names of the logged values whose shape does."""
 
@@ -71,6 +74,7 @@ def survey(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> Survey:
             flops=(more.flops - fewer.flops) / context,
             split_sites=more.split_sites,
             draws_by_row=more.draws != fewer.draws,
+            learns_from_batch_means=more.adds_loss or (bool(more.logged) and _has_own_update(scheme)),
             logs_by_row=tuple(name for name, shape in more.logged.items() if shape != fewer.logged.get(name)),
             written_in_pass=more.written_in_pass,
             lost_after_update=more.lost_after_update,
@@ -91,6 +95,14 @@ def split_sites(scheme: Scheme, context: int) -> frozenset[int]:
     if registry.is_released(type(scheme)):
         return frozenset()
     return survey(scheme, context).split_sites
+
+
+def needs_whole_batch(scheme: Scheme, context: int) -> bool:
+    """Tells whether padding the batch, or taking it in parts, could change what a scheme learns."""
+    if not is_users(type(scheme)):
+        return False
+    found = survey(scheme, context)
+    return found.draws_by_row or found.learns_from_batch_means
 
 
 def check_trainable(scheme: Scheme, context: int, in_parts: bool) -> None:
@@ -133,6 +145,10 @@ def stand_in(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
     return (x.value if isinstance(x, AttentionInputs) else x), {}
 
 
+def _has_own_update(scheme: Scheme) -> bool:
+    return type(scheme).after_update is not Scheme.after_update
+
+
 def _declares_flops(scheme_class: type[Scheme]) -> bool:
     """A user's subclass of a built-in scheme does not inherit its count, as it may well do more."""
     if registry.is_released(scheme_class):
@@ -159,6 +175,7 @@ class _Trace(NamedTuple):
     flops: float
     split_sites: frozenset[int]
     draws: list[tuple[int, ...]]
+    adds_loss: bool
     logged: dict[str, tuple[int, ...]]
     written_in_pass: tuple[str, ...]
     lost_after_update: tuple[str, ...]
@@ -190,6 +207,7 @@ def _trace(scheme: Scheme, rows: int, context: int) -> _Trace:
         flops=count_flops(program.jaxpr),
         split_sites=frozenset(splits),
         draws=[equation.outvars[0].aval.shape for equation in draws],  # type: ignore[attr-defined]
+        adds_loss=given.loss is not None,
         logged={name: value.shape for name, value in given.logged.items()},
         written_in_pass=tuple(written),
         lost_after_update=_lost_after_update(scheme, weights, given.logged),

@@ -16,12 +16,14 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import locate
 from attnres_jax.base.progress import Bar
 from attnres_jax.config import RunConfig
 from attnres_jax.data import batches, packing
 from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import Account
+from attnres_jax.model.backends import backends_of
 from attnres_jax.nn.stats import Stats
 from attnres_jax.parallel import hardware, hosts
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
@@ -33,6 +35,7 @@ from attnres_jax.training.checkpoints import CheckpointWriter, Progress
 from attnres_jax.training.clock import Stopwatch
 from attnres_jax.training.eval_sets import open_eval_sets
 from attnres_jax.training.init_from import ancestors_windows, windows_to_skip
+from attnres_jax.training.layout import lay_out
 from attnres_jax.training.monitoring import Monitor
 from attnres_jax.training.optimizer import learning_rate
 from attnres_jax.training.program import LOGGED, Program
@@ -69,6 +72,7 @@ def train(
     """
     config.optimizer.check_length(account.steps)
     folder = locate(folder)
+    config = lay_out(config, account, jax.device_count(), hardware.device_memory())
     mesh = make_mesh(mesh_shape(config, jax.device_count()), jax.devices())
     program = Program(config, account.vocab_size, mesh)
     is_leader = hosts.is_leader()
@@ -123,6 +127,9 @@ class _Loop:
         self.is_stopping = False
         self.shares = list(start.progress.shares or [])
         self.stopwatch = Stopwatch(start.progress.clock, program.mesh.size)
+        self.backends = backends_of(config, program.model, program.mesh.devices.flat[0].platform)
+        for fallback in self.backends.fallbacks if hosts.is_leader() else []:
+            warn(f"{config.name}: {fallback}")
         with self.stopwatch.charge("compile"):
             self.train_step = program.compiled_steps().train
         self.validator = Validator(program, store)
@@ -227,7 +234,7 @@ class _Loop:
         """Updates the state up to step `pause`, and returns each step's metrics, which are still on the device."""
         metrics_by_step: list[Stats] = []
         while self.step < pause and not self.is_stopping:
-            windows = self.windows[self.step]
+            windows = np.resize(self.windows[self.step], self.program.rows)  # Padding repeats the first rows.
             batch = batches.load(self.store, "train", windows, self.config.data.context, self.program.batch_sharding)
             self.step += 1
             self.state, metrics = self.train_step(self.state, batch, np.float32(self._learning_rate()))
@@ -313,6 +320,9 @@ class _Loop:
             device=mesh.devices.flat[0].device_kind,
             seconds=self.stopwatch.device_seconds_for(self.account.steps) if status == Status.FINISHED else None,
             clock=self.stopwatch.clock,
+            accumulate=self.config.train.accumulate,
+            backends=self.backends.names,
+            **_present(padded_rows=self.program.rows - self.config.train.batch, fallbacks=self.backends.fallbacks),
             **_present(shares=self.shares, ancestors_windows=ancestors_windows(self.config), **details),
         )
 

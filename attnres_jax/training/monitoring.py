@@ -2,32 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from attnres_jax.base.errors import import_extra
-from attnres_jax.base.paths import cache_folder, is_remote
+from attnres_jax.base.paths import is_remote
 from attnres_jax.config import RunConfig
 from attnres_jax.records.heartbeat import Heartbeat
 from attnres_jax.records.metrics import MetricsLine, append_metrics, rewind_metrics
+from attnres_jax.training.trackers import SECONDS_BETWEEN_UPLOADS, Tracker, open_trackers
 
-# A tracker is given each line as it is logged.
-type Tracker = Callable[[MetricsLine], None]
-
-# An object cannot be appended to, and may be replaced only about once a second.
-_SECONDS_BETWEEN_UPLOADS = 30.0
 _SECONDS_BETWEEN_HEARTBEATS = 5.0
-
-
-def check_installed(config: RunConfig) -> None:
-    """Refuses a run that asks for a tracker whose package is missing, before anything is trained."""
-    if config.logging.tensorboard:
-        import_extra("tensorboardX", "tensorboard")
-    if config.logging.wandb_project:
-        import_extra("wandb", "wandb")
 
 
 class Monitor:
@@ -65,10 +49,7 @@ class Monitor:
         rewind_metrics(folder, step, source, validates_again)
         self.beat(step)
         self._cleanup.callback(self.flush)
-        if config.logging.tensorboard:
-            self._trackers.append(self._cleanup.enter_context(_tensorboard(folder, step)))
-        if config.logging.wandb_project:
-            self._trackers.append(self._cleanup.enter_context(_wandb(config, folder, identity)))
+        self._trackers = self._cleanup.enter_context(open_trackers(config, folder, identity, step))
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +62,7 @@ class Monitor:
         if not self._active:
             return
         self._unwritten.append(line)
-        if not is_remote(self.folder) or time.monotonic() - self._last_flush > _SECONDS_BETWEEN_UPLOADS:
+        if not is_remote(self.folder) or time.monotonic() - self._last_flush > SECONDS_BETWEEN_UPLOADS:
             self.flush()
         for tracker in self._trackers:
             tracker(line)
@@ -92,7 +73,7 @@ class Monitor:
         if not self._active or (now < self._next_heartbeat and not force):
             return
         self._next_heartbeat = now + (
-            _SECONDS_BETWEEN_UPLOADS if is_remote(self.folder) else _SECONDS_BETWEEN_HEARTBEATS
+            SECONDS_BETWEEN_UPLOADS if is_remote(self.folder) else _SECONDS_BETWEEN_HEARTBEATS
         )
         with contextlib.suppress(OSError):  # A run does not fail for want of a heartbeat.
             Heartbeat(step=step, time=time.time()).write(self.folder)
@@ -109,42 +90,3 @@ class Monitor:
         self._last_flush = time.monotonic()
         if lines:
             append_metrics(self.folder, lines)
-
-
-@contextlib.contextmanager
-def _tensorboard(folder: Path, resumed_from: int) -> Iterator[Tracker]:
-    tensorboard = import_extra("tensorboardX", "tensorboard")
-    with tensorboard.SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_from + 1) as writer:
-
-        def track(line: MetricsLine) -> None:
-            for name, value in _tagged(line).items():
-                if isinstance(value, float):
-                    writer.add_scalar(name, value, line.step)
-
-        yield track
-
-
-@contextlib.contextmanager
-def _wandb(config: RunConfig, folder: Path, identity: str) -> Iterator[Tracker]:
-    wandb = import_extra("wandb", "wandb")
-    with wandb.init(
-        project=config.logging.wandb_project,
-        id=identity,
-        name=config.name,
-        config=config.model_dump(mode="json"),
-        resume="allow",
-        dir=cache_folder("wandb") if is_remote(folder) else folder,
-    ) as run:
-        run.define_metric("*", step_metric="step")  # Its own step could not go back on resuming.
-        yield lambda line: run.log(_tagged(line))
-
-
-def _tagged(line: MetricsLine) -> dict[str, Any]:
-    """Gives each number of a further validation set or of the scheme a tag of its own, such as `scheme/gate/3`."""
-    values = line.to_json()
-    for field in ("eval_losses", "scheme"):
-        for name, numbers in values.pop(field, {}).items():
-            for index, number in np.ndenumerate(np.array(numbers, dtype=float)):
-                if np.isfinite(number):
-                    values["/".join([field, name, *map(str, index)])] = float(number)
-    return values

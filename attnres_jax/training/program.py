@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from attnres_jax.config import BUDGET_KEYS, RunConfig
+from attnres_jax.layers.sublayer import RealRows
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.model.pipeline import make_schedule
 from attnres_jax.nn.params import Weights, bind, initial_value, parameters
@@ -45,6 +46,13 @@ class CompiledSteps(NamedTuple):
     evaluate: jax.stages.Compiled
 
 
+class _Part(NamedTuple):
+    """Some rows of a batch. `is_real` is None if the batch has no padding."""
+
+    rows: Batch
+    is_real: RealRows | None
+
+
 _PROGRAMS_KEPT = 32
 _compiled: dict[tuple[Any, ...], CompiledSteps] = {}
 
@@ -61,6 +69,9 @@ class Program:
         self.optimizer = make_optimizer(config.optimizer, self.params, self.scalings)
         self.schedule = make_schedule(config, self.model.residual) if config.mesh.stage > 1 else None
         self.batch_sharding = sharding(mesh, ["batch"])
+        self.rows = config.padded_batch(mesh.shape["data"])
+        """The rows of a training batch. Those beyond `train.batch` must be copies of others, and count for nothing."""
+        self.rows_per_pass = self.rows // config.train.accumulate
         self.abstract_state = self._abstract_state()
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
 
@@ -103,32 +114,38 @@ class Program:
         any term that the scheme adds, but the loss that is returned is without it.
         """
         parts = self.config.train.accumulate
+        real_rows = self.config.train.batch
+        whole = _Part(batch, is_real=None if self.rows == real_rows else jnp.arange(self.rows) < real_rows)
 
-        def share_of_objective(weights: Weights, rows: Batch) -> tuple[Scalar, tuple[Scalar, list[Stats]]]:
-            losses, stats = bind(self.model, weights).losses(constrain(rows, "batch"), self.schedule, training=True)
-            loss = losses.mean() / parts
+        def share_of_objective(weights: Weights, part: _Part) -> tuple[Scalar, tuple[Scalar, list[Stats]]]:
+            rows = constrain(part.rows, "batch")
+            losses, stats = bind(self.model, weights).losses(rows, self.schedule, training=True, is_real=part.is_real)
+            if part.is_real is None:
+                loss = losses.mean() / parts
+            else:
+                loss = jnp.sum(losses.mean(axis=1), where=part.is_real) / real_rows
             scheme_loss = extras.collect(stats).loss
             objective = loss if scheme_loss is None else loss + scheme_loss / parts
             return objective, (loss, stats)
 
         gradient = jax.grad(share_of_objective, has_aux=True)
         if parts == 1:
-            grads, (loss, stats) = gradient(weights, batch)
+            grads, (loss, stats) = gradient(weights, whole)
             return loss, grads, stats
 
-        def add_part(total: Weights, rows: Batch) -> tuple[Weights, tuple[Scalar, list[Stats]]]:
-            grads, loss_and_stats = gradient(weights, rows)
+        def add_part(total: Weights, part: _Part) -> tuple[Weights, tuple[Scalar, list[Stats]]]:
+            grads, loss_and_stats = gradient(weights, part)
             return optax.tree.add(total, grads), loss_and_stats
 
         # A part takes every n-th row, so that it stays spread over all devices.
-        batch_by_part = batch.reshape(-1, parts, batch.shape[1]).swapaxes(0, 1)
+        all_parts = jax.tree.map(lambda rows: rows.reshape(-1, parts, *rows.shape[1:]).swapaxes(0, 1), whole)
         no_grads: Weights = optax.tree.zeros_like(weights)
-        grads, by_part = jax.lax.scan(add_part, no_grads, batch_by_part)
+        grads, by_part = jax.lax.scan(add_part, no_grads, all_parts)
         losses, stats_by_part = by_part
         stats = [_combine_stats(sublayer_stats) for sublayer_stats in stats_by_part]
         return losses.sum(), grads, stats
 
-    def eval_step(self, weights: Weights, batch: Batch, is_real: Bool[Array, " batch"]) -> tuple[Scalar, Stats]:
+    def eval_step(self, weights: Weights, batch: Batch, is_real: RealRows) -> tuple[Scalar, Stats]:
         """Returns the summed loss of the rows that are not padding, and the magnitudes by sublayer."""
         model = bind(self.model, weights)
         losses, stats = model.losses(batch, observe=functools.partial(dynamics.observe, model.residual))
@@ -151,11 +168,11 @@ class Program:
         step = jax.jit(self.train_step, donate_argnums=0, out_shardings=(self._state_shardings, replicated))
         lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
         with jax.set_mesh(self.mesh):
-            return step.lower(self.abstract_state, self.abstract_batch(self.config.train.batch), lr)
+            return step.lower(self.abstract_state, self.abstract_batch(self.rows), lr)
 
     def lower_eval_step(self) -> jax.stages.Lowered:
         """Traces `eval_step` for this mesh, with as many rows as one part of a training batch."""
-        rows = self.config.train.rows_per_pass
+        rows = self.rows_per_pass
         is_real = jax.ShapeDtypeStruct((rows,), bool, sharding=self.batch_sharding)
         step = jax.jit(self.eval_step, out_shardings=sharding(self.mesh))
         with jax.set_mesh(self.mesh):

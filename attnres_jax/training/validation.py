@@ -56,7 +56,7 @@ class Validator:
 
     def _batches(self, weights: Weights) -> Iterator[_Evaluated]:
         layout = self._program.batch_sharding
-        rows = self._program.config.train.rows_per_pass
+        rows = self._program.rows_per_pass
         for windows, is_real in batches.validation_windows(self._store, self._data, rows):
             batch = batches.load(self._store, "validation", windows, self._data.context, layout)
             mask = jax.make_array_from_callback(is_real.shape, layout, is_real.__getitem__)

@@ -14,6 +14,7 @@ from sweeps.cli import (
     bench,
     check,
     clean,
+    doctor,
     evaluate,
     export,
     fit,
@@ -40,6 +41,7 @@ app.command()(train.train)
 app.command()(fit.fit)
 app.command()(plan.plan)
 app.command()(check.check)
+app.command()(doctor.doctor)
 app.command()(status.status)
 app.command()(clean.clean)
 app.command()(prepare.prepare)
@@ -58,6 +60,7 @@ app.add_typer(bench_group, name="bench")
 launch_group = typer.Typer(help="Start a sweep on a cluster.", no_args_is_help=True, rich_markup_mode=None)
 launch_group.command()(launch.slurm)
 launch_group.command()(launch.tpu)
+launch_group.command()(launch.jobset)
 app.add_typer(launch_group, name="launch")
 
 

@@ -1,4 +1,4 @@
-"""The commands `attnres launch slurm` and `attnres launch tpu`."""
+"""The commands `attnres launch slurm`, `tpu` and `jobset`."""
 
 from typing import Annotated
 
@@ -9,12 +9,19 @@ from attnres_jax.base.paths import locate
 from sweeps.cli.options import Assignments, DryRun, Out, Preset
 from sweeps.cli.sweep import print_conclusion
 
+Environment = Annotated[
+    list[str] | None, typer.Option("--env", metavar="KEY=VALUE", help="A variable for the sweep. Repeatable.")
+]
+
 
 def slurm(
     study: Preset,
     out: Out,
     assignments: Assignments = None,
-    nodes: Annotated[int, typer.Option(min=1, help="The nodes of each run.")] = 1,
+    nodes: Annotated[int, typer.Option(min=1, help="The nodes of each job.")] = 1,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Submit so many jobs that share the runs, and not a job for each run.")
+    ] = None,
     sbatch: Annotated[
         list[str] | None, typer.Option(metavar="OPTION", help="As in --sbatch=--time=60. Repeatable.")
     ] = None,
@@ -25,7 +32,7 @@ def slurm(
     """Submit a job for each run that is missing, and one for the report."""
     from sweeps.launchers.slurm import Slurm
 
-    cluster = Slurm(nodes, sbatch or [], dry_run)
+    cluster = Slurm(nodes, sbatch or [], dry_run, workers)
     conclusion = cluster.launch(study, locate(out), assignments or [], follow_up, earlier_jobs or [])
     if conclusion is not None:
         print_conclusion(conclusion)
@@ -38,12 +45,57 @@ def tpu(
     zone: Annotated[str, typer.Option(help="Its zone.")],
     project: Annotated[str | None, typer.Option(help="Its project, by default that of gcloud.")] = None,
     executable: Annotated[str, typer.Option(help="Where attnres is on the workers.")] = "attnres",
+    environment: Environment = None,
+    internal_ip: Annotated[bool, typer.Option("--internal-ip", help="Connect to internal addresses.")] = False,
+    tunnel: Annotated[bool, typer.Option("--tunnel-through-iap", help="Connect through IAP.")] = False,
     assignments: Assignments = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Start the sweep on every worker of a Cloud TPU VM."""
+    """Start the sweep on every host of a Cloud TPU VM."""
+    from sweeps.launchers.shipping import parse_environment
     from sweeps.launchers.tpu import LOG, TpuVm
 
-    TpuVm(name, zone, project, executable, dry_run).launch(study, out, assignments or [])
+    machine = TpuVm(name, zone, project, executable, dry_run, parse_environment(environment or []), internal_ip, tunnel)
+    machine.launch(study, out, assignments or [])
     if not dry_run:
-        note(f"Started. Each worker logs to ~/{LOG}; `attnres status {out}` shows progress.")
+        note(f"Started. Each host logs to ~/{LOG}; `attnres status {out}` shows progress.")
+
+
+def jobset(
+    study: Preset,
+    out: Out,
+    image: Annotated[str | None, typer.Option(help="A container image that has attnres installed.")] = None,
+    name: Annotated[str, typer.Option(help="What the names of the objects start with.")] = "attnres",
+    workers: Annotated[int, typer.Option(min=1, max=1000, help="The slices or nodes that share the runs.")] = 1,
+    tpu: Annotated[str | None, typer.Option(metavar="SLICE", help="Each worker's slice, such as v5p-64.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="The GPUs of each node.")] = None,
+    nodes: Annotated[int, typer.Option(min=1, help="The nodes of each worker.")] = 1,
+    service_account: Annotated[str | None, typer.Option(help="The account that may use the bucket.")] = None,
+    labels: Annotated[
+        list[str] | None, typer.Option("--node-selector", metavar="KEY=VALUE", help="A node's label. Repeatable.")
+    ] = None,
+    volumes: Annotated[
+        list[str] | None, typer.Option("--volume", metavar="CLAIM=PATH", help="Mount a volume claim. Repeatable.")
+    ] = None,
+    environment: Environment = None,
+    assignments: Assignments = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the manifests and change nothing.")] = False,
+) -> None:
+    """Start workers on Kubernetes, each as a JobSet, that share the study's runs."""
+    from sweeps.launchers.jobset import JobSets
+    from sweeps.launchers.shipping import parse_environment, parse_pairs
+
+    cluster = JobSets(
+        image=image,
+        name=name,
+        workers=workers,
+        tpu=tpu,
+        gpus=gpus,
+        nodes=nodes,
+        service_account=service_account,
+        node_selector=parse_pairs("--node-selector", labels or [], key_pattern=r"[\w./-]+"),
+        volumes=parse_pairs("--volume", volumes or [], key_pattern=r"[a-z0-9.-]+"),
+        environment=parse_environment(environment or []),
+        dry_run=dry_run,
+    )
+    cluster.launch(study, out, assignments or [])

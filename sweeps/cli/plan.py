@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import locate
 from sweeps.cli.options import Assignments, Json, Preset
 from sweeps.cli.output import print_json, print_table
+from sweeps.cli.schedule import describe_mesh, print_schedule
 
 if TYPE_CHECKING:
     from sweeps.placement.plan import Plan, PlanEntry
@@ -25,7 +27,12 @@ def plan(
     target: Annotated[
         str | None, typer.Option(metavar="SLICE", help="Compile for a TPU slice, such as v5e-256.")
     ] = None,
-    utilisation: Annotated[float, typer.Option(help="The share of peak FLOP/s that chip-hours assume.")] = 0.4,
+    devices: Annotated[int | None, typer.Option(metavar="N", help="Show who would run where on N devices.")] = None,
+    chip: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Their kind, such as h100. By default --target's, or v5p.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Count only what this study's folder lacks.")] = None,
+    utilisation: Annotated[float, typer.Option(help="The share of peak FLOP/s that all hours assume.")] = 0.4,
     pilot: Annotated[
         str | None, typer.Option(metavar="DIR", help="Say what the study could detect, given this pilot's noise.")
     ] = None,
@@ -48,19 +55,24 @@ def plan(
         expected_noise = Noise.stated(noise)
 
     document = read_document(source, ["studies", "runs"])
-    planned = make_plan(document, assignments or [], target, utilisation, expected_noise)
+    folder = None if out is None else locate(out)
+    planned = make_plan(
+        document, assignments or [], target, utilisation, expected_noise, devices=devices, chip=chip, folder=folder
+    )
     if as_json:
         print_json(planned.to_json())
         return
     if planned.description:
         print(planned.description.strip(), end="\n\n")
     header = ["size", "variant", "seed", "params", "all params", "tokens", "steps", "FLOPs", "epochs"]
-    print_table("Runs", header, [_run_row(run) for run in planned.runs])
+    print_table("Runs" if out is None else "Missing runs", header, [_run_row(run) for run in planned.runs])
     if target:
         _print_fits(planned, target, utilisation)
     if planned.tuned_keys:
         _print_trials(planned)
     _print_total(planned)
+    if planned.schedule is not None:
+        print_schedule(planned.schedule)
     if planned.forecast is not None:
         print(f"\n{textwrap.fill(planned.forecast.describe(), _LINE_LENGTH)}")
 
@@ -94,13 +106,22 @@ def _run_row(run: "PlanEntry") -> list[object]:
 def _print_fits(planned: "Plan", target: str, utilisation: float) -> None:
     """Prints a row for each size and variant, whose seeds share one fit."""
     fits = {(run.size, run.variant): run.target for run in planned.runs if run.target is not None}
-    header = ["size", "variant", "mesh", "GiB per chip", "fits", "pipeline", f"chip-hours at {utilisation:.0%}"]
+    header = [
+        "size",
+        "variant",
+        "mesh",
+        "parts",
+        "GiB per chip",
+        "fits",
+        "pipeline",
+        f"chip-hours at {utilisation:.0%}",
+    ]
     rows = [[size, variant, *_fit_row(fit)] for (size, variant), fit in fits.items()]
     print_table(f"Compiled for {target}, not run", header, rows)
 
 
 def _fit_row(fit: "TargetFit") -> list[str]:
-    mesh = ", ".join(f"{axis} {size}" for axis, size in fit.mesh.items() if size > 1)
+    mesh = describe_mesh(fit.mesh)
     if fit.bytes_per_chip:
         needed = f"{fit.bytes_per_chip / _GIB:.1f}"
     else:
@@ -109,4 +130,5 @@ def _fit_row(fit: "TargetFit") -> list[str]:
     pipeline = "-"
     if fit.pipeline is not None:
         pipeline = f"{fit.pipeline.bytes_per_chip_and_step / _MIB:,.1f} MiB a step, bubble {fit.pipeline.bubble:.0%}"
-    return [mesh, f"{needed} of {fit.chip_bytes / _GIB:.0f}", verdict, pipeline, f"{fit.chip_hours:,.1f}"]
+    memory = f"{needed} of {fit.chip_bytes / _GIB:.0f}"
+    return [mesh, str(fit.accumulate), memory, verdict, pipeline, f"{fit.chip_hours:,.1f}"]

@@ -4,10 +4,8 @@ This is how a study resumes. Its runs are matched with the folders under `runs/`
 done there is not trained again. `resuming.py` goes on from there for a single run.
 """
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Outcome
@@ -17,17 +15,7 @@ from sweeps.folders.recovery import claim_study_folder
 from sweeps.planning.horizons import group_by_trunk
 from sweeps.planning.runs import Run, identity_in
 from sweeps.planning.study import Study
-from sweeps.planning.tuning import Tuning, tune
-
-
-class ReportedRun(NamedTuple):
-    """A run whose result the study reports."""
-
-    run: Run
-    """The run at its chosen learning rate and settings, or at the untuned ones while none are chosen."""
-
-    is_settled: bool
-    """Whether they are final. Until then it has no identity that counts, and so no folder."""
+from sweeps.planning.tuning import ReportedRun, Tuning, loss_of_outcome, reported_runs, tune
 
 
 class Ledger:
@@ -54,7 +42,7 @@ class Ledger:
         self._outcomes = outcomes
         # Folders are found by identity, so that renaming a size or a variant trains nothing again.
         self._folder_names |= {identity_in(name): name for name in outcomes}
-        self.tuning = tune(self.study, self._loss_of)
+        self.tuning = tune(self.study, lambda trial: loss_of_outcome(self.outcome(trial)))
         self._branches = None
 
     def folder_of(self, run: Run) -> Path:
@@ -91,17 +79,7 @@ class Ledger:
 
     def reported(self) -> list[ReportedRun]:
         """Returns all reported runs in the order of training."""
-        reported = []
-        for run in self.study.reported_runs():
-            size = run.config.size_name
-            variant = run.config.variant
-            choice = self.tuning.choices.get((size, variant))
-            if choice is not None:
-                tuned_run = self.study.run(size, variant, run.config.seed, choice.lr, choice.settings)
-                reported.append(ReportedRun(tuned_run, is_settled=True))
-            else:
-                reported.append(ReportedRun(run, is_settled=self.study.config.tuning is None))
-        return reported
+        return reported_runs(self.study, self.tuning)
 
     def settled_runs(self) -> list[Run]:
         """Returns the reported runs that can be trained, as tuning has settled them."""
@@ -136,9 +114,3 @@ class Ledger:
             return PlannedRun(**facts, folder=self.folder_of(run).name)
         facts["lr"] = None
         return PlannedRun(**facts, folder=None)
-
-    def _loss_of(self, trial: Run) -> float | None:
-        outcome = self.outcome(trial)
-        if outcome is None or not outcome.is_done:
-            return None
-        return math.inf if outcome.status == Status.DIVERGED else outcome.val_loss

@@ -1,5 +1,6 @@
 """Writing the files that say what a run is and how it ended, and reading a run back from them."""
 
+import copy
 import datetime
 import importlib.metadata
 import platform
@@ -11,6 +12,7 @@ from attnres_jax.config import RunConfig
 from attnres_jax.records import plugins
 from attnres_jax.records.run import Measurements, Result, RunHeader, RunRecord
 from attnres_jax.records.status import Status
+from attnres_jax.training.layout import ACCUMULATE, MESH, open_settings
 from sweeps.planning.runs import Run, plan_run
 
 ERROR_LOG = "error.log"
@@ -21,7 +23,8 @@ def announce(run: Run, folder: Path) -> None:
     """Writes the run.json from which a worker learns what to train, and a copy of the run's plugins."""
     folder.mkdir(parents=True, exist_ok=True)
     store_plugins(run, folder)
-    RunRecord(**_header(run).to_json(), defining_settings=run.defining_settings).write(folder)
+    header = _header(run).to_json()
+    RunRecord(**header, defining_settings=run.defining_settings, open_settings=open_settings(run.config)).write(folder)
 
 
 def store_plugins(run: Run, folder: Path) -> None:
@@ -40,7 +43,12 @@ def read_announcement(folder: Path) -> RunRecord:
 def plan_announced_run(record: RunRecord, folder: Path) -> Run:
     """Plans the run that the run.json of `folder` describes."""
     try:
-        return plan_run(validate(RunConfig, plugins.announced_settings(folder, record)))
+        settings = copy.deepcopy(plugins.announced_settings(folder, record))
+        if MESH in record.open_settings:
+            del settings["mesh"]
+        if ACCUMULATE in record.open_settings:
+            del settings["train"]["accumulate"]
+        return plan_run(validate(RunConfig, settings))
     except UserError as error:
         raise UserError(f"{folder / RunRecord.FILE}: {error}") from None
 

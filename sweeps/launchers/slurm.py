@@ -2,35 +2,41 @@
 
 Each run that is not done gets a job. One more job, the follow-up, launches the study again, which submits what tuning
 calls for next or, if nothing is left, writes the report. It waits for the trials or, if there are none, for all runs.
+
+With `workers`, so many jobs each sweep the whole study instead, and share its runs through its folder.
 """
 
 import dataclasses
 import shlex
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from attnres_jax.base.messages import note
-from attnres_jax.base.paths import is_remote
-from attnres_jax.parallel import hosts
+from attnres_jax.base.messages import note, warn
+from attnres_jax.base.paths import is_remote, offline
 from attnres_jax.records.outcomes import read_outcomes
+from attnres_jax.records.study import StudyManifest
 from sweeps.folders import locks, run_files
 from sweeps.folders.departures import warn_of_departures
 from sweeps.folders.ledger import Ledger
 from sweeps.folders.tidying import put_in_order
 from sweeps.launchers import shell
+from sweeps.launchers.saving import seconds_to_save
+from sweeps.launchers.slurm_script import batch_script
 from sweeps.placement.tasks import describe_run, reported_tasks
 from sweeps.planning.layering import read_document
-from sweeps.planning.runs import Run
+from sweeps.planning.runs import Run, warn_of_unopened_corpora
 from sweeps.planning.study import load_study
-from sweeps.process.stopping import StopRequest, exit_status_for
+from sweeps.process.stopping import StopRequest
 from sweeps.running import worker
 from sweeps.running.plugin_check import check_plugins
 from sweeps.running.sweep import Conclusion, conclude
 
-# Slurm sends SIGTERM this long before a job's time limit.
-SECONDS_TO_SAVE = 180
+_ATTNRES = (sys.executable, "-P", "-m", "sweeps")
+# Slurm gives a task one CPU, however many GPUs it has to feed.
+_CPUS_PER_GPU = 4
+_GPU_OPTIONS = ("--gpus", "-G", "--gres=gpu")
+_CPU_OPTIONS = ("--cpus-per", "-c", "--exclusive")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +44,16 @@ class Slurm:
     """A Slurm cluster, and how to submit to it."""
 
     nodes: int = 1
-    """The nodes of each run."""
+    """The nodes of each job."""
 
     options: Sequence[str] = ()
     """Options for `sbatch`, which are passed on as they are."""
 
     dry_run: bool = False
     """Whether only to print the commands, and change nothing."""
+
+    workers: int | None = None
+    """The number of jobs that each sweep the whole study, or None for a job per run."""
 
     def launch(
         self,
@@ -66,22 +75,31 @@ class Slurm:
         Returns:
             What came of the study, or None if jobs were submitted or this is a dry run.
         """
-        study = load_study(read_document(source, ["studies"]), assignments)
+        with offline(self.dry_run):
+            study = load_study(read_document(source, ["studies"]), assignments, need_corpus=not self.dry_run)
+        warn_of_unopened_corpora(list(study.cells.values()))
         ledger = Ledger(study, folder)
         if not self.dry_run:
             shell.require("sbatch")
             ledger.claim()
-        ledger.update(read_outcomes(folder))
+        if self.workers is not None:
+            self._submit_workers(ledger, ["sweep", source, f"--out={folder}", *shell.set_options(assignments)])
+            return None
+
+        may_look = not (self.dry_run and is_remote(folder))
+        if not may_look:
+            warn(f"A dry run does not look into {folder}, so it also shows the runs that are done.")
+        ledger.update(read_outcomes(folder) if may_look else {})
         trials = _to_submit(ledger.tuning.trials, ledger, is_follow_up)
         trial_identities = {trial.identity for trial in trials}
         runs = _to_submit(ledger.settled_runs(), ledger, is_follow_up)
         runs = [run for run in runs if run.identity not in trial_identities]
         check_plugins(trials + runs, StopRequest())
-        if self.dry_run:
-            warn_of_departures(ledger)
-        else:
+        if not self.dry_run:
             put_in_order(ledger)
             ledger.write_manifest()
+        elif may_look:
+            warn_of_departures(ledger)
         if not trials and not runs and not earlier_jobs:
             note("There is nothing to submit.")
             return None if self.dry_run else conclude(ledger)
@@ -112,32 +130,35 @@ class Slurm:
         run_folder = ledger.folder_of(run)
         if not self.dry_run and not locks.is_locked(run_folder):
             run_files.announce(run, run_folder)
-        options = [f"--nodes={self.nodes}", "--ntasks-per-node=1", "--requeue", f"--signal=TERM@{SECONDS_TO_SAVE}"]
-        if after is not None:
-            options.append(f"--dependency=afterany:{after}")
-        script = self._run_script(run_folder, ledger.trunk_folders(run))
-        return self._sbatch(run_folder.name, _log_folder(ledger.folder), options, script)
+        command = [*worker.COMMAND, "job", str(run_folder), *(str(other) for other in ledger.trunk_folders(run))]
+        options = [] if after is None else [f"--dependency=afterany:{after}"]
+        return self._submit_training(run_folder.name, command, [run], ledger, options)
 
-    def _run_script(self, run_folder: Path, trunk_folders: Sequence[Path]) -> str:
-        """A run that is told to stop, as at the time limit, goes back into the queue, even if it hung."""
-        lines = ["#!/bin/bash"]
-        command = [*worker.COMMAND, "job", str(run_folder), *(str(other) for other in trunk_folders)]
-        if self.nodes > 1:
-            first_node = '$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)'
-            lines.append(f'export {hosts.COORDINATOR}="{first_node}:$((20000 + SLURM_JOB_ID % 10000))"')
-            lines.append(f"export {hosts.PROCESSES}={self.nodes}")
-            # SLURM_PROCID exists only inside each task, so a shell there has to read it.
-            command = ["bash", "-c", f'{hosts.PROCESS_ID}=$SLURM_PROCID exec "$@"', "bash", *command]
-        lines += [
-            f"srun {shlex.join(command)}",
-            "status=$?",
-            f'case $status in {exit_status_for(signal.SIGTERM)}|{worker.HUNG}) scontrol requeue "$SLURM_JOB_ID";; esac',
-            "exit $status",
-        ]
-        return "\n".join(lines) + "\n"
+    def _submit_workers(self, ledger: Ledger, arguments: Sequence[str]) -> None:
+        runs = list(ledger.study.cells.values())
+        check_plugins(runs, StopRequest())
+        if not self.dry_run and not (ledger.folder / StudyManifest.FILE).exists():
+            # Otherwise Slurm's logs would make it look like somebody else's folder.
+            ledger.update(read_outcomes(ledger.folder))
+            ledger.write_manifest()
+        for number in range(self.workers or 0):
+            job = self._submit_training(f"attnres-worker-{number}", [*_ATTNRES, *arguments], runs, ledger)
+            note(f"{job or f'JOB{number + 1}'}: worker {number}")
+
+    def _submit_training(
+        self, name: str, command: Sequence[str], runs: Sequence[Run], ledger: Ledger, options: Sequence[str] = ()
+    ) -> str:
+        defaults = [f"--signal=TERM@{seconds_to_save(runs)}"]
+        if self._asks_for(_GPU_OPTIONS) and not self._asks_for(_CPU_OPTIONS):
+            defaults.append(f"--cpus-per-gpu={_CPUS_PER_GPU}")
+        options = [f"--nodes={self.nodes}", "--ntasks-per-node=1", "--requeue", *options]
+        return self._sbatch(name, _log_folder(ledger.folder), options, batch_script(command, self.nodes), defaults)
+
+    def _asks_for(self, beginnings: tuple[str, ...]) -> bool:
+        return any(option.startswith(beginnings) for option in self.options)
 
     def _follow_up_command(self, source: str, folder: Path, assignments: Sequence[str]) -> list[str]:
-        command = [sys.executable, "-P", "-m", "sweeps", "launch", "slurm", source, f"--out={folder}", "--follow-up"]
+        command = [*_ATTNRES, "launch", "slurm", source, f"--out={folder}", "--follow-up"]
         command.append(f"--nodes={self.nodes}")
         command += [f"--sbatch={option}" for option in self.options]
         return command + shell.set_options(assignments)
@@ -146,13 +167,15 @@ class Slurm:
         options = ["--nodes=1", f"--dependency=afterany:{':'.join(jobs)}"]
         self._sbatch("attnres-follow-up", log_folder, options, f"#!/bin/bash\nexec {shlex.join(command)}\n")
 
-    def _sbatch(self, name: str, log_folder: Path, options: Sequence[str], script: str) -> str:
+    def _sbatch(
+        self, name: str, log_folder: Path, options: Sequence[str], script: str, defaults: Sequence[str] = ()
+    ) -> str:
         """Submits a script and returns its job's id."""
         # Slurm expands % in the name of a log.
         log = str(log_folder).replace("%", "%%") + "/slurm-%j.log"
         command = ["sbatch", "--parsable", f"--job-name={name}", f"--output={log}", "--open-mode=append"]
-        # Ours come last, so that they win over the user's.
-        answer = shell.run([*command, *self.options, *options], self.dry_run, script)
+        # The last of an option wins.
+        answer = shell.run([*command, *defaults, *self.options, *options], self.dry_run, script)
         job, _, _cluster = answer.strip().partition(";")
         return job
 

@@ -1,25 +1,41 @@
-"""Sweeping a study on a Cloud TPU VM, by starting the same sweep on each of its workers through gcloud."""
+"""Sweeping a study on a Cloud TPU VM, by starting the same sweep on each of its hosts through gcloud."""
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
-from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hosts
 from sweeps.launchers import shell
-from sweeps.planning.layering import read_document
-from sweeps.planning.study import Study, load_study
-from sweeps.process.stopping import StopRequest
-from sweeps.running.plugin_check import check_plugins
+from sweeps.launchers.shipping import prepare_shipment
 
-# Each worker's log, in its home folder.
+# Each host's log and lock, in its home folder.
 LOG = "attnres.log"
+_LOCK = "attnres.lock"
+# How long a launch watches the sweep, to report one that dies at once.
+SECONDS_TO_WATCH = 30
+
+# gcloud runs this again after a broken connection, and a second process of one rank would abort the whole group. So
+# the sweep inherits a lock, whose file says what it is running.
+_SCRIPT = """\
+PATH="$PATH:$0"
+command -v {executable} >/dev/null || {{ echo 'attnres is not installed on this host; see --executable' >&2; exit 1; }}
+exec 9>>{lock}
+if ! flock -n 9; then
+  [ "$(cat {lock})" = {arguments_as_text} ] && {{ echo 'This sweep is already running here.'; exit 0; }}
+  echo "Another sweep is running here: $(cat {lock})" >&2
+  exit 1
+fi
+printf %s {arguments_as_text} >{lock}
+nohup env {environment} {executable} {arguments} >>{log} 2>&1 </dev/null &
+sweep=$!
+for _ in $(seq {tenths}); do kill -0 $sweep 2>/dev/null || break; sleep 0.1; done
+kill -0 $sweep 2>/dev/null || wait $sweep || {{ tail -n 20 {log} >&2; exit 1; }}
+"""
 
 
 @dataclasses.dataclass(frozen=True)
 class TpuVm:
-    """A TPU VM that exists and has attnres installed on every worker."""
+    """A TPU VM that exists and has attnres installed on every host."""
 
     name: str
     """Its name at Google Cloud."""
@@ -31,54 +47,56 @@ class TpuVm:
     """Its project, by default that of gcloud."""
 
     executable: str = "attnres"
-    """Where attnres is on the workers."""
+    """Where attnres is on the hosts. It may start with `~/`."""
 
     dry_run: bool = False
     """Whether only to print the commands."""
 
-    def launch(self, source: str, out: str, assignments: Sequence[str] = ()) -> None:
-        """Copies a study to each worker's home folder, and starts the sweep there in the background.
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Further variables for the sweep."""
 
-        Args:
-            source: The name of a preset or the path of a study file. Its corpus need only exist for the workers.
-            out: The study's folder as the workers see it: a `gs://` URL, or an absolute path that they share.
-            assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
+    internal_ip: bool = False
+    """Whether to connect to the hosts' internal addresses."""
+
+    tunnel_through_iap: bool = False
+    """Whether to connect through Identity-Aware Proxy."""
+
+    def launch(self, source: str, out: str, assignments: Sequence[str] = ()) -> None:
+        """Copies a study to each host's home folder, and starts the sweep there unless it is running already.
+
+        The arguments are those of `prepare_shipment`.
         """
-        study = load_study(read_document(source, ["studies"]), assignments, need_corpus=False)
-        if not out.startswith(("gs://", "/")):
-            raise UserError("--out must be a gs:// folder, or an absolute path that all workers share.")
+        shipment = prepare_shipment(source, out, assignments, self.dry_run)
         if not self.dry_run:
             shell.require("gcloud")
-        check_plugins(study.cells.values(), StopRequest())
+        if shipment.files:
+            self._gcloud("scp", *(str(file) for file in shipment.files), f"{self.name}:")
+        # ssh starts no login shell, whose PATH is the one that has what the user installed. It gets both.
+        self._gcloud("ssh", self.name, f'--command=bash -lc {shlex.quote(self._script(shipment.arguments))} "$PATH"')
 
-        files = _plugins_of(study)
-        source_on_worker = source
-        if Path(source).is_file():
-            files.insert(0, Path(source).absolute())
-            source_on_worker = f"./{Path(source).name}"
-        if len({file.parent for file in files}) > 1:
-            raise UserError("Plugins are copied beside the study file, so they must stand beside it here.")
-        if files:
-            self._gcloud("scp", *(str(file) for file in files), f"{self.name}:")
-        self._start(["sweep", source_on_worker, f"--out={out}", *shell.set_options(assignments)])
-
-    def _start(self, arguments: Sequence[str]) -> None:
-        # A command in the background cannot report that it was not found, so that is checked first.
-        is_installed = f"command -v {shlex.quote(self.executable)} >/dev/null"
-        complain = "{ echo 'attnres is not installed on this worker; see --executable' >&2; exit 1; }"
-        sweep = shlex.join([self.executable, *arguments])
-        start = f"{hosts.COORDINATOR}=auto nohup {sweep} >>{LOG} 2>&1 </dev/null &"
-        self._gcloud("ssh", self.name, f"--command={is_installed} || {complain}; {start}")
+    def _script(self, arguments: Sequence[str]) -> str:
+        executable = shlex.quote(self.executable)
+        if self.executable.startswith("~/"):
+            executable = "~/" + shlex.quote(self.executable.removeprefix("~/"))
+        environment = {hosts.COORDINATOR: "auto", **self.environment}
+        return _SCRIPT.format(
+            executable=executable,
+            arguments=shlex.join(arguments),
+            arguments_as_text=shlex.quote(shlex.join(arguments)),
+            environment=shlex.join(f"{key}={value}" for key, value in environment.items()),
+            lock=_LOCK,
+            log=LOG,
+            tenths=round(10 * SECONDS_TO_WATCH),
+        )
 
     def _gcloud(self, verb: str, *arguments: str) -> None:
-        command = ["gcloud", "compute", "tpus", "tpu-vm", verb, *arguments, "--worker=all", f"--zone={self.zone}"]
+        track = ["alpha"] if self.tunnel_through_iap else []  # Only that release track has the tunnel.
+        command = ["gcloud", *track, "compute", "tpus", "tpu-vm", verb, *arguments]
+        command += ["--worker=all", f"--zone={self.zone}"]
         if self.project:
             command.append(f"--project={self.project}")
+        if self.internal_ip:
+            command.append("--internal-ip")
+        if self.tunnel_through_iap:
+            command.append("--tunnel-through-iap")
         shell.run(command, self.dry_run)
-
-
-def _plugins_of(study: Study) -> list[Path]:
-    plugins: set[Path] = set()
-    for run in study.cells.values():
-        plugins.update(Path(plugin) for plugin in run.config.plugins)
-    return sorted(plugins)

@@ -1,23 +1,29 @@
 """The plan of a study or a run: what would be trained and what it would cost. It needs no device and no corpus."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from analysis.power import Forecast, Noise, forecast
-from attnres_jax.base.errors import UserError
-from attnres_jax.base.messages import note, warn
+from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.messages import note
+from attnres_jax.base.paths import offline
 from attnres_jax.parallel import runtime
+from attnres_jax.parallel.hardware import CHIPS
 from attnres_jax.parallel.mesh import mesh_shape
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import RunFacts
-from sweeps.placement.target import slice_devices
+from sweeps.placement.schedule import DEFAULT_CHIP, Schedule, make_schedule, missing_work
+from sweeps.placement.target import parse_slice, slice_devices
 from sweeps.placement.target_fit import TargetFit, check_fit
+from sweeps.placement.tasks import reported_tasks
+from sweeps.placement.workload import Stage, foresee
 from sweeps.planning.expansion import Cell
 from sweeps.planning.horizons import shared_flops
 from sweeps.planning.layering import Document
-from sweeps.planning.runs import Run, load_run, warn_of_repetition
+from sweeps.planning.runs import Run, load_run, warn_of_repetition, warn_of_unopened_corpora
 from sweeps.planning.spaces import warn_of_untuned
 from sweeps.planning.study import Study, load_study
 from sweeps.planning.tuning import fewest_trials
@@ -48,6 +54,12 @@ class Plan(Record):
     forecast: Forecast | None = None
     """What the study could detect. The key is there only if the plan was given a noise or a pilot."""
 
+    schedule: Schedule | None = None
+    """Who would run where. This key and the next are there only if the plan was made for a number of devices."""
+
+    occupancy: float | None = None
+    """That of `schedule`."""
+
     tuned_keys: list[str] = pydantic.Field(default_factory=list, exclude=True)
     """The keys of `tuning.settings`. They are for people too."""
 
@@ -61,6 +73,10 @@ def make_plan(
     target: str | None = None,
     utilisation: float = 0.4,
     noise: Noise | None = None,
+    *,
+    devices: int | None = None,
+    chip: str | None = None,
+    folder: Path | None = None,
 ) -> Plan:
     """Lists what a study or a run would train, and warns of repeated data and of a corpus that is missing.
 
@@ -71,10 +87,42 @@ def make_plan(
             to the CPU.
         utilisation: The share of the slice's peak FLOP/s that chip-hours assume.
         noise: That of a pilot, or a stated one. With it, the plan says what the study could detect.
+        devices: A number of devices to make a schedule for.
+        chip: Their kind, by default that of `target` or else a v5p.
+        folder: The study's folder, of which only what it lacks is counted. Without it no bucket is contacted.
     """
+    if not 0 < utilisation <= 1:
+        raise UserError(f"--utilisation must be a share between 0 and 1, got {utilisation}.")
+    chip = _resolve_chip(chip, target, devices)
+    with offline(folder is None):
+        return _make_plan(document, assignments, target, utilisation, noise, devices, chip, folder)
+
+
+def _resolve_chip(chip: str | None, target: str | None, devices: int | None) -> str:
+    if chip is None:
+        return parse_slice(target).generation if target else DEFAULT_CHIP
+    if devices is None or target:
+        raise UserError("--chip goes with --devices, and in place of --target.")
+    if chip.lower() not in CHIPS:
+        raise UserError(f"--chip: '{chip}' is not known. {suggest(chip, CHIPS)}")
+    return chip.lower()
+
+
+def _make_plan(
+    document: Document,
+    assignments: Sequence[str],
+    target: str | None,
+    utilisation: float,
+    noise: Noise | None,
+    devices: int | None,
+    chip: str,
+    folder: Path | None,
+) -> Plan:
     optional: dict[str, Any] = {}
+    study = None
     if document.is_study:
-        study = load_study(document, assignments, need_corpus=False)
+        # Runs are found in a folder by their identities, which need the corpus.
+        study = load_study(document, assignments, need_corpus=folder is not None and folder.exists())
         runs = study.reported_runs()
         trials = fewest_trials(study)
         optional["description"] = study.config.description
@@ -91,20 +139,30 @@ def make_plan(
         trials = []
 
     warn_of_repetition(runs)
-    missing_corpora = {run.config.data.corpus for run in runs if run.store is None}
-    for corpus in sorted(missing_corpora):
-        warn(f"The corpus {corpus} does not exist yet. Make it with `attnres prepare`.")
+    warn_of_unopened_corpora(runs)
+    total_flops = sum(run.account.flops for run in runs + trials) - optional.get("shared_flops", 0.0)
+
+    missing = None
+    if folder is not None:
+        if study is None:
+            raise UserError(f"{document.source} is a single run. `attnres status {folder}` shows how far it has come.")
+        missing = missing_work(study, folder)
+        tasks = [task for stage in missing for task in stage.tasks]
+        runs = [task.run for task in tasks if not task.is_trial]
+        trials = [task.run for task in tasks if task.is_trial]
+        total_flops = sum(task.flops for task in tasks)
+        optional.pop("shared_flops", None)
+    if devices is not None:
+        whole = foresee(study, outcomes={}) if study else [Stage(reported_tasks(runs))]
+        jobs = study.config.jobs if study else 1
+        schedule = make_schedule(whole, whole if missing is None else missing, jobs, devices, chip, utilisation)
+        optional |= {"schedule": schedule, "occupancy": schedule.occupancy}
 
     entries = [PlanEntry(**run.describe().to_json()) for run in runs]
     if target:
         fits = _fit_each_cell(runs, target, utilisation)
         entries = [entry.model_copy(update={"target": fits[entry.size, entry.variant]}) for entry in entries]
-    return Plan(
-        runs=entries,
-        trials=[trial.describe() for trial in trials],
-        total_flops=sum(run.account.flops for run in runs + trials) - optional.get("shared_flops", 0.0),
-        **optional,
-    )
+    return Plan(runs=entries, trials=[trial.describe() for trial in trials], total_flops=total_flops, **optional)
 
 
 def _forecast(study: Study, noise: Noise) -> Forecast:
@@ -119,8 +177,6 @@ def _forecast(study: Study, noise: Noise) -> Forecast:
 
 def _fit_each_cell(runs: Sequence[Run], target: str, utilisation: float) -> dict[Cell, TargetFit]:
     """Compiles one run of each size and variant, since seeds share their program."""
-    if not 0 < utilisation <= 1:
-        raise UserError(f"--utilisation must be a share between 0 and 1, got {utilisation}.")
     devices = slice_devices(target)
     runtime.configure()
     cells = {(run.config.size_name, run.config.variant): run for run in runs}

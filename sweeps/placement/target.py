@@ -1,47 +1,75 @@
 """The devices of a target: a TPU slice that is not attached, for which programs can be compiled but not run."""
 
+import itertools
 import math
 import os
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 
-from attnres_jax.base.arithmetic import next_power_of_two
 from attnres_jax.base.errors import UserError, import_extra
 
-_SLICE_NAME = re.compile(r"(?P<generation>v4|v5e|v5p|v6e)-(?P<count>\d+)")
-# The chips of these generations have two cores, which a slice's name counts, and are wired in three dimensions.
+_SLICE_NAME = re.compile(r"(?P<generation>v4|v5e|v5p|v6e|tpu7x)-(?P<count>\d{1,6})")
+# The chips of these generations have two cores, which a slice's name counts, and are wired in three dimensions. From
+# a cube of 4 x 4 x 4 on, a slice is any number of such cubes, up to this many chips.
+_MOST_CHIPS_IN_CUBES = {"v4": 4096, "v5p": 6144, "tpu7x": 9216}
+_SIDES_BELOW_A_CUBE = {4: (2, 2, 1), 8: (2, 2, 2), 16: (2, 2, 4), 32: (2, 4, 4)}
+_CUBE_SIDE = 4
 # The others are counted in chips and wired in two.
-_LARGE_GENERATIONS = ("v4", "v5p")
-_FEWEST_CHIPS = 4
+_FLAT_SIDES = {1: (1, 1), 4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16), 256: (16, 16)}
+
+
+class Slice(NamedTuple):
+    """What the name of a slice says."""
+
+    generation: str
+    """Its key in `hardware.CHIPS`."""
+
+    chips: int
+
+    sides: tuple[int, ...]
+    """The grid in which they are wired."""
+
+
+def parse_slice(target: str, option: str = "--target") -> Slice:
+    """Reads a name such as `v5e-256`, and refuses a size that Cloud TPU does not offer."""
+    match = _SLICE_NAME.fullmatch(target.lower().replace("v5litepod", "v5e"))
+    if match is None:
+        raise UserError(f"{option} '{target}': give v4, v5e, v5p, v6e or tpu7x and a size, as in v5e-256.")
+    generation = match["generation"]
+    count = int(match["count"])
+    if generation not in _MOST_CHIPS_IN_CUBES:
+        if count not in _FLAT_SIDES:
+            sizes = ", ".join(str(size) for size in _FLAT_SIDES)
+            raise UserError(f"{option} '{target}': a {generation} has {sizes} chips, as in v5e-256.")
+        return Slice(generation, count, _FLAT_SIDES[count])
+
+    chips, odd_core = divmod(count, 2)
+    most = _MOST_CHIPS_IN_CUBES[generation]
+    is_cubes = 0 < chips <= most and chips % _CUBE_SIDE**3 == 0
+    if odd_core or not (is_cubes or chips in _SIDES_BELOW_A_CUBE):
+        sizes = f"8, 16, 32, 64 or a multiple of 128 up to {2 * most}"
+        raise UserError(f"{option} '{target}': a {generation} counts {sizes} cores, and not chips as in v5e-256.")
+    return Slice(generation, chips, _sides_of_cubes(chips) if is_cubes else _SIDES_BELOW_A_CUBE[chips])
 
 
 def slice_devices(target: str) -> Sequence[jax.Device]:
-    """Returns a device for each chip of a slice such as `v5e-256`, and confines this process's own work to the CPU."""
-    generation, chips = _parse(target)
+    """Returns the devices of a slice such as `v5e-256`, and confines this process's own work to the CPU."""
+    generation, chips, sides = parse_slice(target)
+    if chips == 1:
+        return slice_devices(f"{generation}-4")[:1]  # The compiler describes whole hosts.
     _load_compiler(target)
     from jax.experimental import topologies
 
-    sides = "x".join(str(side) for side in _sides(generation, chips))
+    grid = "x".join(str(side) for side in sides)
     # A v4 runs as one device per chip, but its description defaults to one per core.
     options = {"chip_config_name": "megacore"} if generation == "v4" else {}
     try:
-        return topologies.get_topology_desc(f"{generation}:{sides}", "tpu", **options).devices
+        return topologies.get_topology_desc(f"{generation}:{grid}", "tpu", **options).devices
     except RuntimeError as error:
         raise UserError(f"--target '{target}': the TPU compiler knows no such slice ({error}).") from None
-
-
-def _parse(target: str) -> tuple[str, int]:
-    """Returns a slice's generation and its number of chips."""
-    match = _SLICE_NAME.fullmatch(target.lower().replace("v5litepod", "v5e"))
-    if match:
-        generation = match["generation"]
-        count_per_chip = 2 if generation in _LARGE_GENERATIONS else 1
-        chips = int(match["count"]) // count_per_chip
-        if chips >= _FEWEST_CHIPS and chips == next_power_of_two(chips):
-            return generation, chips
-    raise UserError(f"--target '{target}': give v4, v5e, v5p or v6e, with 4, 8, 16, ... chips, as in v5e-256.")
 
 
 def _load_compiler(target: str) -> None:
@@ -58,10 +86,9 @@ def _load_compiler(target: str) -> None:
     import_extra("libtpu", "tpu")
 
 
-def _sides(generation: str, chips: int) -> list[int]:
-    """Returns the grid of chips that is nearest to a square or a cube, by doubling its last shortest side."""
-    sides = [2, 2, 1] if generation in _LARGE_GENERATIONS else [1, 1]
-    while math.prod(sides) < chips:
-        shortest = [axis for axis, side in enumerate(sides) if side == min(sides)]
-        sides[shortest[-1]] *= 2
-    return sides
+def _sides_of_cubes(chips: int) -> tuple[int, ...]:
+    """Returns the grid of whole cubes that is itself nearest to a cube, with its shortest side first."""
+    cubes = chips // _CUBE_SIDE**3
+    divisors = [count for count in range(1, cubes + 1) if cubes % count == 0]
+    grids = [grid for grid in itertools.combinations_with_replacement(divisors, 3) if math.prod(grid) == cubes]
+    return tuple(_CUBE_SIDE * count for count in min(grids, key=sum))

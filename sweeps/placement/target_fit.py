@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import jax
 
-from attnres_jax.config import RunConfig
 from attnres_jax.parallel import hardware
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.records.files import Record
+from attnres_jax.training.layout import lay_out
 from attnres_jax.training.program import Program
 from sweeps.planning.runs import Run
 
@@ -51,6 +51,9 @@ class TargetFit(Record):
 
     mesh: dict[str, int]
     """The size of each axis of the device mesh."""
+
+    accumulate: int
+    """The parts in which a step takes its batch."""
 
     chip_bytes: int
     """The nominal memory of one chip."""
@@ -96,13 +99,15 @@ def check_fit(run: Run, devices: Sequence[jax.Device], utilisation: float) -> Ta
     """
     chip = hardware.chip(devices[0].device_kind)
     assert chip is not None, "Every generation that a target can name has its figures."
-    shape = mesh_shape(run.config, len(devices))
-    program = Program(run.config, run.account.vocab_size, make_mesh(shape, devices))
+    config = lay_out(run.config, run.account, len(devices), chip.usable_memory)
+    shape = mesh_shape(config, len(devices))
+    program = Program(config, run.account.vocab_size, make_mesh(shape, devices))
     traffic = _pipeline_traffic(program, shape)
     state_bytes = _state_bytes_per_chip(program)
     compilation = _compile(program) if state_bytes < chip.memory else _Compilation(fits=False)
     return TargetFit(
         mesh=shape,
+        accumulate=config.train.accumulate,
         chip_bytes=int(chip.memory),
         chip_hours=run.account.flops / (chip.peak_flops * utilisation) / _SECONDS_PER_HOUR,
         utilisation=utilisation,
@@ -111,7 +116,7 @@ def check_fit(run: Run, devices: Sequence[jax.Device], utilisation: float) -> Ta
         bytes_per_chip=compilation.bytes_per_chip,
         kernels=compilation.kernels,
         fits=compilation.fits,
-        advice=None if compilation.fits else _advice(run.config, shape, state_bytes, chip.memory),
+        advice=None if compilation.fits else _advice(program, shape, state_bytes, chip.memory),
     )
 
 
@@ -157,7 +162,7 @@ def _pipeline_traffic(program: Program, shape: dict[str, int]) -> PipelineTraffi
     if schedule is None:
         return None
     config = program.config
-    rows_per_chip = config.train.rows_per_pass // (schedule.microbatches * shape["data"] * shape["fsdp"])
+    rows_per_chip = program.rows_per_pass // (schedule.microbatches * shape["data"] * shape["fsdp"])
     hidden = jax.ShapeDtypeStruct((rows_per_chip, config.data.context, config.model.width), config.model.dtype)
     carry = jax.eval_shape(program.model.residual.start, hidden)
     carry_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(carry))
@@ -171,8 +176,9 @@ def _pipeline_traffic(program: Program, shape: dict[str, int]) -> PipelineTraffi
     )
 
 
-def _advice(config: RunConfig, shape: dict[str, int], state_bytes: int, chip_bytes: float) -> str:
+def _advice(program: Program, shape: dict[str, int], state_bytes: int, chip_bytes: float) -> str:
     """Lists the changes that would lower this run's memory per chip."""
+    config = program.config
     changes = []
     if state_bytes > chip_bytes / 3:
         if shape["data"] > 1:
@@ -184,7 +190,7 @@ def _advice(config: RunConfig, shape: dict[str, int], state_bytes: int, chip_byt
     if config.model.dtype == "float32":
         changes.append("set model.dtype=bfloat16")
     batch_splits = config.microbatches * shape["data"] * shape["fsdp"] * shape["expert"]
-    rows_per_chip = config.train.rows_per_pass // batch_splits
+    rows_per_chip = program.rows_per_pass // batch_splits
     if rows_per_chip > 1:
         changes.append(f"raise train.accumulate, up to {rows_per_chip * config.train.accumulate}")
     if shape["stage"] > 1:

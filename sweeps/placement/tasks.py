@@ -4,9 +4,22 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from attnres_jax.training.program import program_settings
 from sweeps.planning.runs import Run
+
+
+class Group(NamedTuple):
+    """The runs that get equal shares of a machine. Trials are not timed, so their share may be another."""
+
+    model: str
+    is_trial: bool
+
+    @property
+    def name(self) -> str:
+        """How messages refer to the group."""
+        return f"{self.model} (trials)" if self.is_trial else self.model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +41,11 @@ class Task:
     def lane(self) -> str:
         """Its trunk, or else its identity. The runs of a lane train one after another."""
         return _lane_of(self.run)
+
+    @functools.cached_property
+    def group(self) -> Group:
+        """The runs whose share it gets."""
+        return Group(model_of(self.run), self.is_trial)
 
     @functools.cached_property
     def program(self) -> str:
@@ -56,9 +74,10 @@ def trial_tasks(trials: Sequence[Run], tuned_sizes: Collection[str], unsettled: 
     return _tasks(trials, is_trial=True, flops_after=flops_after)
 
 
-def count_lanes(runs: Sequence[Run]) -> int:
-    """Returns how many of these runs could train at once."""
-    return len({_lane_of(run) for run in runs})
+def model_of(run: Run) -> str:
+    """Returns the name of a run's size, less its horizon, since the runs of a trunk are timed together."""
+    size = run.config.size_name
+    return size if run.horizon is None else size.rpartition("@")[0]
 
 
 def describe_run(run: Run) -> str:

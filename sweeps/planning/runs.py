@@ -6,25 +6,28 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from attnres_jax.base.errors import UserError
+from attnres_jax.base.errors import AbsentError, UserError
 from attnres_jax.base.messages import warn
+from attnres_jax.base.paths import is_remote
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from attnres_jax.data import order, packing
-from attnres_jax.data.corpus import MissingCorpusError, open_corpus
+from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import Account, account
 from attnres_jax.records.run import ModelShape, RunFacts
 from attnres_jax.residuals import registry
 from attnres_jax.training import eval_sets
 from attnres_jax.training.init_from import check_parent
-from attnres_jax.training.monitoring import check_installed
+from attnres_jax.training.trackers import check_installed
 from sweeps.planning import identity
 from sweeps.planning.layering import Document, Tree, merge, nest, parse_overrides, run_layer
 from sweeps.planning.limits import MAX_BLOCKS, MAX_FLOPS, check_limit
 
 # The most characters of a folder's name that the size and the variant may take.
 _LONGEST_LABEL = 80
+# A plan assumes GPT-2's vocabulary for a corpus in a bucket, unless the run states one.
+ASSUMED_VOCAB_SIZE = 50_257
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +84,7 @@ class Run:
         if self.store is not None:
             try:
                 settings |= eval_sets.identity_entries(self.config.data, self.store)
-            except MissingCorpusError:
+            except AbsentError:
                 if not self.is_draft:
                     raise
         return settings
@@ -177,9 +180,11 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
     vocab_size = config.model.vocab_size
     try:
         store = open_corpus(config.data.corpus)
-    except MissingCorpusError as error:
+    except AbsentError as error:
         if need_corpus:
             raise
+        if vocab_size is None and is_remote(config.data.corpus):
+            vocab_size = ASSUMED_VOCAB_SIZE
         if vocab_size is None:
             raise UserError(f"{error} To plan without it, set model.vocab_size.") from None
         return Run(config, _count(config, vocab_size), store=None, plugin_entries=plugin_entries, is_draft=True)
@@ -194,7 +199,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
         check_parent(config, packing.fingerprints(store, config.data)["tokenizer"])
     try:
         eval_sets.open_eval_sets(config.data, store)
-    except MissingCorpusError:
+    except AbsentError:
         if need_corpus:
             raise
     return Run(config, _count(config, vocab_size), store, plugin_entries, is_draft=not need_corpus)
@@ -265,3 +270,16 @@ def warn_of_repetition(runs: Sequence[Run]) -> None:
             f"{len(repeating)} of {len(runs)} runs repeat their training data, for up to {max(repeating):.3g} "
             "epochs. Repeated data bends the scaling curve; use a larger corpus or fewer tokens."
         )
+
+
+def warn_of_unopened_corpora(runs: Sequence[Run]) -> None:
+    """Warns of each corpus that runs were planned without."""
+    unopened = {run.config.data.corpus: run for run in runs if run.store is None}
+    for corpus, run in sorted(unopened.items()):
+        if not is_remote(corpus):
+            warn(f"The corpus {corpus} does not exist yet. Make it with `attnres prepare`.")
+        elif run.config.model.vocab_size is None:
+            assumption = f"The counts assume a vocabulary of {ASSUMED_VOCAB_SIZE:,}; set model.vocab_size for another."
+            warn(f"The corpus {corpus} was not opened. {assumption}")
+        else:
+            warn(f"The corpus {corpus} was not opened, so its length and its vocabulary were not checked.")

@@ -9,8 +9,10 @@ This file decides who searches what, and who takes over a result. The search its
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from attnres_jax.records.run import Outcome
+from attnres_jax.records.status import Status
 from attnres_jax.records.study import RATE, ChosenRate, RateBasis
 from sweeps.planning.expansion import Cell
 from sweeps.planning.grids import Grid, middle_of, round_value
@@ -43,6 +45,38 @@ def tune(study: Study, loss_of: LossOf) -> Tuning:
     if study.config.tuning is None:
         return Tuning(trials=[], choices={})
     return _Tuner(study, study.config.tuning, loss_of).tune()
+
+
+class ReportedRun(NamedTuple):
+    """A run whose result the study reports."""
+
+    run: Run
+    """The run at its chosen learning rate and settings, or at the untuned ones while none are chosen."""
+
+    is_settled: bool
+    """Whether they are final. Until then it has no identity that counts, and so no folder."""
+
+
+def reported_runs(study: Study, tuning: Tuning) -> list[ReportedRun]:
+    """Returns all of a study's reported runs in the order of training, as far as tuning has settled them."""
+    reported = []
+    for run in study.reported_runs():
+        size = run.config.size_name
+        variant = run.config.variant
+        choice = tuning.choices.get((size, variant))
+        if choice is not None:
+            tuned_run = study.run(size, variant, run.config.seed, choice.lr, choice.settings)
+            reported.append(ReportedRun(tuned_run, is_settled=True))
+        else:
+            reported.append(ReportedRun(run, is_settled=study.config.tuning is None))
+    return reported
+
+
+def loss_of_outcome(outcome: Outcome | None) -> float | None:
+    """Returns what a `LossOf` gives for a trial that ended like this."""
+    if outcome is None or not outcome.is_done:
+        return None
+    return math.inf if outcome.status == Status.DIVERGED else outcome.val_loss
 
 
 def fewest_trials(study: Study) -> list[Run]:

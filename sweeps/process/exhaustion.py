@@ -55,8 +55,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def memory_advice(config: RunConfig) -> str:
     """Returns a sentence that says what to change when this run lacks memory."""
     return (
-        f"Raise train.accumulate (now {config.train.accumulate}) to hold fewer rows at once, raise mesh.fsdp "
-        f"(now {config.mesh.fsdp}) to split the weights over devices, or sweep with fewer --jobs."
+        f"Set train.accumulate above {config.train.accumulate} to hold fewer rows at once, or mesh.fsdp above "
+        f"{config.mesh.fsdp} to split the weights over more devices, or sweep with fewer --jobs."
     )
 
 

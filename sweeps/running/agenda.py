@@ -1,19 +1,20 @@
 """Which of the runs that the ledger calls for a driver has taken on, and how many of them have ended."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from attnres_jax.base.messages import note
 from sweeps.folders.ledger import Ledger
-from sweeps.placement.tasks import Task, describe_run, reported_tasks, trial_tasks
+from sweeps.placement.tasks import Task, describe_run, model_of, reported_tasks, trial_tasks
 from sweeps.planning.runs import Run
 
 
 class Agenda:
     """Each run is taken on once, even if it fails, and even if the study calls for it under two names."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, too_large: Collection[str]) -> None:
         self._ledger = ledger
+        self._too_large = too_large  # The models that are left to a larger machine.
         self.open_tasks: dict[str, Task] = {}
         """The tasks that have not ended, by identity."""
         self._identities: set[str] = set()
@@ -42,7 +43,8 @@ class Agenda:
 
     def expected_tasks(self) -> list[Task]:
         """Returns the open tasks, and one like each that tuning has still to settle."""
-        return [*self.open_tasks.values(), *reported_tasks(self._unsettled)]
+        unsettled = [run for run in self._unsettled if model_of(run) not in self._too_large]
+        return [*self.open_tasks.values(), *reported_tasks(unsettled)]
 
     def close(self, task: Task) -> None:
         """Takes note that a task has ended in some way."""
@@ -74,7 +76,7 @@ class Agenda:
             self._called_for[is_trial] += 1
             if self._ledger.is_done(run):
                 self._ended[is_trial] += 1
-            else:
+            elif model_of(run) not in self._too_large:
                 to_train.append(run)
         return to_train
 

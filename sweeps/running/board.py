@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from attnres_jax.base.progress import Bars, Row, as_duration
+from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Task, describe_run
 from sweeps.running.job import Attempt
 
@@ -16,7 +17,7 @@ _NOTABLE_SILENCE = 60
 
 @dataclasses.dataclass(frozen=True)
 class _Work:
-    """Some FLOPs, and the seconds that they took."""
+    """Some FLOPs, and the seconds that they took, summed over the units that they ran on."""
 
     flops: float = 0.0
     seconds: float = 0.0
@@ -28,8 +29,8 @@ class _Work:
 class Forecast:
     """Estimates the time that is left from the speed of this sweep so far, which differs from size to size."""
 
-    def __init__(self, jobs: int) -> None:
-        self._jobs = jobs
+    def __init__(self, shares: Shares) -> None:
+        self._shares = shares
         self._waiting_flops: dict[str, float] = collections.defaultdict(float)
         self._ended: dict[str, _Work] = collections.defaultdict(_Work)
         self.ended_flops = 0.0
@@ -53,7 +54,7 @@ class Forecast:
         self.ended_flops += task.flops
         if attempt is not None and attempt.first_step is not None:
             flops = _flops_of(task, steps=attempt.step - attempt.first_step + 1)
-            self._ended[size] += _Work(flops, now - attempt.start_time)
+            self._ended[size] += self._work(task, flops, now - attempt.start_time)
 
     def seconds_left(self, running: Sequence[Attempt]) -> float | None:
         """Returns the time until all tasks have ended, or None while nothing has been timed."""
@@ -61,7 +62,8 @@ class Forecast:
         for attempt in running:
             if attempt.first_step is not None:
                 flops = _flops_of(attempt.task, steps=attempt.step - attempt.first_step)
-                timed[attempt.task.run.config.size_name] += _Work(flops, attempt.step_time - attempt.first_step_time)
+                seconds = attempt.step_time - attempt.first_step_time
+                timed[attempt.task.run.config.size_name] += self._work(attempt.task, flops, seconds)
         overall = sum(timed.values(), _Work())
         if not overall.flops:
             return None
@@ -76,8 +78,11 @@ class Forecast:
             size = attempt.task.run.config.size_name
             flops_left = _flops_left(attempt)
             total -= seconds_for(size, attempt.task.flops - flops_left)
-            longest = max(longest, seconds_for(size, flops_left))
-        return max(total / self._jobs, longest)
+            longest = max(longest, seconds_for(size, flops_left) / self._shares.units_of(attempt.task))
+        return max(total / self._shares.usable_units, longest)
+
+    def _work(self, task: Task, flops: float, seconds: float) -> _Work:
+        return _Work(flops, seconds * self._shares.units_of(task))
 
 
 class Board(Bars):

@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterable
 
 from attnres_jax.base.messages import note
+from sweeps.placement.machine import Share
 from sweeps.running import worker
 from sweeps.running.protocol import Order, Reply, as_line
-from sweeps.running.shares import Share
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _SECONDS_TO_EXIT_AFTER_CLOSING = 0.005

@@ -19,6 +19,9 @@ from sweeps.folders import locks, run_files
 from sweeps.folders.ledger import Ledger
 from sweeps.folders.tidying import put_in_order
 from sweeps.placement.backlog import Backlog
+from sweeps.placement.floor import Block
+from sweeps.placement.machine import Machine
+from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Task
 from sweeps.process import exhaustion
 from sweeps.process.stopping import StoppedError, StopRequest
@@ -28,7 +31,6 @@ from sweeps.running.board import Board, Forecast
 from sweeps.running.job import STOPPED_STATUSES, Attempt, Job, stop_all, wait_for_news
 from sweeps.running.plugin_check import check_plugins
 from sweeps.running.preflight import divide_machine
-from sweeps.running.shares import Share
 from sweeps.running.survey import Survey, ask_for_survey
 
 # How long to wait before trying a busy run again. A group has to start a worker on every host to find out.
@@ -48,10 +50,7 @@ class Driver:
         self.is_leader = True
         self._survey: Survey | None = None
         self._outcomes: dict[str, Outcome | None] = {}
-        self._agenda = Agenda(ledger)
-        self._jobs: list[Job] = []
-        self._backlog = Backlog(keeps_order=True)
-        self._forecast = Forecast(jobs=1)
+        self._jobs: dict[Block, Job] = {}
         self._trials_since_plan = 0
         self._busy: list[Task] = []
         self._awaited_identities: set[str] = set()
@@ -87,7 +86,7 @@ class Driver:
 
     @property
     def _attempts(self) -> list[Attempt]:
-        return [job.attempt for job in self._jobs if job.attempt is not None]
+        return [job.attempt for job in self._jobs.values() if job.attempt is not None]
 
     def _read_folder(self) -> None:
         self._outcomes = dict(self._take_survey().results) if hosts.in_group() else read_outcomes(self.ledger.folder)
@@ -103,13 +102,17 @@ class Driver:
         ledger = self.ledger
         missing = [run for run, is_settled in ledger.reported() if not (is_settled and ledger.is_done(run))]
         missing += [trial for trial in ledger.tuning.trials if not ledger.is_done(trial)]
-        shares = [Share()]
         if missing:
             check_plugins(missing, self.stop)
             shares = divide_machine(ledger.study, self._survey or self._take_survey())
-        self._jobs = [Job(share) for share in shares]
-        self._backlog = Backlog(keeps_order=len(shares) == 1)
-        self._forecast = Forecast(len(shares))
+        else:
+            # There is nothing to train, which spares a look at the devices.
+            shares = Shares(Machine(platform="cpu", devices=1), units={}, most_jobs=1)
+        self._machine = shares.machine
+        self._floor = shares.new_floor()
+        self._agenda = Agenda(ledger, shares.too_large)
+        self._backlog = Backlog(shares)
+        self._forecast = Forecast(shares)
 
     def _train_all(self) -> None:
         self._plan()
@@ -119,11 +122,10 @@ class Driver:
                 if self.stop():
                     raise StoppedError
                 self._collect_endings()
-                for job in self._jobs:
-                    self._occupy(job)
+                self._fill_machine()
                 if self._agenda.open_tasks:
                     board.show(self._attempts, self._agenda.describe_counts(), self._agenda.may_grow)
-                    wait_for_news(self._jobs)
+                    wait_for_news(self._jobs.values())
                 else:
                     # Another driver may have finished a trial that failed here, which calls for more.
                     self._read_folder()
@@ -150,21 +152,20 @@ class Driver:
             self.ledger.update(self._outcomes)
             self._plan()
 
-    def _occupy(self, job: Job) -> None:
-        """Gives a free job a run, if any can start."""
-        while job.attempt is None:
+    def _fill_machine(self) -> None:
+        """Starts runs for as long as one finds room."""
+        while self._floor.has_room:
             if self.stop():
                 raise StoppedError
             self._plan_if_due()
-            known_programs = [other.programs for other in self._jobs]
-            task = self._backlog.take(job.programs, known_programs)
-            if task is not None:
-                self._start(job, task)
+            placed = self._backlog.take(self._floor)
+            if placed is not None:
+                self._start(*placed)
             elif not self._retry_busy():
                 return
 
-    def _start(self, job: Job, task: Task) -> None:
-        """Has the job train a run, unless another process holds it or has done it."""
+    def _start(self, task: Task, block: Block) -> None:
+        """Has a run trained on a free block, unless another process holds it or has done it."""
         folder = self.ledger.folder_of(task.run)
         if self.is_leader:
             # The lock is looked at first: a run that ends in between is then seen as done, and never as free.
@@ -183,7 +184,17 @@ class Driver:
                 return
         # Only the leader announces, but every host's worker needs to know that this user asked for the run's plugins.
         plugins.leave_receipt(folder, task.run.config.model_dump(mode="json"), task.run.defining_settings)
-        job.start(task, folder, self.ledger.trunk_folders(task.run))
+        self._floor.occupy(block, task.program)
+        self._job_on(block).start(task, folder, self.ledger.trunk_folders(task.run))
+
+    def _job_on(self, block: Block) -> Job:
+        """Returns a block's job. The idle workers of blocks that overlap it are ended, which frees their memory."""
+        for other_block, other in self._jobs.items():
+            if other_block != block and not set(other_block).isdisjoint(block):
+                other.kill()
+        if block not in self._jobs:
+            self._jobs[block] = Job(self._machine.share(block))
+        return self._jobs[block]
 
     def _leave_for_later(self, task: Task) -> None:
         self._busy.append(task)
@@ -204,7 +215,7 @@ class Driver:
 
     def _collect_endings(self) -> None:
         """Deals with each run that has ended, and frees its job."""
-        for job in self._jobs:
+        for block, job in self._jobs.items():
             attempt = job.attempt
             if attempt is None or attempt.status is None:
                 continue
@@ -214,6 +225,7 @@ class Driver:
             if attempt.status == worker.DISK_FULL:
                 raise exhaustion.DiskFullError.under(self.ledger.folder)
             job.attempt = None
+            self._floor.release(block)
             if attempt.status == worker.BUSY:
                 self._leave_for_later(attempt.task)
                 continue
@@ -241,7 +253,7 @@ class Driver:
 
     def _stop_jobs(self) -> list[str]:
         """Has every worker save and exit, and returns a sentence about each run that did not save."""
-        stop_all(self._jobs)
+        stop_all(self._jobs.values())
         unsaved = []
         for attempt in self._attempts:
             if attempt.status == worker.DONE:

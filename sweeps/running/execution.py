@@ -101,7 +101,8 @@ def _fail(run: Run, folder: Path, error: Exception) -> Result:
     if not hosts.in_group():
         return _record_error(run, folder, error, message)
     try:
-        if hosts.is_leader():
+        # This host's exit may abort the leader, so it cannot leave the record to that. The first error is the cause.
+        if not (folder / Result.FILE).exists():
             _record_error(run, folder, error, message)
     finally:
         note(f"error: {message}")

@@ -3,16 +3,16 @@
 import dataclasses
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from sweeps.placement.machine import Share
 from sweeps.placement.tasks import Task
 from sweeps.process.stopping import exit_status_for
 from sweeps.running import patience, worker
 from sweeps.running.child import Child
 from sweeps.running.patience import Patience
 from sweeps.running.protocol import Order, Reply
-from sweeps.running.shares import Share
 
 STOPPED_STATUSES = (exit_status_for(signal.SIGINT), exit_status_for(signal.SIGTERM))
 
@@ -85,8 +85,6 @@ class Job:
         self.child: Child | None = None
         self.attempt: Attempt | None = None
         """The run that it has. The driver takes this away once it has dealt with the run's end."""
-        self.programs: set[str] = set()
-        """The programs that it has compiled."""
 
     def start(self, task: Task, folder: Path, trunk_folders: Sequence[Path]) -> None:
         """Starts the run that `folder` announces."""
@@ -94,7 +92,6 @@ class Job:
         if self.child is None:
             self.child = Child(self.share)
         self.attempt = Attempt(task, folder, Patience(task.run, folder), start_time=time.monotonic())
-        self.programs.add(task.program)
         self.child.send(Order(folder=str(folder), trunk_folders=[str(other) for other in trunk_folders]))
 
     def listen(self) -> None:
@@ -119,14 +116,14 @@ class Job:
             self.attempt.status = status
 
 
-def wait_for_news(jobs: Sequence[Job]) -> None:
+def wait_for_news(jobs: Collection[Job]) -> None:
     """Waits for a moment, or until a worker says something, and brings all jobs up to date."""
     Child.wait_for_any(job.child for job in jobs if job.child is not None)
     for job in jobs:
         job.listen()
 
 
-def stop_all(jobs: Sequence[Job]) -> None:
+def stop_all(jobs: Collection[Job]) -> None:
     """Asks all workers to save and exit, and waits for that. One that hangs is killed, as all are on an exception."""
     idle_deadline = time.monotonic() + patience.SECONDS_OF_SILENCE
     try:

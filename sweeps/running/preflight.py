@@ -1,47 +1,56 @@
-"""Finding the shares of a study's jobs, so that a run which cannot fit costs one message before any compile."""
+"""Dividing the machine before a sweep, so that a run which cannot fit costs one message before any compile."""
 
-from collections.abc import Iterator
-
-from attnres_jax.base.errors import UserError
-from attnres_jax.base.messages import note
-from attnres_jax.config import RunConfig
-from attnres_jax.parallel.mesh import mesh_shape
-from sweeps.placement.tasks import count_lanes
-from sweeps.planning.spaces import BATCH
+from attnres_jax.base.messages import note, warn
+from attnres_jax.parallel import hosts
+from sweeps.placement.division import divide
+from sweeps.placement.machine import Machine
+from sweeps.placement.shares import Shares
+from sweeps.placement.workload import Stage, foresee
 from sweeps.planning.study import Study
-from sweeps.running.shares import Machine, Share, divide
 from sweeps.running.survey import Survey
 
+# From this share of a batch on, its padding gets a warning.
+_NOTABLE_PADDING = 0.2
 
-def divide_machine(study: Study, survey: Survey) -> list[Share]:
-    """Returns the share of each of a study's jobs, and says what they are if there are several.
+
+def divide_machine(study: Study, survey: Survey) -> Shares:
+    """Returns the shares of a study's runs, and says what they are unless each run has the whole machine.
 
     Raises:
         UserError: The machine cannot be divided as the study asks, or one of its runs does not fit a share.
     """
-    configs = list(_configs_to_fit(study))
-
-    def check_fit(devices: int) -> None:
-        for config in configs:
-            try:
-                mesh_shape(config, devices)
-            except UserError as error:
-                raise UserError(f"size {config.size_name}: {error}") from None
-
-    machine = Machine.surveyed(survey)
-    shares = divide(machine, study.config.jobs, count_lanes(study.reported_runs()), check_fit)
-    if len(shares) > 1:
-        each, left_over = divmod(machine.units, len(shares))
-        idle = f" That leaves {machine.describe(left_over)} idle." if left_over else ""
-        note(f"{len(shares)} jobs, with {machine.describe(each)} each.{idle}")
+    machine = Machine.here(survey.platform, survey.devices, survey.devices_per_chip, survey.memory, hosts.in_group())
+    stages = foresee(study, outcomes={})
+    shares = divide(stages, machine, study.config.jobs)
+    if survey.is_leader:
+        _describe(shares)
+        _warn_of_padding(stages, shares)
     return shares
 
 
-def _configs_to_fit(study: Study) -> Iterator[RunConfig]:
-    """Yields each cell's settings, and the same with each batch that tuning is to try."""
-    tuning = study.config.tuning
-    batches = tuning.settings.get(BATCH, []) if tuning else []
-    for run in study.cells.values():
-        yield run.config
-        for batch in batches:
-            yield run.config.model_copy(update={"train": run.config.train.model_copy(update={"batch": batch})})
+def _describe(shares: Shares) -> None:
+    machine = shares.machine
+    if shares.too_large:
+        names = ", ".join(shares.too_large)
+        warn(f"These sizes do not fit the memory of {machine.describe(machine.units)}, and are left out: {names}.")
+    distinct = set(shares.units.values())
+    if len(distinct) > 1:
+        parts = [f"{group.name}: {units}" for group, units in shares.units.items()]
+        note(f"Of {machine.describe(machine.units)}, a run gets at {'; '.join(parts)}.")
+    elif shares.usable_units > max(distinct):
+        (each,) = distinct
+        jobs = shares.usable_units // each
+        left_over = machine.units - jobs * each
+        idle = f" That leaves {machine.describe(left_over)} idle." if left_over else ""
+        note(f"{jobs} jobs, with {machine.describe(each)} each.{idle}")
+
+
+def _warn_of_padding(stages: list[Stage], shares: Shares) -> None:
+    tasks = [task for stage in stages for task in stage.tasks if task.group in shares.units]
+    worst = min(tasks, key=shares.real_share_of)
+    padding = 1 - shares.real_share_of(worst)
+    if padding >= _NOTABLE_PADDING:
+        warn(
+            f"{shares.devices_of(worst)} devices do not divide the batch of {worst.group.model}, so {padding:.0%} of "
+            "its rows are padding. That changes no result, but takes time."
+        )

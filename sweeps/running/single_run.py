@@ -4,7 +4,8 @@ from pathlib import Path
 
 import jax
 
-from attnres_jax.parallel.mesh import mesh_shape
+from attnres_jax.parallel import hardware
+from attnres_jax.training.layout import lay_out
 from sweeps.planning.runs import Run, warn_of_repetition
 from sweeps.process.stopping import StopRequest
 from sweeps.running.execution import Ending, execute
@@ -23,6 +24,6 @@ def train_run(run: Run, folder: Path, stop: StopRequest | None = None) -> Ending
         UserError: The run does not fit the devices, or the folder is busy or holds something else.
     """
     # Checked first, so that a mesh which cannot work is the user's mistake and not a failed run.
-    mesh_shape(run.config, jax.device_count())
+    lay_out(run.config, run.account, jax.device_count(), hardware.device_memory())
     warn_of_repetition([run])
     return execute(run, folder, stop or StopRequest())

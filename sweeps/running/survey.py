@@ -6,7 +6,7 @@ from typing import Self
 import jax
 import jax.extend.backend
 
-from attnres_jax.parallel import hosts
+from attnres_jax.parallel import hardware, hosts
 from attnres_jax.records.files import Record
 from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import Outcome
@@ -27,6 +27,9 @@ class Survey(Record):
     devices_per_chip: int = 1
     """Some TPU chips show as two devices, which cannot go to different processes."""
 
+    memory: int | None = None
+    """The bytes that JAX may use on each device, or None on a CPU."""
+
     is_leader: bool
     """Whether this host is the one that decides and writes."""
 
@@ -37,7 +40,7 @@ class Survey(Record):
     def take(cls, study_folder: Path) -> Self:
         """Starts JAX and reads the folder. In a group, every host must call it."""
         leaders = record_from_leader(cls, lambda: cls._on_leader(study_folder))
-        return leaders.model_copy(update={"is_leader": hosts.is_leader()})
+        return leaders.model_copy(update={"is_leader": hosts.is_leader(), "memory": hardware.device_memory()})
 
     @classmethod
     def _on_leader(cls, study_folder: Path) -> Self:

@@ -34,7 +34,7 @@ COMMAND = (sys.executable, "-P", "-m", "sweeps.worker")
 DONE = 0
 FAILED = 1
 DISK_FULL = 74
-BUSY = 75
+BUSY = os.EX_TEMPFAIL  # A process that loses its lease ends with this too.
 HUNG = 76
 
 _SECONDS_BETWEEN_REPLIES = 0.25

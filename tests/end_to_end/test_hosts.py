@@ -84,3 +84,20 @@ def test_every_host_hears_the_leaders_refusal(tmp_path):
     (out / "notes").write_text("mine")
     outputs = finish(start_group("train", write_yaml(tmp_path / "run.yaml", MICRO), "--out", out), expect=2)
     assert all("holds something else" in stderr for _, stderr in outputs)
+
+
+def test_a_host_that_does_not_lead_records_its_own_error(tmp_path):
+    """On a TPU the coordinator need not be the leader, and its exit aborts the leader before that can write."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "from attnres_jax.data import batches\n"
+        "if os.environ['ATTNRES_PROCESS_ID'] == '1':\n"
+        "    batches.load = lambda *_: 1 / 0\n"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        group = start_group("train", write_yaml(tmp_path / "run.yaml", MICRO), "--out", tmp_path / "out")
+    group[1].communicate(timeout=400)
+    os.killpg(group[0].pid, signal.SIGKILL)
+    group[0].communicate()
+    assert "ZeroDivisionError" in read_json(tmp_path / "out/result.json")["error"]

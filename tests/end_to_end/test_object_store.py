@@ -1,37 +1,36 @@
-"""Records, locks and token stores on an in-memory object store that can neither rename nor append."""
+"""Records, leases and token stores in a bucket, through the real gcsfs and a stand-in for Cloud Storage."""
 
+import concurrent.futures
+import contextlib
+import threading
 import time
-import uuid
 
+import jax
 import numpy as np
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
+from typer.testing import CliRunner
 
 import analysis
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
+from attnres_jax.data import batches
 from attnres_jax.data.corpus import open_corpus
+from attnres_jax.data.store import TokenStore
+from attnres_jax.nn.sharding import sharding
+from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.metrics import MetricsLine, read_metrics
 from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import RunRecord
 from attnres_jax.records.study import StudyManifest
 from attnres_jax.training.monitoring import Monitor
+from sweeps.cli import app
 from sweeps.folders import locks
-from tests.support.helpers import MICRO, SAMPLES, make_config, read_json
+from tests.support.helpers import MICRO, SAMPLES, make_config, read_json, wait_for
 
 
 @pytest.fixture
-def bucket(monkeypatch):
-    plain_open = MemoryFileSystem._open
-
-    def open_object(self, path, mode="rb", **options):
-        assert "a" not in mode
-        return plain_open(self, path, mode, **options)
-
-    monkeypatch.setattr(MemoryFileSystem, "_open", open_object)
-    monkeypatch.setattr(MemoryFileSystem, "mv", None)
-    monkeypatch.setattr(locks, "SETTLE_SECONDS", 0)
-    return locate(f"memory://bucket/{uuid.uuid4().hex}")
+def bucket(storage):
+    return locate("gs://study/folder")
 
 
 def test_records_and_metrics(bucket):
@@ -51,47 +50,118 @@ def test_records_and_metrics(bucket):
         StudyManifest.claim(run)
 
 
+def test_a_mistyped_bucket_is_named_and_not_created(storage):
+    with pytest.raises(UserError, match="The bucket of gs://stduy/folder does not exist"):
+        StudyManifest.claim(locate("gs://stduy/folder"))
+    assert list(storage.buckets) == ["study"]
+
+
 def test_a_lease_keeps_its_released_form(bucket):
     with locks.lock(bucket):
         assert list(read_json(bucket / ".lock")) == ["format", "owner", "until"]
 
 
-def test_a_copied_local_lock_is_free_and_a_damaged_lease_is_named(bucket):
-    (bucket / ".lock").write_bytes(b"")
+@pytest.mark.parametrize("content", [b"", b'{"format": 1, "owner": "somebody"}'])
+def test_a_copied_local_lock_or_a_damaged_lease_blocks_nothing(bucket, content):
+    (bucket / ".lock").write_bytes(content)
     assert not locks.is_locked(bucket)
-    (bucket / ".lock").write_text('{"format": 1, "owner": "somebody"}')
-    with pytest.raises(UserError, match=r"\.lock is damaged \(until"):
-        locks.is_locked(bucket)
+    with locks.lock(bucket) as held:
+        assert held and locks.is_locked(bucket)
 
 
-def test_a_lease_excludes_others_is_renewed_and_runs_out(bucket, monkeypatch):
+def test_a_lease_excludes_others_is_renewed_despite_errors_and_runs_out(bucket, storage, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 1.5)
+
+    def uploads():
+        return sum(verb == "POST" for verb, _ in storage.requests)
+
     with locks.lock(bucket) as first:
-        time.sleep(2)
+        first_lease = locks.Lease.read(bucket)
+        storage.refused_uploads = "lock"
+        before = uploads()
+        wait_for(lambda: uploads() > before + 2, None)
+        storage.refused_uploads = None
+        wait_for(lambda: locks.Lease.read(bucket).until > first_lease.until + 1.5, None, timeout=30)
         with locks.lock(bucket) as second:
             assert (first, second) == (True, False)
-        assert locks.is_locked(bucket)
     assert not locks.is_locked(bucket)
     locks.Lease(owner="a dead host", until=time.time() - 1).write(bucket)
     with locks.lock(bucket) as third:
         assert third
 
 
-def test_of_two_that_start_together_one_gets_the_lease(bucket, monkeypatch):
-    rival = locks.Lease(owner="rival", until=time.time() + 60)
-    monkeypatch.setattr(locks.time, "sleep", lambda _: rival.write(bucket))
-    with locks.lock(bucket) as held:
-        assert not held
-    assert locks.Lease.read(bucket) == rival
+def test_of_many_that_find_a_run_free_at_once_one_gets_it(bucket, monkeypatch):
+    rivals = 4
+    all_here = threading.Barrier(rivals, timeout=30)
+    create = locks._create_lease
+
+    def create_together(*arguments):
+        all_here.wait()
+        return create(*arguments)
+
+    def contend(_):
+        with locks.lock(bucket) as held:
+            all_here.wait()
+            return held
+
+    monkeypatch.setattr(locks, "_create_lease", create_together)
+    for _ in range(2):  # The second time, they take over a lease that has ended.
+        with concurrent.futures.ThreadPoolExecutor(rivals) as pool:
+            assert sum(pool.map(contend, range(rivals))) == 1
 
 
-def test_a_token_store_is_read_by_ranges(bucket):
-    local = open_corpus("stdlib")
+def test_a_holder_whose_lease_was_taken_over_ends_itself(bucket, monkeypatch):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.3)
+    statuses = []
+    monkeypatch.setattr(locks.os, "_exit", statuses.append)
+    with locks.lock(bucket):
+        (bucket / ".lock.1").write_text(locks.Lease(owner="successor", until=time.time() + 60).to_text())
+        wait_for(lambda: statuses, None, timeout=30)
+    assert statuses == [75] and locks.is_locked(bucket)
+
+
+def test_a_batch_is_read_from_a_bucket_in_one_go_and_each_row_once(bucket, storage, monkeypatch):
+    local = open_corpus(str(SAMPLES / "store"))
     for path in local.folder.iterdir():
         (bucket / path.name).write_bytes(path.read_bytes())
-    remote, starts = open_corpus(str(bucket)), np.array([5, 1_000_000, 0])
-    np.testing.assert_array_equal(remote.read("train", starts, 65), local.read("train", starts, 65))
+    remote = TokenStore.open(bucket)
     assert remote.digests == local.digests
+
+    calls = []
+    cat_ranges = type(bucket.fs).cat_ranges
+    monkeypatch.setattr(bucket.fs, "cat_ranges", lambda *given, **options: record(*given, **options))
+
+    def record(paths, *arguments, **options):
+        calls.append(len(paths))
+        return cat_ranges(bucket.fs, paths, *arguments, **options)
+
+    # Two devices hold each row, and one row is there twice, as in a padded batch.
+    layout = sharding(make_mesh({"data": 4, "tensor": 2}, jax.devices()), ["batch"])
+    windows = np.array([5, 40, 0, 5])
+    batch = batches.load(remote, "train", windows, 16, layout)
+    np.testing.assert_array_equal(batch, local.read("train", windows * 16, 17))
+    assert calls == [3]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "plan smoke --devices=8",
+        "launch slurm smoke --out=gs://study/out --dry-run",
+        "launch slurm smoke --out=gs://study/out --workers=2 --dry-run",
+        "launch tpu smoke --out=gs://study/out --name=pod --zone=z --dry-run",
+        "launch jobset smoke --out=gs://study/out --dry-run",
+    ],
+)
+def test_a_plan_or_a_dry_run_contacts_no_bucket(storage, command):
+    in_bucket = ["data.corpus", "data.eval_corpora.other", "train.init_from"]
+    arguments = [*command.split(), *(f"--set={key}=gs://study/{key}" for key in in_bucket)]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    assert storage.requests == []
+    # With --out a plan does look, so the stand-in would have noticed.
+    with contextlib.suppress(UserError):
+        CliRunner().invoke(app, ["plan", "smoke", "--out=gs://study/out"], catch_exceptions=False)
+    assert storage.requests
 
 
 @pytest.mark.slow

@@ -16,8 +16,7 @@ model:
   dtype: bfloat16
   remat: true
 data: {corpus: corpus, context: 4096, eval_tokens: 33554432}
-train: {tokens: 1e12, batch: 2048, accumulate: 4}
+train: {tokens: 1e12, batch: 2048}
 # Assumed: the LR, the shares of the schedule, and AdamW at that LR for the depth queries.
 optimizer: {name: muon, lr: 1.1e-3, qk_clip: 100, schedule: wsd, warmup: 0.01}
-mesh: {fsdp: 256}
 checkpoint: {every: 250, keep: 2}

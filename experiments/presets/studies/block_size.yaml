@@ -10,12 +10,11 @@ base:
   model: {backbone: kimi_linear, vocab_size: 163840, dtype: bfloat16, remat: true, norm_eps: 1e-5}
   data: {corpus: corpus, context: 8192, eval_tokens: 33554432}
   optimizer: {name: muon, qk_clip: 100, warmup: 0.02, queries: {lr_scale: 1}}
-  mesh: {fsdp: 8}
   checkpoint: {every: 250}
 sizes:
   436M:
     model: {blocks: 16, heads: 16, width: 1168, mlp_width: 528}
-    train: {tokens: 87.9e9, batch: 384, accumulate: 24}
+    train: {tokens: 87.9e9, batch: 384}
     optimizer: {lr: 2.20e-3}
 variants:
   prenorm:
@@ -26,3 +25,4 @@ variants:
   block_16: {residual: {scheme: block, sublayers_per_block: 16}}
   block_32: {residual: {scheme: block, sublayers_per_block: 32}}
 report: block_size
+jobs: auto

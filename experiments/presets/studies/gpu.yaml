@@ -8,7 +8,7 @@ description: |
 base:
   model: {head_dim: 64, vocab_size: 50304, dtype: bfloat16}
   data: {corpus: corpus, context: 1024, eval_tokens: 8388608}
-  train: {batch: 64, accumulate: 2, tokens_per_param: 20}
+  train: {batch: 64, tokens_per_param: 20}
   optimizer: {warmup: 0.05, base_width: 384, queries: {lr_scale: 0.1}}
 sizes:
   11M: {model: {blocks: 6, width: 384, heads: 6}}

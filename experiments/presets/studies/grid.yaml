@@ -10,9 +10,8 @@ base:
   model: {backbone: kimi_linear, vocab_size: 163840, dtype: bfloat16, remat: true, norm_eps: 1e-5}
   data: {corpus: corpus, context: 8192, eval_tokens: 33554432}
   optimizer: {name: muon, qk_clip: 100, warmup: 0.02, lr: 2.8e-3, queries: {lr_scale: 1}}
-  mesh: {fsdp: 8}
   checkpoint: {every: 250}
-  train: {flops: 6.5e19, batch: 256, accumulate: 16}  # LR and batch are those of Table 2's 241M model.
+  train: {flops: 6.5e19, batch: 256}  # LR and batch are those of Table 2's 241M model.
 # Named by width and heads per block. The paper gives only those ratios; these are near whole shapes.
 sizes:
   d15_h0.3: {model: {blocks: 34, heads: 10, width: 528, mlp_width: 240}}
@@ -42,3 +41,4 @@ sizes:
   d75_h0.7: {model: {blocks: 13, heads: 9, width: 1008, mlp_width: 456}}
 variants: [prenorm, block]
 report: grid
+jobs: auto

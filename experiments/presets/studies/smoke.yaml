@@ -12,3 +12,4 @@ sizes:
   1x16: {model: {width: 16}, train: {steps: 50}}
   1x32: {model: {width: 32}, train: {steps: 120}}
 variants: [prenorm, block]
+jobs: auto

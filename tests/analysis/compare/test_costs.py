@@ -35,3 +35,9 @@ def test_unequal_shares_of_the_machine_are_named(sample_study, sample_run, tmp_p
         change_run(run, shares=shares if run == sample_run else ["1 CPU core"])
     result = analysis.fit(tables_of(sample_study, tmp_path / "copy"))
     assert says(result, f"unequal shares of a machine {named}") if named else not says(result, "shares")
+
+
+def test_each_size_may_have_a_share_of_its_own(sample_study):
+    for run in sample_study.glob("runs/*"):
+        change_run(run, shares=["2 x TPU v5" if run.name.startswith("long") else "1 x TPU v5"])
+    assert not says(analysis.fit(sample_study), "shares")

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -57,12 +58,22 @@ def test_the_adapter_equals_a_direct_computation(sample_run):
     assert model.generate_until(asked) == [expected[0].partition(stop)[0], expected[1]]
 
 
+def test_the_papers_mgsm_is_the_set_that_reasons_in_each_language():
+    import lm_eval
+
+    from attnres_jax.inference.harness import PAPER_TASKS
+
+    folder = Path(lm_eval.__file__).parent / "tasks/mgsm/native_cot"
+    assert {task for task in PAPER_TASKS if "mgsm" in task} == {path.stem for path in folder.glob("*.yaml")}
+
+
 def test_each_request_stops_by_its_own_rule(sample_run):
     cases = [
         ("a", {"until": "de"}, "bc"),
         ("a", {"until": ["x", "e", "cd"]}, "b"),
         ("a", {"until": ["d", "e"], "max_gen_toks": 1}, "b"),
         ("a", {"max_gen_toks": 0}, ""),
+        ("a", {"max_new_tokens": 2}, "bc"),
         ("w", {"until": None}, "xyz"),
         ("a", {"until": [""], "do_sample": True, "temperature": 0}, "bcdefghijklmnopqrstuvwxyz"),
     ]

@@ -32,3 +32,22 @@ def test_a_badly_described_group_is_refused(coordinator, processes, process_id, 
     describe_group(monkeypatch, coordinator, processes, process_id)
     with pytest.raises(UserError, match="HOST:PORT"):
         hosts.group_options()
+
+
+@pytest.mark.parametrize(
+    ("tasks", "local_id", "visible", "expected"),
+    [(2, 0, 8, list(range(8))), (4, 1, 8, [4, 5, 6, 7]), (16, 3, 8, [3]), (8, 3, 2, [0, 1])],
+    ids=["a task per node", "two per node", "a task per GPU", "bound by Slurm"],
+)
+def test_under_slurm_the_tasks_of_a_node_use_all_its_gpus(monkeypatch, tasks, local_id, visible, expected):
+    from jax._src.clusters import ClusterEnv
+
+    variables = {"JOB_ID": 1, "STEP_NODELIST": "localhost", "STEP_NUM_NODES": 2, "GPUS_ON_NODE": 8, "PROCID": 0}
+    for name, value in (variables | {"NTASKS": tasks, "LOCALID": local_id}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(visible))))
+    monkeypatch.setenv(hosts.COORDINATOR, "auto")
+    # JAX's own detection, which for Slurm only reads those variables.
+    given = hosts.group_options().get("local_device_ids")
+    *_, local_devices = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, given, "slurm", None)
+    assert local_devices == expected

@@ -172,7 +172,7 @@ def test_a_further_set_is_known_by_its_tokens_and_refused_if_they_are_foreign_or
 
     shutil.copytree(SAMPLES / "store", tmp_path / "foreign")
     manifest = read_json(tmp_path / "foreign/store.json")
-    manifest["vocabulary"]["fingerprint"] = "another"
+    manifest["vocabulary"] |= {"name": "somebody/else", "fingerprint": "another"}
     (tmp_path / "foreign/store.json").write_text(json.dumps(manifest))
     with pytest.raises(UserError, match=r"data\.eval_corpora\.x: .* another tokenizer"):
         entries(tmp_path / "foreign")

@@ -106,7 +106,7 @@ def test_a_checkpoint_from_eight_devices_loads_on_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "devices", "message"),
-    [({"mesh.fsdp": 4}, 6, "but there are 6"), ({"mesh.data": 2}, 1, "needs 2 devices"), ({}, 3, "train.batch")],
+    [({"mesh.fsdp": 4}, 6, "but there are 6"), ({"mesh.data": 2}, 1, "needs 2 devices")],
 )
 def test_a_mesh_that_does_not_fit_is_refused(settings, devices, message):
     with pytest.raises(UserError, match=message):

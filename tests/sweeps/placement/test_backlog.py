@@ -1,36 +1,50 @@
 """The order of runs, and the estimate of the time left, on runs that are nothing but their lengths."""
 
-import heapq
 import types
 
 import pytest
 from hypothesis import given, strategies
 
-from sweeps.placement.backlog import Backlog
+from sweeps.placement import timetable
+from sweeps.placement.machine import Machine
+from sweeps.placement.shares import Shares
+from sweeps.placement.tasks import Group
+from sweeps.placement.workload import Stage
 from sweeps.running.board import Forecast
 from sweeps.running.job import Attempt
 
 
 def task(name, length, program="", size="a"):
     account = types.SimpleNamespace(steps=100, flops=length)
-    run = types.SimpleNamespace(account=account, config=types.SimpleNamespace(size_name=size))
-    return types.SimpleNamespace(run=run, lane=name, is_trial=False, flops=length, length=length, program=program)
+    run = types.SimpleNamespace(account=account, config=types.SimpleNamespace(size_name=size), identity=name)
+    facts = {"lane": name, "is_trial": False, "flops": length, "length": length, "program": program}
+    return types.SimpleNamespace(run=run, group=Group(size, is_trial=False), **facts)
+
+
+class PerfectShares(Shares):
+    def speed_of(self, task):
+        return self.units_of(task)
+
+
+def shares_of(devices, **units):
+    by_group = {Group(size, is_trial=False): count for size, count in (units or {"a": 1}).items()}
+    return PerfectShares(Machine("cuda", devices), by_group, most_jobs=devices)
 
 
 def simulate(tasks, jobs):
     """Returns when the last task ends, the tasks in their order, and how many programs were compiled."""
-    backlog = Backlog(keeps_order=False)
-    backlog.add(tasks)
-    programs = [set() for _ in range(jobs)]
-    free_times = [(0, job) for job in range(jobs)]
-    taken = []
-    while next_task := backlog.take(programs[free_times[0][1]], programs):
-        now, job = heapq.heappop(free_times)
-        heapq.heappush(free_times, (now + next_task.length, job))
-        programs[job].add(next_task.program)
-        taken.append(next_task)
-        backlog.finish(next_task)
-    return max(free_times)[0], taken, sum(map(len, programs))
+    bookings = timetable.simulate([Stage(tasks)], shares_of(jobs))
+    compiled = {(booking.block, booking.task.program) for booking in bookings}
+    return timetable.end_of(bookings), [booking.task for booking in bookings], len(compiled)
+
+
+def test_small_runs_do_not_keep_a_long_wide_one_waiting_for_ever():
+    first = [task(number, 10 + number) for number in range(4)]
+    first[0].is_trial = True
+    later = [task("wide", 1000, size="wide"), *(task(number, 10) for number in range(4, 40))]
+    bookings = timetable.simulate([Stage(first), Stage(later, frozenset([0]))], shares_of(4, a=1, wide=2))
+    (wide,) = (booking for booking in bookings if booking.task.lane == "wide")
+    assert wide.start <= 13 and len(bookings) == 41
 
 
 def test_each_job_keeps_to_its_own_program_among_runs_of_about_one_length():
@@ -56,7 +70,7 @@ def attempt(task, steps, seconds):
 def test_the_time_left_counts_each_size_at_its_own_speed_and_divides_by_the_jobs():
     small = [task(number, 100, size="small") for number in range(11)]
     large = [task(number, 1000, size="large") for number in range(11, 14)]
-    forecast = Forecast(jobs=2)
+    forecast = Forecast(shares_of(2, small=1, large=1))
     forecast.expect(small + large)
     assert forecast.seconds_left([]) is None
     # A small run takes 20 s, and a large one 50 s.

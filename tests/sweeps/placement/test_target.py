@@ -6,7 +6,7 @@ import json
 import pytest
 
 from attnres_jax.base.errors import UserError
-from sweeps.placement.target import slice_devices
+from sweeps.placement.target import parse_slice, slice_devices
 from tests.support.helpers import attnres, write_yaml
 
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
@@ -52,14 +52,34 @@ def test_a_pipeline_reports_its_traffic_and_bubble():
 @needs_libtpu
 @pytest.mark.parametrize(
     ("settings", "advice"),
-    [(["model.mlp_width=100000000"], "mesh.fsdp"), (["train.batch=4194304"], "train.accumulate")],
+    [
+        (["model.mlp_width=100000000", "mesh.fsdp=1"], "mesh.fsdp"),
+        (["train.batch=4194304", "train.accumulate=1"], "train.accumulate"),
+    ],
 )
 def test_what_does_not_fit_gets_advice(settings, advice):
     found = plan("tiny", "v5e-4", "model.blocks=1", *settings)["target"]
     assert not found["fits"] and advice in found["advice"]
 
 
-@pytest.mark.parametrize("target", ["v5e-7", "v5e-2", "v5e-0", "v4-4", "v3-8", "v5e"])
+@pytest.mark.parametrize("target", ["v5e-7", "v5e-2", "v5e-0", "v4-4", "v3-8", "v5e", "v5e-512", "v5p-96", "v5p-9"])
 def test_an_unknown_slice_is_refused(target):
     with pytest.raises(UserError, match="as in v5e-256"):
         slice_devices(target)
+
+
+@pytest.mark.parametrize(
+    ("target", "sides"),
+    [
+        ("v5e-1", (1, 1)),
+        ("v5litepod-32", (4, 8)),
+        ("v4-32", (2, 2, 4)),
+        ("v5p-128", (4, 4, 4)),
+        ("v5p-384", (4, 4, 12)),
+        ("v5p-512", (4, 8, 8)),
+        ("v5p-12288", (16, 16, 24)),
+        ("tpu7x-16", (2, 2, 2)),
+    ],
+)
+def test_a_slice_has_the_topology_that_cloud_tpu_lists(target, sides):
+    assert parse_slice(target).sides == sides

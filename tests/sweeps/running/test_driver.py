@@ -44,8 +44,9 @@ class Bench:
         monkeypatch.setattr(worker, "COMMAND", FAKE_WORKER)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
-    def driver(self, acts=None, platform="cuda", devices=4, **settings):
-        plan = {"log": str(self._log), "acts": acts or {}, "survey": {"platform": platform, "devices": devices}}
+    def driver(self, acts=None, platform="cuda", devices=4, memory=None, **settings):
+        survey = {"platform": platform, "devices": devices, "memory": memory}
+        plan = {"log": str(self._log), "acts": acts or {}, "survey": survey}
         self._monkeypatch.setenv("FAKE_WORKER", json.dumps(plan))
         corpus = {"base": {"data": {"corpus": str(SAMPLES / "store")}}}
         usual = {"base": MICRO, "variants": ["prenorm"], "sizes": settings.pop("sizes", SIZES), "jobs": 2}
@@ -262,7 +263,8 @@ def test_a_stop_ends_a_survey_that_hangs(bench, monkeypatch):
     [
         ({"jobs": 5}, "Cannot run 5 jobs: this process may use only 4 GPUs. Use fewer, or --jobs auto."),
         ({"jobs": 4, "base": {"mesh": {"fsdp": 2}}}, "Each of 4 jobs gets 1 GPU, .*size small: .*needs 2 devices"),
-        ({"base": {"train": {"batch": 7}}}, r"Each of 2 jobs gets 2 GPUs, .*train.batch \(7\) must be a multiple"),
+        ({"memory": 10_000}, "No run's weights and optimiser fit the memory of 4 GPUs"),
+        ({"memory": 20_000}, "Each of 2 jobs gets 2 GPUs, which does not suit size small: its weights"),
     ],
 )
 def test_jobs_that_do_not_fit_are_refused_before_anything_is_written(bench, settings, message):
@@ -271,7 +273,28 @@ def test_jobs_that_do_not_fit_are_refused_before_anything_is_written(bench, sett
     assert os.listdir(bench.out) == []
 
 
-def test_a_batch_that_tuning_will_try_must_fit_a_share_too(bench):
-    tuning = TUNING | {"settings": {"train.batch": [1, 2, 4]}}
-    with pytest.raises(UserError, match=r"train.batch \(1\) must be a multiple"):
-        bench.driver(sizes={"a": {"train": {"steps": None, "tokens": 12800}}}, tuning=tuning).sweep()
+def test_a_size_that_this_machine_cannot_hold_is_left_to_another(bench, capsys):
+    sizes = {"small": {}, "wide": {"model": {"width": 512}}}
+    bench.driver(sizes=sizes, memory=1_000_000, jobs="auto", tuning=TUNING).sweep()
+    assert {name.split()[0] for name in bench.started()} == {"small"} and "small prenorm 0 0.02" in bench.started()
+    assert "do not fit the memory of 4 GPUs, and are left out: wide." in capsys.readouterr().err
+
+
+def test_runs_of_mixed_shares_never_have_a_gpu_at_the_same_time(bench, capsys):
+    sizes = {"small": {}, "large": {"mesh": {"data": 2}}, "huge": {"mesh": {"data": 4}}}
+    bench.driver(sizes=sizes, jobs="auto", seeds=[0, 1, 2]).sweep()
+    in_use = {}
+    for event in bench.events("start", "end"):
+        if event["event"] == "end":
+            del in_use[event["name"]]
+            continue
+        gpus = set((event["gpus"] or "0,1,2,3").split(","))
+        assert len(gpus) == {"small": 1, "large": 2, "huge": 4}[event["name"].split()[0]]
+        assert all(gpus.isdisjoint(others) for others in in_use.values())
+        in_use[event["name"]] = gpus
+    assert len(bench.started()) == 9 and "a run gets at small: 1; large: 2; huge: 4." in capsys.readouterr().err
+
+
+def test_much_padding_gets_a_warning(bench, capsys):
+    bench.driver(base={"train": {"batch": 3}}, jobs=1).sweep()
+    assert "4 devices do not divide the batch of small, so 25% of its rows are padding" in capsys.readouterr().err

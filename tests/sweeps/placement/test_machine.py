@@ -7,10 +7,13 @@ import pytest
 from hypothesis import given, strategies
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.parallel import hosts
-from sweeps.running import shares
-from sweeps.running.shares import Machine, Share, divide
-from sweeps.running.survey import Survey, _devices_per_chip
+from sweeps.placement import machine as module
+from sweeps.placement.division import divide
+from sweeps.placement.machine import Machine
+from sweeps.placement.workload import foresee
+from sweeps.planning.layering import read_document
+from sweeps.planning.study import load_study
+from sweeps.running.survey import _devices_per_chip
 
 
 @pytest.fixture(autouse=True)
@@ -18,27 +21,33 @@ def plain_host(tmp_path, monkeypatch):
     for name in list(os.environ):
         if "_VISIBLE_" in name:
             monkeypatch.delenv(name)
-    monkeypatch.setattr(shares, "_CONTROL_GROUP", tmp_path)
-    monkeypatch.setattr(shares, "_PROCESSORS", tmp_path)
-    monkeypatch.setattr(shares.psutil, "virtual_memory", lambda: types.SimpleNamespace(total=2**40))
+    monkeypatch.setattr(module, "_CONTROL_GROUP", tmp_path)
+    monkeypatch.setattr(module, "_PROCESSORS", tmp_path)
+    monkeypatch.setattr(module.psutil, "virtual_memory", lambda: types.SimpleNamespace(total=2**40))
 
 
 def machine(platform, devices, cores=range(16), devices_per_chip=1):
     return Machine(platform, devices, devices_per_chip, list(cores))
 
 
-def anything_fits(devices):
-    pass
+def stages(runs, *settings):
+    settings = ["sizes=[1x8]", "variants=[prenorm]", f"seeds={list(range(runs))}", *settings]
+    return foresee(load_study(read_document("smoke", ["studies"]), settings), outcomes={})
+
+
+def shares(machine, jobs):
+    size = machine.units // jobs
+    return [machine.share(range(job * size, (job + 1) * size)) for job in range(jobs)]
 
 
 def visible(machine, jobs, variable):
-    return [share.environment[variable] for share in machine.shares(jobs)]
+    return [share.environment[variable] for share in shares(machine, jobs)]
 
 
 @given(strategies.sets(strategies.integers(0, 99), min_size=2), strategies.data())
 def test_cores_are_dealt_out_equally_from_those_that_the_process_has(cores, data):
     jobs = data.draw(strategies.integers(2, len(cores)))
-    dealt = [share.cores for share in machine("cpu", 1, cores).shares(jobs)]
+    dealt = [share.cores for share in shares(machine("cpu", 1, cores), jobs)]
     assert [len(part) for part in dealt] == [len(cores) // jobs] * jobs
     assert len(set().union(*dealt) & cores) == len(cores) // jobs * jobs
 
@@ -47,9 +56,9 @@ def test_the_two_threads_of_a_physical_core_go_to_one_job(tmp_path, monkeypatch)
     for core in range(4):
         (topology := tmp_path / f"cpu{core}/topology").mkdir(parents=True)
         (topology / "thread_siblings_list").write_text(f"{core % 2},{core % 2 + 2}\n")
-    monkeypatch.setattr(shares.hardware, "usable_cores", lambda: [0, 1, 2, 3])
-    surveyed = Machine.surveyed(Survey(devices=1, platform="cpu", is_leader=True, results={}))
-    assert [share.cores for share in surveyed.shares(2)] == [[0, 2], [1, 3]]
+    monkeypatch.setattr(module.hardware, "usable_cores", lambda: [0, 1, 2, 3])
+    surveyed = Machine.here("cpu", 1, 1, None, is_group=False)
+    assert [share.cores for share in shares(surveyed, 2)] == [[0, 2], [1, 3]]
 
 
 def test_gpus_are_dealt_out_from_those_that_the_user_left_visible(monkeypatch):
@@ -61,7 +70,7 @@ def test_gpus_are_dealt_out_from_those_that_the_user_left_visible(monkeypatch):
     assert visible(machine("rocm", 2), 2, "HIP_VISIBLE_DEVICES") == ["3", "1"]
     monkeypatch.setenv("JAX_CUDA_VISIBLE_DEVICES", "1,2")
     with pytest.raises(UserError, match="JAX_CUDA_VISIBLE_DEVICES is set"):
-        machine("cuda", 2).shares(2)
+        shares(machine("cuda", 2), 2)
 
 
 @pytest.mark.parametrize(("chips", "jobs"), [(2, 2), (4, 4), (4, 2), (8, 8), (8, 2)])
@@ -79,47 +88,48 @@ def test_the_two_devices_of_a_tpu_chip_stay_together(monkeypatch):
     monkeypatch.setattr("jax.default_backend", lambda: "tpu")
     monkeypatch.setattr("jax.local_devices", lambda: devices)
     host = machine("tpu", 8, devices_per_chip=_devices_per_chip())
-    assert visible(host, 4, "TPU_VISIBLE_CHIPS") == ["0", "1", "2", "3"] and host.devices_per_job(4) == 2
+    assert visible(host, 4, "TPU_VISIBLE_CHIPS") == ["0", "1", "2", "3"] and host.devices_in(1) == 2
     with pytest.raises(UserError, match="only 4 TPU chips"):
-        host.shares(8)
+        divide(stages(1), host, 8)
     with pytest.raises(UserError, match="cannot be given 2 of a host's 8 TPU chips"):
-        machine("tpu", 8).shares(4)
+        shares(machine("tpu", 8), 4)
 
 
 @pytest.mark.parametrize(
-    ("platform", "devices", "runs", "multiple", "jobs"),
+    ("platform", "devices", "runs", "settings", "units"),
     [
-        ("cuda", 8, 100, 1, 8),
-        ("cuda", 8, 100, 2, 4),
-        ("cuda", 8, 100, 8, 1),
-        ("cuda", 8, 5, 1, 4),
-        ("tpu", 8, 5, 1, 2),
-        ("metal", 2, 100, 1, 1),
-        ("cpu", 1, 100, 1, 16),
-        ("cpu", 1, 5, 1, 5),
-        ("cpu", 8, 100, 4, 2),
+        ("cuda", 8, 100, [], 1),
+        ("cuda", 8, 100, ["mesh.fsdp=2"], 2),
+        ("cuda", 8, 100, ["mesh.data=3"], 3),
+        ("cuda", 8, 2, ["train.steps=1000000000000"], 4),
+        ("tpu", 8, 100, ["mesh.fsdp=2"], 4),
+        ("metal", 2, 100, [], 2),
+        ("cpu", 1, 100, [], 1),
+        ("cpu", 1, 5, [], 3),
+        ("cpu", 8, 100, ["mesh.fsdp=4"], 4),
     ],
 )
-def test_auto_takes_the_most_jobs_that_fit_and_leaves_no_accelerator_idle(platform, devices, runs, multiple, jobs):
-    def check_fit(count):
-        if count % multiple:
-            raise UserError("no")
-
-    assert len(divide(machine(platform, devices), "auto", runs, check_fit)) == jobs
+def test_auto_gives_a_run_few_devices_unless_others_would_idle(platform, devices, runs, settings, units):
+    assert list(divide(stages(runs, *settings), machine(platform, devices), "auto").units.values()) == [units]
 
 
-def test_auto_keeps_to_a_containers_limits(tmp_path):
+def test_auto_keeps_to_a_containers_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr(module.hardware, "usable_cores", lambda: list(range(16)))
+
+    def jobs():
+        return divide(stages(100), Machine.here("cpu", 1, 1, None, is_group=False), "auto").most_jobs
+
     (tmp_path / "cpu.max").write_text("max 100000\n")
     (tmp_path / "memory.max").write_text(f"{12 * 2**30}\n")
-    assert len(divide(machine("cpu", 1), "auto", 100, anything_fits)) == 6
+    assert jobs() == 6
     (tmp_path / "cpu.max").write_text("250000 100000\n")
-    assert len(divide(machine("cpu", 1), "auto", 100, anything_fits)) == 3
+    assert jobs() == 3
     (tmp_path / "memory.max").write_text(f"{2**30}\n")
-    assert divide(machine("cpu", 1), "auto", 100, anything_fits) == [Share()]
+    assert jobs() == 1
 
 
-def test_a_group_of_hosts_has_one_job(monkeypatch):
-    monkeypatch.setenv(hosts.COORDINATOR, "127.0.0.1:1")
-    assert divide(machine("cuda", 16), "auto", 100, anything_fits) == [Share()]
+def test_a_group_of_hosts_has_one_job():
+    group = Machine("cuda", 16, is_group=True)
+    assert list(divide(stages(100), group, "auto").units.values()) == [16]
     with pytest.raises(UserError, match="Cannot run 2 jobs: a group of hosts trains one run at a time"):
-        divide(machine("cuda", 16), 2, 100, anything_fits)
+        divide(stages(100), group, 2)

@@ -1,7 +1,4 @@
-"""Dividing a machine among jobs: how many there are, and which cores and devices each one gets.
-
-All shares are equal, so that the runs' times compare fairly. They follow from the study and the machine alone, and
-never from how much is left to do, so a sweep that resumes gets the same ones.
+"""A machine, and how a process is confined to some of its cores or devices.
 
 Devices are handed out by the environment variables with which JAX's own test runners do it
 (`build/parallel_accelerator_execute.sh` and `jax/_src/test_multiprocess.py`).
@@ -10,16 +7,15 @@ Devices are handed out by the environment variables with which JAX's own test ru
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
 from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.errors import UserError
-from attnres_jax.parallel import hardware, hosts
-from sweeps.running.survey import Survey
+from attnres_jax.parallel import hardware
+from sweeps.placement.floor import Block
 
 # The variable that limits a process to some of the devices. HIP counts among those that ROCR_VISIBLE_DEVICES leaves.
 _VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES", "tpu": "TPU_VISIBLE_CHIPS"}
@@ -27,6 +23,8 @@ _VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES
 _TPU_BOUNDS = {(1, 2): "1,1,1", (1, 4): "1,1,1", (1, 8): "1,1,1", (2, 4): "1,2,1", (4, 8): "2,2,1"}
 # The host memory that `auto` sets aside for a job, most of it for JAX and its compiler.
 _BYTES_PER_JOB = 2 * 2**30
+
+_ON_PAPER = "on paper"
 
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 _PROCESSORS = Path("/sys/devices/system/cpu")
@@ -61,22 +59,38 @@ class Machine:
     """What there is to divide."""
 
     platform: str
-    """That of its devices, as a `Survey` names it."""
+    """That of its devices: `cpu`, `tpu`, or for GPUs the maker's, such as `cuda`."""
 
     devices: int
     """The number of devices that JAX shows."""
 
-    devices_per_chip: int
+    devices_per_chip: int = 1
     """How many of them belong together."""
 
-    cores: Sequence[int]
+    cores: Sequence[int] = ()
     """The cores that this process may use. Two that are threads of one physical core stand side by side."""
 
+    memory: float | None = None
+    """The bytes that JAX may use on each device, or None on a CPU."""
+
+    is_group: bool = False
+    """Whether it is a group of hosts, which cannot be divided."""
+
+    host_limit: int | None = None
+    """The most jobs that the host's own memory and processors allow."""
+
     @classmethod
-    def surveyed(cls, survey: Survey) -> "Machine":
-        """Returns this machine, whose devices a worker has looked at."""
+    def here(
+        cls, platform: str, devices: int, devices_per_chip: int, memory: float | None, is_group: bool
+    ) -> "Machine":
+        """Returns this machine, given what a worker has seen of its devices."""
         cores = sorted(hardware.usable_cores(), key=_first_thread_of)
-        return cls(survey.platform, survey.devices, survey.devices_per_chip, cores)
+        return cls(platform, devices, devices_per_chip, cores, memory, is_group, _jobs_that_the_host_holds(platform))
+
+    @classmethod
+    def on_paper(cls, devices: int, memory: float, is_group: bool) -> "Machine":
+        """Returns a machine for a plan, which can be divided in any way."""
+        return cls(_ON_PAPER, devices, memory=memory, is_group=is_group)
 
     @property
     def is_one_cpu(self) -> bool:
@@ -88,46 +102,52 @@ class Machine:
         """The number of the things that jobs divide, which are cores, chips or devices."""
         return len(self.cores) if self.is_one_cpu else self.devices // self.devices_per_chip
 
+    @property
+    def most_jobs(self) -> int:
+        """The most jobs that `auto` starts."""
+        return 1 if self.is_group else min(self.units, self.host_limit or self.units)
+
     def describe(self, units: int) -> str:
         """Returns a number of those things in words, such as `2 GPUs`."""
         names = {"cpu": "CPU device", "tpu": "TPU chip", "cuda": "GPU", "rocm": "GPU"}
         name = "core" if self.is_one_cpu else names.get(self.platform, "device")
         return f"1 {name}" if units == 1 else f"{units} {name}s"
 
-    def devices_per_job(self, jobs: int) -> int:
-        """Returns the number of devices that each of so many jobs sees."""
-        return 1 if self.is_one_cpu else self.units // jobs * self.devices_per_chip
+    def devices_in(self, units: int) -> int:
+        """Returns the number of devices that a job with so many units sees."""
+        return 1 if self.is_one_cpu else units * self.devices_per_chip
 
-    def shares(self, jobs: int) -> list[Share]:
-        """Returns the equal shares of so many jobs.
+    def share(self, block: Block) -> Share:
+        """Returns what confines a process to these units.
 
         Raises:
             UserError: The machine cannot be divided like that.
         """
-        if jobs == 1:
-            return [Share()]
-        if hosts.in_group():
+        if len(block) == self.units:
+            return Share()
+        if self.is_group:
             raise UserError("a group of hosts trains one run at a time")
-        if jobs > self.units:
-            raise UserError(f"this process may use only {self.describe(self.units)}")
-        return [Share(self._cores_of(job, jobs), self._environment_of(job, jobs)) for job in range(jobs)]
+        return Share(self._cores_of(block), self._environment_of(block))
 
-    def _cores_of(self, job: int, jobs: int) -> Sequence[int]:
+    def _cores_of(self, block: Block) -> Sequence[int]:
         # An accelerator's job needs the cores only to compile, which is quicker when it may use them all.
         if self.platform != "cpu" or not hasattr(os, "sched_setaffinity"):
             return ()
-        return _part(self.cores, job, size=len(self.cores) // jobs)
+        first = block.start * len(self.cores) // self.units
+        count = len(block) * len(self.cores) // self.units
+        return self.cores[first : first + count]
 
-    def _environment_of(self, job: int, jobs: int) -> dict[str, str]:
-        size = self.units // jobs
+    def _environment_of(self, block: Block) -> dict[str, str]:
+        if self.is_one_cpu or self.platform == _ON_PAPER:
+            return {}
         if self.platform == "cpu":
-            return {} if self.is_one_cpu else {"JAX_NUM_CPU_DEVICES": str(size)}
+            return {"JAX_NUM_CPU_DEVICES": str(len(block))}
         if self.platform not in _VISIBLE_DEVICES:
             raise UserError(f"the devices of the platform '{self.platform}' cannot be divided")
         variable = _VISIBLE_DEVICES[self.platform]
-        environment = {variable: ",".join(_part(self._device_names(variable), job, size))}
+        environment = {variable: ",".join(self._device_names(variable)[block.start : block.stop])}
         if self.platform == "tpu":
-            environment |= self._tpu_environment(job, size)
+            environment |= self._tpu_environment(block)
         return environment
 
     def _device_names(self, variable: str) -> list[str]:
@@ -140,12 +160,13 @@ class Machine:
         names = [name.strip() for name in listed.split(",") if name.strip()]
         return names or [str(number) for number in range(self.units)]
 
-    def _tpu_environment(self, job: int, chips: int) -> dict[str, str]:
+    def _tpu_environment(self, block: Block) -> dict[str, str]:
         """Each job is a slice of its own, with one process."""
+        chips = len(block)
         bounds = _TPU_BOUNDS.get((chips, self.units))
         if bounds is None:
             raise UserError(f"a process cannot be given {chips} of a host's {self.units} TPU chips")
-        port = 8476 + job
+        port = 8476 + block.start
         return {
             "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
             "TPU_PROCESS_BOUNDS": "1,1,1",
@@ -156,64 +177,14 @@ class Machine:
         }
 
 
-def divide(
-    machine: Machine, jobs: int | Literal["auto"], most_useful: int, check_fit: Callable[[int], None]
-) -> list[Share]:
-    """Returns a share for each job.
-
-    Args:
-        machine: What there is to divide.
-        jobs: The study's setting.
-        most_useful: The most runs that the study could train at once. `auto` goes no higher.
-        check_fit: Raises a `UserError` unless every run of the study fits this many devices.
-
-    Raises:
-        UserError: The machine cannot be divided like that, or a run does not fit its share.
-    """
-    if jobs == "auto":
-        most = min(machine.units, most_useful, _jobs_that_the_host_holds(machine))
-        fitting = [count for count in range(1, most + 1) if _fits(machine, count, check_fit)]
-        jobs = max(fitting, key=lambda count: _merit(machine, count), default=1)
-    if jobs == 1:
-        check_fit(machine.devices)
-        return machine.shares(1)
-
-    advice = "Use fewer, or --jobs auto."
-    try:
-        shares = machine.shares(jobs)
-    except UserError as error:
-        raise UserError(f"Cannot run {jobs} jobs: {error}. {advice}") from None
-    try:
-        check_fit(machine.devices_per_job(jobs))
-    except UserError as error:
-        each = machine.describe(machine.units // jobs)
-        raise UserError(f"Each of {jobs} jobs gets {each}, which does not suit {error} {advice}") from None
-    return shares
-
-
-def _fits(machine: Machine, jobs: int, check_fit: Callable[[int], None]) -> bool:
-    try:
-        machine.shares(jobs)
-        check_fit(machine.devices_per_job(jobs))
-    except UserError:
-        return False
-    return True
-
-
-def _merit(machine: Machine, jobs: int) -> tuple[int, int]:
-    """An idle accelerator is the greatest waste. Of cores, a run makes poor use of any but its first."""
-    devices_in_use = 0 if machine.is_one_cpu else jobs * machine.devices_per_job(jobs)
-    return devices_in_use, jobs
-
-
-def _jobs_that_the_host_holds(machine: Machine) -> int:
+def _jobs_that_the_host_holds(platform: str) -> int:
     """A container sees all of its host's cores and memory, but may use only what its control group allows."""
     memory = min([psutil.virtual_memory().total, *_limit("memory.max")])
     most = memory // _BYTES_PER_JOB
     match _limit("cpu.max"):
-        case [quota, period] if machine.platform == "cpu":
+        case [quota, period] if platform == "cpu":
             most = min(most, ceil_div(quota, period))
-    return most
+    return max(most, 1)
 
 
 def _limit(name: str) -> list[int]:
@@ -231,7 +202,3 @@ def _first_thread_of(core: int) -> int:
         return int(siblings.replace("-", ",").split(",")[0])
     except (OSError, ValueError):
         return core
-
-
-def _part[T](things: Sequence[T], index: int, size: int) -> Sequence[T]:
-    return things[index * size : (index + 1) * size]

@@ -1,0 +1,235 @@
+import contextlib
+import getpass
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from attnres_jax.records.metrics import read_metrics
+from attnres_jax.records.run import RunRecord
+from sweeps.cli import app
+from sweeps.folders import run_files
+from sweeps.launchers.slurm_script import batch_script
+from tests.support.bucket import client_environment
+from tests.support.helpers import ATTNRES, ROOT, SAMPLES, free_port, read_json, wait_for
+from tests.sweeps.launchers.support import AWKWARD, attnres, recorder, stand_in, study_file
+
+
+def test_a_slurm_dry_run_changes_nothing_and_its_script_starts_each_node(tmp_path):
+    out = tmp_path / AWKWARD
+    shown = attnres(
+        "launch",
+        "slurm",
+        study_file(tmp_path, seeds=[0, 1]),
+        "--out",
+        out,
+        "--nodes=2",
+        "--sbatch=--time=5",
+        "--dry-run",
+    ).stdout
+    assert not out.exists()
+    assert shown.count("sbatch --parsable") == 3 and shown.count("--requeue") == 2 and "afterany:JOB1:JOB2" in shown
+
+    _, calls = recorder(tmp_path / "python")
+    stand_in(tmp_path / "scontrol", "#!/bin/sh\nprintf 'node1\\nnode2\\n'")
+    env = stand_in(tmp_path / "srun", '#!/bin/sh\nSLURM_PROCID=0 "$@" && SLURM_PROCID=1 "$@"')
+    script = shown.split("END_OF_SCRIPT")[1].removeprefix("'\n").replace(sys.executable, str(tmp_path / "python"))
+    subprocess.run(["bash", "-c", script], cwd=tmp_path, env={**env, "SLURM_JOB_ID": "7"}, check=True)
+    assert [call[:2] for call in calls()] == [["node1:20007", "0"], ["node1:20007", "1"]]
+    assert os.path.dirname(calls()[0][-1]) == str(out / "runs")
+    assert not (tmp_path / "pwned").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "signal", "cpus"),
+    [([], "TERM@180", []), (["--gpus=8", "--signal=TERM@900"], "TERM@900", ["4"]), (["-G8", "-c32"], "TERM@180", [])],
+)
+def test_the_users_signal_wins_and_gpus_get_cpus(tmp_path, given, signal, cpus):
+    options = [f"--sbatch={option}" for option in given]
+    shown = attnres("launch", "slurm", "smoke", "--out", tmp_path / "out", "--workers=1", "--dry-run", *options).stdout
+    words = shown.splitlines()[0].split()
+    assert [word for word in words if word.startswith("--signal=")][-1] == f"--signal={signal}"
+    assert [word.partition("=")[2] for word in words if word.startswith("--cpus-per-gpu")] == cpus
+
+
+def test_a_large_model_gets_longer_to_save(tmp_path):
+    options = ["--out", tmp_path / "out", "--set=sizes=[528M]", "--set=variants=[prenorm]", "--dry-run"]
+    assert "--signal=TERM@929 " in attnres("launch", "slurm", "paper", *options).stdout  # 75 GB at 100 MB/s.
+
+
+def test_a_follow_up_submits_no_run_that_has_had_its_job_and_reports_the_failure(sample_run, tmp_path):
+    env, sbatch_calls = recorder(tmp_path / "sbatch")
+    run = run_files.plan_announced_run(RunRecord.read(sample_run), sample_run)
+    run_files.write_failure(run, sample_run, "out of luck")
+    command = ["launch", "slurm", str(SAMPLES / "study.yaml"), f"--out={sample_run.parent.parent}"]
+    command += ["--set=sizes=[long]", "--set=variants=[block]"]  # With no finished run there is no report to draw.
+
+    follow_up = CliRunner().invoke(app, [*command, "--follow-up"], env=env, catch_exceptions=False)
+    assert follow_up.exit_code == 1 and "not every reported run finished: 1 failed" in follow_up.stderr
+    assert sbatch_calls() == []
+    attnres(*command, env=env)
+    assert [call[3] for call in sbatch_calls()] == [f"--job-name={sample_run.name}", "--job-name=attnres-follow-up"]
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """A one-node Slurm of its own, in a network namespace that has nothing but loopback."""
+    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "unshare", "nsenter", "ip"))):
+        pytest.skip("needs root, Slurm and iproute2")
+    (state := tmp_path / "slurm").mkdir()
+    host, user = socket.gethostname().partition(".")[0], getpass.getuser()
+    (state / "key").write_bytes(os.urandom(64))
+    (state / "slurm.conf").write_text(
+        f"ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmUser={user}\nSlurmctldPort={free_port()}\n"
+        f"AuthInfo=socket={state}/munge,cred_expire=5\nStateSaveLocation={state}\nSlurmdSpoolDir={state}\n"
+        f"SlurmctldPidFile={state}/ctld.pid\nSlurmdPidFile={state}/d.pid\nMpiDefault=none\nMailProg=/bin/true\n"
+        "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nSlurmdParameters=config_overrides\n"
+        "SelectType=select/cons_tres\nSelectTypeParameters=CR_CPU\nKillWait=3\n"
+        "CommunicationParameters=NoAddrCache\nSchedulerParameters=sched_interval=1,batch_sched_delay=0\n"
+        f"NodeName={host} NodeAddr=127.0.0.1 CPUs=3\nPartitionName=all Nodes=ALL Default=YES State=UP\n"
+    )
+    env = {**os.environ, "SLURM_CONF": str(state / "slurm.conf")}
+    munge = " ".join(
+        f"--{name}={state}/{file}"
+        for name, file in (("socket", "munge"), ("key-file", "key"), ("pid-file", "m.pid"), ("seed-file", "seed"))
+    )
+    # The resolver returns no address unless the machine has one besides 127.0.0.1.
+    script = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; "
+    script += f"munged -F -f {munge} & sleep 1; slurmctld -D & slurmd -D & wait"
+    with (state / "log").open("w") as log:
+        daemons = subprocess.Popen(
+            ["unshare", "--net", "bash", "-c", script], env=env, stdout=log, stderr=log, start_new_session=True
+        )
+
+    enter = ["nsenter", f"--net=/proc/{daemons.pid}/ns/net"]
+    servers = []
+
+    def inside(*command):
+        return subprocess.run([*enter, *map(str, command)], env=inside.env, capture_output=True, text=True)
+
+    inside.env = env
+    inside.start = lambda *command: servers.append(subprocess.Popen([*enter, *map(str, command)]))
+    try:
+        wait_for(lambda: (state / "d.pid").exists() and "idle" in inside("sinfo").stdout, daemons, timeout=60)
+        yield inside
+        # A job's own daemon would outlive the others, waiting to report to them.
+        wait_for(lambda: not inside("squeue", "-h").stdout, daemons, timeout=60)
+    finally:
+        inside("scancel", "--me")
+        os.killpg(daemons.pid, 9)
+        for process in [daemons, *servers]:
+            process.kill()
+            process.wait()
+
+
+@pytest.mark.slow
+def test_a_real_slurm_tunes_requeues_and_reports(slurm, tmp_path):
+    study = study_file(
+        tmp_path, tuning={"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}, base={"train": {"steps": 2000}}
+    )
+    out = tmp_path / "my study"
+    submitted = slurm(sys.executable, "-m", "sweeps", "launch", "slurm", study, "--out", out)
+    assert submitted.returncode == 0, submitted.stderr
+    wait_for(lambda: any(read_metrics(run) for run in out.glob("runs/*")), None)
+    stopped = next(run for run in out.glob("runs/*") if read_metrics(run))
+    slurm("scancel", "--signal=TERM", slurm("squeue", "-h", f"--name={stopped.name}", "--format=%i").stdout.strip())
+    wait_for(lambda: (out / "report/index.html").exists(), None, timeout=400)
+    assert read_json(stopped / "result.json")["resumed_from_step"] > 0
+    assert pd.read_csv(out / "results.csv")[["lr", "status"]].values.tolist() == [[0.03, "finished"]]
+    assert len(pd.read_csv(out / "tuning.csv")) == 3
+
+
+@pytest.mark.slow
+def test_a_job_has_its_cpus_and_is_requeued_at_its_time_limit_but_not_after_scancel(slurm, tmp_path):
+    # It ignores SIGTERM, as a run does whose save takes longer than it was given.
+    slow_saver = 'trap "" TERM; echo "$SRUN_CPUS_PER_TASK" >> "$0-$SLURM_JOB_ID"; sleep 200'
+    (tmp_path / "script").write_text(batch_script(["bash", "-c", slow_saver, str(tmp_path / "starts")], nodes=1))
+
+    def starts(job):
+        path = tmp_path / f"starts-{job}"
+        return path.read_text().split() if path.exists() else []
+
+    options = ["--parsable", "--requeue", "--time=10", f"--output={tmp_path}/log", tmp_path / "script"]
+    timed_out, cancelled = (slurm("sbatch", f"--cpus-per-task={cpus}", *options).stdout.strip() for cpus in (2, 1))
+    wait_for(lambda: starts(timed_out) and starts(cancelled), None)
+    slurm("scancel", cancelled)
+    slurm("scontrol", "update", f"JobId={timed_out}", "EndTime=now+2")
+    wait_for(lambda: len(starts(timed_out)) == 2, None)
+    assert (starts(timed_out), starts(cancelled)) == (["2", "2"], ["1"])
+    slurm("scancel", timed_out)
+
+
+# Every process of the workers loads this. It shortens the leases, and notes each result that is written.
+SITE = """
+import os
+from attnres_jax.records.run import Result
+from sweeps.folders import locks
+
+locks.LEASE_SECONDS = 12
+
+def write(result, folder, write=Result.write):
+    write(result, folder)
+    with open(os.path.join(os.path.dirname(__file__), "results"), "a") as file:
+        print(result.identity, result.status, result.resumed_from_step, file=file)
+
+Result.write = write
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["folder", "bucket"])
+def test_three_workers_that_are_killed_at_random_finish_every_run_once(slurm, tmp_path, monkeypatch, place):
+    monkeypatch.chdir(tmp_path)
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(SITE)
+    (site / "results").touch()
+    slurm.env["PYTHONPATH"] = f"{site}:{ROOT}"
+    out = tmp_path / "out"
+    if place == "bucket":
+        out = "gs://study/out"
+        slurm.env |= client_environment(port=9000)
+        slurm.start(sys.executable, "-I", ROOT / "tests/support/bucket.py", 9000)
+    base = {"train": {"steps": 600}, "checkpoint": {"every": 200}, "logging": {"every": 100}}
+    study = study_file(tmp_path, tuning={"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}, seeds=[0, 1, 2], base=base)
+    submitted = slurm(*ATTNRES, "launch", "slurm", study, "--out", out, "--workers=3")
+    assert submitted.returncode == 0, submitted.stderr
+
+    def results():
+        return [line.split() for line in (site / "results").read_text().splitlines()]
+
+    def jobs():
+        return slurm("squeue", "-h", "--states=R", "--format=%i").stdout.split()
+
+    chooser = random.Random(0)
+    for done in (1, 3):
+        wait_for(lambda done=done: len(results()) >= done and jobs(), None)
+        time.sleep(chooser.uniform(0, 1))
+        victim = chooser.choice(jobs())
+        kill_job(victim, slurm.env["SLURM_CONF"])
+        slurm("scontrol", "requeue", victim)  # As Slurm does after a preemption.
+    wait_for(lambda: not slurm("squeue", "-h").stdout, None, timeout=600)
+
+    logs = "".join(log.read_text() for log in tmp_path.rglob("slurm-*.log"))
+    runs = json.loads(slurm(*ATTNRES, "status", out, "--json").stdout)["runs"]
+    assert sorted(run["status"] for run in runs) == ["diverged", *["finished"] * 5], logs
+    assert [run["lr"] for run in runs if run["kind"] == "run"] == [0.03] * 3
+    ended = [identity for identity, status, _ in results() if status != "failed"]
+    assert len(ended) == len(set(ended)) and "Traceback" not in logs and "Report" in logs, logs
+
+
+def kill_job(job, configuration):
+    """Ends all of a job's processes at once, as the loss of its node would."""
+    for process in psutil.process_iter(["environ"]):
+        variables = process.info["environ"] or {}
+        if (variables.get("SLURM_JOB_ID"), variables.get("SLURM_CONF")) == (job, configuration):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()

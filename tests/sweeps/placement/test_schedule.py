@@ -1,0 +1,88 @@
+"""`attnres plan --devices`."""
+
+import functools
+import itertools
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from attnres_jax.base.errors import UserError
+from sweeps.cli import app
+from sweeps.placement.plan import make_plan
+from sweeps.planning.layering import read_document
+from tests.support.helpers import SAMPLES
+
+
+@functools.cache
+def plan(source, devices, *assignments, **options):
+    return make_plan(read_document(source, ["studies", "runs"]), assignments, devices=devices, **options)
+
+
+@pytest.mark.parametrize(("study", "devices", "least"), [("paper", 256, 0.8), ("gpu", 8, 0.85)])
+def test_the_presets_fill_their_machines(study, devices, least):
+    planned = plan(study, devices)
+    slots = planned.schedule.slots
+    assert planned.occupancy >= least and all(slot.is_likely_to_fit for slot in slots)
+    assert sum(slot.kind == "run" for slot in slots) == len(planned.runs)
+    assert sum(slot.kind == "trial" for slot in slots) >= len(planned.trials)
+
+    for one, other in itertools.combinations(slots, 2):
+        if (one.size, one.kind) == (other.size, other.kind):
+            assert (one.devices, one.mesh, one.accumulate) == (other.devices, other.mesh, other.accumulate)
+        share_devices = max(one.first_device, other.first_device) < min(
+            one.first_device + one.devices, other.first_device + other.devices
+        )
+        assert one.end_hours <= other.start_hours or one.worker != other.worker or not share_devices
+
+
+def test_small_models_get_few_devices_and_wait_for_their_tuning():
+    slots = plan("gpu", 8).schedule.slots
+    runs = {slot.size: slot for slot in slots if slot.kind == "run"}
+    assert runs["11M"].devices == 1 < runs["85M"].devices
+    assert runs["85M"].start_hours >= max(slot.end_hours for slot in slots if slot.kind == "trial")
+
+
+def test_time_and_occupancy_of_a_case_that_can_be_worked_out_by_hand():
+    # Three equal runs on two jobs of 4 devices, with 6 real rows of 8: two rounds, one of them half empty.
+    settings = ["sizes=[1x8]", "variants=[prenorm]", "seeds=[0, 1, 2]", "train.batch=6", "jobs=2"]
+    planned = plan("smoke", 8, *settings, chip="h100")
+    one_run = planned.runs[0].flops * (8 / 6) / (4 * 0.95**2 * 0.4 * 989e12) / 3600
+    assert planned.schedule.hours == pytest.approx(2 * one_run)
+    assert planned.occupancy == pytest.approx(3 / 4 * 6 / 8)
+
+
+def test_with_a_folder_only_what_it_lacks_is_counted(sample_study, sample_run):
+    def missing(*options):
+        command = ["plan", str(SAMPLES / "study.yaml"), "--devices=2", "--json", f"--out={sample_study}", *options]
+        return json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+
+    nothing = missing()
+    assert (nothing["runs"], nothing["total_flops"], nothing["occupancy"]) == ([], 0, None)
+    (sample_run / "result.json").unlink()
+    (sample_run / "checkpoints/90").rename(sample_run / "checkpoints/30")
+    some = missing()
+    (run,) = some["runs"]
+    assert (run["size"], run["variant"]) == ("long", "block")
+    assert some["total_flops"] == pytest.approx(run["flops"] * 2 / 3)
+    assert len(missing("--set=seeds=[0, 1]")["schedule"]["slots"]) == 1 + 6
+
+
+@pytest.mark.parametrize(
+    ("source", "devices", "assignments", "options", "message"),
+    [
+        ("smoke", 0, [], {}, "--devices must be between 1"),
+        ("smoke", 2, ["jobs=3"], {}, "Cannot run 3 jobs"),
+        ("smoke", 2, ["mesh.fsdp=4"], {}, "needs 4 devices, but there are 2"),
+        ("smoke", 2, [], {"chip": "h10"}, "Did you mean 'h100'"),
+        ("kimi_48b", 2, [], {}, "No run's weights and optimiser fit"),
+    ],
+)
+def test_what_cannot_be_placed_gets_one_message(source, devices, assignments, options, message):
+    with pytest.raises(UserError, match=message):
+        plan(source, devices, *assignments, **options)
+
+
+def test_the_printed_plan_says_that_it_is_an_estimate():
+    shown = CliRunner().invoke(app, ["plan", "smoke", "--devices=4"], catch_exceptions=False).stdout
+    assert "Who runs where" in shown and "This is an estimate." in " ".join(shown.split())
