@@ -15,7 +15,7 @@ from analysis.report.figures.style import ignoring_missing_glyphs
 from analysis.report.page import Picture, render_page
 from analysis.report.widths import COLUMN_WIDTH
 from analysis.sources.study_folder import write_csv
-from attnres_jax.base.paths import write_text
+from attnres_jax.base.paths import write_bytes, write_text
 from attnres_jax.records.files import list_writable_folder
 from attnres_jax.records.study import REPORT, StudyManifest
 
@@ -58,8 +58,8 @@ def save_figures(figures: Mapping[str, Figure], folder: Path, possible: Iterable
         images[name] = _as_png(figure)
         # Working out the layout takes as long as drawing, and the PDF can use that of the PNG.
         figure.set_layout_engine("none")
-        (folder / f"{name}.png").write_bytes(images[name])
-        (folder / f"{name}.pdf").write_bytes(_as_pdf(figure))
+        write_bytes(folder / f"{name}.png", images[name])
+        write_bytes(folder / f"{name}.pdf", _as_pdf(figure))
     for name in set(possible) - set(figures):
         (folder / f"{name}.png").unlink(missing_ok=True)
         (folder / f"{name}.pdf").unlink(missing_ok=True)

@@ -66,7 +66,7 @@ def write_bytes(path: Path, data: bytes) -> None:
     """Replaces `path` in one step, so that a crash or a full disk leaves the old content whole."""
     if is_remote(path):
         # An object appears whole or not at all, and renaming one is not atomic.
-        path.write_bytes(data)
+        _put_object(path, data)
         return
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
@@ -77,6 +77,11 @@ def write_bytes(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _put_object(path: Any, data: bytes) -> None:
+    """This is one request. A file object of gcsfs takes two, and after a failed upload it can crash Python 3.12."""
+    path.fs.pipe_file(path.path, data)
 
 
 def delete_tree(folder: Any) -> None:

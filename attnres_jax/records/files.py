@@ -186,7 +186,7 @@ def list_writable_folder(folder: Path) -> list[str]:
     probe = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     try:
         make_folder(folder)
-        probe.write_bytes(b"")
+        write_text(probe, "")
         names = [path.name for path in folder.iterdir()]
         probe.unlink()
     except FileExistsError:

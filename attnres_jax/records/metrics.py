@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 
 from attnres_jax.base.messages import warn
-from attnres_jax.base.paths import is_remote, write_text
+from attnres_jax.base.paths import is_remote, write_bytes, write_text
 from attnres_jax.records.files import VersionedRecord
 
 METRICS = "metrics.jsonl"
@@ -106,7 +106,7 @@ def append_metrics(run_folder: Path, lines: Sequence[MetricsLine]) -> None:
     path = run_folder / METRICS
     if is_remote(path):
         # An object cannot be appended to.
-        path.write_bytes(_content(path) + _as_text(lines).encode())
+        write_bytes(path, _content(path) + _as_text(lines).encode())
         return
     with path.open("a", encoding="utf-8") as file:
         file.write(_as_text(lines))

@@ -76,7 +76,12 @@ class Slurm:
             What came of the study, or None if jobs were submitted or this is a dry run.
         """
         with offline(self.dry_run):
-            study = load_study(read_document(source, ["studies"]), assignments, need_corpus=not self.dry_run)
+            return self._launch(source, folder, assignments, is_follow_up, earlier_jobs)
+
+    def _launch(
+        self, source: str, folder: Path, assignments: Sequence[str], is_follow_up: bool, earlier_jobs: Sequence[str]
+    ) -> Conclusion | None:
+        study = load_study(read_document(source, ["studies"]), assignments, need_corpus=not self.dry_run)
         warn_of_unopened_corpora(list(study.cells.values()))
         ledger = Ledger(study, folder)
         if not self.dry_run:

@@ -45,8 +45,8 @@ class Shares:
         return Floor(self.machine.units, self.most_jobs)
 
     def units_of(self, task: Task) -> int:
-        """Returns a task's share. A trial that was not foreseen takes that of its model's reported runs."""
-        return self.units.get(task.group) or self.units[Group(task.group.model, is_trial=False)]
+        """Returns a task's share. One that was not foreseen, as of a size that repeats another, gets the largest."""
+        return self.units.get(task.group) or max(self.units.values())
 
     def devices_of(self, task: Task) -> int:
         """Returns the number of devices that a task's worker sees."""

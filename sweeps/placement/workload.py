@@ -40,9 +40,12 @@ def foresee(study: Study, outcomes: Mapping[str, Outcome]) -> list[Stage]:
     stages = []
 
     def take_new(runs: Sequence[Run]) -> list[Run]:
-        new = {run.identity: run for run in runs if run.identity not in called_for}
-        called_for.update(new)
-        return list(new.values())
+        new = []
+        for run in runs:
+            if run.identity not in called_for:
+                called_for.add(run.identity)
+                new.append(run)
+        return new
 
     for round_number in itertools.count(1):
         tuning = tune(study, lambda trial: losses.get(trial.identity))

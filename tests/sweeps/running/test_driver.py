@@ -281,7 +281,7 @@ def test_a_size_that_this_machine_cannot_hold_is_left_to_another(bench, capsys):
 
 
 def test_runs_of_mixed_shares_never_have_a_gpu_at_the_same_time(bench, capsys):
-    sizes = {"small": {}, "large": {"mesh": {"data": 2}}, "huge": {"mesh": {"data": 4}}}
+    sizes = {"small": {}, "large": {"mesh.data": 2, "train.steps": 11}, "huge": {"mesh.data": 4, "train.steps": 12}}
     bench.driver(sizes=sizes, jobs="auto", seeds=[0, 1, 2]).sweep()
     in_use = {}
     for event in bench.events("start", "end"):
