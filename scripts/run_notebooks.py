@@ -1,10 +1,11 @@
 """Runs the notebooks and stores their outputs in them, so that they can be read without being run.
 
-python scripts/run_notebooks.py
+python scripts/run_notebooks.py [NAME...]
 """
 
 import base64
 import io
+import sys
 from pathlib import Path
 
 import nbclient
@@ -21,6 +22,9 @@ def run_notebook(path: Path) -> None:
     client.execute()
     notebook.metadata.pop("language_info", None)
     for cell in notebook.cells:
+        # Progress goes to stderr, and names the folders of this machine.
+        if "outputs" in cell:
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
         for output in cell.get("outputs", []):
             if "image/png" in output.get("data", {}):
                 output.data["image/png"] = _with_a_palette(output.data["image/png"])
@@ -37,4 +41,5 @@ def _with_a_palette(encoded_png: str) -> str:
 
 if __name__ == "__main__":
     for notebook_path in sorted(NOTEBOOKS.glob("*.ipynb")):
-        run_notebook(notebook_path)
+        if notebook_path.stem in sys.argv[1:] or not sys.argv[1:]:
+            run_notebook(notebook_path)

@@ -30,6 +30,8 @@ from sweeps.planning.layering import merge, nest
 OPTIMIZERS = ("adamw", "muon")
 HEAD_SIZE = 16
 CONTEXT = 32
+# The scores of one seed's few queries scatter by a factor of 1.5, which would hide a slow growth.
+COORDINATE_SEEDS = 4
 # The search for the best rate starts here, and moves in factors of 2.
 FIRST_RATE = 0.016
 
@@ -58,9 +60,14 @@ def train(program: Program, step: Callable[..., Any], rates: Sequence[float]) ->
 
 
 def coordinates(width: int, optimizer: str, base_width: int | None, *settings: dict[str, Any]) -> dict[str, float]:
-    """Returns root mean squares after four steps at a rate of 0.01, each at the sublayer where it is largest."""
+    """Returns root mean squares after four steps at a rate of 0.01, each at the sublayer where it is largest.
+
+    They are means over seeds.
+    """
     fixed = {"train": {"batch": 8, "steps": 4}, "model.depth_backend": "direct"}
-    program = make_program(width, optimizer, base_width, fixed, *settings)
+    seeds = range(COORDINATE_SEEDS)
+    programs = [make_program(width, optimizer, base_width, fixed, {"seed": seed}, *settings) for seed in seeds]
+    step = programs[0].compile(programs[0].lower_train_step())
     tokens = open_corpus(STDLIB).read("validation", np.arange(8) * 1000, CONTEXT)
 
     def observe(index: int, site: Site) -> Stats:
@@ -70,16 +77,21 @@ def coordinates(width: int, optimizer: str, base_width: int | None, *settings: d
 
     @jax.jit
     def look(weights: Weights) -> list[Stats]:
-        _, stats = bind(program.model, weights).hidden(tokens, observe=observe)
+        _, stats = bind(programs[0].model, weights).hidden(tokens, observe=observe)
         return stats
 
-    before = jax.device_get(look(program.initial_weights()))
-    after = jax.device_get(look(train(program, program.compile(program.lower_train_step()), [0.01] * 4)))
-    return {
-        "outputs": max(_rms(site["output"]) for site in after),
-        "their change": max(_rms(new["output"] - old["output"]) for old, new in zip(before, after, strict=True)),
-        "depth scores": max(_rms(site["scores"]) for site in after),
-    }
+    def of_seed(program: Program) -> dict[str, float]:
+        before = jax.device_get(look(program.initial_weights()))
+        after = jax.device_get(look(train(program, step, [0.01] * 4)))
+        changes = [new["output"] - old["output"] for old, new in zip(before, after, strict=True)]
+        return {
+            "outputs": max(_rms(site["output"]) for site in after),
+            "their change": max(_rms(change) for change in changes),
+            "depth scores": max(_rms(site["scores"]) for site in after),
+        }
+
+    by_seed = [of_seed(program) for program in programs]
+    return {name: float(np.mean([found[name] for found in by_seed])) for name in by_seed[0]}
 
 
 def losses_by_rate(width: int, optimizer: str, base_width: int | None, steps: int, seeds: int) -> dict[float, float]:

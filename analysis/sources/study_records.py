@@ -134,7 +134,7 @@ def study_warnings(frame: pd.DataFrame) -> list[str]:
     """Returns what a reader should know about how the study's runs were trained and tuned."""
 
     def describe(runs: pd.DataFrame) -> str:
-        return listing((runs["size"] + " " + runs.variant).unique())
+        return listing(dict.fromkeys(f"{size} {variant}" for size, variant in runs[["size", "variant"]].to_numpy()))
 
     warnings = []
     runs = frame.reindex(columns=["size", "variant", "epochs", "lr", "lr_basis", "predicted_lr", "edges", "folder"])

@@ -68,16 +68,17 @@ def _attend(
     wide = wide_dtype(query.dtype)
 
     # Axes: b batch, t query, s key, g group, h head in its group, k key channel, v value channel.
-    logits = jnp.einsum("btghk,bsgk->bghts", query, key, preferred_element_type=wide)
-    is_visible = jnp.tri(block, time, k=time - block, dtype=bool)
+    # The queries come last, so that a CPU takes the softmax of many of them with one vector instruction.
+    logits = jnp.einsum("bsgk,btghk->bgsht", key, query, preferred_element_type=wide)
+    is_visible = jnp.tri(block, time, k=time - block, dtype=bool).T[:, None]
     logits = jnp.where(is_visible, logits, -jnp.inf)
 
-    # The softmax is written out, so that its row maxima also give the largest logit.
-    row_max = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-    weights = jnp.exp(logits - row_max)
-    mixed = jnp.einsum("bghts,bsgv->bghtv", weights.astype(value.dtype), value, preferred_element_type=wide)
-    mixed = mixed / weights.sum(axis=-1, keepdims=True)
+    # The softmax is written out, so that its maxima also give the largest logit.
+    largest = jax.lax.stop_gradient(logits.max(axis=2, keepdims=True))
+    weights = jnp.exp(logits - largest)
+    mixed = jnp.einsum("bsgv,bgsht->bgvht", value, weights.astype(value.dtype), preferred_element_type=wide)
+    mixed = mixed / weights.sum(axis=2, keepdims=True)
 
-    mixed = mixed.astype(value.dtype).transpose(0, 3, 1, 2, 4)
-    largest_by_head = row_max.max(axis=(0, 3, 4)).ravel()
+    mixed = mixed.astype(value.dtype).transpose(0, 4, 1, 3, 2)
+    largest_by_head = largest.max(axis=(0, 2, 4)).ravel()
     return mixed, largest_by_head

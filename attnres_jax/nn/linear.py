@@ -4,6 +4,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from attnres_jax.nn.params import Normal, declare
+from attnres_jax.nn.sharding import is_partitioned
 
 # The logical axes of a matrix that reads the residual stream, and of one that writes to it.
 READS = ("width", "hidden")
@@ -26,4 +27,9 @@ class Linear(nnx.Module):
         self.weight = declare((inputs, outputs), Normal(scale * inputs**-0.5), "matrix", axes=axes)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return x @ self.weight[...].astype(x.dtype)
+        weight = self.weight[...].astype(x.dtype)
+        if is_partitioned():
+            return x @ weight
+        # With one axis of tokens, XLA takes the weight's gradient on a CPU without first transposing the output's.
+        by_token = x.reshape(-1, x.shape[-1]) @ weight
+        return by_token.reshape(*x.shape[:-1], weight.shape[-1])

@@ -169,13 +169,13 @@ def _compile(program: Program) -> jax.stages.Compiled:
         return loss, grads
 
     with jax.set_mesh(program.mesh):
-        batch = program.abstract_batch(program.config.train.batch)
+        batch = program.abstract_batch(program.rows)
         return program.compile(jax.jit(loss_and_gradient).lower(program.abstract_state.weights, batch))
 
 
 def _random_batch(program: Program) -> Int[Array, "batch tokens"]:
     config = program.config
-    shape = (config.train.batch, config.data.context + 1)
+    shape = (program.rows, config.data.context + 1)
     tokens = np.random.default_rng(0).integers(_vocab_size(config), size=shape, dtype=np.int32)
     return jax.device_put(tokens, program.batch_sharding)
 

@@ -243,7 +243,8 @@ class Driver:
         if result is None:
             result = run_files.write_failure(task.run, attempt.folder, _describe_failure(attempt))
         self._outcomes[attempt.folder.name] = Outcome(status=result.status, val_loss=result.val_loss)
-        note(f"{self._agenda.describe_ended(task)}: {run_files.describe_ending(result)}")
+        if not attempt.was_already_done:
+            note(f"{self._agenda.describe_ended(task)}: {run_files.describe_ending(result)}")
 
     def _finish(self, task: Task, attempt: Attempt | None) -> None:
         self._backlog.finish(task)

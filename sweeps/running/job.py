@@ -39,6 +39,9 @@ class Attempt:
     text: str | None = None
     """What its progress bar last said."""
 
+    was_already_done: bool = False
+    """Whether another process turned out to have trained it."""
+
     status: int | None = None
     """Once it has ended, one of the statuses in `worker.py`, or minus the signal that killed its worker."""
 
@@ -58,6 +61,7 @@ class Attempt:
                 self.first_step_time = self.step_time
         if reply.text is not None:
             self.text = reply.text
+        self.was_already_done |= reply.was_already_done
         if reply.is_ready:
             self.status = worker.DONE
 

@@ -24,6 +24,9 @@ class Reply(Record):
     text: str | None = None
     """What its progress bar would say."""
 
+    was_already_done: bool = False
+    """Whether another process had ended the run by the time that this worker got to it."""
+
     is_ready: bool = False
     """Whether the run is done and the worker will take another."""
 

@@ -85,7 +85,7 @@ def _serve_driver(reply_descriptor: int, stop: StopRequest) -> int:
     Bar.listener = driver.tell_progress
     for order in _orders(stop):
         with stop.telling(driver.tell_step):
-            status = _train(order, stop, farewell=lambda _: HUNG)
+            status = _train(order, stop, farewell=lambda _: HUNG, if_already_done=driver.tell_already_done)
         # Runs on a CPU are short, and share the imports and programs. An accelerator's memory starts clean for each.
         is_reusable = jax.default_backend() == "cpu" and not hosts.in_group()
         if status != DONE or stop() or not is_reusable:
@@ -110,6 +110,9 @@ class _Driver:
         if time.monotonic() >= self._next_reply_time:
             self._next_reply_time = time.monotonic() + _SECONDS_BETWEEN_REPLIES
             self._send(Reply(step=step, text=self._text))
+
+    def tell_already_done(self) -> None:
+        self._send(Reply(was_already_done=True))
 
     def tell_ready(self) -> None:
         self._text = None
@@ -140,7 +143,9 @@ def _orders(stop: StopRequest) -> Iterator[Order]:
         yield Order.model_validate(json.loads(line))
 
 
-def _train(order: Order, stop: StopRequest, farewell: Callable[[str], int]) -> int:
+def _train(
+    order: Order, stop: StopRequest, farewell: Callable[[str], int], if_already_done: Callable[[], None] | None = None
+) -> int:
     """Trains the run that a folder announces, and returns an exit status. `farewell` is for `ending_if_hung`."""
     from attnres_jax.records.run import RunRecord
     from sweeps.folders import run_files
@@ -158,4 +163,6 @@ def _train(order: Order, stop: StopRequest, farewell: Callable[[str], int]) -> i
         return BUSY
     except StoppedError:
         return stop.exit_status
+    if ending.was_already_done and if_already_done is not None:
+        if_already_done()
     return FAILED if ending.result.status == Status.FAILED else DONE

@@ -70,7 +70,7 @@ def test_sigterm_to_one_host_saves_on_both_and_the_group_resumes(study, tmp_path
     (run,) = tmp_path.glob("runs/*")
     saved = last_checkpoint(run)
     (leader, _), (follower, _) = finish(start_group(*arguments), expect=0)
-    assert "Validation loss" in leader and "Validation loss" not in follower
+    assert "Loss in nats" in leader and "Loss in nats" not in follower
     result, expected = (
         read_json(run / "result.json"),
         read_json(study.parent / "undisturbed/runs" / run.name / "result.json"),

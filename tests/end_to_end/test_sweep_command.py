@@ -27,7 +27,7 @@ from attnres_jax.residuals.single_state import PreNorm
 
 class Fragile(PreNorm):
     def write(self, index, carry, output, memo):
-        if "check" in sys.argv:  # It must pass the check, and only fail in training.
+        if "check" in sys.argv or len(carry) != 8:  # It must pass the plan and the check, and only fail in training.
             return carry + output
         if os.environ.get("FRAGILE") == "raise":
             raise RuntimeError("out of luck")

@@ -12,6 +12,7 @@ from analysis.report.figures.catalogue import draw_figures
 from analysis.report.figures.look import Look
 from analysis.sources.runs import Design
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
+from tests.analysis import invented
 from tests.support.helpers import ROOT
 from tests.support.simulation import FLOPS
 
@@ -116,7 +117,17 @@ def isoflop_study(variants, folder):
     return fit(pd.DataFrame(rows), folder, form="isoflop")
 
 
-STUDIES = [scaling_study, ablation_study, block_size_study, grid_study, isoflop_study]
+def branched_study(variants, folder):
+    (folder / "branched").mkdir()
+    return analysis.fit(invented.branched_study(folder / "branched", {10: 1.4, 40: 1.1}, variants, ("s", "m", "l")))
+
+
+def tuned_study(variants, folder):
+    (folder / "tuned").mkdir()
+    return analysis.fit(invented.tuned_study(folder / "tuned", variants=variants))
+
+
+STUDIES = [scaling_study, ablation_study, block_size_study, grid_study, isoflop_study, branched_study, tuned_study]
 
 
 def collapse_measures(layers, rate):

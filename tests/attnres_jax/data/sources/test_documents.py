@@ -181,6 +181,7 @@ def test_a_tfds_dataset_built_here(tmp_path, monkeypatch, file_format):
 
     class Notes(tfds.core.GeneratorBasedBuilder):
         name = f"notes_{file_format}"
+        __module__ = "__main__"  # For a builder in a package, TFDS needs a library that it does not require.
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
