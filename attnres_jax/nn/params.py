@@ -15,6 +15,7 @@ import dataclasses
 import difflib
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, get_args
 
@@ -33,6 +34,9 @@ type Weights = dict[str, Float[Array, "..."]]
 # What a parameter is for. `declare` explains each role, and training/optimizer.py acts on it.
 type Role = Literal["matrix", "embedding", "head", "gain", "filter", "scalar", "query", "state"]
 ROLES: tuple[str, ...] = get_args(Role.__value__)
+
+# Compiling a draw takes half a second on a CPU, so all arrays of up to this many entries share one program.
+_SHARED_DRAW = 2**15
 
 _roles_matter = contextvars.ContextVar("roles_matter", default=True)
 
@@ -142,8 +146,18 @@ def initial_value(
     """
     digest = hashlib.sha256(f"{seed}:{path}".encode()).digest()
     key_data = np.frombuffer(digest[:8], "<u4")
-    sample = _sampler(param.initializer, param.shape, sharding)
-    return sample(key_data)
+    init = param.initializer
+    if not isinstance(init, Normal):
+        return _sampler(init, param.shape, sharding)(key_data)
+
+    size = math.prod(param.shape)
+    is_on_one_device = sharding is None or sharding.num_devices == 1
+    if size <= _SHARED_DRAW and is_on_one_device and jax.config.jax_threefry_partitionable:
+        # An entry depends only on the key and on its place in row-major order, so a longer draw starts the same.
+        with jax.ensure_compile_time_eval():
+            longer = np.asarray(_normal_sampler((_SHARED_DRAW,), None)(key_data, init.std))
+        return jax.device_put(longer[:size].reshape(param.shape), sharding)
+    return _normal_sampler(param.shape, sharding)(key_data, init.std)
 
 
 def initialize[M: nnx.Module](module: M, seed: int) -> M:
@@ -180,5 +194,14 @@ def _sampler(init: Initializer, shape: Shape, sharding: jax.sharding.Sharding | 
     def sample(key_data: UInt32[Array, "2"]) -> Float[Array, "..."]:
         key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
         return init(key, shape)
+
+    return jax.jit(sample, out_shardings=sharding)
+
+
+@functools.cache
+def _normal_sampler(shape: Shape, sharding: jax.sharding.Sharding | None) -> Callable[..., Array]:
+    def sample(key_data: UInt32[Array, "2"], std: float) -> Float[Array, "..."]:
+        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        return Normal(std)(key, shape)
 
     return jax.jit(sample, out_shardings=sharding)

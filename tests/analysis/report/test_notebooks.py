@@ -7,6 +7,7 @@ import pytest
 from tests.support.helpers import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+TUTORIAL = ROOT / "notebooks/tutorial.ipynb"
 
 
 def outputs_of(notebook):
@@ -34,7 +35,7 @@ def test_a_notebook_can_be_read_without_running_it(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path != TUTORIAL], ids=lambda path: path.stem)
 def test_a_notebook_runs_and_gives_the_answer_that_is_committed(path):
     notebook = nbformat.read(path, as_version=4)
     committed = texts_of(notebook)
@@ -50,3 +51,17 @@ def test_the_notebook_on_dynamics_inspects_a_study_that_has_checkpoints(sample_s
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": sample_study.parent}}).execute()
     assert_shows_tables_and_figures(notebook)
     assert not any("has no checkpoints" in output.get("text", "") for output in outputs_of(notebook))
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_with_a_smaller_study(tmp_path):
+    text = TUTORIAL.read_text()
+    for name, (full, small) in {"steps": (300, 10), "blocks": (4, 1), "max_extensions": (1, 0)}.items():
+        assert f'{name}\\": {full}' in text
+        text = text.replace(f'{name}\\": {full}', f'{name}\\": {small}')
+    notebook = nbformat.reads(text, as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert_shows_tables_and_figures(notebook)
+    printed = "".join(output.get("text", "") for output in outputs_of(notebook))
+    assert printed.index("recall breaks the contract") < printed.index("recall keeps the contract")
+    assert "Inspection" in printed

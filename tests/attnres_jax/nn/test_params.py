@@ -1,9 +1,11 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 from attnres_jax import declare
-from attnres_jax.nn.params import Normal, initialize, parameters
+from attnres_jax.nn.params import Normal, initial_value, initialize, parameters
 
 
 def values_of(seed, **params):
@@ -35,3 +37,12 @@ def test_constants_fill_the_last_axis_and_given_values_stay():
     assert values["number"].tolist() == [[0.5, 0.5, 0.5], [0.5, 0.5, 0.5]]
     assert values["row"].tolist() == [[1, 2, 3], [1, 2, 3]]
     assert values["given"].tolist() == [7]
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (181, 182)], ids=["shares a draw", "has its own"])
+def test_a_normal_parameter_holds_what_jax_draws_for_its_shape(shape):
+    def plain(key, shape):
+        return 0.5 * jax.random.normal(key, shape)
+
+    found, expected = (initial_value("w", declare(shape, init, "matrix"), seed=3) for init in (Normal(0.5), plain))
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
