@@ -139,7 +139,7 @@ def _mixer_bytes(model: ModelConfig, context: int) -> int:
     """Attention's scores are counted for one token, since a kernel may turn out not to serve the run."""
     channels = model.heads * model.head_size
     if model.backbone == "kimi_linear":
-        return 40 * channels * _FLOAT32  # The delta rule has this many temporaries, all in float32.
+        return 56 * channels * _FLOAT32  # The delta rule has this many temporaries, all in float32.
     scores = 2 * model.heads * min(context, QUERY_BLOCK) * _FLOAT32
     return 8 * channels * _itemsize(model) + scores
 

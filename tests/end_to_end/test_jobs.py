@@ -31,7 +31,8 @@ def test_mixed_sizes_on_eight_devices_follow_their_plan(tmp_path, monkeypatch):
     # These models are so small that starting them would otherwise outweigh everything.
     monkeypatch.setattr(division, "START_UP_FLOPS", 0)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
-    sizes = {"short": {"train": {"steps": 10}}, "medium": {"train": {"steps": 20}}, "long": {"train": {"steps": 40}}}
+    lengths = {"short": (2, 80), "medium": (2, 82), "long": (8, 40)}
+    sizes = {name: {"train": {"batch": batch, "steps": steps}} for name, (batch, steps) in lengths.items()}
     document = read_document(str(study_file(tmp_path, sizes=sizes, jobs="auto")), ["studies"])
     slots = make_plan(document, devices=8).schedule.slots
     assert len({slot.devices for slot in slots}) > 1

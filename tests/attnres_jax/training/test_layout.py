@@ -22,6 +22,7 @@ from tests.support.helpers import (
     ROOT,
     VOCAB,
     assert_trees_close,
+    in_float64,
     loss_and_gradient,
     make_config,
     make_program,
@@ -96,11 +97,18 @@ def test_the_estimate_is_near_what_the_cpu_compiler_needs(settings):
 PADDED = {"model.blocks": 2, "train.batch": 5, "variant": "block"}
 
 
+def measure(backbone, settings, devices):
+    """In float64, since at these random weights float32's own rounding moves KDA's gradients by 3e-5."""
+    config = in_float64(make_config(PADDED, KIMI if backbone == "kimi" else {}, settings))
+    program = make_program(config, devices)
+    batch = np.resize(random_batch(config), (program.rows, config.data.context + 1))
+    with jax.enable_x64(True):
+        return program.rows, *loss_and_gradient(program, random_weights(program.model), batch)
+
+
 @functools.cache
 def unpadded(backbone):
-    config = make_config(PADDED, KIMI if backbone == "kimi" else {})
-    program = make_program(config)
-    return loss_and_gradient(program, random_weights(program.model, np.float32), random_batch(config))
+    return measure(backbone, {}, devices=1)
 
 
 @pytest.mark.parametrize(
@@ -114,15 +122,12 @@ def unpadded(backbone):
     ],
 )
 def test_padding_changes_no_loss_gradient_or_expert_load(backbone, settings, devices, rows):
-    config = make_config(PADDED, KIMI if backbone == "kimi" else {}, settings)
-    program = make_program(config, devices)
-    assert program.rows == rows
-    batch = np.resize(random_batch(config), (rows, config.data.context + 1))
-    loss, gradient, stats = loss_and_gradient(program, random_weights(program.model, np.float32), batch)
-    expected_loss, expected_gradient, expected_stats = unpadded(backbone)
-    assert loss == pytest.approx(expected_loss, abs=1e-5)
-    assert_trees_close(gradient, expected_gradient, 1e-5)
-    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), stats, expected_stats)
+    padded_rows, loss, gradient, stats = measure(backbone, settings, devices)
+    real_rows, expected_loss, expected_gradient, expected_stats = unpadded(backbone)
+    assert (real_rows, padded_rows) == (5, rows)
+    assert loss == pytest.approx(expected_loss, abs=1e-9)
+    assert_trees_close(gradient, expected_gradient, 1e-9)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-9), stats, expected_stats)
     assert any("load" in site for site in stats) == (backbone == "kimi")
 
 
