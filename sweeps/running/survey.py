@@ -1,5 +1,8 @@
 """The survey: what a driver, which must not touch a device itself, learns from a short-lived worker."""
 
+import importlib.metadata
+import importlib.util
+import os
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +16,9 @@ from attnres_jax.records.run import Outcome
 from sweeps.process.stopping import StopRequest
 from sweeps.running.errands import ask_worker
 from sweeps.running.leader import record_from_leader
+
+# JAX reaches an accelerator through one of these modules, or through a plugin that is announced to it.
+_ACCELERATOR_MODULES = ("jax_plugins", "libtpu")
 
 
 class Survey(Record):
@@ -55,8 +61,21 @@ class Survey(Record):
 
 def ask_for_survey(study_folder: Path, stop: StopRequest) -> Survey:
     """Has a worker take the survey. In a group, every host must call it."""
+    if _is_plainly_one_cpu():
+        return Survey(devices=1, platform="cpu", is_leader=True, results=read_outcomes(study_folder))
     where = " on all hosts" if hosts.in_group() else ""
     return ask_worker(Survey, ["survey", str(study_folder)], stop, failure=f"JAX could not start{where}")
+
+
+def _is_plainly_one_cpu() -> bool:
+    """Tells whether a worker's answer is known beforehand, which saves the seconds that it takes to start."""
+    shows_several = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if shows_several or hosts.in_group():
+        return False
+    if "JAX_PLATFORMS" in os.environ:
+        return os.environ["JAX_PLATFORMS"] == "cpu"
+    has_plugin = importlib.metadata.entry_points(group="jax_plugins") or "PJRT_NAMES_AND_LIBRARY_PATHS" in os.environ
+    return not has_plugin and not any(importlib.util.find_spec(module) for module in _ACCELERATOR_MODULES)
 
 
 def _platform() -> str:

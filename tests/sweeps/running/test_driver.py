@@ -43,6 +43,7 @@ class Bench:
         self._log.touch()
         monkeypatch.setattr(worker, "COMMAND", FAKE_WORKER)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setenv("JAX_PLATFORMS", "cuda")  # Only the fake workers see it.
 
     def driver(self, acts=None, platform="cuda", devices=4, memory=None, **settings):
         survey = {"platform": platform, "devices": devices, "memory": memory}
