@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 from attnres_jax.layers.flash import flash_attention
 from attnres_jax.layers.multihead import Keys, Mixed, PerHead, Queries, Values
 from attnres_jax.nn.norm import wide_dtype
+from attnres_jax.nn.sharding import is_partitioned, platform
 
 # Where there is no kernel, the logits of at most this many queries are held at a time.
 QUERY_BLOCK = 1024
@@ -63,22 +64,31 @@ def _attend(
     query: Float[Array, "batch block groups per_group key_size"], key: Keys, value: Values
 ) -> tuple[Float[Array, "batch block groups per_group value_size"], PerHead]:
     """Attends with one block of queries, which belong to the last positions of the keys."""
-    block = query.shape[1]
+    batch, block, groups, per_group, key_size = query.shape
     time = key.shape[1]
     wide = wide_dtype(query.dtype)
 
-    # Axes: b batch, t query, s key, g group, h head in its group, k key channel, v value channel.
-    # The queries come last, so that a CPU takes the softmax of many of them with one vector instruction.
-    logits = jnp.einsum("bsgk,btghk->bgsht", key, query, preferred_element_type=wide)
-    is_visible = jnp.tri(block, time, k=time - block, dtype=bool).T[:, None]
+    # Axes: b batch, g group, q a query of any head in the group, s key, k key channel, v value channel.
+    # The tokens come last, so that a CPU takes the softmax of many queries with one vector instruction.
+    query = _written_out(query.transpose(0, 2, 4, 3, 1).reshape(batch, groups, key_size, per_group * block))
+    key = _written_out(key.transpose(0, 2, 3, 1))
+    value = _written_out(value.transpose(0, 2, 3, 1))
+
+    logits = jnp.einsum("bgks,bgkq->bgsq", key, query, preferred_element_type=wide)
+    is_visible = jnp.tile(jnp.tri(block, time, k=time - block, dtype=bool).T, per_group)
     logits = jnp.where(is_visible, logits, -jnp.inf)
 
-    # The softmax is written out, so that its maxima also give the largest logit.
+    # The softmax is spelled out, so that its maxima also give the largest logit.
     largest = jax.lax.stop_gradient(logits.max(axis=2, keepdims=True))
     weights = jnp.exp(logits - largest)
-    mixed = jnp.einsum("bsgv,bgsht->bgvht", value, weights.astype(value.dtype), preferred_element_type=wide)
-    mixed = mixed / weights.sum(axis=2, keepdims=True)
+    mixed = jnp.einsum("bgvs,bgsq->bgvq", value, weights.astype(value.dtype), preferred_element_type=wide)
+    mixed = _written_out((mixed / weights.sum(axis=2, keepdims=True)).astype(value.dtype))
 
-    mixed = mixed.astype(value.dtype).transpose(0, 4, 1, 3, 2)
-    largest_by_head = largest.max(axis=(0, 2, 4)).ravel()
+    mixed = mixed.reshape(batch, groups, -1, per_group, block).transpose(0, 4, 1, 3, 2)
+    largest_by_head = largest.reshape(batch, groups * per_group, block).max(axis=(0, 2))
     return mixed, largest_by_head
+
+
+def _written_out(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """On a CPU, XLA would fuse a transpose with its neighbours into a loop that handles one number at a time."""
+    return jax.lax.optimization_barrier(x) if platform() == "cpu" and not is_partitioned() else x
