@@ -273,7 +273,8 @@ class _Loop:
     def _diagnose(self) -> None:
         """Logs the magnitudes by sublayer, from the first validation batch."""
         with self.stopwatch.charge("diagnostics"):
-            magnitudes = {**self.validator.magnitudes(self.state.weights), dynamics.GRADIENT: self.gradient_norms}
+            magnitudes: dict[str, Any] = self.validator.magnitudes(self.state.weights)
+            magnitudes[dynamics.GRADIENT] = self.gradient_norms
             self._log(**{key: values.tolist() for key, values in magnitudes.items() if np.isfinite(values).all()})
 
     def _validate(self) -> tuple[float, dict[str, float]]:

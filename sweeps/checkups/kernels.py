@@ -15,9 +15,10 @@ from attnres_jax.layers.delta_rule import delta_rule
 from attnres_jax.layers.experts import ExpertWeights, mix_experts
 from attnres_jax.nn.norm import true_to
 from attnres_jax.nn.params import bind, parameters
-from attnres_jax.residuals.attnres import BlockAttnRes
+from attnres_jax.nn.stats import Stats
+from attnres_jax.residuals.attnres import BlockAttnRes, BlockSettings
 from attnres_jax.residuals.evaluation import run_depth
-from attnres_jax.residuals.scheme import StackShape
+from attnres_jax.residuals.scheme import StackShape, SublayerInput, three_inputs
 
 # The largest error that is allowed, as a share of the largest entry of the plain form's array.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
@@ -57,7 +58,7 @@ def attention(kernel_name: str, problem: flash.Problem) -> Pair:
 def depth_attention(backend: str) -> Pair:
     """Returns a two-phase back end beside the direct loop, for Block AttnRes over eight simple sublayers."""
     shape = StackShape(width=256, sublayers=8, eps=1e-6)
-    scheme = BlockAttnRes(shape, BlockAttnRes.settings_class(sublayers_per_block=2))
+    scheme = BlockAttnRes(shape, BlockSettings(sublayers_per_block=2))
     params = parameters(scheme)
     embedding, *arrays = _random((2, 128, shape.width), *(param.shape for param in params.values()))
     # One array for all weights keeps those without a gradient, such as the first query, from dividing by zero.
@@ -65,7 +66,7 @@ def depth_attention(backend: str) -> Pair:
 
     def run(backend: str, weights: Array, embedding: Array) -> Array:
         bound = bind(scheme, unflatten(weights))
-        hidden, _ = run_depth(bound, lambda index, x: (jnp.sin(x + index), {}), embedding, backend=backend)
+        hidden, _ = run_depth(bound, _simple_sublayer, embedding, backend=backend)
         return hidden
 
     return Pair(functools.partial(run, backend), functools.partial(run, "direct"), (flat, embedding))
@@ -107,6 +108,10 @@ def kda() -> Pair:
         return output
 
     return Pair(fast, plain, inputs)
+
+
+def _simple_sublayer(index: int, x: SublayerInput) -> tuple[Array, Stats]:
+    return jnp.sin(three_inputs(x).value + index), {}
 
 
 def _random(*shapes: tuple[int, ...]) -> list[Array]:

@@ -88,7 +88,7 @@ class _Pass(NamedTuple):
 
 
 def measure_overhead(source: str, steps: int, repeats: int, assignments: Sequence[str] = ()) -> OverheadReport:
-    """Sweeps a study several times with a warm compilation cache, in temporary folders and without tuning.
+    """Sweeps a study several times with a warm compilation cache, in temporary folders, with one job and no tuning.
 
     Args:
         source: The name of a preset, or the path of a study file.
@@ -96,7 +96,7 @@ def measure_overhead(source: str, steps: int, repeats: int, assignments: Sequenc
         repeats: The number of sweeps that count. A first one that fills the cache does not.
         assignments: Overrides of the study's settings, each as `KEY=VALUE`.
     """
-    assignments = ["tuning=null", f"train.steps={steps}", *assignments]
+    assignments = ["tuning=null", f"train.steps={steps}", *assignments, "jobs=1"]
     load_study(read_document(source, ["studies"]), assignments)  # A mistake is reported here, and not by a child.
 
     cached_before = _cached_programs()

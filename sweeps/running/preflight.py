@@ -51,6 +51,6 @@ def _warn_of_padding(stages: list[Stage], shares: Shares) -> None:
     padding = 1 - shares.real_share_of(worst)
     if padding >= _NOTABLE_PADDING:
         warn(
-            f"{shares.devices_of(worst)} devices do not divide the batch of {worst.group.model}, so {padding:.0%} of "
+            f"The batch of {worst.group.model} does not split evenly over its devices and parts, so {padding:.0%} of "
             "its rows are padding. That changes no result, but takes time."
         )

@@ -1,3 +1,5 @@
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -25,8 +27,14 @@ def test_a_host_reads_only_the_rows_of_its_devices(tmp_path, monkeypatch):
     monkeypatch.setattr(TokenStore, "read", recording_read)
     layout = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
     batch = load(corpus, "train", np.array([7, 1, 5, 3]), CONTEXT, layout)
-    assert requests == [[28, 4], [20, 12]]
+    assert requests == [[4, 12, 20, 28]]
     assert np.asarray(batch).tolist() == [list(range(start, start + 5)) for start in (28, 4, 20, 12)]
+
+    # A host that has only the second of the two devices.
+    second_host = types.SimpleNamespace(addressable_devices_indices_map=lambda shape: {1: (slice(2, 4), slice(None))})
+    monkeypatch.setattr(jax, "make_array_from_callback", lambda shape, layout, rows_at: rows_at(slice(2, 4)))
+    assert load(corpus, "train", np.array([7, 1, 5, 3]), CONTEXT, second_host)[:, 0].tolist() == [20, 12]
+    assert requests[1:] == [[12, 20]]
 
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone(tmp_path):

@@ -298,4 +298,4 @@ def test_runs_of_mixed_shares_never_have_a_gpu_at_the_same_time(bench, capsys):
 
 def test_much_padding_gets_a_warning(bench, capsys):
     bench.driver(base={"train": {"batch": 3}}, jobs=1).sweep()
-    assert "4 devices do not divide the batch of small, so 25% of its rows are padding" in capsys.readouterr().err
+    assert "over its devices and parts, so 25% of its rows are padding" in capsys.readouterr().err
