@@ -66,7 +66,7 @@ class SoakError(Exception):
 class Soak:
     """One study, its undisturbed losses, and a count of all that was done to it."""
 
-    def __init__(self, scratch: Path, seed: int) -> None:
+    def __init__(self, scratch: Path, seed: int, longest_wait: float | None) -> None:
         self.scratch = scratch
         self.random = random.Random(seed)
         self.counts: collections.Counter[str] = collections.Counter()
@@ -76,7 +76,7 @@ class Soak:
         start = time.monotonic()
         if start_sweep(reference).wait(LONGEST_SWEEP_SECONDS) != 0:
             raise SoakError(f"The undisturbed sweep failed:\n{read_log(reference)}")
-        self.undisturbed_seconds = time.monotonic() - start
+        self.longest_wait = longest_wait or (time.monotonic() - start) / 2
         self.undisturbed_losses = read_losses(reference)
 
     def kill_sweeps(self, kills: int) -> None:
@@ -117,7 +117,7 @@ class Soak:
         sent = 0
         while sent < most:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                sweep.wait(self.random.uniform(0, self.undisturbed_seconds / 2))
+                sweep.wait(self.random.uniform(0, self.longest_wait))
             if sweep.poll() is not None:
                 break
             victim = self.random.choice(VICTIMS)
@@ -253,11 +253,12 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--damages", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--longest-wait", type=float, help="seconds between kills, by default half of a sweep's time")
     arguments = parser.parse_args()
 
     scratch = Path(tempfile.mkdtemp(prefix="attnres-soak-"))
     try:
-        soak = Soak(scratch, arguments.seed)
+        soak = Soak(scratch, arguments.seed, arguments.longest_wait)
         soak.kill_sweeps(arguments.kills)
         soak.damage_sweeps(arguments.damages)
     except SoakError as error:
