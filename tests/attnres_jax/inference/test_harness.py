@@ -130,4 +130,4 @@ def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
 def test_the_harness_knows_the_papers_benchmarks():
     from attnres_jax.inference.harness import Harness
 
-    assert len(Harness(["paper"]).tasks) == 14
+    assert len(Harness(["paper"]).tasks) == 13 + 11  # MGSM has a task for each language.
