@@ -139,8 +139,14 @@ def test_a_real_slurm_tunes_requeues_and_reports(slurm, tmp_path):
     out = tmp_path / "my study"
     submitted = slurm(sys.executable, "-m", "sweeps", "launch", "slurm", study, "--out", out)
     assert submitted.returncode == 0, submitted.stderr
-    wait_for(lambda: any(read_metrics(run) for run in out.glob("runs/*")), None)
-    stopped = next(run for run in out.glob("runs/*") if read_metrics(run))
+
+    def runs_under_way():
+        # The trial at the huge rate diverges at once, before a signal could reach it.
+        started = [run for run in out.glob("runs/*") if read_metrics(run)]
+        return [run for run in started if read_json(run / "run.json")["config"]["optimizer"]["lr"] < 1]
+
+    wait_for(runs_under_way, None)
+    stopped = runs_under_way()[0]
     slurm("scancel", "--signal=TERM", slurm("squeue", "-h", f"--name={stopped.name}", "--format=%i").stdout.strip())
     wait_for(lambda: (out / "report/index.html").exists(), None, timeout=400)
     assert read_json(stopped / "result.json")["resumed_from_step"] > 0
