@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import warnings
 
 import jax
 
@@ -96,6 +97,8 @@ def _cache_compiled_programs() -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # One job may read an entry that another is still writing. JAX then compiles the program itself, so all is well.
+    warnings.filterwarnings("ignore", message="Error reading persistent compilation cache entry")
 
 
 def _any_exists(paths: tuple[str, ...]) -> bool:
