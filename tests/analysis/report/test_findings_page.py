@@ -16,7 +16,7 @@ from tests.support.helpers import ROOT
 
 FINDINGS = (ROOT / "docs/findings.md").read_text()
 COMMAND = "    attnres fit "
-STUDIES = ["ladder", "league"]
+STUDIES = ["ladder", "depth", "league"]
 # The other tables hold words, the studies' designs, or other people's figures.
 OUR_TABLES = ("Variant", "Shape")
 OTHER_TABLES = ("Study", "Preset", "Source")
@@ -56,6 +56,16 @@ def printed(arguments, variant, quantity):
             return tables["Compute multiplier by size"].loc[size, variant]
         case "Gap":
             return row_of(tables["Loss against"], variant, "size", size)["gap (95% over seeds)"]
+        case "Loss":
+            (title,) = [title for title in tables if title.startswith(f"Loss against {variant},")]
+            (loss,) = set(tables[title].baseline[tables[title]["size"] == size])
+            return loss
+        case "Excess":
+            (title,) = [title for title in tables if "at its best shape" in title]
+            row = row_of(tables[title], variant, "size", size)
+            return f"{row['gap (95% over seeds)']}, {row.verdict}"
+        case "Queries' rate":
+            return row_of(tables["Values that tuning chose"], variant, "size", size)["optimizer.queries.lr_scale"]
         case "Corrected gap":
             row = row_of(tables["Ranking by the gap"], variant, "size", size)
             return f"{row['corrected gap']}, {row.verdict}"
