@@ -7,7 +7,8 @@ description: |
 base:
   data: {context: 64, eval_tokens: 65536}
   train: {batch: 16, tokens_per_param: 2}
-  optimizer: {name: muon, queries: {lr_scale: 0.03}}  # The `depth` study chose that most often in shallow models.
+  # The `depth` study chose this scale most often in shallow models. It also beat 0.3 here, at the trials' seed.
+  optimizer: {name: muon, queries: {lr_scale: 0.03}}
   residual: {sublayers_per_block: 2}
   checkpoint: {every: 250}
 # Each rate has the lowest mean loss over the three variants, which all tried the same grid at a seed that is not
