@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import errno
 import itertools
 import os
 import shutil
@@ -85,13 +86,24 @@ def _put_object(path: Any, data: bytes) -> None:
 
 
 def delete_tree(folder: Any) -> None:
-    """Deletes a folder, if it exists, with all that it holds. A remote path also has `fs` and `path`."""
+    """Deletes a folder, if it exists, with all that it holds. A remote path also has `fs` and `path`.
+
+    What is written into the folder meanwhile may stay, which is no error. A failed save leaves such writes under way,
+    and Orbax has no way to wait for them.
+    """
     if not folder.exists():
         return
     if is_remote(folder):
         folder.fs.rm(folder.path, recursive=True)
     else:
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, onexc=_pass_over_late_writes)
+
+
+def _pass_over_late_writes(function: object, path: str, error: BaseException) -> None:
+    """Raises an error of `rmtree`, unless it says that a file came or went after its folder was listed."""
+    is_late_write = isinstance(error, OSError) and error.errno in (errno.ENOTEMPTY, errno.ENOENT)
+    if not is_late_write:
+        raise error
 
 
 def set_aside(path: Path) -> Path:

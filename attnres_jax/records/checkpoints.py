@@ -121,7 +121,7 @@ def numbered_folders(parent: Path) -> list[Checkpoint]:
 
 
 def delete_unfinished(run_folder: Path) -> None:
-    """Deletes what interrupted saves and removals left behind. Call it only while nothing is saving the run."""
+    """Deletes what interrupted saves and removals left behind. Call it only while no save can still succeed."""
     for path in _children(run_folder / CHECKPOINTS) + _children(run_folder / FORKS):
         is_unfinished_object = is_remote(path) and _is_step(path.name) and not Checkpoint(path).is_committed
         if is_unfinished_object or path.name.endswith((_BEING_WRITTEN, PARTIAL_SUFFIX)):

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,8 @@ def hide_echoes() -> None:
 
     sys.unraisablehook = hook
     logging.getLogger("asyncio").addFilter(is_worth_showing)
+    # Python also warns of each write that Orbax abandoned before it began.
+    warnings.filterwarnings("ignore", "coroutine 'async_serialize_from_host.* was never awaited", RuntimeWarning)
 
 
 def _comes_from_orbax(error: BaseException | None) -> bool:

@@ -241,7 +241,7 @@ class _ShortRun:
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
         if self._folder is None:
-            with tempfile.TemporaryDirectory(prefix="attnres-doctor-") as folder:
+            with tempfile.TemporaryDirectory(prefix="attnres-doctor-", ignore_cleanup_errors=True) as folder:
                 yield Path(folder)
             return
         scratch = self._folder / f"attnres-doctor-{hosts.from_leader(lambda: uuid.uuid4().hex)}"

@@ -278,6 +278,28 @@ def test_a_failed_save_or_restore_is_one_error_and_prints_nothing(tmp_path):
     assert "Traceback" not in done.stderr
 
 
+ABANDONED_WRITE = """
+from attnres_jax.training import storage_errors
+
+async def async_serialize_from_host():
+    pass
+
+async def of_the_user():
+    pass
+
+storage_errors.hide_echoes()
+async_serialize_from_host()
+of_the_user()
+"""
+
+
+@pytest.mark.slow
+def test_only_orbaxs_abandoned_writes_go_without_a_warning():
+    done = subprocess.run([sys.executable, "-c", ABANDONED_WRITE], capture_output=True, text=True, cwd=ROOT)
+    assert "'of_the_user' was never awaited" in done.stderr
+    assert "async_serialize_from_host" not in done.stderr
+
+
 def test_device_seconds_count_each_part_by_its_own_devices():
     on_eight = Stopwatch(NO_TIME, devices=8)
     on_eight.add_steady_steps(30, seconds=10.0)

@@ -1,5 +1,7 @@
 """What a training run leaves for others to read: its metrics, its heartbeat and the folders of its checkpoints."""
 
+import errno
+import os
 import uuid
 
 import pytest
@@ -85,3 +87,44 @@ def test_checkpoints_are_listed_slimmed_set_aside_and_removed(folder):
     last.remove()
     assert kept_steps(folder) == [8]
     assert len(files()) == 6
+
+
+@pytest.fixture
+def unfinished(tmp_path):
+    """The folder of a failed save, with two files in each of its two parts."""
+    folder = tmp_path / "checkpoints/20.orbax-checkpoint-tmp"
+    for part in ("weights", "optimizer"):
+        (folder / part).mkdir(parents=True)
+        (folder / part / "first").write_text("arrays")
+        (folder / part / "second").write_text("arrays")
+    return folder
+
+
+@pytest.mark.parametrize("late_write", ["adds a file", "renames a file"])
+def test_the_late_writes_of_a_failed_save_do_not_stop_its_deletion(tmp_path, unfinished, late_write, monkeypatch):
+    real_unlink = os.unlink
+
+    def unlink_beside_a_writer(name, *, dir_fd):
+        monkeypatch.undo()
+        if late_write == "adds a file":
+            os.close(os.open("late", os.O_CREAT, dir_fd=dir_fd))
+        else:
+            os.rename(name, "late", src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+        real_unlink(name, dir_fd=dir_fd)
+
+    monkeypatch.setattr(os, "unlink", unlink_beside_a_writer)
+    delete_unfinished(tmp_path)
+    assert [path.name for path in unfinished.rglob("*") if path.is_file()] == ["late"]
+    assert kept_steps(tmp_path) == []
+
+    delete_unfinished(tmp_path)
+    assert not unfinished.exists()
+
+
+def test_a_deletion_that_the_system_refuses_is_an_error(tmp_path, unfinished, monkeypatch):
+    def refuse(name, *, dir_fd):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(os, "unlink", refuse)
+    with pytest.raises(OSError, match="Read-only"):
+        delete_unfinished(tmp_path)
