@@ -5,9 +5,9 @@ description: |
   not whether AttnRes pays.
   Hardware and cost: 2 CPU cores, about 2 minutes.
 base:
-  data: {context: 64, eval_tokens: 65536}
-  train: {batch: 16, tokens_per_param: 2}
-  # The `depth` study chose this scale most often in shallow models. It also beat 0.3 here, at the trials' seed.
+  data: {context: 32, eval_tokens: 16384}
+  train: {batch: 16, tokens_per_param: 1}
+  # The `depth` study chose this scale most often in shallow models. It was not tuned at these settings.
   optimizer: {name: muon, queries: {lr_scale: 0.03}}
   residual: {sublayers_per_block: 2}
   checkpoint: {every: 250}
