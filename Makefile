@@ -6,8 +6,9 @@ OUT ?= out/quickstart
 
 .PHONY: quickstart install test test-slow lint docs
 
+# These runs spend far longer compiling than training, so unoptimised code ends sooner. Do not do this in a real study.
 quickstart: $(INSTALLED)
-	$(BIN)/attnres sweep quickstart --out "$(OUT)"
+	XLA_FLAGS="--xla_backend_optimization_level=0 $$XLA_FLAGS" $(BIN)/attnres sweep quickstart --out "$(OUT)"
 
 install: $(INSTALLED)
 
