@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 import threading
+from pathlib import Path
 
 # Before JAX loads, and for every child process: no accelerator, and no look-ups of cloud metadata.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", ENABLE_RUNTIME_UPTIME_TELEMETRY="0")
@@ -17,6 +18,9 @@ os.environ.update(FSSPEC_GS_TOKEN="anon", FSSPEC_GCS_TOKEN="anon", GCSFS_EXPERIM
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _cache = tempfile.TemporaryDirectory(prefix="attnres-tests-")
 os.environ["ATTNRES_CACHE"] = _cache.name
+# All test processes and their children share compiled programs, also from one run of the tests to the next.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "xla"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 # Importing and tracing make millions of objects that stay alive, which Python would scan again and again.
 gc.set_threshold(200_000)

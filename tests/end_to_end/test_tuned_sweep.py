@@ -30,18 +30,16 @@ STUDY = {
 def test_a_sweep_that_is_killed_while_it_tunes_resumes_to_the_same_choices(tmp_path):
     study = write_yaml(tmp_path / "study.yaml", STUDY)
     whole, killed = tmp_path / "whole", tmp_path / "killed"
-    # The two sweeps compile the same programs.
-    environment = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), **os.environ}
-    attnres("sweep", study, "--out", whole, env=environment)
+    attnres("sweep", study, "--out", whole)
     expected = StudyManifest.read(whole)
 
-    sweep = start("sweep", study, "--out", killed, env=environment, start_new_session=True)
+    sweep = start("sweep", study, "--out", killed, start_new_session=True)
     # The six trials of the rate come first, so this is in the search of the weight decay.
     wait_for(lambda: len(list(killed.glob("runs/*/result.json"))) >= 7, sweep)
     os.killpg(sweep.pid, signal.SIGKILL)
     sweep.communicate()
     assert StudyManifest.read(killed).learning_rates == []
-    attnres("sweep", study, "--out", killed, env=environment)
+    attnres("sweep", study, "--out", killed)
 
     assert StudyManifest.read(killed).learning_rates == expected.learning_rates
     assert [list(choice.settings) for choice in expected.learning_rates] == [[DECAY], [DECAY, QUERIES]]
@@ -63,9 +61,8 @@ def test_a_horizon_added_later_starts_from_the_trunk(tmp_path):
     base = MICRO | {"train": {"batch": 8}, "optimizer": {"lr": 0.02, "schedule": "wsd", "warmup_steps": 3}}
     study = write_yaml(tmp_path / "study.yaml", {"base": base, "sizes": ["a"], "variants": ["block"]})
     shared = tmp_path / "shared"
-    environment = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), **os.environ}
-    attnres("sweep", study, "--out", shared, "--set=horizons=[3,6]", env=environment)
-    attnres("sweep", study, "--out", shared, "--set=horizons=[3,6,12]", env=environment)
+    attnres("sweep", study, "--out", shared, "--set=horizons=[3,6]")
+    attnres("sweep", study, "--out", shared, "--set=horizons=[3,6,12]")
 
     table = pd.read_csv(shared / "results.csv")
     assert (table.horizon.tolist(), table.trunk.nunique()) == ([3, 6, 12], 1)
