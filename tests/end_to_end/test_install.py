@@ -1,4 +1,4 @@
-"""Installing as users do: with `make`, and with pip into an environment of their own."""
+"""Installing as users do: with `make`, and from the wheel into an environment of their own."""
 
 import os
 import shutil
@@ -10,6 +10,7 @@ import pytest
 from tests.support.helpers import ROOT, read_json
 
 PACKAGES = ("attnres_jax", "experiments", "sweeps", "analysis")
+UV = (sys.executable, "-m", "uv")
 OLDEST_JAX = "0.11.2"
 # The part of the suite that runs on it: Kimi Linear against the oracle, sharding, the kernels, and stored runs.
 ON_THE_OLDEST_JAX = [
@@ -45,18 +46,23 @@ def run(*command, cwd):
     return done.stdout
 
 
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    source = tmp_path_factory.mktemp("source")
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, source / package)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run(*UV, "build", "--wheel", "--python", sys.executable, cwd=source)
+    (built,) = source.glob("dist/*.whl")
+    return built
+
+
 class Environment:
-    """An empty virtual environment beside an empty working folder, and our wheel."""
+    """An empty virtual environment beside an empty working folder."""
 
     def __init__(self, folder):
-        source = folder / "source"
-        for package in PACKAGES:
-            shutil.copytree(ROOT / package, source / package)
-        for name in ("pyproject.toml", "README.md", "LICENSE"):
-            shutil.copy(ROOT / name, source)
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source, cwd=folder)
-        run(sys.executable, "-m", "venv", "venv", cwd=folder)
-        (self.wheel,) = folder.glob("*.whl")
+        run(*UV, "venv", "--python", sys.executable, "venv", cwd=folder)
         self.bin = folder / "venv/bin"
         self.work = folder / "work"
         self.work.mkdir()
@@ -65,7 +71,7 @@ class Environment:
         return run(self.bin / program, *arguments, cwd=self.work)
 
     def install(self, *requirements):
-        self.run("pip", "install", "--no-compile", *requirements)
+        run(*UV, "pip", "install", "--python", self.bin / "python", *requirements, cwd=self.work)
 
     def assert_smoke_ends_with_its_report(self):
         assert str(self.bin.parent) in self.run("python", "-c", "import sweeps; print(sweeps.__file__)")
@@ -75,18 +81,18 @@ class Environment:
 
 
 @pytest.mark.slow
-def test_smoke_runs_from_the_wheel_with_the_dependencies_that_pip_picks_today(tmp_path):
+def test_smoke_runs_from_the_wheel_with_the_newest_dependencies(wheel, tmp_path):
     environment = Environment(tmp_path)
-    environment.install(environment.wheel)
+    environment.install(wheel)
     environment.assert_smoke_ends_with_its_report()
     assert "paper" in environment.run("attnres", "fit", "paper", "--json")
 
 
 @pytest.mark.slow
-def test_the_jax_of_accelerator_images_is_kept_and_trains(tmp_path):
+def test_the_jax_of_accelerator_images_is_kept_and_trains(wheel, tmp_path):
     environment = Environment(tmp_path)
     environment.install(f"jax=={OLDEST_JAX}")
-    environment.install(environment.wheel, "beartype", "hypothesis", "pytest")
+    environment.install(wheel, "beartype", "hypothesis", "pytest")
     environment.assert_smoke_ends_with_its_report()
     for result in environment.work.glob("out/runs/*/result.json"):
         assert read_json(result)["versions"]["jax"] == OLDEST_JAX
