@@ -13,7 +13,7 @@ from analysis.sources.study_tables import RESULTS, as_study, write_results
 from analysis.sources.tables.read import TableOptions, read_table
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import contents_of_writable_folder
-from attnres_jax.records.status import Status
+from attnres_jax.records.status import UNSTABLE, Status
 from attnres_jax.records.study import RUNS, StudyManifest
 
 
@@ -43,9 +43,9 @@ def publish(findings: Findings, folder: Path, look: Look, wanted: Collection[str
 
 
 def _check_is_done(study: Runs) -> None:
-    """A run that diverged is a result. One that failed or is missing is not."""
+    """A run that collapsed or diverged is a result. One that failed or is missing is not."""
     statuses = [*study.frame.status, *study.trials.get("status", [])]
-    not_done = [status for status in statuses if status not in (Status.FINISHED, Status.DIVERGED)]
+    not_done = [status for status in statuses if status not in (Status.FINISHED, *UNSTABLE)]
     if not_done:
         raise UserError(
             f"{study.source} is not done: {len(not_done)} of its {len(statuses)} runs and trials are missing or have "

@@ -7,7 +7,6 @@ from typing import Self
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.checkpoints import kept_steps
 from attnres_jax.records.run import Result, RunHeader, RunRecord, last_checkpoint
-from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, StudyManifest
 
 
@@ -24,7 +23,7 @@ class FinishedRun:
         result = Result.read(folder)
         if result is None:
             raise UserError(_why_no_result(folder))
-        if result.status != Status.FINISHED:
+        if not result.has_final_weights:
             raise UserError(f"{folder} has no final checkpoint: the run {result.status}.")
         return cls(folder, result)
 
@@ -46,7 +45,7 @@ def read_header(folder: Path) -> RunHeader:
 def latest_step_if_unfinished(folder: Path) -> int | None:
     """Returns the step of the newest weights of a run that has not finished. It is None if it has, or keeps none."""
     header = read_header(folder)
-    if isinstance(header, Result) and header.status == Status.FINISHED:
+    if isinstance(header, Result) and header.has_final_weights:
         return None
     return max(kept_steps(folder), default=None)
 

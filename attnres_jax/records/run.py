@@ -1,5 +1,6 @@
 """The records in a run's folder: what the run is, and how it ended."""
 
+import math
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -7,7 +8,8 @@ import pydantic
 
 from attnres_jax.records.checkpoints import list_checkpoints
 from attnres_jax.records.files import CheckedRecord, Record
-from attnres_jax.records.status import Status
+from attnres_jax.records.metrics import read_metrics
+from attnres_jax.records.status import Status, has_collapsed
 from attnres_jax.records.store import Vocabulary
 
 
@@ -158,21 +160,26 @@ class EvalScore(Record):
 class Outcome(Record):
     """How a run ended. This is all that a sweep needs in order to decide what to train next."""
 
-    status: Literal[Status.FINISHED, Status.DIVERGED, Status.FAILED]
-    """Whether it finished, diverged or failed."""
+    status: Literal[Status.FINISHED, Status.COLLAPSED, Status.DIVERGED, Status.FAILED]
+    """Whether it finished, collapsed, diverged or failed."""
 
     val_loss: float | None
-    """The final validation loss in nats per token. Only a finished run has one."""
+    """The final validation loss in nats per token. Only a run that finished or collapsed has one."""
 
     @property
     def is_done(self) -> bool:
-        """Whether training it again would be pointless. A diverged run would only diverge again."""
+        """Whether training it again would be pointless. One that collapsed or diverged would do so again."""
         return self.status != Status.FAILED
+
+    @property
+    def has_final_weights(self) -> bool:
+        """Whether it trained to its last step, and its weights there can be used."""
+        return self.status in (Status.FINISHED, Status.COLLAPSED)
 
     @pydantic.model_validator(mode="after")
     def _check_loss(self) -> Self:
-        if self.status == Status.FINISHED and self.val_loss is None:
-            raise ValueError("the run finished but has no val_loss")
+        if self.has_final_weights and self.val_loss is None:
+            raise ValueError(f"the run {self.status} but has no val_loss")
         return self
 
 
@@ -238,6 +245,29 @@ class Result(RunHeader, Measurements, CheckedRecord):
 
     ended: str
     """When it ended, in ISO 8601 and UTC."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """Returns the result in `folder`, if any. Earlier versions stored a collapsed run as finished."""
+        result = super().read(folder)
+        return result and result.checked_for_collapse(folder)
+
+    def checked_for_collapse(self, folder: Path) -> Self:
+        """Returns this result, with the status `COLLAPSED` if the training curve in `folder` shows a collapse."""
+        uniform = math.log(self.vocabulary.size)
+        if self.status != Status.FINISHED or self.val_loss is None:
+            return self
+        if not has_collapsed(self.val_loss, reached=0, uniform=uniform):  # No curve could change that.
+            return self
+        try:
+            lines = read_metrics(folder, on_damage=lambda _: None)
+        except OSError:  # Whoever shows the curves names the file, as they name its damaged lines.
+            return self
+        curve = [line.loss for line in lines if line.loss is not None]
+        # A run that only overfitted ends on a low training loss.
+        if curve and has_collapsed(min(self.val_loss, curve[-1]), min(curve), uniform):
+            return self.model_copy(update={"status": Status.COLLAPSED})
+        return self
 
 
 def last_checkpoint(run_folder: Path) -> int | None:

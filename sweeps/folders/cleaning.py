@@ -12,7 +12,6 @@ from attnres_jax.base.messages import warn
 from attnres_jax.records.checkpoints import OPTIMIZER, Checkpoint, list_checkpoints
 from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunRecord
-from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS
 from sweeps.folders import locks
 
@@ -70,7 +69,7 @@ def _removal(run_folder: Path) -> Removal | None:
     if result is None or not result.is_done or not checkpoints:
         return None
     last = checkpoints[-1]
-    if result.status == Status.FINISHED and last.step != result.steps:
+    if result.has_final_weights and last.step != result.steps:
         warn(f"{run_folder} has lost its final checkpoint, so its older ones are kept.")
         return None
     removal = Removal(older=checkpoints[:-1], last=last)

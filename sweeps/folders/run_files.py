@@ -59,6 +59,7 @@ def write_result(run: Run, folder: Path, measured: Measurements) -> Result:
     versions |= {name: importlib.metadata.version(name) for name in _RECORDED_PACKAGES}
     ended = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     result = Result(**measured.to_json(), **_header(run).to_json(), versions=versions, ended=ended)
+    result = result.checked_for_collapse(folder)
     result.write(folder)
     return result
 
@@ -81,6 +82,8 @@ def describe_ending(result: Result) -> str:
         case Status.FINISHED:
             resumed = f", resumed from step {result.resumed_from_step}" if result.resumed_from_step else ""
             return f"finished, validation loss {result.val_loss:.4f}{resumed}"
+        case Status.COLLAPSED:
+            return f"collapsed to the loss of a uniform guess, {result.val_loss:.4f}"
         case Status.DIVERGED:
             reason = f": {result.divergence}" if result.divergence else ""
             return f"diverged by step {result.steps_done}{reason}"
