@@ -17,8 +17,9 @@ from attnres_jax.base.paths import PARTIAL_SUFFIX, is_remote, make_folder, write
 FORMAT = 1
 LOCK = ".lock"
 CHECKSUM = "checksum"
+WRITTEN = ".written.json"
 # Like locks and half-written files, these may lie in a folder that still counts as empty.
-_LITTER = (".DS_Store", "lost+found")
+_LITTER = (".DS_Store", "lost+found", WRITTEN)
 
 
 class DamagedRecordError(UserError):
