@@ -77,7 +77,7 @@ def fit(
 
 
 def fit_study(folder: Path) -> Analysis:
-    """Fits the present runs of a study's folder, and never its earlier results. A sweep ends with this."""
+    """Fits a study from the records of its runs, and never from its tables. A sweep ends with this."""
     return Analysis(_findings_of_study(folder))
 
 

@@ -56,7 +56,7 @@ def answer(findings: Findings, names: DisplayNames) -> list[Paragraph]:
         on_losses = f"The losses are those on the validation set {source.validation_set}, in {source.loss_unit}."
         paragraphs.append(Paragraph("", on_losses))
     if source.is_earlier:
-        paragraphs.insert(0, Paragraph("These are earlier results", ", as the study's new runs are not done."))
+        paragraphs.insert(0, Paragraph("These are earlier results", ", from before the study changed."))
     return paragraphs
 
 

@@ -4,10 +4,11 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from attnres_jax.base.catalogue import RELEASED_SCHEMES
-
-# Later schemes have names such as `delta`, which in somebody's table mean something else.
-SCHEMES = tuple(RELEASED_SCHEMES)
+# The built-in schemes whose names mean nothing else in somebody's table, as `delta` or `shortcuts` may.
+SCHEMES = (
+    *("prenorm", "block", "full", "mhc_lite", "mhc", "hc", "denseformer"),
+    *("postnorm", "deepnorm", "rezero", "layerscale", "highway", "mrla"),
+)
 # The names that mark a variant as the baseline, best first.
 BASELINES = ("prenorm", "baseline", "base", "standard", "vanilla", "control")
 # The name of the one variant of a table that names none.

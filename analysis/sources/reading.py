@@ -58,8 +58,7 @@ def read_source(
             "It takes only one --column loss=HEADER, for a further validation set."
         )
 
-    # One study's earlier results must not be merged with another's present ones.
-    read = [_read_one(one, options, may_fall_back=len(sources) == 1) for one in sources]
+    read = [_read_one(one, options) for one in sources]
     # A source that is named twice is there once.
     parts = list({part.source: part for part in read}.values())
     if len(losses) == 1:
@@ -79,7 +78,7 @@ def _is_folder(source: str | Path) -> bool:
     return not _means_the_paper(source) and locate(source).is_dir()
 
 
-def _read_one(source: str | Path, options: TableOptions, may_fall_back: bool) -> Runs:
+def _read_one(source: str | Path, options: TableOptions) -> Runs:
     if _means_the_paper(source):
         return _read_paper(options)
     path = locate(source)
@@ -87,7 +86,7 @@ def _read_one(source: str | Path, options: TableOptions, may_fall_back: bool) ->
         raise UserError(f"{source} does not exist. Give a study's folder, a table, or `paper`.")
     if not path.is_dir():
         return as_study(read_table(path, options))
-    runs = read_folder(path, TableOptions(filters=options.filters), may_fall_back=may_fall_back)
+    runs = read_folder(path, TableOptions(filters=options.filters))
     if source == PAPER:
         runs.warnings.append(_SHADOWED_PAPER_NOTE)
     return runs

@@ -92,7 +92,7 @@ class Runs:
     """The name of the further validation set that `loss` was measured on, if it is not the main one."""
 
     is_earlier: bool = False
-    """Whether these are a study's results from before it changed, which stand in for new ones that are not done."""
+    """Whether these are a study's results from before it changed, read from its folder `earlier/N`."""
 
     notices: list[str] = dataclasses.field(default_factory=list)
     """The warnings that come first: which files are damaged, and that the results are not the study's present ones."""

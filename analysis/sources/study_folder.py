@@ -10,7 +10,7 @@ from analysis.sources.tables.filters import apply_filters
 from analysis.sources.tables.read import TableOptions
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import DamagedRecordError
-from attnres_jax.records.outcomes import earlier_versions
+from attnres_jax.records.outcomes import EARLIER, earlier_versions
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, StudyManifest
@@ -33,13 +33,12 @@ def read_study(folder: Path) -> Runs:
     return read_records(folder, manifest)
 
 
-def read_folder(folder: Path, options: TableOptions, *, may_fall_back: bool = False) -> Runs:
+def read_folder(folder: Path, options: TableOptions) -> Runs:
     """Reads a study from its runs, or from its tables if the runs were left behind or the manifest is unusable.
 
     Args:
         folder: The study's folder.
         options: Of these, the filters that name no role are applied, as `read_table` does.
-        may_fall_back: Whether to read the results from before the study changed, while its new runs compare nothing.
     """
     try:
         manifest = StudyManifest.read(folder)
@@ -49,7 +48,7 @@ def read_folder(folder: Path, options: TableOptions, *, may_fall_back: bool = Fa
     if manifest is None and has_runs:
         return _without_manifest(folder, options, f"{folder / StudyManifest.FILE} is missing.")
     if not has_runs and (folder / RESULTS).exists():
-        return read_tables(folder, manifest, options)
+        return dataclasses.replace(read_tables(folder, manifest, options), is_earlier=folder.parent.name == EARLIER)
     if manifest is None:
         raise _no_study(folder)
 
@@ -58,10 +57,6 @@ def read_folder(folder: Path, options: TableOptions, *, may_fall_back: bool = Fa
     missing = (runs.frame.status == Status.MISSING).sum() if versions else 0
     if missing:
         change = f"The study has changed, and {missing} of its {len(runs.frame)} runs are not done."
-        if may_fall_back and not _has_a_whole_size(runs):
-            earlier = read_folder(versions[-1], options)
-            fallback = f"{change} These are its earlier results, from {versions[-1]}, without any of the new runs."
-            return dataclasses.replace(earlier, is_earlier=True, notices=[fallback, *runs.notices, *earlier.notices])
         runs.notices.append(f"{change} `attnres fit {versions[-1]}` fits its earlier results.")
     filters = [test for test in options.filters if not options.names_a_role(test)]
     return dataclasses.replace(runs, frame=apply_filters(runs.frame, filters, runs.source))
@@ -69,12 +64,6 @@ def read_folder(folder: Path, options: TableOptions, *, may_fall_back: bool = Fa
 
 def _has_runs(folder: Path) -> bool:
     return any(any((folder / RUNS).glob(f"*/{record.FILE}")) for record in (RunRecord, Result))
-
-
-def _has_a_whole_size(runs: Runs) -> bool:
-    """Tells whether every variant has a run that has ended, at some size."""
-    ended = runs.frame[runs.frame.status != Status.MISSING]
-    return bool((ended.groupby("size").variant.nunique() == runs.frame.variant.nunique()).any())
 
 
 def _without_manifest(folder: Path, options: TableOptions, finding: str) -> Runs:

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 import analysis
-from analysis.api import fit_study
 from analysis.fits.base import TooFewError
 from attnres_jax import UserError
 from attnres_jax.records.run import Result
@@ -98,13 +97,16 @@ def changed_study(sample_study, tmp_path):
     return sample_study
 
 
-def test_earlier_results_stand_in_whole_until_the_new_runs_compare_something(changed_study):
-    result = analysis.fit(changed_study)
-    assert len(result.runs) == 6
-    assert 1.0 not in set(result.runs.loss)
-    assert result.summary().startswith("These are earlier results")
-    assert result.to_dict()["is_earlier"]
-    assert list(fit_study(changed_study).runs.loss) == [1.0]
+def test_earlier_results_are_fitted_only_by_their_path(changed_study):
+    present = analysis.fit(changed_study)
+    assert list(present.runs.loss) == [1.0]
+    assert not present.to_dict()["is_earlier"]
+
+    earlier = analysis.fit(changed_study / "earlier/1")
+    assert len(earlier.runs) == 6
+    assert 1.0 not in set(earlier.runs.loss)
+    assert earlier.summary().startswith("These are earlier results")
+    assert earlier.to_dict()["is_earlier"]
 
     (done,) = changed_study.glob("runs/short-block-*/result.later")
     done.rename(done.with_suffix(".json"))
@@ -117,12 +119,11 @@ def test_earlier_results_stand_in_whole_until_the_new_runs_compare_something(cha
     assert not says(analysis.fit(changed_study), "earlier")
 
 
-def test_earlier_results_are_never_merged_with_another_source(changed_study, tmp_path):
+def test_a_changed_study_without_a_finished_run_is_refused_with_the_path_of_its_earlier_results(changed_study):
     for result in changed_study.glob("runs/*/result.json"):
         result.unlink()
-    other = shutil.copytree(changed_study, tmp_path / "other")
-    with pytest.raises(TooFewError, match="fits its earlier results"):
-        analysis.fit([changed_study, other])
+    with pytest.raises(TooFewError, match="earlier/1` fits its earlier results"):
+        analysis.fit(changed_study)
 
 
 @pytest.mark.slow
