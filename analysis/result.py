@@ -31,7 +31,7 @@ class Analysis:
     @property
     def runs(self) -> pd.DataFrame:
         """The runs that were used, a row each, with columns named by role: `variant`, `size`, `seed`, `loss`..."""
-        return self._findings.selection.all_runs.reset_index(drop=True)
+        return frames.runs_frame(self._findings)
 
     @property
     def fits(self) -> pd.DataFrame:

@@ -18,6 +18,7 @@ from analysis.fits.stats import Estimate
 from analysis.report.labels import DisplayNames, printable
 from analysis.report.views import counted, estimates_in, in_words, ratio_format, setting_in_words, show_ratio
 from analysis.sources.names import listing
+from analysis.sources.rows.cells import at_cell
 
 _MOST_SIZES_NAMED = 4
 _MULTIPLIER_HEADLINES = {
@@ -206,7 +207,7 @@ def _gaps_in_words(gaps: pd.DataFrame, unit: str) -> str:
         return f"between {gaps.value.min():+.4f} and {gaps.value.max():+.4f} {unit} over {len(gaps)} sizes"
     estimates = estimates_in(gaps)
     by_size = [
-        f"{_with_interval(gap, '+.4f', f' {unit}')} at size {printable(size)}"
+        f"{_with_interval(gap, '+.4f', f' {unit}')}{at_cell(printable(size))}"
         for size, gap in zip(gaps.index, estimates, strict=True)
     ]
     return in_words(by_size)

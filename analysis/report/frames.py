@@ -85,6 +85,11 @@ def residuals_frame(findings: Findings) -> pd.DataFrame:
     return _stack({variant: one.assign(residual=one.loss - one.predicted) for variant, one in cells.items()})
 
 
+def runs_frame(findings: Findings) -> pd.DataFrame:
+    """Returns the finished runs, at every horizon."""
+    return _with_whole_seeds(findings.selection.all_runs).reset_index(drop=True)
+
+
 def curves_frame(findings: Findings) -> pd.DataFrame:
     """Returns the logged steps of the runs that were selected, those that diverged included."""
     curves = findings.source.curves
@@ -94,7 +99,13 @@ def curves_frame(findings: Findings) -> pd.DataFrame:
     is_selected = pd.MultiIndex.from_frame(curves[_RUN].astype(str)).isin(
         pd.MultiIndex.from_frame(selected.astype(str))
     )
-    return curves[is_selected].reset_index(drop=True)
+    return _with_whole_seeds(curves[is_selected]).reset_index(drop=True)
+
+
+def _with_whole_seeds(frame: pd.DataFrame) -> pd.DataFrame:
+    """The analysis holds seeds as text, since a table may label its repeats in any way. Users expect numbers."""
+    seeds = [int(seed) if seed.removeprefix("-").isdecimal() else seed for seed in frame.seed.astype(str)]
+    return frame.assign(seed=seeds)
 
 
 def _headline(multiplier: Multiplier, prefix: str = "") -> dict[str, object]:

@@ -13,6 +13,7 @@ SAME_BUDGET = 1e-3
 # A scheme's own parameters may make a model this many times larger, and leave it the same size.
 _SAME_MODEL = 1.25
 _ONE_SIZE = "one size"
+_STEP = "step "
 
 
 def with_cells(source: Runs, frame: pd.DataFrame) -> pd.DataFrame:
@@ -31,8 +32,16 @@ def with_cells(source: Runs, frame: pd.DataFrame) -> pd.DataFrame:
     size_has_budgets = model_has_budgets.groupby(frame["size"]).transform("any")
     if frame.variant.nunique() > 1:
         budget = snap(budget, SAME_BUDGET)
-    with_budget = frame["size"] + " at " + _labels(budget)
+    budget_labels = (_STEP if budget.name == "step" else "") + _labels(budget)
+    with_budget = (frame["size"] + " at " + budget_labels).str.removeprefix(f"{_ONE_SIZE} at ")
     return frame.assign(cell=with_budget.where(size_has_budgets, frame["size"]))
+
+
+def at_cell(cell: str) -> str:
+    """Returns the words that place a number in a sentence: ` at size 194M`, ` at step 2k`, or none."""
+    if cell == _ONE_SIZE:
+        return ""
+    return f" at {cell}" if cell.startswith(_STEP) else f" at size {cell}"
 
 
 def snap(values: pd.Series, tolerance: float) -> pd.Series:

@@ -1,11 +1,13 @@
-"""Recognising the rows that are checkpoints of one training run. They share its luck, so they are not independent."""
+"""Recognising the rows that are checkpoints of one training run. They share a seed, so they are not independent."""
 
 import re
 
 import pandas as pd
 
 from analysis.sources.rows.cells import snap
+from analysis.sources.rows.trials import varying_within
 from analysis.sources.runs import Runs
+from attnres_jax.records.status import Status
 
 # Runs whose last steps lie this close together ended together.
 _SAME_STEP = 0.01
@@ -14,9 +16,10 @@ _SAME_MODEL = 0.1
 
 
 def without_earlier_steps(source: Runs, frame: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
-    """Keeps only a run's last row in each cell. A log may give the planned tokens on the row of every step."""
+    """Keeps only a run's last evaluation in each cell. A log may give the planned tokens on the row of every step."""
     if "step" not in frame:
         return frame
+    frame = frame[~_is_between_evaluations(source, frame)]
     settings = [frame[column] for column in ("lr", *source.settings) if column in frame]
     run_in_cell = [frame.variant, frame.cell, frame.seed, _run_names(frame), *settings]
     last_step = frame.step.groupby(run_in_cell, dropna=False).transform("max")
@@ -49,6 +52,25 @@ def with_runs(source: Runs, frame: pd.DataFrame, warnings: list[str]) -> pd.Data
             f"If each row was trained by itself, give {switches}."
         )
     return frame.assign(run=labels.where(is_checkpoint, own_labels))
+
+
+def _is_between_evaluations(source: Runs, frame: pd.DataFrame) -> pd.Series:
+    """Marks the rows of a log that have no loss because none was due. They are no lost runs."""
+    is_between = pd.Series(False, frame.index)
+    if not (frame.status == Status.NO_LOSS).any():
+        return is_between
+    log = frame.assign(model=_models(source, frame), run=_run_names(frame))
+    run = ["variant", "model", "seed", "run"]
+    # A rate that merely follows its schedule tells no runs apart.
+    run += varying_within(log, [*run, "step"], ("lr", *source.settings))
+    for _, rows in log.groupby(run, dropna=False):
+        evaluated = rows.step[rows.loss.notna()].drop_duplicates().sort_values()
+        blank = rows.step[rows.status == Status.NO_LOSS]
+        if rows.step.nunique() < 2 or not (blank <= evaluated.max()).any():
+            continue
+        interval = evaluated.diff().iloc[-1]
+        is_between[blank.index] = (blank <= evaluated.max()) | (blank < evaluated.max() + interval)
+    return is_between
 
 
 def _tells_runs_apart(frame: pd.DataFrame, models: pd.Series) -> bool:

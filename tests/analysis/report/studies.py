@@ -72,7 +72,7 @@ def scaling_study(variants, folder):
     dynamics = dynamics.assign(
         hidden_rms=growth, output_rms=growth / 3, sublayer_grad_norm=0.01 / growth, depth_entropy=np.log(growth)
     )
-    trials = runs[runs.seed == "0"].merge(pd.DataFrame({"lr": 0.00125 * 2.0 ** np.arange(5)}), how="cross")
+    trials = runs[runs.seed == 0].merge(pd.DataFrame({"lr": 0.00125 * 2.0 ** np.arange(5)}), how="cross")
     trials = trials.assign(loss=trials.loss + 0.02 * np.log(trials.lr / 0.005) ** 2)
     trials.loc[(trials.lr == 0.02) & (trials.number == 1), ["status", "loss"]] = ["diverged", np.nan]
     return as_study(result, curves=curves, dynamics=dynamics, trials=trials)

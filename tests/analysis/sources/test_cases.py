@@ -9,7 +9,7 @@ import pytest
 import analysis
 from analysis.sources.reading import read_source
 from analysis.sources.runs import LossUnit
-from tests.analysis.sources.support import CASES, saved, says
+from tests.analysis.sources.support import CASES, saved, says, tables_of
 
 
 def only_multiplier(result):
@@ -87,3 +87,42 @@ def test_only_a_finished_run_is_fitted(tmp_path, status):
     assert len(result.runs) == 29
     assert says(result, f"row 2 ({status.lower()})")
     assert says(result, f"unknown status '{status}'") == (status in ("parked", "not finished"))
+
+
+SPARSE = pd.read_csv(CASES / "sparse_evaluations.csv")
+SPARSE_GAP = "-0.0306 nats (95% interval -0.0335 to -0.0278) at step 2k."
+
+
+def in_one_line(result):
+    return " ".join(result.summary().split())
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        SPARSE,
+        SPARSE.drop(columns="run").assign(lr=1 / SPARSE.step),
+        pd.concat([SPARSE, SPARSE[SPARSE.step == 2000].assign(step=2250, val_loss=None)]),
+        pd.concat([SPARSE, SPARSE.dropna().assign(val_loss=None)]),
+    ],
+    ids=["as it is", "with a schedule", "logged after the last evaluation", "with a row of training at each step"],
+)
+def test_a_step_without_an_evaluation_is_no_lost_run(tmp_path, table):
+    result = analysis.fit(saved(table, tmp_path / "log.csv"))
+    assert SPARSE_GAP in in_one_line(result)
+    assert result.to_dict()["lost_runs"] == []
+    assert "lost" not in repr(result)
+
+
+def test_a_run_whose_last_evaluation_gave_no_loss_is_lost(tmp_path):
+    table = SPARSE.assign(val_loss=SPARSE.val_loss.mask((SPARSE.run == "trellis-2") & (SPARSE.step == 2000)))
+    lost = analysis.fit(saved(table, tmp_path / "log.csv")).to_dict()["lost_runs"]
+    assert [(run["variant"], run["seed"]) for run in lost] == [("trellis", "2")]
+
+
+def test_seeds_are_numbers_in_runs_and_in_curves(sample_study, tmp_path):
+    assert len(analysis.fit(CASES / "blown_up_clean.csv").runs.query("seed == 0")) == 10
+    for source in (sample_study, [sample_study, tables_of(sample_study, tmp_path / "tables")]):
+        result = analysis.fit(source)
+        assert len(result.runs.query("seed == 0")) == 6
+        assert len(result.curves.merge(result.runs, on=["variant", "size", "seed"])) == len(result.curves) > 0
