@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from attnres_jax.base.settings import Mark, Settings, section_of
+from attnres_jax.base.settings import FormerDefault, Mark, Settings, section_of
 from attnres_jax.config import RunConfig
 from attnres_jax.residuals.registry import BUILT_IN
 from sweeps.planning.study_config import StudyConfig
@@ -54,6 +54,9 @@ def _rows(cls: type[Settings], prefix: str, inherited_notes: tuple[str, ...] = (
         if name not in explanations:
             raise ValueError(f"Explain {cls.__name__}.{name} in a string on the line below it.")
         notes = inherited_notes + tuple(note for mark, note in MARK_NOTES.items() if mark in field.metadata)
+        for mark in field.metadata:
+            if isinstance(mark, FormerDefault):
+                notes += (f"*Stored runs that do not state it had `{json.dumps(mark.value)}`.*",)
         section = section_of(field)
         # A section needs a row of its own only where it may be left out as a whole.
         if section is None or field.default is None:

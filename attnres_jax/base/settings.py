@@ -1,5 +1,6 @@
 """The base of every settings class, the marks on its fields, and validation with messages that say what to mend."""
 
+import dataclasses
 import enum
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, get_args
@@ -35,8 +36,8 @@ class Settings(pydantic.BaseModel):
     Declare each setting as an annotated class attribute, and explain it in a string on the next line. Instances
     are immutable and strictly typed, and an unknown key is an error.
 
-    Never change a default once runs exist. A run's identity omits the settings that are at their default, so the
-    old runs would pass for runs with the new value.
+    A run's identity omits the settings that are at their default. So a default that changes once runs exist needs a
+    `FormerDefault`, or the old runs would pass for runs with the new value.
     """
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
@@ -57,6 +58,31 @@ class Mark(enum.Enum):
 
     MAY_DIFFER_FROM_PARENT = enum.auto()
     """It is part of the identity, but the parent's weights keep their meaning when it changes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FormerDefault:
+    """Marks a setting whose default differs from what earlier runs had, as `Annotated[bool, FormerDefault(False)]`.
+
+    Identities omit this value in place of the default, and a stored run that does not state the setting has this
+    value. New records always state it. So stored runs keep their identities and compute what they did.
+    """
+
+    value: Any
+
+
+def with_former_defaults(cls: type[Settings], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns stored values of `cls`, with the `FormerDefault` of each setting that they do not state."""
+    values = dict(stored)
+    for name, field in cls.model_fields.items():
+        for mark in field.metadata:
+            if isinstance(mark, FormerDefault):
+                values.setdefault(name, mark.value)
+        section = section_of(field)
+        inner = values.get(name, {})
+        if section is not None and isinstance(inner, Mapping) and (filled := with_former_defaults(section, inner)):
+            values[name] = filled
+    return values
 
 
 def dump_without(settings: Settings, *marks: Mark, exclude_defaults: bool = False) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """All the sections together, and the checks that concern several of them."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -8,7 +9,7 @@ import pydantic
 from pydantic import Field
 
 from attnres_jax.base.arithmetic import round_up
-from attnres_jax.base.settings import Mark, Seed, Settings, validate
+from attnres_jax.base.settings import Mark, Seed, Settings, validate, with_former_defaults
 from attnres_jax.config.data import DataConfig, TrainConfig
 from attnres_jax.config.execution import CheckpointConfig, Label, LoggingConfig, MeshConfig, PipelineConfig
 from attnres_jax.config.model import ModelConfig
@@ -94,6 +95,20 @@ class RunConfig(Settings):
         """`residual`, as an instance of the scheme's own settings class."""
         values = {key: value for key, value in self.residual.items() if key != "scheme"}
         return validate(self.scheme_class.settings_class, values, prefix=("residual",))
+
+    def to_record(self) -> dict[str, Any]:
+        """Returns the settings as a run's records hold them, which state every setting that has a `FormerDefault`."""
+        settings = self.scheme_settings
+        changed = set(with_former_defaults(type(settings), {}))
+        residual = self.residual | settings.model_dump(mode="json", include=changed)
+        return self.model_dump(mode="json") | {"residual": residual}
+
+    @classmethod
+    def from_record(cls, stored: Mapping[str, Any]) -> Self:
+        """Returns the settings that a stored run had, whatever the defaults are now. It runs the run's plugins."""
+        config = validate(cls, with_former_defaults(cls, stored))
+        residual = with_former_defaults(config.scheme_class.settings_class, config.residual)
+        return config.model_copy(update={"residual": residual})
 
     def padded_batch(self, data_axis: int) -> int:
         """Returns the rows of a step, once masked ones have been added so that the batch splits evenly."""

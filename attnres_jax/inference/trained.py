@@ -58,7 +58,7 @@ class TrainedRun:
             header = read_header(folder)
             _check_kept(folder, step)
 
-        trained_with = validate(RunConfig, stored_settings(folder, header, trust_plugins))
+        trained_with = RunConfig.from_record(stored_settings(folder, header, trust_plugins))
         _check_same_scheme(folder, header, trained_with)
         # What is outside the identity, such as the mesh, suited the machine that trained the run.
         values = dump_without(trained_with, Mark.OUTSIDE_IDENTITY)

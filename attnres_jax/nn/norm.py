@@ -42,13 +42,13 @@ def inverse_rms(x: Float[Array, "*batch width"], eps: float) -> Float[Array, "*b
 
 
 class RMSNorm(nnx.Module):
-    """Scales each vector to a root mean square of 1, and multiplies it by a learned gain that starts at 1.
+    """Scales each vector to a root mean square of 1, and multiplies it by a learned gain.
 
     It computes in at least float32, and gives its result in the input's dtype.
     """
 
-    def __init__(self, width: int, eps: float) -> None:
-        self.gain = declare((width,), 1.0, "gain")
+    def __init__(self, width: int, eps: float, initial_gain: float = 1.0) -> None:
+        self.gain = declare((width,), initial_gain, "gain")
         self.eps = eps
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:

@@ -3,14 +3,15 @@
 In their formulas h is that state, f a sublayer and Norm an RMSNorm. docs/rivals.md says what we had to assume.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import jax
 from flax import nnx
 
 from attnres_jax.base.arithmetic import ceil_div
-from attnres_jax.base.settings import Positive, Settings
+from attnres_jax.base.settings import FormerDefault, Positive, Settings
 from attnres_jax.nn.linear import Linear
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import declare
@@ -57,14 +58,26 @@ class LayerScale(PreNorm):
         return (carry + self.scales[index] * output).astype(carry.dtype)
 
 
+class HighwaySettings(Settings):
+    """The settings of Highway."""
+
+    total_gate: Annotated[Positive | None, FormerDefault(None)] = 0.5
+    """How far the gates of all sublayers together are open at first. Their bias starts at ln(total_gate / sublayers),
+    so the same share of the embedding reaches the head at every depth. With `null` it starts at -1 at every depth."""
+
+
 class Highway(PreNorm):
     """A gate for each token and channel chooses between state and output: (1 - g) * h + g * f(Norm(h))."""
 
-    def __init__(self, shape: StackShape, settings: Settings) -> None:
+    settings_class = HighwaySettings
+    tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.total_gate": (0.125, 0.5, 2.0)}
+
+    def __init__(self, shape: StackShape, settings: HighwaySettings) -> None:
         super().__init__(shape, settings)
         self.gates = nnx.List(Linear(shape.width, shape.width) for _ in range(shape.sublayers))
-        # A negative bias makes the gates start by keeping most of the state.
-        self.biases = declare((shape.sublayers, shape.width), -1.0, "scalar")
+        # Every gate takes its share off the state, so a deeper model must start with gates that are further shut.
+        bias = -1.0 if settings.total_gate is None else math.log(settings.total_gate / shape.sublayers)
+        self.biases = declare((shape.sublayers, shape.width), bias, "scalar")
 
     def mixing_flops(self) -> float:
         """Counts the gates' matrices."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
-from attnres_jax.base.settings import Mark, Settings, dump_without, validate
+from attnres_jax.base.settings import Mark, Settings, dump_without, validate, with_former_defaults
 from attnres_jax.config import ModelConfig, RunConfig
 from attnres_jax.records.finished import FinishedRun
 from attnres_jax.records.run import Result
@@ -22,6 +22,20 @@ def find_parent(config: RunConfig) -> FinishedRun | None:
         return FinishedRun.open(folder)
     except UserError as error:
         raise UserError(f"train.init_from: {error}") from None
+
+
+def with_parents_defaults(config: RunConfig) -> RunConfig:
+    """Returns `config` with its parent's value for each unset setting of the scheme that has a `FormerDefault`.
+
+    A run that goes on from stored weights thus keeps the form that they were trained in, and its identity.
+    """
+    settings_class = config.scheme_class.settings_class
+    unset = with_former_defaults(settings_class, {}).keys() - config.residual.keys()
+    parent = find_parent(config) if unset else None
+    if parent is None:
+        return config
+    theirs = with_former_defaults(settings_class, parent.result.config["residual"])
+    return config.model_copy(update={"residual": config.residual | {key: theirs[key] for key in sorted(unset)}})
 
 
 def check_parent(config: RunConfig, tokenizer: str) -> None:
@@ -127,10 +141,14 @@ def _check_compatible(config: RunConfig, tokenizer: str, parent: FinishedRun) ->
     their_residual = dict(stored["residual"])
     their_scheme = their_residual.pop("scheme", stored["variant"])
 
-    _check_section(config.model, validate(ModelConfig, stored["model"]), parent)
+    _check_section(config.model, _stored_section(ModelConfig, stored["model"]), parent)
     _check_equal("tokenizer", tokenizer, parent.result.fingerprints["tokenizer"], parent)
     _check_equal("scheme", config.scheme, their_scheme, parent)
-    _check_section(config.scheme_settings, validate(type(config.scheme_settings), their_residual), parent)
+    _check_section(config.scheme_settings, _stored_section(type(config.scheme_settings), their_residual), parent)
+
+
+def _stored_section(cls: type[Settings], stored: Mapping[str, object]) -> Settings:
+    return validate(cls, with_former_defaults(cls, stored))
 
 
 def _check_section(ours: Settings, theirs: Settings, parent: FinishedRun) -> None:

@@ -7,7 +7,6 @@ import platform
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from attnres_jax.records import plugins
 from attnres_jax.records.run import Measurements, Result, RunHeader, RunRecord
@@ -48,7 +47,7 @@ def plan_announced_run(record: RunRecord, folder: Path) -> Run:
             del settings["mesh"]
         if ACCUMULATE in record.open_settings:
             del settings["train"]["accumulate"]
-        return plan_run(validate(RunConfig, settings))
+        return plan_run(RunConfig.from_record(settings))
     except UserError as error:
         raise UserError(f"{folder / RunRecord.FILE}: {error}") from None
 
@@ -97,5 +96,5 @@ def _header(run: Run) -> RunHeader:
         **run.describe().to_json(),
         identity=run.identity,
         vocabulary=run.store.vocabulary,
-        config=run.config.model_dump(mode="json"),
+        config=run.config.to_record(),
     )

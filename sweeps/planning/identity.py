@@ -6,10 +6,11 @@ other data for the one that it wants. The `Mark` on a setting in `attnres_jax/co
 
 import hashlib
 import json
+import operator
 from collections.abc import Mapping
 from pathlib import Path
 
-from attnres_jax.base.settings import Mark, Settings, dump_without
+from attnres_jax.base.settings import Mark, Settings, dump_without, with_former_defaults
 from attnres_jax.config import RunConfig
 from attnres_jax.residuals import registry
 from attnres_jax.training.init_from import find_parent, windows_to_skip
@@ -28,7 +29,7 @@ def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, 
         steps: Its length, in whichever unit the settings gave that.
         fingerprints: Those of its data, which stand in for the corpus's path.
     """
-    settings = flatten(_own_settings(config))
+    settings = _own_settings(config)
     # The rest is what the settings marked RESOLVED_IN_IDENTITY stand for.
     settings |= flatten({"residual": _own_settings(config.scheme_settings)})
     settings |= flatten({"fingerprint": dict(fingerprints)})
@@ -63,5 +64,13 @@ def identity(settings: Tree) -> str:
 
 
 def _own_settings(settings: Settings) -> Tree:
-    """Settings at their default are omitted, so that a setting which a later version adds changes no identity."""
-    return dump_without(settings, Mark.OUTSIDE_IDENTITY, Mark.RESOLVED_IN_IDENTITY, exclude_defaults=True)
+    """Settings at their default are omitted, so that a setting which a later version adds changes no identity.
+
+    For a setting with a `FormerDefault`, it is that value which is omitted.
+    """
+    own = flatten(dump_without(settings, Mark.OUTSIDE_IDENTITY, Mark.RESOLVED_IN_IDENTITY, exclude_defaults=True))
+    for key, former in flatten(with_former_defaults(type(settings), {})).items():
+        own[key] = operator.attrgetter(key)(settings)
+        if own[key] == former:
+            del own[key]
+    return own

@@ -18,7 +18,7 @@ from attnres_jax.model.accounting import Account, account
 from attnres_jax.records.run import ModelShape, RunFacts
 from attnres_jax.residuals import registry
 from attnres_jax.training import eval_sets
-from attnres_jax.training.init_from import check_parent
+from attnres_jax.training.init_from import check_parent, with_parents_defaults
 from attnres_jax.training.trackers import check_installed
 from sweeps.planning import identity
 from sweeps.planning.layering import Document, Tree, merge, nest, parse_overrides, run_layer
@@ -176,6 +176,11 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
         need_corpus: Whether the run is to be trained here. If not, its corpus, its trackers and its parent need not
             exist yet.
     """
+    try:
+        config = with_parents_defaults(config)
+    except UserError:
+        if need_corpus:
+            raise
     plugin_entries = identity.plugin_entries(config)
     vocab_size = config.model.vocab_size
     try:

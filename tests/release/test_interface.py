@@ -88,8 +88,15 @@ def test_every_released_key_is_still_printed_for_a_tpu(tmp_path):
     assert lost_keys(interface.target_keys(tmp_path), FOR_A_TPU) == {}
 
 
+def as_released(schemes):
+    """Returns the variants of a study, each with the values that its changed defaults had."""
+    changed = {"highway": {"residual": {"total_gate": None}}}
+    return {scheme: changed.get(scheme, {}) for scheme in schemes}
+
+
 def test_every_scheme_has_its_released_identity_on_both_backbones(tmp_path):
-    path = write_yaml(tmp_path / "study.yaml", interface.EVERY_SCHEME)
+    study = interface.EVERY_SCHEME | {"variants": as_released(interface.SCHEMES)}
+    path = write_yaml(tmp_path / "study.yaml", study)
     runs = load_study(read_document(str(path), ["studies"]), []).reported_runs()
     assert len(runs) == 26
     for run in runs:
@@ -105,6 +112,6 @@ def test_every_scheme_has_its_released_identity_on_both_backbones(tmp_path):
 )
 def test_the_first_steps_have_their_released_losses(backbone, schemes, tmp_path):
     """The samples are exact only on the processor and at the optimisation level of XLA that recorded them."""
-    now = interface.first_losses(tmp_path, backbone, schemes)
+    now = interface.first_losses(tmp_path, backbone, as_released(schemes))
     for scheme in schemes:
         assert now[scheme]["losses"] == pytest.approx(FIRST_LOSSES[backbone][scheme]["losses"], rel=1e-4), scheme

@@ -454,6 +454,7 @@ class Residuals:
         return hidden
 
     def muddformer(self, embedding):
+        has_norms = self.settings.get("mixing_norms", True)
         states = [embedding]
         x = self.norm(0, embedding)
         residual = embedding
@@ -463,8 +464,7 @@ class Residuals:
             states.append(h)
 
             w = under(self.w, f"mixers.{block}.")
-            weights = np.tensordot(gelu(rms(h, self.eps) @ w["first"]), w["second"], axes=1) + w["bias"]
-            ways = np.einsum("btcj,jbtd->cbtd", weights, np.stack(states))
+            ways = self._normed_ways(w, states) if has_norms else self._ways(w, rms(h, self.eps), states)
             if len(ways) == 4:
                 query = self.norm(2 * block + 2, ways[0])
                 key = rms(ways[1], self.eps) * self.w[f"key_norms.{block}.gain"]
@@ -473,6 +473,17 @@ class Residuals:
                 residual = ways[3]
         (last_way,) = ways
         return self.norm(self.depth, last_way)
+
+    def _ways(self, w, normed_output, states):
+        """MUDDFormer's depth-wise aggregation, with the ways along the first axis."""
+        weights = np.tensordot(gelu(normed_output @ w["first"]), w["second"], axes=1) + w["bias"]
+        return np.einsum("btcj,jbtd->cbtd", weights, np.stack(states))
+
+    def _normed_ways(self, w, states):
+        """The same with the norms of the paper's section 2.5. Of the results, only the residual way's is normed."""
+        normed = [rms(state, self.eps) * self.w[f"state_norms.{j}.gain"] for j, state in enumerate(states)]
+        *for_attention, residual = self._ways(w, rms(states[-1], self.eps) * w["input_gain"], normed)
+        return states[-1] + np.stack([*for_attention, rms(residual, self.eps) * w["residual_norm.gain"]])
 
     def _from_all_outputs(self, embedding, mix):
         """Runs a scheme in which site i, and the read-out too, takes `mix(i, outputs)` of all earlier outputs."""

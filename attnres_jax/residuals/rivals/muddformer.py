@@ -3,14 +3,18 @@
 The history holds the embedding X_0 and each transformer block's output X_i. After block i, each token computes weights
 for four *ways*, which feed the next block's query, key, value and residual:
 
-    A   = gelu(RMS(X_i) W_1) W_2 + a                   [4, i + 1], with no softmax
-    X^c = sum_j A_cj X_j
+    A   = gelu(Norm(X_i) W_1) W_2 + a                  [4, i + 1], with no softmax
+    M^c = sum_j A_cj Norm(X_j)
+    X^c = X_i + M^c for the query, the key and the value,  and  X^R = X_i + Norm(M^R)
     h   = X^R + attention(Norm(X^Q), Norm(X^K), Norm(X^V)),  and then  X_(i+1) = h + mlp(Norm(h))
 
-The first block is PreNorm's, and after the last block there is one way, which feeds the head.
+The first block is PreNorm's, and after the last block there is one way, which is a residual one and feeds the head.
+
+That is the form of the paper's section 2.5. Without `mixing_norms` it is the plain one, X^c = sum_j A_cj X_j.
 """
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +22,14 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from attnres_jax.base.arithmetic import ceil_div, round_up
-from attnres_jax.base.settings import Count, Settings
-from attnres_jax.nn.norm import inverse_rms
+from attnres_jax.base.settings import Count, FormerDefault, Settings
+from attnres_jax.nn.norm import RMSNorm, inverse_rms
 from attnres_jax.nn.params import Normal, declare
 from attnres_jax.residuals.depth_attention import EXACT, weighted_sum
 from attnres_jax.residuals.scheme import AttentionInputs, Hidden, Scheme, StackShape, SublayerInput
 
 WAYS = 4  # For the query, the key, the value and the residual, in this order.
+RESIDUAL_GAIN = 1e-3  # The initial gain of the norm on the residual way's mixture.
 
 
 class MUDDFormerSettings(Settings):
@@ -34,25 +39,39 @@ class MUDDFormerSettings(Settings):
     """The hidden size of the network that makes a block's weights, 4 for each state that it mixes, is rounded up to a
     multiple of this. The authors' large models use 64."""
 
+    mixing_norms: Annotated[bool, FormerDefault(False)] = True
+    """Whether the states are normed before they are mixed, and each mixture is added to the latest state. The authors
+    train their deep and narrow models so. Without it, the state of such a model can blow up."""
+
 
 class _Mixer(nnx.Module):
     """Mixes the states so far in one or more ways, with weights that depend on the latest state."""
 
-    def __init__(self, shape: StackShape, states: int, ways: int, hidden_multiple: int) -> None:
-        hidden = round_up(WAYS * states, hidden_multiple)
+    def __init__(self, shape: StackShape, states: int, ways: int, settings: MUDDFormerSettings) -> None:
+        hidden = round_up(WAYS * states, settings.hidden_multiple)
         self.eps = shape.eps
+        self.has_norms = settings.mixing_norms
         self.first = declare((shape.width, hidden), Normal(shape.width**-0.5), "filter", fan_in=shape.width)
-        # All weight starts on the latest state, so that the model starts as PreNorm.
+        # Every way starts as the latest state, so that the model starts as PreNorm.
         self.second = declare((hidden, ways, states), 0.0, "filter", fan_in=hidden)
-        self.bias = declare((ways, states), (0.0,) * (states - 1) + (1.0,), "scalar")
+        weight_of_latest = 0.0 if self.has_norms else 1.0
+        self.bias = declare((ways, states), (0.0,) * (states - 1) + (weight_of_latest,), "scalar")
+        if self.has_norms:
+            self.input_gain = declare((shape.width,), 1.0, "gain")
+            self.residual_norm = RMSNorm(shape.width, shape.eps, RESIDUAL_GAIN)
 
-    def __call__(self, states: Sequence[Hidden]) -> list[Hidden]:
-        """Returns the mixture of each way."""
-        return [weighted_sum(weights, tuple(states)) for weights in jnp.unstack(self._weights(states[-1]))]
+    def __call__(self, latest: Hidden, sources: Sequence[Hidden]) -> list[Hidden]:
+        """Returns each way, of which the last is the residual one."""
+        mixtures = [weighted_sum(weights, tuple(sources)) for weights in jnp.unstack(self._weights(latest))]
+        if not self.has_norms:
+            return mixtures
+        mixtures[-1] = self.residual_norm(mixtures[-1])
+        return [latest + mixture for mixture in mixtures]
 
     def _weights(self, latest: Hidden) -> Float[Array, "ways states batch time"]:
+        first = self.input_gain[...][:, None] * self.first[...] if self.has_norms else self.first[...]
         # The norm is one factor for each token, so it can be applied after the product, where there are fewer numbers.
-        projected = (latest @ self.first[...].astype(latest.dtype)) * inverse_rms(latest, self.eps)
+        projected = (latest @ first.astype(latest.dtype)) * inverse_rms(latest, self.eps)
         hidden = jax.nn.gelu(projected, approximate=False)
         dynamic = jnp.einsum("bth,hws->wsbt", hidden, self.second[...], precision=EXACT)
         return dynamic + self.bias[...][..., None, None]
@@ -72,7 +91,9 @@ class MUDDFormer(Scheme):
         self.key_norms = shape.norms(blocks - 1)
         self.value_norms = shape.norms(blocks - 1)
         ways = [WAYS] * (blocks - 1) + [1]
-        self.mixers = nnx.List(_Mixer(shape, i + 2, ways[i], settings.hidden_multiple) for i in range(blocks))
+        self.mixers = nnx.List(_Mixer(shape, i + 2, ways[i], settings) for i in range(blocks))
+        if settings.mixing_norms:
+            self.state_norms = shape.norms(blocks + 1)
 
     def mixing_flops(self) -> float:
         """Counts each mixer's two matrices, and one multiply-add per channel for each of its weights."""
@@ -87,6 +108,12 @@ class MUDDFormer(Scheme):
         """Tells whether a transformer block begins here, or the last has just ended."""
         return index % 2 == 0 or index == self.shape.sublayers
 
+    def seal(self, index: int, carry: Hidden) -> Hidden:
+        """Norms a state once, for all the later blocks that mix it."""
+        if not self.settings.mixing_norms:
+            return carry
+        return self.state_norms[ceil_div(index, 2)](carry)
+
     def reads(self, index: int, history_length: int) -> Sequence[int]:
         """Returns the whole history between transformer blocks, and nothing inside one."""
         return range(history_length) if self.seals(index) else range(0)
@@ -96,7 +123,7 @@ class MUDDFormer(Scheme):
         if len(sources) < 2:
             return self.norms[index](carry), carry
         previous = len(sources) - 2
-        query, key, value, residual = self.mixers[previous](sources)
+        query, key, value, residual = self.mixers[previous](carry, sources)
         inputs = AttentionInputs(
             query=self.norms[index](query),
             key=self.key_norms[previous](key),
@@ -109,6 +136,6 @@ class MUDDFormer(Scheme):
         return memo + output
 
     def read_out(self, carry: Hidden, sources: Sequence[Hidden]) -> Hidden:
-        """Returns the normed mixture of the one last way."""
-        (mix,) = self.mixers[-1](sources)
+        """Returns the one last way, normed."""
+        (mix,) = self.mixers[-1](carry, sources)
         return self.norms[self.shape.sublayers](mix)

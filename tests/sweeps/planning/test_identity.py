@@ -114,7 +114,8 @@ FOLLOWED_BY_SCHEME = {
     "mrla": {"head_size": "2"},
     "gated_residual": {"streams": "2", "rank_divisor": "4"},
     "identity_hc": {"streams": "2"},
-    "muddformer": {"hidden_multiple": "64"},
+    "muddformer": {"hidden_multiple": "64", "mixing_norms": "false"},
+    "highway": {"total_gate": "null"},
     "shortcuts": {"unet": "false"},
     "depth_scaled": {"base_blocks": "4"},
 }

@@ -40,6 +40,7 @@ def read_out(scheme, weights, embedding):
         ("gated_residual", 1, {"streams": 3, "rank_divisor": 4}),
         ("identity_hc", 1, {"streams": 3}),
         ("muddformer", 2, {}),
+        ("muddformer", 2, {"mixing_norms": False}),
         ("shortcuts", 4, {}),
         ("sandwich", 1, {}),
         ("norm_scaling", 2, {}),
@@ -82,7 +83,13 @@ def distance_from_prenorm(name, blocks, **settings):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("delta", {}), ("muddformer", {}), ("shortcuts", {"unet": False}), ("depth_scaled", {"base_blocks": 3})],
+    [
+        ("delta", {}),
+        ("muddformer", {}),
+        ("muddformer", {"mixing_norms": False}),
+        ("shortcuts", {"unet": False}),
+        ("depth_scaled", {"base_blocks": 3}),
+    ],
     ids=str,
 )
 def test_starts_as_prenorm(name, settings):
@@ -91,6 +98,49 @@ def test_starts_as_prenorm(name, settings):
 
 def test_identity_hc_starts_near_prenorm_with_streams_that_differ():
     assert 1e-4 < distance_from_prenorm("identity_hc", 1) < 0.05
+
+
+def size_of_last_state(name, blocks, branch, moved=0.0, **settings):
+    """Returns the RMS of the state before the final norm, with every initial weight of the scheme raised by `moved`."""
+    config = make_config({"residual": {"scheme": name, **settings}, "model.blocks": blocks})
+    weights = {path: weight + moved for path, weight in initial_weights(make_model(config).residual).items()}
+    residuals = oracle.Residuals(weights, config.scheme_settings.model_dump(), 2 * blocks, 1e-6, branch)
+    norm = residuals.norm
+    residuals.norm = lambda index, x: x if index == 2 * blocks else norm(index, x)
+    return np.sqrt(np.mean(getattr(residuals, name)(oracle.rms(EMBEDDING, 0)) ** 2))
+
+
+def silent_branch(index, x):
+    return 0.0
+
+
+@pytest.mark.parametrize("blocks", [2, 16, 64])
+def test_highway_starts_by_passing_about_half_of_the_embedding_at_every_depth(blocks):
+    assert 0.35 < size_of_last_state("highway", blocks, silent_branch) < 0.65
+
+
+def test_highway_with_a_fixed_bias_loses_the_embedding():
+    assert size_of_last_state("highway", 16, silent_branch, total_gate=None) < 1e-3
+
+
+def test_one_step_of_adam_cannot_blow_up_a_deep_muddformer():
+    # Adam's first step moves every weight by the rate. At worst, all move in one direction.
+    step = 0.04
+    assert size_of_last_state("muddformer", 16, silent_branch, moved=step) < 2
+    assert size_of_last_state("muddformer", 16, silent_branch, moved=step, mixing_norms=False) > 100
+
+
+def test_muddformer_has_the_parameters_of_its_formulas():
+    def count(**settings):
+        scheme, _ = declared("muddformer", 2, **settings)
+        return sum(weight.size for weight in initial_weights(scheme).values())
+
+    width = 8
+    # The first mixer has four ways over two states, and the second one way over three.
+    mixers = (width * 8 + 8 * 4 * 2 + 4 * 2) + (width * 12 + 12 * 3 + 3)
+    assert count(mixing_norms=False) == mixers + (5 + 2) * width
+    # A gain for each of three states, and two in each mixer.
+    assert count() == count(mixing_norms=False) + (3 + 2 * 2) * width
 
 
 @pytest.mark.parametrize("name", NEWER_RIVALS)
