@@ -1,11 +1,8 @@
 """Every built-in scheme and every ablation of AttnRes, as cases for the tests that must cover them all."""
 
-import os
-
 import jax.numpy as jnp
 import numpy as np
 
-from attnres_jax.base.catalogue import RELEASED_SCHEMES
 from attnres_jax.nn.params import bind
 from attnres_jax.residuals.registry import BUILT_IN
 from tests.support.helpers import make_config, make_model, random_weights
@@ -26,17 +23,12 @@ ABLATIONS = {
 }
 # The `residual` settings of each case, by its name.
 CASES = {name: {"scheme": name} for name in BUILT_IN} | ABLATIONS
-NEWER_RIVALS = [name for name in BUILT_IN if name not in RELEASED_SCHEMES]
-
-
-def with_rivals(rivals, cases):
-    """Returns `cases` with only these of the newer rivals, for a test that compiles a whole model for each.
-
-    With the environment variable ATTNRES_EVERY_SCHEME set, it leaves none out.
-    """
-    if os.environ.get("ATTNRES_EVERY_SCHEME"):
-        return list(cases)
-    return [case for case in cases if case in rivals or case not in NEWER_RIVALS]
+# Decoding and the pipeline see only a scheme's carry and history. These have every kind of both.
+WITH_HISTORY = ["block", "full", "denseformer", "muddformer", "shortcuts", "delta"]
+ONE_OF_EACH_KIND = ["prenorm", "postnorm", "mhc", "gated_residual", "mrla", *WITH_HISTORY]
+# Kimi Linear is slow to compile, so it gets one scheme for each way of feeding its sublayers, with the blocks that this
+# takes: one state, the two-phase loop, several streams, and three inputs, which KDA gets only from the second block on.
+ON_KIMI_LINEAR = {"prenorm": 2, "block": 2, "mhc_lite": 2, "muddformer": 3}
 
 
 def config_of(case, *layers):

@@ -1,7 +1,6 @@
 """The checks of the contract, on schemes with one planted fault each and on sound ones."""
 
 import json
-import os
 import re
 from pathlib import Path
 
@@ -93,9 +92,8 @@ def test_a_built_in_scheme_keeps_what_tracing_can_show(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BUILT_IN if os.environ.get("ATTNRES_EVERY_SCHEME") else ["block"])
-def test_a_built_in_scheme_keeps_the_whole_contract(name):
-    report = check_scheme(config_of(name, {"model.blocks": 2}))
+def test_a_built_in_scheme_keeps_the_whole_contract():
+    report = check_scheme(config_of("block", {"model.blocks": 2}))
     assert not report.failures and not report.skipped
 
 

@@ -9,11 +9,10 @@ from scipy.special import softmax
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.inference.generation import Generator, Sampling, choose
-from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
 from tests.support.helpers import KIMI, VOCAB, make_config, make_program, random_weights
 from tests.support.marks import slow_except
-from tests.support.schemes import with_rivals
+from tests.support.schemes import ON_KIMI_LINEAR, ONE_OF_EACH_KIND
 
 
 def make_generator(*layers, devices=1, chunk=4):
@@ -36,7 +35,7 @@ def check_logits(generator):
             cursor = generator.advance(cursor, texts[range(3), lengths + step])
 
 
-@pytest.mark.parametrize("variant", slow_except(["prenorm", "block", "full"], with_rivals(["muddformer"], BUILT_IN)))
+@pytest.mark.parametrize("variant", slow_except(["prenorm", "block", "full"], ONE_OF_EACH_KIND))
 def test_caches_give_the_logits_of_the_whole_pass(variant):
     check_logits(make_generator({"variant": variant}))
 
@@ -51,11 +50,9 @@ def test_a_token_updates_the_caches_in_place(batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", with_rivals(["muddformer"], BUILT_IN))
+@pytest.mark.parametrize("variant", ON_KIMI_LINEAR)
 def test_the_same_on_kimi_linear(variant):
-    # MUDDFormer's first block has one input, so KDA gets three only from the second on.
-    blocks = 3 if variant == "muddformer" else 2
-    check_logits(make_generator({"variant": variant, "model.blocks": blocks}, KIMI))
+    check_logits(make_generator({"variant": variant, "model.blocks": ON_KIMI_LINEAR[variant]}, KIMI))
 
 
 @pytest.mark.slow

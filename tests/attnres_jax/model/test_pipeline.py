@@ -9,7 +9,6 @@ import pytest
 
 from attnres_jax.layers.attention import Attention
 from attnres_jax.layers.mlp import SwiGLU
-from attnres_jax.residuals.registry import BUILT_IN
 from tests.attnres_jax.model.test_schedule import TRAFFIC, TRAFFIC_COLUMNS
 from tests.support.helpers import (
     KIMI,
@@ -20,7 +19,7 @@ from tests.support.helpers import (
     random_batch,
     random_weights,
 )
-from tests.support.schemes import with_rivals
+from tests.support.schemes import ONE_OF_EACH_KIND, WITH_HISTORY
 
 
 def assert_same_as_one_device(model, mesh, pipeline):
@@ -52,10 +51,9 @@ def test_four_ranks_with_remat_and_accumulation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", with_rivals(["muddformer"], [name for name in BUILT_IN if name != "block"]))
-def test_every_scheme_runs_in_the_pipeline(variant):
-    has_history = variant in ("full", "denseformer", "muddformer", "shortcuts", "delta")
-    virtual_stages = 2 if has_history else 1
+@pytest.mark.parametrize("variant", [name for name in ONE_OF_EACH_KIND if name != "block"])
+def test_every_kind_of_scheme_runs_in_the_pipeline(variant):
+    virtual_stages = 2 if variant in WITH_HISTORY else 1
     model = {"variant": variant, "model.blocks": 2 * virtual_stages}
     assert_same_as_one_device(model, {"stage": 2}, {"virtual_stages": virtual_stages, "microbatches": 4})
 

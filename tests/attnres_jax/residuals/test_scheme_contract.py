@@ -8,7 +8,6 @@ import pytest
 
 from attnres_jax.contract import check_scheme
 from attnres_jax.nn.params import bind
-from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
 from tests.support.helpers import (
     KIMI,
@@ -24,10 +23,10 @@ from tests.support.helpers import (
     train_steps,
 )
 from tests.support.marks import slow_except
-from tests.support.schemes import CASES, config_of, with_rivals
+from tests.support.schemes import CASES, ON_KIMI_LINEAR, config_of
 
 _QUICK = ["prenorm", "block", "full", "block-odd"]
-every_case = pytest.mark.parametrize("case", slow_except(_QUICK, with_rivals([], CASES)))
+every_case = pytest.mark.parametrize("case", slow_except(_QUICK, CASES))
 
 
 def evaluator(config):
@@ -87,7 +86,7 @@ def test_shares_the_backbone_init_up_to_its_declared_scale(case):
         np.testing.assert_allclose(own[path], base[path] * (scale if is_scaled else 1), rtol=1e-6, err_msg=path)
 
 
-@pytest.mark.parametrize("case", slow_except(["block"], with_rivals(["gated_residual"], CASES)))
+@pytest.mark.parametrize("case", slow_except(["block"], CASES))
 def test_learns_in_bfloat16(case):
     config = config_of(case, {"model.dtype": "bfloat16", "model.blocks": 2, "train.batch": 4})
     state, metrics = train_steps(make_program(config), counting_batches(config, 80), lr=0.02)
@@ -96,8 +95,7 @@ def test_learns_in_bfloat16(case):
     assert {str(weight.dtype) for weight in state.weights.values()} == {"float32"}
 
 
-@pytest.mark.parametrize("case", slow_except(["block"], with_rivals(["muddformer"], BUILT_IN)))
+@pytest.mark.parametrize("case", slow_except(["block"], ON_KIMI_LINEAR))
 def test_matches_the_oracle_on_kimi_linear(case, x64):
-    # MUDDFormer's first block has one input, so KDA gets three only from the second on.
-    blocks = 3 if case == "muddformer" else 2
+    blocks = ON_KIMI_LINEAR[case]
     check_against_oracle(in_float64(config_of(case, KIMI, {"model.blocks": blocks, "data.context": 11})))

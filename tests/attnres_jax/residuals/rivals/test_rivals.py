@@ -1,4 +1,4 @@
-"""The newer rivals on their own, around stand-ins for the sublayers, which compile in a fraction of the time.
+"""Rivals on their own, around stand-ins for the sublayers, which compile in a fraction of the time.
 
 test_scheme_contract.py has them inside whole models.
 """
@@ -13,7 +13,7 @@ from attnres_jax.residuals.survey import survey
 from tests.support import oracle
 from tests.support.helpers import initial_weights, make_config, make_model, random_weights
 from tests.support.marks import slow
-from tests.support.schemes import NEWER_RIVALS, numpy_toy_branch, toy_branch
+from tests.support.schemes import numpy_toy_branch, toy_branch
 
 EMBEDDING = np.random.default_rng(0).normal(size=(2, 3, 8))
 
@@ -143,7 +143,10 @@ def test_muddformer_has_the_parameters_of_its_formulas():
     assert count() == count(mixing_norms=False) + (3 + 2 * 2) * width
 
 
-@pytest.mark.parametrize("name", NEWER_RIVALS)
+@pytest.mark.parametrize(
+    "name",
+    ["gated_residual", "identity_hc", "muddformer", "shortcuts", "sandwich", "norm_scaling", "depth_scaled", "delta"],
+)
 def test_the_declared_flops_are_those_of_the_traced_program(name):
     scheme = make_model(make_config({"variant": name, "model": {"blocks": 2, "width": 256}})).residual
     assert scheme.mixing_flops() == pytest.approx(survey(scheme).flops, rel=0.02)
