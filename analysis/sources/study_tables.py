@@ -16,9 +16,9 @@ from analysis.sources import study_records, validation_sets
 from analysis.sources.names import spreadsheet_safe
 from analysis.sources.runs import Design, Runs
 from analysis.sources.tables import numbers
+from analysis.sources.tables.raw_table import FORMAT_COLUMN
 from analysis.sources.tables.read import TableOptions, read_measurements, read_table
 from analysis.sources.tables.settings import setting_text
-from analysis.sources.tables.sheet import FORMAT_COLUMN
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import write_text
 from attnres_jax.records.fairness import SHARED_BY_ALL

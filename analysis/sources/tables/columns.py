@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from analysis.sources import names
 from analysis.sources.tables import roles, settings
 from analysis.sources.tables.losses import find_losses, variant_names
+from analysis.sources.tables.raw_table import Sheet
 from analysis.sources.tables.samples import sample, tie, without_copies
-from analysis.sources.tables.sheet import Sheet
 from attnres_jax.base.errors import UserError
 
 # What `--column` says: a header by role. `loss` and `setting` take several.

@@ -11,7 +11,7 @@ import pandas as pd
 from analysis.sources.names import fold, listing, variant_name
 from analysis.sources.runs import BLANK
 from analysis.sources.tables import numbers
-from analysis.sources.tables.sheet import Cell, as_text
+from analysis.sources.tables.raw_table import Cell, as_text
 from attnres_jax.base.errors import UserError
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from analysis.sources import names
 from analysis.sources.tables import roles
-from analysis.sources.tables.files import read_grids
+from analysis.sources.tables.formats import read_grids
 from analysis.sources.tables.limits import MAX_COLUMNS, ROWS_OF_NOTES, check_shape
-from analysis.sources.tables.sheet import FORMAT_COLUMN, Cell, Grid, Row, Sheet, as_text, clean
+from analysis.sources.tables.raw_table import FORMAT_COLUMN, Cell, Grid, Row, Sheet, as_text, clean
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import check_format
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from analysis.sources import names
 from analysis.sources.tables import numbers
-from analysis.sources.tables.sheet import Cell, as_text
+from analysis.sources.tables.raw_table import Cell, as_text
 from attnres_jax.records.status import Status
 
 _FINISHED = re.compile(

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from analysis.sources import names
 from analysis.sources.tables import roles
+from analysis.sources.tables.raw_table import Sheet
 from analysis.sources.tables.samples import sample, tie, without_copies
-from analysis.sources.tables.sheet import Sheet
 from attnres_jax.base.errors import UserError
 
 # The arms of a wide table lie within this factor of the baseline.

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
-from analysis.sources.tables.sheet import Cell
+from analysis.sources.tables.raw_table import Cell
 
 type Mark = Literal[".", ","]
 

@@ -15,8 +15,8 @@ from analysis.sources.tables.columns import NO_COLUMN, ColumnMap, Layout, assign
 from analysis.sources.tables.filters import Filter
 from analysis.sources.tables.header import find_sheet
 from analysis.sources.tables.limits import MAX_CELLS, too_large
+from analysis.sources.tables.raw_table import FORMAT_COLUMN, Sheet, as_text
 from analysis.sources.tables.settings import setting_text
-from analysis.sources.tables.sheet import FORMAT_COLUMN, Sheet, as_text
 from attnres_jax.base.errors import UserError
 
 _ROLES_WITH_UNITS = (*roles.SCALE, "seconds")

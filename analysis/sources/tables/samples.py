@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from analysis.sources import names
 from analysis.sources.tables import numbers, roles
-from analysis.sources.tables.sheet import Sheet
+from analysis.sources.tables.raw_table import Sheet
 from attnres_jax.base.errors import UserError
 
 _SAMPLED_ROWS = 1000

@@ -10,8 +10,8 @@ import re
 from analysis.sources import names
 from analysis.sources.runs import BLANK
 from analysis.sources.tables import numbers, roles
+from analysis.sources.tables.raw_table import Cell, Sheet, as_text
 from analysis.sources.tables.samples import sample
-from analysis.sources.tables.sheet import Cell, Sheet, as_text
 
 # Each of these is searched for among a header's words.
 _HYPERPARAMETER = re.compile(

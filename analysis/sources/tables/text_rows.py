@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from analysis.sources.tables.sheet import Grid, Row
+from analysis.sources.tables.raw_table import Grid, Row
 from attnres_jax.base.errors import UserError
 
 _DELIMITERS = ",;\t|"

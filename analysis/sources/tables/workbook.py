@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.sources.tables.limits import MAX_BYTES, MAX_CELLS, MAX_ROWS, ROWS_OF_NOTES, check_shape, too_large
-from analysis.sources.tables.sheet import Grid, Row
+from analysis.sources.tables.raw_table import Grid, Row
 from attnres_jax.base.errors import UserError
 
 # Cells that are merged down one column, such as B4:B7.

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import charset_normalizer
 
-from analysis.sources.tables.json_rows import json_grid
+from analysis.sources.tables.json_formats import json_grid
 from analysis.sources.tables.limits import MAX_BYTES, MAX_ROWS, ROWS_OF_NOTES, too_large
-from analysis.sources.tables.sheet import Grid
+from analysis.sources.tables.raw_table import Grid
 from analysis.sources.tables.text_rows import delimited_grids, is_markdown, markdown_grids
 from analysis.sources.tables.workbook import workbook_grids
 from attnres_jax.base.errors import UserError

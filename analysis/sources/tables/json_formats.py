@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from analysis.sources.tables.limits import check_shape
-from analysis.sources.tables.sheet import Grid, Row
+from analysis.sources.tables.raw_table import Grid, Row
 from attnres_jax.base.errors import UserError
 
 _NOT_SPACE = re.compile(r"\S")
