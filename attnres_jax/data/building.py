@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import hashlib
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +9,12 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.messages import warn
 from attnres_jax.data import resuming
-from attnres_jax.data.resuming import FileStamp, Preparation, Tally, TextRecipe
+from attnres_jax.data.holdout import TOO_LITTLE, Holdout
+from attnres_jax.data.resuming import Preparation, Tally, TextRecipe
 from attnres_jax.data.sources.documents import Skipped, read_documents
-from attnres_jax.data.sources.formats import Format
 from attnres_jax.data.sources.selection import Selection
-from attnres_jax.data.store import TokenStore, has_manifest, split_path, verify, write_manifest
+from attnres_jax.data.store import TokenStore, split_path, write_manifest
 from attnres_jax.data.tokenizers import Tokenizer
 from attnres_jax.records.store import SPLITS, Split
 
@@ -33,12 +31,6 @@ class Batch(NamedTuple):
     documents: list[bytes]
     skipped: collections.Counter[str]
     ends_file: bool
-
-
-def split_of(document: bytes, validation_share: float) -> Split:
-    """Returns the split that a document goes to. Its content decides, so that copies never end up on both sides."""
-    draw = int.from_bytes(hashlib.sha256(document).digest()[:8])
-    return "validation" if draw < validation_share * 2**64 else "train"
 
 
 def in_batches(documents: Iterable[bytes | Skipped], done: int = 0) -> Iterator[Batch]:
@@ -75,7 +67,7 @@ def tokenize_files(
         folder: A local folder that is new, empty, or left by an earlier call.
         tokenizer: It turns each document into tokens.
         field: The field of a record that holds its text.
-        validation_share: The share of the documents that go to validation, if no file is meant for it.
+        validation_share: The share of the text that is held out, if no file is meant for it.
         report: It is called after each batch, with the number of files finished and of tokens written.
     """
     vocabulary = tokenizer.vocabulary
@@ -85,17 +77,17 @@ def tokenize_files(
     wanted = Preparation.at_start(recipe, splits)
 
     with resuming.claim(folder) as saved:
-        if saved is not None and _was_read_otherwise(saved, wanted, selection):
-            if has_manifest(folder):
-                return _keep_earlier_store(folder)
-            resuming.start(folder, wanted)
         store = resuming.finished_store(folder, saved, wanted)
         if store is not None:
             return store
 
+        holdout = Holdout(validation_share)
+        if not has_validation and not (saved and saved.predates_holdout(wanted)):
+            holdout = Holdout.plan(_documents(selection, field), validation_share)
+            wanted = wanted.model_copy(update={"holdout": holdout.fingerprint})
         progress = resuming.resume(folder, wanted)
-        with _open_splits(folder, progress.bytes) as outputs:
-            writer = _Writer(folder, outputs, tokenizer, validation_share, progress)
+        with _open_splits(folder, progress) as outputs:
+            writer = _Writer(folder, outputs, tokenizer, holdout, progress)
             for file in list(selection.splits)[progress.file :]:
                 for batch in in_batches(read_documents(file.path, file.format, field), writer.progress.documents):
                     writer.write(batch, splits[file.path])
@@ -116,23 +108,26 @@ class _Writer:
         folder: Path,
         outputs: dict[Split, BinaryIO],
         tokenizer: Tokenizer,
-        validation_share: float,
+        holdout: Holdout,
         progress: Preparation,
     ) -> None:
         self.progress = progress
         self._folder = folder
         self._outputs = outputs
         self._tokenizer = tokenizer
-        self._validation_share = validation_share
+        self._holdout = holdout
         self._unsaved_bytes = 0
-        self.save()
 
     def write(self, batch: Batch, split: Split | None) -> None:
-        """Writes a batch to a split, or without one each document to the split that its content draws."""
+        """Writes a batch to a split, or without one holds out its share."""
+        if split is None:
+            parts = [part for document in batch.documents for part in self._holdout.divide(document)]
+        else:
+            parts = [(split, document) for document in batch.documents]
         encoded: dict[Split, list[bytes]] = {name: [] for name in SPLITS}
-        for document, tokens in zip(batch.documents, self._tokenizer.encode(batch.documents), strict=True):
-            encoded[split or split_of(document, self._validation_share)].append(tokens.tobytes())
-            self._unsaved_bytes += len(document)
+        for (name, text), tokens in zip(parts, self._tokenizer.encode([text for _, text in parts]), strict=True):
+            encoded[name].append(tokens.tobytes())
+            self._unsaved_bytes += len(text)
         for name, output in self._outputs.items():
             output.writelines(encoded[name])
         changes = {
@@ -167,38 +162,26 @@ def _with_batch(tally: Tally, encoded: dict[Split, list[bytes]], skipped: collec
     return Tally(documents=documents, skipped=collections.Counter(tally.skipped) + skipped, crc32=crc32)
 
 
-def _was_read_otherwise(saved: Preparation, wanted: Preparation, selection: Selection) -> bool:
-    """Tells whether the first release was given these very sources and settings, and made something else of them.
-
-    It pooled all the files that it found, whatever their names, and took a CSV file for text.
-    """
-    if saved.splits is not None or not saved.has_recipe_of(wanted):
-        return False
-    listed = {FileStamp.of(file.path) for file in [*selection.splits, *selection.left_out] if file.path.is_file()}
-    training = {FileStamp.of(file.path) for file in selection.files("train")}
-    has_tables = any(file.format in (Format.CSV, Format.TSV) for file in selection.splits)
-    return training <= set(saved.files) <= listed and (has_tables or saved.sources != wanted.sources)
-
-
-def _keep_earlier_store(folder: Path) -> TokenStore:
-    warn(
-        f"{folder} is kept as it is, with its fingerprint. An earlier version made it, which did not read the files as "
-        "listed above: it may have trained on test data, a README or markup. Prepare into a new folder to mend that."
-    )
-    return verify(folder)
+def _documents(selection: Selection, field: str) -> Iterator[bytes]:
+    for file in selection.splits:
+        yield from (entry for entry in read_documents(file.path, file.format, field) if isinstance(entry, bytes))
 
 
 @contextlib.contextmanager
-def _open_splits(folder: Path, saved_bytes: dict[Split, int]) -> Iterator[dict[Split, BinaryIO]]:
-    """Opens each split's file for appending, and drops what was written after the last save."""
-    with contextlib.ExitStack() as stack:
-        outputs: dict[Split, BinaryIO] = {}
+def _open_splits(folder: Path, progress: Preparation) -> Iterator[dict[Split, BinaryIO]]:
+    """Opens each split's file for appending. Before and after, it drops what was written since the last save."""
+    progress.write(folder)
+    try:
+        with contextlib.ExitStack() as stack:
+            outputs = {split: stack.enter_context(split_path(folder, split).open("ab")) for split in SPLITS}
+            for split, output in outputs.items():
+                output.truncate(progress.bytes[split])
+                output.seek(0, os.SEEK_END)
+            yield outputs
+    finally:
+        saved = Preparation.read(folder) or progress
         for split in SPLITS:
-            output = stack.enter_context(split_path(folder, split).open("ab"))
-            output.truncate(saved_bytes[split])
-            output.seek(0, os.SEEK_END)
-            outputs[split] = output
-        yield outputs
+            os.truncate(split_path(folder, split), saved.bytes[split])
 
 
 def _refuse_empty_splits(folder: Path, written: dict[Split, int], has_validation: bool) -> None:
@@ -210,4 +193,4 @@ def _refuse_empty_splits(folder: Path, written: dict[Split, int], has_validation
         raise UserError("The corpus is empty: its files hold no text.")
     if has_validation:
         raise UserError(f"The files of the {empty[0]} split hold no text. Leave them out with --exclude, or add some.")
-    raise UserError(f"No document fell into {empty[0]}. Give more documents, or change --validation-share.")
+    raise UserError(f"{TOO_LITTLE} Give more, or change --validation-share.")

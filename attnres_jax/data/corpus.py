@@ -10,21 +10,21 @@ import functools
 import hashlib
 import os
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from attnres_jax.base.errors import AbsentError, UserError
-from attnres_jax.base.messages import note, warn
+from attnres_jax.base.messages import note
 from attnres_jax.base.paths import is_remote, locate
-from attnres_jax.config import STDLIB
-from attnres_jax.data import report
+from attnres_jax.config import STDLIB, DataConfig
+from attnres_jax.data import packing, report
 from attnres_jax.data.cached import Documents, cached_store
-from attnres_jax.data.sources import token_files
+from attnres_jax.data.holdout import TOO_LITTLE, Holdout
+from attnres_jax.data.resuming import Preparation
 from attnres_jax.data.sources.documents import TEXT_PIECE_CHARACTERS, Skipped, read_documents
-from attnres_jax.data.sources.formats import Format
-from attnres_jax.data.sources.listing import NoSuchSourceError, SourceFile
-from attnres_jax.data.sources.names import HELD_OUT, split_named
+from attnres_jax.data.sources.formats import Format, format_of
+from attnres_jax.data.sources.listing import NoSuchSourceError, SourceFile, list_files
 from attnres_jax.data.sources.selection import Choices, Selection, select
 from attnres_jax.data.store import TokenStore, checksums_path, has_manifest, split_path
 from attnres_jax.data.tokenizers import ByteTokenizer
@@ -37,6 +37,8 @@ MAX_DOCUMENTS = 2**21
 _FIELD = "text"
 # The beginnings of the names of tests, of third-party code, and of files that describe one machine's build.
 _NOT_STDLIB = ("test", "idle_test", "site-packages", "dist-packages", "config-", "_sysconfigdata")
+
+type _Files = dict[Split, list[SourceFile]]
 
 
 class MissingCorpusError(AbsentError):
@@ -65,9 +67,8 @@ def open_corpus(corpus: str) -> TokenStore:
     path = locate(corpus)
     with _errors_of("data.corpus", path):
         if _is_store(path):
-            return _open_store(path)
-        selection = _select(path, takes_plain_text_whole=True)
-        selection.check_has_training_data()
+            return TokenStore.open(path)
+        selection = _select_for_training(path)
         reading = _read_corpus(selection)
         store, is_new = cached_store(
             reading.documents, lambda: _read_corpus(selection).documents, ByteTokenizer.vocabulary
@@ -100,25 +101,79 @@ def open_validation_set(corpus: str, vocabulary: Vocabulary) -> TokenStore:
     path = locate(corpus)
     with _errors_of("data.eval_corpora", path):
         if corpus == STDLIB or _is_store(path):
-            store = open_corpus(STDLIB) if corpus == STDLIB else _open_store(path)
+            store = open_corpus(STDLIB) if corpus == STDLIB else TokenStore.open(path)
             if store.vocabulary.fingerprint != vocabulary.fingerprint:
                 raise UserError(f"{corpus} was made with another tokenizer than data.corpus.")
             return store
-        selection = _select(path, takes_plain_text_whole=False)
-        files = selection.files("validation") or selection.files("train")
-        reading = _read({"train": [], "validation": files}, TEXT_PIECE_CHARACTERS)
-        store, is_new = cached_store(
-            reading.documents,
-            lambda: _read({"train": [], "validation": files}, TEXT_PIECE_CHARACTERS).documents,
-            vocabulary,
-        )
+        selection = _select(path)
+        files: _Files = {"train": [], "validation": selection.files("validation") or selection.files("train")}
+        reading = _read(files)
+        store, is_new = cached_store(reading.documents, lambda: _read(files).documents, vocabulary)
 
     if is_new:
-        unread = {file: "training data" for file in selection.splits.keys() - set(files)}
+        scored = files["validation"]
+        unread = dict.fromkeys(selection.splits.keys() - set(scored), "training data")
         note(f"data.eval_corpora: {path}")
-        report.show_files(Selection(dict.fromkeys(files, "validation"), selection.left_out | unread, warnings=[]))
+        report.show_files(Selection(dict.fromkeys(scored, "validation"), selection.left_out | unread, warnings=[]))
         report.show_skipped(reading.skipped)
     return store
+
+
+def open_corpus_of_run(data: DataConfig, fingerprints: Mapping[str, str]) -> TokenStore | None:
+    """Returns a stored run's corpus, split as it was for that run, or None if it no longer gives that validation set.
+
+    Raises:
+        UserError: The corpus is gone or cannot be read.
+    """
+
+    def is_the_runs(store: TokenStore) -> bool:
+        return packing.fingerprints(store, data)["eval_set"] == fingerprints["eval_set"]
+
+    try:
+        store = open_corpus(data.corpus)
+    except UserError:
+        earlier = next(filter(is_the_runs, earlier_splits(data.corpus)), None)
+        if earlier is None:
+            raise
+        return earlier
+    return store if is_the_runs(store) else next(filter(is_the_runs, earlier_splits(data.corpus)), None)
+
+
+@functools.cache
+def earlier_splits(corpus: str) -> list[TokenStore]:
+    """Returns a corpus of documents as version 0.1 may have split it, for the runs that were trained then.
+
+    That split it as `stdlib` is, and took a folder of plain text whole, with its README.
+    """
+    if corpus == STDLIB or is_remote(corpus) or _is_store(locate(corpus)):
+        return []
+    path = locate(corpus)
+    stores = []
+    for find_files in (
+        lambda: _select_for_training(path).files("train"),
+        lambda: [file for file in list_files([str(path)]) if file.format == Format.TEXT],
+    ):
+        with contextlib.suppress(UserError):  # What cannot be read in this way was not trained on in this way.
+            files = find_files()
+            if files:
+                read = functools.partial(_whole_documents, files)
+                stores.append(cached_store(read(), read, ByteTokenizer.vocabulary)[0])
+    return stores
+
+
+def source_files(corpus: str, split: Split) -> list[Path]:
+    """Returns the files from which `data.corpus` takes a split, or a further validation set its text.
+
+    A file of which a share is held out serves both splits. A store knows its files by the record of its preparation.
+    """
+    if corpus == STDLIB:
+        return stdlib_files()
+    path = locate(corpus)
+    if _is_store(path):
+        record = Preparation.read_if_intact(path)
+        return record.files_for(split) if record else []
+    selection = _select_for_training(path) if split == "train" else _select(path)
+    return [file.path for file in selection.files(split) or selection.files("train")]
 
 
 def stdlib_files() -> list[Path]:
@@ -130,11 +185,8 @@ def stdlib_files() -> list[Path]:
     return files
 
 
-def split_documents(documents: list[bytes]) -> dict[Split, list[bytes]]:
-    """Holds out whole documents for validation, in the order of their hashes. Of a lone document it holds out the end.
-
-    Copies count once, so no document is on both sides. File names and their order do not matter.
-    """
+def split_whole_documents(documents: list[bytes]) -> Documents:
+    """The split of `stdlib`: whole documents in the order of their hashes, or the end of a lone one."""
     unique = sorted(set(documents), key=_digest)
     wanted_bytes = VALIDATION_SHARE * sum(len(document) for document in unique)
     if len(unique) == 1:
@@ -165,7 +217,7 @@ def _stdlib_documents() -> Documents:
     documents = [content for content in contents if content.strip()]
     if not documents:
         raise UserError("This Python came without the source of its standard library. Set data.corpus.")
-    return split_documents(documents)
+    return split_whole_documents(documents)
 
 
 @contextlib.contextmanager
@@ -191,23 +243,17 @@ def _is_store(path: Path) -> bool:
     return os.path.isdir(path) and (has_manifest(path) or any(os.path.lexists(file) for file in files))
 
 
-def _open_store(folder: Path) -> TokenStore:
-    """The first release linked any two files in the order given. Such a store stays valid, but its user should know."""
-    store = TokenStore.open(folder)
-    train = split_path(folder, "train")
-    if not is_remote(folder) and train.is_symlink():
-        target = train.resolve()
-        if token_files.has_header(target):
-            warn(f"{folder} reads the header of {target} as tokens. Prepare it again, into a new folder.")
-        elif split_named(Path(target.name)) in HELD_OUT:
-            warn(f"{folder} trains on {target}, which is named as held-out data. Are its splits swapped?")
-    return store
-
-
-def _select(path: Path, takes_plain_text_whole: bool) -> Selection:
-    selection = select([str(path)], Choices(_FIELD, takes_plain_text_whole=takes_plain_text_whole))
+def _select(path: Path, train: Sequence[str] = ()) -> Selection:
+    selection = select([str(path)], Choices(train))
     if selection.holds_tokens:
         raise UserError(f"{path} holds token files. Make a store of them with `attnres prepare`.")
+    return selection
+
+
+def _select_for_training(path: Path) -> Selection:
+    """To name a lone text as the corpus is to say that it is trained on, whatever it is called."""
+    selection = _select(path, train=["*"] if format_of(path) == Format.TEXT else ())
+    selection.check_has_training_data()
     return selection
 
 
@@ -218,16 +264,25 @@ def _is_plain_text(selection: Selection) -> bool:
 
 
 def _read_corpus(selection: Selection) -> _Reading:
-    files = {split: selection.files(split) for split in SPLITS}
-    if files["validation"]:
-        return _read(files, TEXT_PIECE_CHARACTERS)
-    # Whole documents are held out here, so a text file is not cut into pieces.
-    documents, skipped = _read(files, MAX_TEXT_BYTES + 1)
-    skipped["copies"] = len(documents["train"]) - len(set(documents["train"]))
-    return _Reading(split_documents(documents["train"]), +skipped)
+    reading = _read({split: selection.files(split) for split in SPLITS})
+    if selection.files("validation"):
+        return reading
+    holdout = Holdout.plan(reading.documents["train"], VALIDATION_SHARE)
+    parts: Documents = {split: [] for split in SPLITS}
+    for document in reading.documents["train"]:
+        for split, part in holdout.divide(document):
+            parts[split].append(part)
+    if not parts["validation"]:
+        raise UserError(TOO_LITTLE)
+    return _Reading(parts, reading.skipped)
 
 
-def _read(files: dict[Split, list[SourceFile]], piece_characters: int) -> _Reading:
+def _whole_documents(files: list[SourceFile]) -> Documents:
+    documents, _ = _read({"train": files, "validation": []}, piece_characters=MAX_TEXT_BYTES + 1)
+    return split_whole_documents(documents["train"])
+
+
+def _read(files: _Files, piece_characters: int = TEXT_PIECE_CHARACTERS) -> _Reading:
     too_large = UserError(
         f"It has over {MAX_TEXT_BYTES // 2**20} MB or {MAX_DOCUMENTS:,} documents. Use `attnres prepare`."
     )

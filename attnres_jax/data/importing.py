@@ -1,16 +1,22 @@
 """Making a token store of token files that exist already. The user's files are checked, and never changed."""
 
+import bisect
 import contextlib
 import math
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+from jaxtyping import Bool
+
 from attnres_jax.base.errors import UserError
 from attnres_jax.data import resuming
+from attnres_jax.data.holdout import fingerprint_of, held_out_tokens
 from attnres_jax.data.resuming import Preparation, TokenFilesRecipe
 from attnres_jax.data.sources.selection import Selection
 from attnres_jax.data.sources.token_files import TokenFile
 from attnres_jax.data.store import TokenStore, split_path, write_manifest
+from attnres_jax.data.tokenizers import BYTES
 from attnres_jax.records.store import SPLITS, Split, Vocabulary
 
 type _Files = dict[Split, list[TokenFile]]
@@ -31,7 +37,7 @@ def import_token_files(
         folder: A local folder that is new, empty, or left by an earlier call.
         vocabulary: What the ids stand for.
         flat_dtype: The type of the tokens in files that have no header.
-        validation_share: The share of the tokens, at their end, that is held out if no file is meant for validation.
+        validation_share: The share of the tokens that is held out if no file is meant for validation.
         report: It is called now and then, with the number of files finished and of tokens read.
     """
     files = {
@@ -39,26 +45,42 @@ def import_token_files(
     }
     _refuse_shared_files(files)
     all_files = files["train"] + files["validation"]
+    for file in all_files:
+        _refuse_narrow_type(file, vocabulary)
     if any(file.is_flat for file in all_files):
-        vocabulary = _in_flat_dtype(vocabulary, flat_dtype)
+        vocabulary = vocabulary.model_copy(update={"dtype": flat_dtype})
     linked = [split for split in SPLITS if files["validation"] and len(files[split]) == 1 and files[split][0].is_flat]
 
     recipe = TokenFilesRecipe(**dict(vocabulary), files=[str(file.path) for file in all_files])
     if not files["validation"]:
         recipe = recipe.model_copy(update={"validation_share": validation_share})
-    copied = {file.path: split for split in SPLITS if split not in linked for file in files[split]}
+    copied_splits = [split for split in SPLITS if split not in linked]
+    copied = {file.path: split for split in copied_splits for file in files[split]}
     wanted = Preparation.at_start(recipe, dict(copied))
 
     with resuming.claim(folder) as saved:
         store = resuming.finished_store(folder, saved, wanted)
         if store is not None:
             return store
+        count = sum(file.count for file in files["train"])
+        if files["validation"]:
+            held_out = [range(count, sum(file.count for file in all_files))]
+        elif saved and saved.predates_holdout(wanted):
+            held_out = [range(count - math.ceil(validation_share * count), count)]
+        else:
+            held_out = held_out_tokens(count, validation_share)
+            wanted = wanted.model_copy(update={"holdout": fingerprint_of(held_out)})
+        if not held_out:
+            raise UserError(f"{count} tokens are too few to hold some out. Give more, or change --validation-share.")
+
         resuming.resume(folder, wanted)
         try:
-            _write_splits(files, linked, folder, vocabulary, _training_tokens(files, validation_share), report)
-        except UserError:
+            _write_splits(all_files, held_out, copied_splits, folder, vocabulary, report)
+        except BaseException:
             resuming.abandon(folder)
             raise
+        for split in linked:
+            split_path(folder, split).symlink_to(files[split][0].path)
         write_manifest(folder, vocabulary)
         return TokenStore.open(folder)
 
@@ -69,46 +91,45 @@ def _refuse_shared_files(files: _Files) -> None:
         raise UserError(f"The training and validation tokens must be different files, but both are {min(shared)}.")
 
 
-def _in_flat_dtype(vocabulary: Vocabulary, flat_dtype: str | None) -> Vocabulary:
-    if flat_dtype == "uint16" and vocabulary.dtype == "uint32":
+def _refuse_narrow_type(file: TokenFile, vocabulary: Vocabulary) -> None:
+    """Ids that did not fit have wrapped around, and now pass for other tokens."""
+    # Text that was saved byte by byte has no separators, and needs no room for them.
+    ids = vocabulary.size - (vocabulary.name == BYTES)
+    if ids > 2 ** (8 * file.dtype.itemsize):
+        wider = "Give --dtype uint32" if file.is_flat else "Save them from the tokenizer in a wider type"
         raise UserError(
-            f"A vocabulary of {vocabulary.size:,} does not fit into uint16. "
-            "Give --dtype uint32, or the --tokenizer or --vocab-size that the files were made with."
+            f"A vocabulary of {vocabulary.size:,} does not fit into {file.dtype.name}, the type of the tokens in "
+            f"{file.path}. {wider}, or give the --tokenizer or --vocab-size that the files were made with."
         )
-    return vocabulary.model_copy(update={"dtype": flat_dtype})
-
-
-def _training_tokens(files: _Files, validation_share: float) -> int:
-    """Returns how many tokens go to training. The rest, in the order of the files, go to validation."""
-    count = sum(file.count for file in files["train"])
-    if files["validation"]:
-        return count
-    held_out = math.ceil(validation_share * count)
-    if held_out >= count:
-        raise UserError(f"{count} tokens are too few to hold some out. Give more, or change --validation-share.")
-    return count - held_out
 
 
 def _write_splits(
-    files: _Files,
-    linked: list[Split],
+    files: list[TokenFile],
+    held_out: list[range],
+    splits: list[Split],
     folder: Path,
     vocabulary: Vocabulary,
-    training_tokens: int,
     report: Callable[[int, int], None],
 ) -> None:
-    """Reads every token once, which checks it, and writes those of the splits that are not linked."""
+    """Reads every token once, which checks it, and writes those of `splits`. Positions count through all files."""
     with contextlib.ExitStack() as stack:
-        copied = [split for split in SPLITS if split not in linked]
-        outputs = {split: stack.enter_context(split_path(folder, split).open("xb")) for split in copied}
+        outputs = {split: stack.enter_context(split_path(folder, split).open("xb")) for split in splits}
         position = 0
-        for number, file in enumerate(files["train"] + files["validation"]):
+        for number, file in enumerate(files):
             for tokens in file.read(vocabulary.size):
-                cut = max(training_tokens - position, 0)
-                parts = {"train": tokens[:cut], "validation": tokens[cut:]}
+                is_held_out = _mask(held_out, position, len(tokens))
                 for split, output in outputs.items():
-                    output.write(parts[split].astype(vocabulary.numpy_dtype).data)
+                    part = tokens[is_held_out == (split == "validation")]
+                    output.write(part.astype(vocabulary.numpy_dtype).data)
                 position += len(tokens)
                 report(number, position)
-    for split in linked:
-        split_path(folder, split).symlink_to(files[split][0].path)
+
+
+def _mask(ranges: list[range], first: int, count: int) -> Bool[np.ndarray, " count"]:
+    """Tells for `count` positions from `first` on whether they lie in one of the sorted ranges."""
+    mask = np.zeros(count, bool)
+    begin = bisect.bisect_right(ranges, first, key=lambda one: one.stop)
+    end = bisect.bisect_left(ranges, first + count, key=lambda one: one.start)
+    for one in ranges[begin:end]:
+        mask[max(one.start - first, 0) : one.stop - first] = True
+    return mask

@@ -24,9 +24,12 @@ class Overlap(NamedTuple):
     """Whether all validation documents were looked for, and not just the first."""
 
 
-def count_overlap(store: TokenStore, separator: int) -> Overlap:
-    """Reads both splits once. A document is what stands between two separators."""
-    documents = _document_hashes(store, "validation", separator)
+def count_overlap(trained: TokenStore, scored: TokenStore, separator: int) -> Overlap:
+    """Looks for the validation split of `scored` in the training split of `trained`, reading each once.
+
+    A document is what stands between two separators.
+    """
+    documents = _document_hashes(scored, "validation", separator)
     hashes = np.fromiter(itertools.islice(documents, MAX_VALIDATION_DOCUMENTS), np.uint64)
     is_complete = next(documents, None) is None
     wanted, copies = np.unique(hashes, return_counts=True)
@@ -34,7 +37,7 @@ def count_overlap(store: TokenStore, separator: int) -> Overlap:
         return Overlap(0, 0, is_complete)
 
     is_found = np.zeros(len(wanted), bool)
-    for batch in itertools.batched(_document_hashes(store, "train", separator), _HASHES_AT_A_TIME):
+    for batch in itertools.batched(_document_hashes(trained, "train", separator), _HASHES_AT_A_TIME):
         seen = np.array(batch, np.uint64)
         places = np.searchsorted(wanted, seen).clip(max=len(wanted) - 1)
         is_found[places[wanted[places] == seen]] = True

@@ -69,22 +69,28 @@ def prepare(
     paths = [locate(name) for name in names if not is_remote(name)]
     if paths == [folder] and has_manifest(folder):
         return _verified(folder)
-    if any(path.is_relative_to(folder) and path.exists() for path in paths):
-        raise UserError(f"--out must not hold a source. Choose a new folder, such as {folder / 'store'}.")
+    _refuse_sources_in(folder, paths)
 
-    choices = Choices(field, _as_texts(train), _as_texts(validation), _as_texts(exclude), wants_tokens=bool(dtype))
+    wants_tokens = bool(dtype or vocab_size)
+    choices = Choices(_as_texts(train), _as_texts(validation), _as_texts(exclude), wants_tokens)
     selection = select(names, choices, store=folder)
+    _refuse_sources_in(folder, [file.path for file in selection.splits])
     selection.check_has_training_data()
     if selection.holds_tokens:
         return _from_token_files(selection, folder, tokenizer, separator, validation_share, dtype, vocab_size)
-    if vocab_size:
-        raise UserError("--vocab-size goes with --dtype, or with token files that state their type.")
     return _from_documents(selection, folder, load_tokenizer(tokenizer or BYTES, separator), field, validation_share)
 
 
 def _as_texts(paths: Sequence[str | Path]) -> list[str]:
     """A lone text is a sequence too, whose characters must not be taken for paths."""
     return [str(paths)] if isinstance(paths, str | Path) else [str(path) for path in paths]
+
+
+def _refuse_sources_in(folder: Path, sources: list[Path]) -> None:
+    """A source may lie there by way of a link, too."""
+    real_folder = folder.resolve()
+    if any(path.exists() and path.resolve().is_relative_to(real_folder) for path in sources):
+        raise UserError(f"--out must not hold a source. Choose a new folder, such as {folder / 'store'}.")
 
 
 def _verified(folder: Path) -> TokenStore:
@@ -96,13 +102,13 @@ def _verified(folder: Path) -> TokenStore:
 def _from_documents(
     selection: Selection, folder: Path, tokenizer: Tokenizer, field: str, validation_share: float
 ) -> TokenStore:
-    with _announced(selection, f"{100 * validation_share:g}% of those documents, drawn by their content") as show:
+    with _announced(selection, validation_share) as show:
         store = tokenize_files(selection, folder, tokenizer, field, validation_share, show)
     record = Preparation.read(folder)
     if record is not None and record.tally is not None:
         report.show_counts(record.tally.documents, record.tally.skipped)
     report.show_first_documents(store, tokenizer)
-    if selection.files("validation"):  # Otherwise copies of a document have drawn the same split.
+    if selection.files("validation"):  # Otherwise the copies of a document are on one side.
         report.show_overlap(store, store.vocabulary.separator)
     return store
 
@@ -131,7 +137,7 @@ def _from_token_files(
             "For token files, give either the --tokenizer that made them, or --vocab-size. Flat ones also need --dtype."
         )
 
-    with _announced(selection, f"the last {100 * validation_share:g}% of those tokens") as show:
+    with _announced(selection, validation_share) as show:
         store = import_token_files(selection, folder, vocabulary, dtype, validation_share, show)
     report.show_first_documents(store, tokenizer)
     report.show_overlap(store, separator_id)
@@ -148,11 +154,11 @@ def _as_id(separator: str | None, vocab_size: int) -> int | None:
 
 
 @contextlib.contextmanager
-def _announced(selection: Selection, held_out: str) -> Iterator[Callable[[int, int], None]]:
+def _announced(selection: Selection, validation_share: float) -> Iterator[Callable[[int, int], None]]:
     """Says what will be read, before hours are spent on it, and gives the function that shows the progress."""
     report.show_files(selection)
     if not selection.files("validation"):
-        note(f"Held out for validation: {held_out}.")
+        note(f"No file is meant for validation, so {100 * validation_share:g}% of these is held out.")
     report.show_warnings(selection)
     count = len(selection.splits)
     with Bar("prepare", count) as bar:

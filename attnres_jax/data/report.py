@@ -6,8 +6,7 @@ import numpy as np
 
 from attnres_jax.base.messages import note, warn
 from attnres_jax.data.overlap import count_overlap
-from attnres_jax.data.sources.selection import Selection
-from attnres_jax.data.sources.sorting import describe_left_out
+from attnres_jax.data.sources.selection import Selection, describe_left_out
 from attnres_jax.data.sources.wording import printable, some_of
 from attnres_jax.data.store import TokenStore
 from attnres_jax.data.tokenizers import Tokenizer
@@ -67,16 +66,16 @@ def show_first_documents(store: TokenStore, tokenizer: Tokenizer | None) -> None
 def show_overlap(store: TokenStore, separator: int | None, only_if_found: bool = False) -> None:
     """Counts the validation documents that are also trained on, and warns if there are any."""
     if store.digests["train"] == store.digests["validation"]:
-        warn("The training and validation tokens are identical, so the validation loss is a training loss.")
+        warn("The training and validation tokens are identical. Runs refuse such a corpus.")
         return
     if separator is None:
         note("Documents that stand in both splits were not counted. That needs --tokenizer, or --separator ID.")
         return
-    overlap = count_overlap(store, separator)
+    overlap = count_overlap(store, store, separator)
     checked = _counted(overlap.checked, "validation document")
     among = f"the {checked}" if overlap.is_complete else f"the first {checked}"
     if overlap.found:
-        warn(f"Identical to a training document: {overlap.found:,} of {among}. They flatter the validation loss.")
+        warn(f"Identical to a training document: {overlap.found:,} of {among}.")
     elif not only_if_found:
         note(f"Identical to a training document: none of {among}.")
 

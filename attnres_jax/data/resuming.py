@@ -1,6 +1,10 @@
-"""The record of how a token store is made, from which an interrupted or damaged one is completed."""
+"""The record of how a token store is made, from which an interrupted or damaged one is completed.
+
+The record is also the proof of what we wrote. A token file that it does not vouch for is renamed, and never deleted.
+"""
 
 import contextlib
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +14,7 @@ import filelock
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
+from attnres_jax.base.paths import set_aside
 from attnres_jax.data.store import DamagedStoreError, TokenStore, checksums_path, has_manifest, split_path, verify
 from attnres_jax.records.files import LOCK, CheckedRecord, DamagedRecordError, Record
 from attnres_jax.records.store import SPLITS, Split, StoreManifest, Vocabulary
@@ -49,7 +54,6 @@ class FileStamp(NamedTuple):
 
     @classmethod
     def of(cls, file: Path) -> Self:
-        """Returns the stamp that `file` has at this moment."""
         status = file.stat()
         return cls(str(file), status.st_size, status.st_mtime_ns)
 
@@ -79,7 +83,11 @@ class Preparation(CheckedRecord):
     """The files whose content goes into the store, in the order in which they are read. Linked files are not here."""
 
     splits: list[Split | None] | None = None
-    """The split that each file serves, or None if its content is shared out, as the first release did with all."""
+    """The split that each file serves, or None if a share of it is held out. Without this field, that holds for all."""
+
+    holdout: str | None = None
+    """The fingerprint of what is held out, where no file is meant for validation. Without this field, whole documents
+    were drawn by their hashes, and of token files the end was held out."""
 
     file: int
     """The index of the file that is being read. Those before it are finished."""
@@ -91,7 +99,7 @@ class Preparation(CheckedRecord):
     """How long each split's file was at that point. Whatever lies beyond is dropped on resuming."""
 
     tally: Tally | None = None
-    """What was written up to that point. A preparation that the first release began has none."""
+    """What was written up to that point. Early records have none."""
 
     file_start: dict[Split, int]
     """How long each split's file was before that file's first document."""
@@ -121,12 +129,20 @@ class Preparation(CheckedRecord):
         """Each file with the split that it serves."""
         return list(zip(self.files, self.splits or [None] * len(self.files), strict=False))
 
+    def files_for(self, split: Split) -> list[Path]:
+        """Returns the files that were read into a split, wholly or in part."""
+        is_shared_out = "validation" not in (self.splits or [])
+        return [Path(stamp.path) for stamp, served in self.sources if served == split or is_shared_out]
+
     def has_recipe_of(self, other: Self) -> bool:
-        """Tells whether both records have the same settings."""
         return self.recipe.model_dump() == other.recipe.model_dump()
 
+    def predates_holdout(self, wanted: Self) -> bool:
+        """Tells whether it is of the same store, begun without `holdout`. That store must keep its fingerprints."""
+        is_same_store = self.has_recipe_of(wanted) and (any(self.bytes.values()) or self.sources == wanted.sources)
+        return is_same_store and self.holdout is None and "validation" not in (self.splits or [])
+
     def at_next_file(self) -> Self:
-        """Returns the record once the file that was being read is finished."""
         start = {"file_start": self.bytes, "tally_at_file_start": self.tally}
         return self.model_copy(update={"file": self.file + 1, "documents": 0, **start})
 
@@ -177,8 +193,8 @@ def finished_store(folder: Path, saved: Preparation | None, wanted: Preparation)
         return verify(folder)
     except DamagedStoreError as error:
         warn(f"{error.finding} The store is made again from its sources as they are now.")
-    if saved.tally is None:  # Then resuming could not tell which tokens are still sound.
-        start(folder, wanted)
+    if saved.tally is None:  # Then nothing tells which tokens are still sound.
+        wanted.write(folder)
     (folder / StoreManifest.FILE).unlink(missing_ok=True)
     return None
 
@@ -191,53 +207,55 @@ def resume(folder: Path, wanted: Preparation) -> Preparation:
     Raises:
         UserError: The folder holds tokens that came from other files or settings.
     """
-    saved = Preparation.read(folder)
-    if saved is None or not any(saved.bytes.values()):
-        return start(folder, wanted)
+    saved = Preparation.read(folder) or wanted
+    has_progress = any(saved.bytes.values())
     finished = saved.file
-    if not saved.has_recipe_of(wanted) or saved.sources[:finished] != wanted.sources[:finished]:
+    if has_progress and not (saved.has_recipe_of(wanted) and saved.sources[:finished] == wanted.sources[:finished]):
         raise _made_otherwise(folder)
 
-    resumed = saved.model_copy(update={"files": wanted.files, "splits": wanted.splits})
-    if saved.sources[: finished + 1] != wanted.sources[: finished + 1]:
-        resumed = resumed.at_start_of_file()
-    for split in SPLITS:
+    doubtful = [split for split in SPLITS if not _is_as_recorded(folder, split, saved)]
+    for split in doubtful:
         path = split_path(folder, split)
-        if not _is_intact(path, resumed.bytes[split], resumed.tally.crc32[split] if resumed.tally else None):
-            warn(f"{path} has changed since it was written. The store is made again from the start.")
-            return start(folder, wanted)
-    return resumed
+        if os.path.lexists(path):
+            warn(f"{path} is not what {Preparation.FILE} records. It is kept as {set_aside(path).name}.")
+    if doubtful or not has_progress or saved.holdout != wanted.holdout:
+        wanted.write(folder)
+        _remove_splits(folder)
+        return wanted
 
-
-def start(folder: Path, wanted: Preparation) -> Preparation:
-    """Clears away what an earlier attempt wrote, and records that nothing is written yet."""
-    (folder / StoreManifest.FILE).unlink(missing_ok=True)
-    wanted.write(folder)
-    # An earlier attempt may have left links to the user's token files, which must not be written through.
-    for split in SPLITS:
-        split_path(folder, split).unlink(missing_ok=True)
-        checksums_path(folder, split).unlink(missing_ok=True)
-    return wanted
+    resumed = saved.model_copy(update={"files": wanted.files, "splits": wanted.splits})
+    is_file_unchanged = saved.sources[: finished + 1] == wanted.sources[: finished + 1]
+    return resumed if is_file_unchanged else resumed.at_start_of_file()
 
 
 def abandon(folder: Path) -> None:
-    """Removes a store that could not be finished, which leaves `folder` free for other files or settings."""
-    for split in SPLITS:
-        split_path(folder, split).unlink(missing_ok=True)
+    """Removes what this process has written, which leaves `folder` free for other files or settings."""
+    _remove_splits(folder)
     (folder / Preparation.FILE).unlink()
 
 
-def _is_intact(path: Path, size: int, expected_crc32: int | None) -> bool:
-    """Tells whether the file still begins with the `size` bytes that were written to it."""
-    if not path.exists() or path.is_symlink() or path.stat().st_size < size:
-        return False
-    if expected_crc32 is None:
+def _remove_splits(folder: Path) -> None:
+    for split in SPLITS:
+        split_path(folder, split).unlink(missing_ok=True)
+        checksums_path(folder, split).unlink(missing_ok=True)
+
+
+def _is_as_recorded(folder: Path, split: Split, saved: Preparation) -> bool:
+    """Tells whether a split's file is our link, or still begins with what was written to it."""
+    path = split_path(folder, split)
+    size = saved.bytes[split]
+    if path.is_symlink():
+        return isinstance(saved.recipe, TokenFilesRecipe) and str(path.readlink()) in saved.recipe.files
+    found = path.stat().st_size if path.exists() else 0
+    if size == 0 or found < size:
+        return found == size
+    if saved.tally is None:
         return True
     crc32 = 0
     with path.open("rb") as file:
         for position in range(0, size, _BYTES_AT_A_TIME):
             crc32 = zlib.crc32(file.read(min(_BYTES_AT_A_TIME, size - position)), crc32)
-    return crc32 == expected_crc32
+    return crc32 == saved.tally.crc32[split]
 
 
 def _made_otherwise(folder: Path) -> UserError:

@@ -1,17 +1,28 @@
-"""The setting `data.eval_corpora`: further validation sets, on which a run is scored beside its own."""
+"""The further validation sets of `data.eval_corpora`, and the checks that no validation set is trained on."""
 
+import collections
 import dataclasses
+import filecmp
+import functools
 import math
+from pathlib import Path
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
-from attnres_jax.base.paths import locate
-from attnres_jax.config import STDLIB, DataConfig
+from attnres_jax.base.paths import is_remote
+from attnres_jax.base.settings import validate
+from attnres_jax.config import STDLIB, DataConfig, RunConfig
 from attnres_jax.data import packing
-from attnres_jax.data.corpus import open_validation_set
-from attnres_jax.data.store import TokenStore, has_manifest
+from attnres_jax.data.corpus import MAX_TEXT_BYTES, earlier_splits, open_corpus, open_validation_set, source_files
+from attnres_jax.data.overlap import count_overlap
+from attnres_jax.data.store import TokenStore
 from attnres_jax.data.tokenizers import tokenizer_of
 from attnres_jax.records.run import EvalScore
+from attnres_jax.training.init_from import ancestors_windows, find_parent
+
+# Unrelated corpora have some headings and boilerplate in common, and tiny files such as an empty `__init__.py`.
+_MOST_SHARED = 0.1
+_LEAST_FILE_BYTES = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,24 +78,65 @@ def identity_entries(data: DataConfig, store: TokenStore) -> dict[str, str]:
     return {f"data.eval_corpora.{name}": eval_set.fingerprint for name, eval_set in eval_sets.items()}
 
 
+def check_held_out(config: RunConfig, store: TokenStore) -> None:
+    """Refuses a run whose own validation split it, or a run that it continues, is known to train on."""
+    corpus = config.data.corpus
+    if store.digests["train"] == store.digests["validation"]:
+        raise UserError(f"data.corpus: the two splits of {corpus} are identical. Prepare it with held-out text.")
+    parent = find_parent(config)
+    if parent is None or corpus == STDLIB:
+        return
+
+    finding = f"train.init_from: {parent.folder} was trained on another split of {corpus}, and saw its validation text."
+    for earlier in earlier_splits(corpus):
+        trained = packing.fingerprints(earlier, config.data)["corpus"]
+        if earlier.digests != store.digests and any(key.startswith(trained) for key in ancestors_windows(config)):
+            raise UserError(f"{finding} To go on with that split, set data.corpus to a copy of {earlier.folder}.")
+    theirs = validate(DataConfig, parent.result.config["data"])
+    is_split_anew = packing.fingerprints(store, theirs)["eval_set"] != parent.result.fingerprints["eval_set"]
+    if theirs.corpus == corpus and is_split_anew:
+        raise UserError(f"{finding} Restore that corpus. If {corpus} now holds other text, give it another name.")
+
+
 def _open(corpus: str, data: DataConfig, store: TokenStore) -> EvalSet:
-    if _is_training_text(corpus, data.corpus):
-        raise UserError(f"{corpus} is the text that the run trains on. Name held-out text.")
     opened = open_validation_set(corpus, store.vocabulary)
     if packing.window_count(opened, "validation", data.context) < 1:
         raise UserError(
             f"{corpus} is too small. It has {opened.lengths['validation']} tokens to validate on, and one window of "
             f"context {data.context} needs {data.context + 1}."
         )
+    if opened.digests["validation"] != store.digests["validation"]:
+        _refuse_training_text(corpus, data.corpus)
     return EvalSet(opened, data)
 
 
-def _is_training_text(corpus: str, training_corpus: str) -> bool:
-    """A store gives only its validation split, but text is scored whole."""
-    if STDLIB in (corpus, training_corpus):
-        return False
-    scored = locate(corpus).resolve()
-    trained = locate(training_corpus).resolve()
-    if has_manifest(scored) or has_manifest(trained):
-        return False
-    return scored == trained
+@functools.cache  # Every run of a study asks.
+def _refuse_training_text(corpus: str, training_corpus: str) -> None:
+    """Files are compared by content, which no pattern, link or copy hides. So are the documents of a small corpus."""
+    finding = f"{corpus} holds text that the run trains on"
+    shared = _first_copy(source_files(corpus, "validation"), source_files(training_corpus, "train"))
+    if shared:
+        raise UserError(f"{finding}: {shared}. Name held-out text.")
+
+    trained = open_corpus(training_corpus)
+    separator = trained.vocabulary.separator
+    if separator is None or is_remote(trained.folder) or trained.lengths["train"] > MAX_TEXT_BYTES:
+        return
+    overlap = count_overlap(trained, open_validation_set(corpus, trained.vocabulary), separator)
+    counts = f"{overlap.found:,} of {overlap.checked:,} documents"
+    if overlap.found > _MOST_SHARED * overlap.checked:
+        raise UserError(f"{finding}: {counts}. Name held-out text.")
+    if overlap.found:
+        warn(f"{finding}: {counts}.")
+
+
+def _first_copy(files: list[Path], others: list[Path]) -> Path | None:
+    """Returns the first of `files` that has the content of one of `others`. A store's sources may be gone."""
+    by_size = collections.defaultdict(list)
+    for other in filter(Path.is_file, others):
+        by_size[other.stat().st_size].append(other)
+    for file in filter(Path.is_file, files):
+        size = file.stat().st_size
+        if size >= _LEAST_FILE_BYTES and any(filecmp.cmp(file, other, shallow=False) for other in by_size[size]):
+            return file
+    return None

@@ -25,6 +25,7 @@ MAX_RECORD_CHARACTERS = 2**26
 _ROWS_AT_A_TIME = 256
 _BYTES_AT_A_TIME = 2**20
 _CSV_DELIMITERS = ",;\t|"
+_MOST_TITLE_ROWS = 20
 _MOST_FIELDS_SHOWN = 20
 
 
@@ -33,10 +34,6 @@ class Skipped(enum.StrEnum):
 
     NULL = "without text"
     BLANK = "blank"
-
-
-class MissingFieldError(UserError):
-    """A file's records do not have the field that should hold their text."""
 
 
 class _Entry(NamedTuple):
@@ -140,7 +137,7 @@ def _fields(records: Iterable[_Entry], path: Path, field: str) -> Iterator[_Entr
                 yield _Entry(place, record)
                 continue
             if not isinstance(record, dict):
-                raise MissingFieldError(f"{path}, {place}: there is no field '{field}'. A record must be an object.")
+                raise UserError(f"{path}, {place}: there is no field '{field}'. A record must be an object.")
             if is_first:
                 _check_field(field, record, f"{path}, {place}")
                 is_first = False
@@ -222,11 +219,11 @@ def _json_values(path: Path) -> Iterator[_Entry]:
 
 
 def _csv_rows(path: Path, format: Format, field: str) -> Iterator[_Entry]:
-    """The header's delimiter is the one that makes the field a column. A row of another length is refused."""
+    """The delimiter is the one that makes the field a column. A row of another length than the header is refused."""
     delimiters = "\t" if format == Format.TSV else _CSV_DELIMITERS
-    headers = {delimiter: _csv_header(path, delimiter) for delimiter in delimiters}
-    delimiter = max(delimiters, key=lambda one: (bool(_columns_named(field, headers[one])), len(headers[one])))
-    header = headers[delimiter]
+    tops = {delimiter: _rows_to_header(path, delimiter, field) for delimiter in delimiters}
+    delimiter = max(delimiters, key=lambda one: (bool(_columns_named(field, tops[one][-1])), len(tops[one][-1])))
+    *titles, header = tops[delimiter]
     if not header:
         return
     columns = _columns_named(field, header)
@@ -234,9 +231,14 @@ def _csv_rows(path: Path, format: Format, field: str) -> Iterator[_Entry]:
         _check_field(field, header, str(path))
     if len(columns) > 1:
         raise UserError(f"{path} has {len(columns)} columns named '{field}'. Rename all but one.")
+    if any(_filled(row) >= _filled(header) and not _is_excel_hint(row) for row in titles):
+        raise UserError(
+            f"{path}: '{field}' is not in the first row, but in row {len(titles) + 1}. If that is the header, delete "
+            "the title rows above it. Otherwise choose a column of the first row with --field."
+        )
 
     is_quoted = format == Format.CSV or not _has_stray_quotes(path)
-    for line, row in itertools.islice(_parsed_rows(path, delimiter, is_quoted), 1, None):
+    for line, row in itertools.islice(_parsed_rows(path, delimiter, is_quoted), len(titles) + 1, None):
         if len(row) != len(header):
             raise UserError(
                 f"{path}, line {line}: the row has {len(row)} cells and the header {len(header)}. "
@@ -245,12 +247,25 @@ def _csv_rows(path: Path, format: Format, field: str) -> Iterator[_Entry]:
         yield _Entry(f"line {line}", row[columns[0]])
 
 
-def _csv_header(path: Path, delimiter: str) -> list[str]:
-    try:
-        with contextlib.closing(_parsed_rows(path, delimiter, is_quoted=True)) as rows:
-            return next((row for _, row in rows), [])
-    except csv.Error:
-        return ["(a header that is not valid CSV)"]
+def _rows_to_header(path: Path, delimiter: str, field: str) -> list[list[str]]:
+    """Returns the rows down to the first that names the field. If none does, only the fullest of the first rows."""
+    top = []
+    with contextlib.suppress(csv.Error), contextlib.closing(_parsed_rows(path, delimiter, is_quoted=True)) as rows:
+        for _, row in itertools.islice(rows, _MOST_TITLE_ROWS + 1):
+            top.append(row)
+            if _columns_named(field, row):
+                return top
+        return [max(top, key=_filled, default=[])]
+    return top[:1] or [["(a header that is not valid CSV)"]]
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _is_excel_hint(row: list[str]) -> bool:
+    """Excel takes its delimiter from a first line such as `sep=;`."""
+    return row[0].lower().startswith("sep=")
 
 
 def _columns_named(field: str, header: list[str]) -> list[int]:
@@ -343,7 +358,10 @@ def _tfds_examples(path: Path) -> Iterator[_Entry]:
 def _check_field(field: str, names: Iterable[str], where: str) -> None:
     if field not in names:
         shown = ", ".join(f"{name!r:.40}" for name in itertools.islice(names, _MOST_FIELDS_SHOWN))
-        raise MissingFieldError(f"{where}: there is no field '{field}'. It has: {shown}. Choose one with --field.")
+        raise UserError(
+            f"{where}: there is no field '{field}'. It has: {shown}. "
+            "Choose one with --field, or leave the file out with --exclude."
+        )
 
 
 def _too_long(where: str) -> UserError:

@@ -111,6 +111,8 @@ def is_paperwork(name: PurePath) -> bool:
     lowered = name.name.lower()
     if lowered in _PAPERWORK_NAMES.split() or lowered.endswith(("~", *_BY_PRODUCTS.split())):
         return True
+    if name.match("cache-*.arrow"):  # `map` and `filter` of Hugging Face datasets leave the same rows again in these.
+        return True
     return lowered.partition(".")[0] in _PAPERWORK_STEMS and format_by_name(name) in (None, Format.TEXT)
 
 

@@ -1,6 +1,8 @@
 """Choosing the files of a corpus, and the split that each one serves.
 
-Splits come from names and never from the order of files, with one exception: two token files that are given by hand.
+The rule: all files are data, apart from a dataset's paperwork and what is not readable. A folder's data is of one
+kind (tokens, records or text), and either all of its files name a split or none does. Whatever that does not settle is
+refused, with the flag that settles it.
 """
 
 import collections
@@ -8,37 +10,62 @@ import dataclasses
 import fnmatch
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
+from typing import Literal
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data.sources.formats import COMPRESSIONS, RECORDS, Format, first_bytes, is_code
+from attnres_jax.data.sources import token_files
+from attnres_jax.data.sources.formats import (
+    COMPRESSIONS,
+    RECORDS,
+    Format,
+    first_bytes,
+    format_by_name,
+    is_code,
+    is_paperwork,
+)
 from attnres_jax.data.sources.listing import SourceFile, list_files
-from attnres_jax.data.sources.names import HELD_OUT, SplitName, is_laid_out_by_split, split_named
-from attnres_jax.data.sources.sorting import Sorter
 from attnres_jax.data.sources.wording import some_of
 from attnres_jax.records.store import Split
 
+type SplitName = Literal["train", "validation", "test", "several"]
+type _Named = dict[SourceFile, SplitName | None]
+type _Reasons = dict[SourceFile, str]
+
+_HELD_OUT = ("validation", "test")
+_SPLIT_BY_WORD: dict[str, SplitName] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "devtest", "eval", "heldout", "holdout"), "test"),
+}
+# Digits, punctuation and capitals part words, so `TinyStoriesV2-valid` holds `valid`, and `contest` no `test`.
+_WORD = re.compile(r"[A-Z]+(?![^\W\d_A-Z])|[^\W\d_][^\W\d_A-Z]*")
+_TFDS_SHARD = re.compile(r"-(\w+)\.[a-z_]+-\d+-of-\d+$")
 _SHARD_NUMBER = re.compile(r"\d+-of-(\d{1,9})")
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\{\s*"[^"\n]*"\s*:.*\}\s*\n\{')
 
-type _Named = dict[SourceFile, SplitName | None]
+_PAPERWORK = "not a part of the data"
+_UNFETCHED = {
+    Format.ARCHIVE: "an archive, which must be unpacked first",
+    Format.POINTER: "a Git LFS pointer, whose data `git lfs pull` fetches",
+}
+_UNREADABLE = {
+    Format.MEDIA: "not text",
+    Format.IRREGULAR: "a link to a folder or to nothing, a token store, or a pipe",
+    **_UNFETCHED,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
     """What a user says about the sources, besides naming them. The patterns are those of `attnres prepare`."""
 
-    field: str = "text"
     train: Sequence[str] = ()
     validation: Sequence[str] = ()
     exclude: Sequence[str] = ()
     wants_tokens: bool = False
     """Whether the options say that the sources are token files."""
-
-    takes_plain_text_whole: bool = False
-    """Whether plain text that is not laid out by split is read whole, with its README and whatever it is called.
-    `data.corpus` has always done so, and the identities of its runs rest on that."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +75,7 @@ class Selection:
     splits: dict[SourceFile, Split]
     """The files to read, in order, with the split that each serves."""
 
-    left_out: dict[SourceFile, str]
+    left_out: _Reasons
     """The other files, each with the reason."""
 
     warnings: list[str]
@@ -59,11 +86,9 @@ class Selection:
 
     @property
     def holds_tokens(self) -> bool:
-        """Whether the files hold tokens and not documents."""
         return any(file.format == Format.TOKENS for file in self.splits)
 
     def check_has_training_data(self) -> None:
-        """Raises a `UserError` if all the files are held out."""
         if not self.files("train"):
             raise UserError(
                 f"There is nothing to train on, only validation or test data: {some_of(self.files('validation'))}. "
@@ -80,23 +105,59 @@ def select(sources: Sequence[str], choices: Choices, store: Path | None = None) 
         store: The folder that is being written, which is no part of any source.
 
     Raises:
-        UserError: There is nothing to read, or the names leave it open. The message says which flag settles it.
+        UserError: There is nothing to read, or the rule leaves it open. The message says which flag settles it.
     """
-    sorter = Sorter(_list_with_flagged(sources, choices, store))
-    sorter.leave_out("by --exclude", _matching(sorter.files, choices.exclude, "--exclude").__contains__)
-    sorter.keep_the_data(choices.field, choices.wants_tokens, choices.takes_plain_text_whole)
+    listed = _list_with_flagged(sources, choices, store)
+    left_out = dict.fromkeys(_matching(listed, choices.exclude, "--exclude"), "by --exclude")
+    left_out |= _not_data([file for file in listed if file not in left_out], choices.wants_tokens)
+    files = [file for file in listed if file not in left_out]
+    if not files:
+        reasons = "".join(f" {line}" for line in describe_left_out(left_out))
+        raise UserError(f"The corpus is empty: it has no file of data to read.{reasons}")
+    if choices.wants_tokens:
+        files = [file._replace(format=Format.TOKENS) for file in files]
+    _refuse_mixed_kinds(files)
 
-    flagged = _flagged_splits(sorter, choices)
-    named = _named_splits(sorter, flagged, choices)
-    _refuse_ambiguous_names(named)
-    if _is_pair_by_hand(sorter.files) and not flagged:
-        named = _in_order_given(named)
-    splits = _settle(sorter, named | flagged)
+    named = _named_splits(files, choices)
+    left_out |= {file: "another split" for file in files if file not in named}
+    if "validation" in named.values():
+        left_out |= {file: "test data" for file, split in named.items() if split == "test"}
+    splits: dict[SourceFile, Split] = {
+        file: "validation" if named[file] in _HELD_OUT else "train" for file in files if file not in left_out
+    }
 
-    _refuse_one_dataset_twice(sorter.files)
-    _check_shard_counts(sorter)
-    _warn_of_records_as_text(sorter)
-    return Selection(splits, sorter.left_out, sorter.warnings)
+    _refuse_one_dataset_twice(splits)
+    warnings = [*_check_shard_counts(splits, bool(choices.exclude)), *_warnings(splits, named, left_out)]
+    return Selection(splits, left_out, warnings)
+
+
+def split_named(name: PurePath) -> SplitName | None:
+    """Returns the split that a path names: by a folder such as `train`, else the file, else one like `train_data`.
+
+    A name such as `train_test.csv` gives `several`. A program's own name, such as `train.py`, means no split.
+    """
+    *folders, file = name.parts
+    shard = _TFDS_SHARD.search(file)  # Before its split stands the dataset's name, which may hold any word.
+    own = [] if is_code(name) else [shard.group(1) if shard else file]
+    # Spark names its folders `split=train`.
+    plain_folders = [folder for folder in folders if len(_words(folder) - {"split"}) == 1]
+    for part in [*plain_folders, *own, *folders]:
+        splits = {_SPLIT_BY_WORD[word] for word in _words(part) if word in _SPLIT_BY_WORD}
+        if splits:
+            return splits.pop() if len(splits) == 1 else "several"
+    return None
+
+
+def describe_left_out(left_out: _Reasons) -> list[str]:
+    """Returns one sentence for each reason."""
+    by_reason = collections.defaultdict(list)
+    for file, reason in left_out.items():
+        by_reason[reason].append(file)
+    return [f"Left out ({reason}): {some_of(files)}." for reason, files in by_reason.items()]
+
+
+def _words(text: str) -> set[str]:
+    return {word.lower() for word in _WORD.findall(text)}
 
 
 def _list_with_flagged(sources: Sequence[str], choices: Choices, store: Path | None) -> list[SourceFile]:
@@ -119,70 +180,100 @@ def _matches(file: SourceFile, pattern: str) -> bool:
     return is_a_path and (path.is_relative_to(wanted) or fnmatch.fnmatchcase(str(path), wanted))
 
 
-def _matching(files: list[SourceFile], patterns: Sequence[str], flag: str) -> set[SourceFile]:
-    matched = set()
+def _matching(files: list[SourceFile], patterns: Sequence[str], flag: str) -> list[SourceFile]:
+    matched = []
     for pattern in patterns:
-        found = {file for file in files if _matches(file, pattern)}
+        found = [file for file in files if _matches(file, pattern)]
         if not found:
             raise UserError(f"{flag} '{pattern}' matches none of the files to read: {some_of(files)}.")
-        matched |= found
+        matched += found
     return matched
 
 
-def _flagged_splits(sorter: Sorter, choices: Choices) -> _Named:
-    """Returns the splits that flags give. --validation wins, so that `--train '*'` can stand for all the rest."""
-    validation = _matching(sorter.files, choices.validation, "--validation")
-    train = _matching(sorter.files, choices.train, "--train") - validation
-    overruled = [file for file in sorter.files if file in train and split_named(file.name) in HELD_OUT]
-    if overruled:
-        sorter.warnings.append(f"By --train, files named as held-out data are trained on: {some_of(overruled)}.")
-    return {**dict.fromkeys(train, "train"), **dict.fromkeys(validation, "validation")}
+def _not_data(files: list[SourceFile], wants_tokens: bool) -> _Reasons:
+    """Returns the files that are no data, each with the reason."""
+    reasons = {}
+    has_token_files = any(file.format == Format.TOKENS for file in files)
+    for file in files:
+        if file.format in _UNREADABLE:
+            reasons[file] = _UNREADABLE[file.format]
+        elif is_paperwork(file.name) and (file.origin or len(files) > 1):
+            reasons[file] = _PAPERWORK
+        elif wants_tokens and not _may_hold_tokens(file, has_token_files):
+            reasons[file] = "not a token file, which --dtype and --vocab-size ask for"
+        elif file.format == Format.BINARY and not wants_tokens:
+            reasons[file] = "binary; for token files give --dtype"
+        elif file.format == Format.TOKENS and token_files.holds_other_data(file.path):
+            reasons[file] = "an array of something other than tokens"
+
+    # Programs are text like any other, except beside a dataset, which they fetch or load.
+    others = [file for file in files if file not in reasons and not is_code(file.name)]
+    names = {split_named(file.name) for file in others}
+    is_laid_out_by_split = "train" in names and None not in names
+    is_not_fetched = not others and any(file.format in _UNFETCHED for file in files)
+    if is_laid_out_by_split or is_not_fetched or any(file.format != Format.TEXT for file in others):
+        reasons |= {file: _PAPERWORK for file in files if file not in reasons and is_code(file.name)}
+    return reasons
 
 
-def _named_splits(sorter: Sorter, flagged: _Named, choices: Choices) -> _Named:
-    """Returns the split that each file's name gives, for the files that no flag has placed."""
-    named = {file: split_named(file.name) for file in sorter.files if file not in flagged}
-    texts = [file for file in named if file.format == Format.TEXT]
-    given = {named[file] for file in texts}
-    is_all_text = len(texts) == len(named)
-    if is_all_text and choices.takes_plain_text_whole and len(given) == 1:
-        names_count = False
-    else:
-        names_count = is_laid_out_by_split([file.name for file in texts])
+def _may_hold_tokens(file: SourceFile, has_token_files: bool) -> bool:
+    """Token files go by many suffixes, so one that is not known will do for a file that is given by hand."""
+    if file.origin is None and format_by_name(file.name) is None:
+        return True
+    return file.format == (Format.TOKENS if has_token_files else Format.BINARY)
 
-    if not names_count:
-        doubtful = [file for file in texts if named[file] in HELD_OUT and not is_code(file.name)]
-        if doubtful:
-            sorter.warnings.append(
-                f"Despite its name, this is read as ordinary text and may be trained on: {some_of(doubtful)}. "
-                "`attnres prepare` holds files out with --validation or --exclude."
+
+def _by_origin(files: Iterable[SourceFile]) -> list[list[SourceFile]]:
+    """Groups the files that were found, and not given by hand, by their folder or pattern."""
+    groups = collections.defaultdict(list)
+    for file in files:
+        if file.origin is not None:
+            groups[file.origin].append(file)
+    return list(groups.values())
+
+
+def _refuse_mixed_kinds(files: list[SourceFile]) -> None:
+    tokens = [file for file in files if file.format == Format.TOKENS]
+    documents = [file for file in files if file.format != Format.TOKENS]
+    if tokens and documents:
+        raise UserError(
+            f"There are both token files ({some_of(tokens)}) and documents ({some_of(documents)}). "
+            "Leave one kind out with --exclude."
+        )
+    for group in _by_origin(documents):
+        records = [file for file in group if file.format in RECORDS]
+        texts = [file for file in group if file.format == Format.TEXT]
+        if records and texts:
+            raise UserError(
+                f"There are both records ({some_of(records)}) and plain text ({some_of(texts)}). "
+                "Leave one kind out with --exclude, or give each kind as a source of its own."
             )
-        named |= dict.fromkeys(texts)
-    elif given & {*HELD_OUT}:
-        sorter.leave_out("not a part of the data", lambda file: is_code(file.name) and named.get(file, "") is None)
-    sorter.leave_out("another split", lambda file: file.format == Format.TFDS and _is_other_split(file, named))
-    return {file: split for file, split in named.items() if file not in sorter.left_out}
 
 
-def _is_other_split(shard: SourceFile, named: _Named) -> bool:
-    """Every shard of a TFDS dataset names its split, which may be one like `unsupervised`."""
-    return shard.origin is not None and shard in named and named[shard] is None
+def _named_splits(files: list[SourceFile], choices: Choices) -> _Named:
+    """Returns the split of each file by the flags, or else by its name. --validation wins over --train."""
+    flagged: _Named = dict.fromkeys(_matching(files, choices.train, "--train"), "train")
+    flagged |= dict.fromkeys(_matching(files, choices.validation, "--validation"), "validation")
+    named = {file: split_named(file.name) for file in files if file not in flagged}
+    if None in named.values():  # In a tree of programs, a folder `test` holds more of them.
+        named |= dict.fromkeys(file for file in named if is_code(file.name))
+    # Every shard of a TFDS dataset names its split, which may be one like `unsupervised`.
+    named = {file: split for file, split in named.items() if split or file.format != Format.TFDS or not file.origin}
 
-
-def _refuse_ambiguous_names(named: _Named) -> None:
     remedy = "Say what they are with --train or --validation, or leave them out with --exclude."
     several = [file for file, split in named.items() if split == "several"]
     if several:
         raise UserError(f"These files name more than one split: {some_of(several)}. {remedy}")
-    # Beside `train.jsonl`, a file `extra.jsonl` may be more of it, a copy of it, or held-out data.
-    with_training_data = {file.origin for file, split in named.items() if split == "train"} - {None}
-    unnamed = [file for file, split in named.items() if split is None and file.origin in with_training_data]
-    if unnamed:
-        raise UserError(f"These files name no split, though others beside them do: {some_of(unnamed)}. {remedy}")
+    for group in _by_origin(named):
+        with_split = [file for file in group if named[file]]
+        without = [file for file in group if not named[file]]
+        if with_split and without:
+            raise UserError(
+                f"Some files name a split ({some_of(with_split)}) and others do not ({some_of(without)}). {remedy}"
+            )
 
-
-def _is_pair_by_hand(files: list[SourceFile]) -> bool:
-    return len(files) == 2 and all(file.format == Format.TOKENS and file.origin is None for file in files)
+    is_pair_by_hand = len(files) == 2 and all(file.format == Format.TOKENS and not file.origin for file in files)
+    return _in_order_given(named) if is_pair_by_hand and not flagged else named | flagged
 
 
 def _in_order_given(named: _Named) -> _Named:
@@ -195,20 +286,7 @@ def _in_order_given(named: _Named) -> _Named:
     return {file: split or "validation" for file, split in named.items()}
 
 
-def _settle(sorter: Sorter, named: _Named) -> dict[SourceFile, Split]:
-    """Test data is never trained on, and serves for validation only where there is no other."""
-    if "validation" in named.values():
-        sorter.leave_out("test data", lambda file: named[file] == "test")
-    tests = [file for file in sorter.files if named[file] == "test"]
-    if tests:
-        sorter.warnings.append(
-            f"There is no validation data, so the test data serves for validation: {some_of(tests)}. "
-            "A loss that guided any choice is no longer a test score."
-        )
-    return {file: "validation" if named[file] in HELD_OUT else "train" for file in sorter.files}
-
-
-def _refuse_one_dataset_twice(files: list[SourceFile]) -> None:
+def _refuse_one_dataset_twice(files: Iterable[SourceFile]) -> None:
     """A folder may hold its data both packed and unpacked, or in two formats. Reading both would repeat it."""
     seen: dict[PurePath, SourceFile] = {}
     for file in files:
@@ -221,26 +299,37 @@ def _refuse_one_dataset_twice(files: list[SourceFile]) -> None:
             raise UserError(f"These look like the same data twice: {some_of([twin, file])}. Drop one with --exclude.")
 
 
-def _check_shard_counts(sorter: Sorter) -> None:
-    """People often fetch only some shards of a large dataset. TFDS writes all or none, so there a gap is damage."""
+def _check_shard_counts(files: Iterable[SourceFile], has_excluded: bool) -> list[str]:
+    """Returns warnings, as people often fetch only some shards. TFDS writes all or none, so there a gap is damage."""
     shards = collections.defaultdict(list)
-    for file in sorter.files:
+    for file in files:
         number = _SHARD_NUMBER.search(file.path.name)
         if number and file.origin is not None:
             series = file.path.with_name(file.path.name[: number.start()] + "*")
             shards[series, int(number.group(1))].append(file)
-    for (series, expected), files in shards.items():
-        if len(files) < expected:
-            finding = f"{series} has only {len(files):,} of the shards, and their names count {expected:,}."
-            if files[0].format == Format.TFDS and "by --exclude" not in sorter.left_out.values():
+    warnings = []
+    for (series, expected), found in shards.items():
+        if len(found) < expected:
+            finding = f"{series} has only {len(found):,} of the shards, and their names count {expected:,}."
+            if found[0].format == Format.TFDS and not has_excluded:
                 raise UserError(f"{finding} Build the dataset again, or give the shards by hand.")
-            sorter.warnings.append(finding)
+            warnings.append(finding)
+    return warnings
 
 
-def _warn_of_records_as_text(sorter: Sorter) -> None:
-    misnamed = [file for file in sorter.having(Format.TEXT) if _JSON_START.match(first_bytes(file.path))]
-    if misnamed:
-        sorter.warnings.append(
-            f"This looks like JSON Lines, but is read as text with its markup: {some_of(misnamed)}. "
-            "The suffix .jsonl would have it read by its field."
-        )
+def _warnings(splits: dict[SourceFile, Split], named: _Named, left_out: _Reasons) -> list[str]:
+    files_by_warning = {
+        "The corpus may lack data, since this cannot be read as it is": [
+            file for file, reason in left_out.items() if reason in _UNFETCHED.values()
+        ],
+        "As asked, this is trained on though it is named as held-out data": [
+            file for file in splits if named[file] == "train" and split_named(file.name) in _HELD_OUT
+        ],
+        "There is no validation data, so the test data serves for validation, and its loss is no test score": [
+            file for file in splits if named[file] == "test"
+        ],
+        "This looks like JSON Lines, but without the suffix .jsonl it is read as text with its markup": [
+            file for file in splits if file.format == Format.TEXT and _JSON_START.match(first_bytes(file.path))
+        ],
+    }
+    return [f"{warning}: {some_of(files)}." for warning, files in files_by_warning.items() if files]

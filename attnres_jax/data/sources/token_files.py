@@ -90,13 +90,6 @@ class TokenFile:
             )
 
 
-def has_header(path: Path) -> bool:
-    """Tells whether a file says itself that it holds tokens."""
-    start = first_bytes(path)
-    is_known = start.startswith(np.lib.format.MAGIC_PREFIX) or _magic_number(start) in _LLMC_MAGIC_NUMBERS
-    return is_known and not holds_other_data(path)
-
-
 def holds_other_data(path: Path) -> bool:
     """Tells whether a file's header says that it holds something else, such as embeddings."""
     start = first_bytes(path)

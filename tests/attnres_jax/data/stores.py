@@ -44,6 +44,12 @@ def write(folder, files):
     return folder
 
 
+def prose(label, length):
+    """Lines of uneven length that all differ, each of which says where it is from."""
+    lines = (f"{label} line {number} {'word ' * (number * 7 % 11)}\n" for number in range(length // 20 + 1))
+    return "".join(lines)[:length]
+
+
 def texts(label, count=60):
     return [f"{label} document {number}." for number in range(count)]
 

@@ -5,25 +5,15 @@ import sysconfig
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import DataConfig
 from attnres_jax.data import corpus as corpora
 from attnres_jax.data import packing
-from attnres_jax.data.corpus import MissingCorpusError, open_corpus, open_validation_set, split_documents, stdlib_files
+from attnres_jax.data.corpus import MissingCorpusError, open_corpus, open_validation_set, stdlib_files
 from attnres_jax.data.prepare import prepare
 from attnres_jax.data.tokenizers import ByteTokenizer
 from tests.attnres_jax.data.stores import counting_store, documents, json_lines, parquet, refused, texts, write
-
-
-@given(st.lists(st.binary(min_size=1, max_size=30), min_size=2, max_size=40, unique=True), st.randoms())
-def test_no_document_is_on_both_sides_and_order_does_not_matter(documents, random):
-    splits = split_documents(documents + documents[:2])
-    assert splits["train"] and splits["validation"]
-    assert sorted(splits["train"] + splits["validation"]) == sorted(documents)
-    assert split_documents(random.sample(documents, len(documents))) == splits
 
 
 def test_the_built_in_corpus_is_whole_files_of_the_standard_library():
@@ -37,10 +27,10 @@ def test_the_built_in_corpus_is_whole_files_of_the_standard_library():
     assert {document[:-1].astype("u1").tobytes() for document in documents} <= {path.read_bytes() for path in files}
 
 
-def test_a_lone_text_file_holds_out_its_end(tmp_path):
-    (tmp_path / "book.txt").write_text("a" * 950 + "b" * 50)
-    corpus = open_corpus(str(tmp_path / "book.txt"))
-    assert corpus.tokens("validation").tolist() == [ord("b")] * 50 + [256]
+def test_a_lone_text_is_trained_on_whatever_it_is_called(tmp_path):
+    (tmp_path / "test.txt").write_text("a" * 1000)
+    corpus = open_corpus(str(tmp_path / "test.txt"))
+    assert documents(corpus, "validation") == ["a" * 50]
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "empty"), (b" \n", "empty"), (b"a\0b", "binary")])
@@ -58,36 +48,13 @@ def test_a_truncated_store_is_refused(tmp_path):
         open_corpus(str(tmp_path))
 
 
-def hashes_of_whole_files(contents):
-    """What the first release made of plain text: every file that is not blank is one document, byte for byte."""
-    splits = split_documents([content for content in contents if content.strip()])
-    tokens = {split: [token for text in texts for token in (*text, 256)] for split, texts in splits.items()}
-    return {split: hashlib.sha256(np.array(ids, "<u2").tobytes()).hexdigest() for split, ids in tokens.items()}
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["test.txt"],
-        ["train.txt", "other.txt"],
-        ["README.md", "LICENSE", "a.txt", "deep/b", "c.html", "count.py"],
-        ["The Great Train Robbery.txt", "A Test of Wills.txt", "Emma.txt", "dev/diary.txt"],
-        ["dev_diary_1.txt", "dev_diary_2.txt"],
-        ["train.py", "test.py", "model.py", "test/test_model.py", "README.md", "package.json"],
-    ],
-    ids=lambda names: names[0],
-)
-def test_plain_text_keeps_its_released_fingerprint(tmp_path, names):
-    files = {name: f"{name} holds caf\u00e9.\n".encode() * 30 for name in names} | {"blank.txt": b" \n"}
-    if len(names) == 1:
-        del files["blank.txt"]
-    write(tmp_path, files)
-    assert open_corpus(str(tmp_path)).digests == hashes_of_whole_files(files.values())
-
-
-def test_a_long_text_stays_one_document(tmp_path):
-    files = {"long.txt": b"a line\n" * 50_000, "short.txt": b"short"}
-    assert open_corpus(str(write(tmp_path, files))).digests == hashes_of_whole_files(files.values())
+def test_the_built_in_corpus_keeps_its_rule():
+    """In the order of their hashes, each document is held out if it still fits into 5% of the 100 bytes."""
+    a, b, c, d = b"a", b"bbbbb", b"c", b"d" * 93
+    order = sorted([a, b, c, d], key=lambda text: hashlib.sha256(text).digest())
+    splits = corpora.split_whole_documents([a, b, c, d, a])
+    assert order.index(b) > min(order.index(a), order.index(c))
+    assert splits == {"train": [t for t in order if t in (b, d)], "validation": [t for t in order if t in (a, c)]}
 
 
 @pytest.mark.parametrize(
@@ -97,15 +64,15 @@ def test_a_long_text_stays_one_document(tmp_path):
         {"a.csv": "id,text\r\n" + "".join(f"1,{text}\r\n" for text in texts("a"))},
         {"a.parquet": parquet(texts("a")), "README.md": "About"},
         {f"{number}.txt": f"\ufeffline {number}\r\nend\r\n" for number in range(30)},
+        {"long.txt": "a line\n" * 50_000, "short.txt": "short", "README.md": "About"},
     ],
     ids=lambda files: next(iter(files)),
 )
-def test_a_corpus_has_the_documents_that_prepare_reads(tmp_path, files):
+def test_a_corpus_is_read_and_split_as_prepare_does_it(tmp_path, files):
     source = write(tmp_path / "in", files)
-    stores = [open_corpus(str(source)), prepare([source], tmp_path / "store", validation_share=0.2)]
-    direct, prepared = (sorted(documents(store, "train") + documents(store, "validation")) for store in stores)
-    assert direct == prepared
-    assert not any(set(text) & set('\r\ufeff{,"') for text in direct)
+    stores = [open_corpus(str(source)), prepare([source], tmp_path / "store", validation_share=0.05)]
+    assert stores[0].digests == stores[1].digests
+    assert not any(set(text) & set('\r\ufeff{,"') for text in documents(stores[0], "train"))
 
 
 def test_a_corpus_with_named_splits_has_the_fingerprint_of_its_store(tmp_path):
@@ -119,7 +86,7 @@ def test_a_corpus_with_named_splits_has_the_fingerprint_of_its_store(tmp_path):
     ("files", "message"),
     [
         ({"a.txt": "caf\u00e9".encode("latin-1")}, "a.txt, line 1: the text is not valid UTF-8"),
-        ({"a.jsonl": '{"body": "x"}'}, "--field. That takes `attnres prepare`"),
+        ({"a.jsonl": '{"body": "x"}'}, "--exclude. That takes `attnres prepare`"),
         ({"test.jsonl": json_lines(texts("test"))}, "nothing to train on"),
         ({"x_train.bin": bytes(8), "x_val.bin": bytes(8)}, "Make a store of them with `attnres prepare`"),
         ({"train.bin": bytes(8), "val.bin": bytes(8)}, "become a store by `attnres prepare"),

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from attnres_jax.data.prepare import prepare
+from attnres_jax.data.sources import token_files
 from tests.attnres_jax.data.stores import json_lines, refused, texts, write
 
 VOCAB = 50_257
@@ -63,10 +64,13 @@ def test_two_files_by_hand_keep_their_order_unless_their_names_contradict_it(tmp
 
 
 @pytest.mark.parametrize(("stem", "count", "by_hand"), [("train", 2, True), ("train", 3, False), ("shard", 2, False)])
-def test_shards_are_all_training_data_of_which_the_end_is_held_out(tmp_path, stem, count, by_hand):
-    files = {f"{stem}_{number:03}.bin": flat(tokens) for number, tokens in enumerate([A, B, C][:count])}
-    tokens = (A + B + C)[: 300 * count]
-    assert splits(tmp_path, files, by_hand, dtype="uint16") == (tokens[: -3 * count], tokens[-3 * count :])
+def test_every_shard_gives_its_share_to_validation(tmp_path, monkeypatch, stem, count, by_hand):
+    monkeypatch.setattr(token_files, "_TOKENS_AT_A_TIME", 999)
+    shards = np.arange(count * 10_000).reshape(count, -1)
+    files = {f"{stem}_{number:03}.bin": flat(tokens) for number, tokens in enumerate(shards)}
+    train, validation = splits(tmp_path, files, by_hand, dtype="uint16", validation_share=0.1)
+    assert sorted(train + validation) == shards.ravel().tolist()
+    assert np.bincount(np.array(validation) // 10_000) == pytest.approx([1000] * count, abs=128)
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "uint16"}])
@@ -84,9 +88,15 @@ def test_an_llmc_folder_gives_the_tokens_without_the_headers(tmp_path, header, o
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "<i2", "<u2", ">u2", "<i4", "<u4", "<i8", ">u8"])
 def test_npy_of_any_integer_type_and_in_rows(tmp_path, dtype):
-    train, validation = ([token % min(np.iinfo(dtype).max, VOCAB) for token in tokens] for tokens in (A, B))
+    size = min(np.iinfo(dtype).max, VOCAB)
+    train, validation = ([token % size for token in tokens] for tokens in (A, B))
     files = {"train.npy": npy(np.reshape(train, (3, 100)), dtype), "val.npy": npy(validation, dtype)}
-    assert splits(tmp_path, files | {"embeddings.npy": npy([0.5], "f4")}) == (train, validation)
+    assert splits(tmp_path, files | {"embeddings.npy": npy([0.5], "f4")}, vocab_size=size) == (train, validation)
+
+
+def test_bytes_need_no_room_for_the_separator(tmp_path):
+    files = {"train.npy": npy([255, 3], "u1"), "val.npy": npy([7], "u1")}
+    assert splits(tmp_path, files, vocab_size=None, tokenizer="bytes") == ([255, 3], [7])
 
 
 def test_ids_beyond_16_bits_survive(tmp_path):
@@ -102,6 +112,9 @@ def test_ids_beyond_16_bits_survive(tmp_path):
         (flat(A, "<i8"), {"dtype": "uint32"}, "Save 64-bit tokens as .npy"),
         (flat(A), {"dtype": "uint32"}, "beyond a vocabulary of 50257. Check --dtype"),
         (flat(A), {"dtype": "uint16", "vocab_size": 128_256}, "does not fit into uint16"),
+        (npy(A), {"vocab_size": 90_000}, "90,000 does not fit into uint16"),
+        (llmc(A), {"vocab_size": 90_000}, "90,000 does not fit into uint16"),
+        (npy([1, 2], "u1"), {}, "50,257 does not fit into uint8"),
         (flat(A), {}, "Give --dtype uint16 or --dtype uint32"),
         (flat(A)[:-1], {"dtype": "uint16"}, "truncated"),
         (b" = Valkyria Chronicles III = \n" * 10, {"dtype": "uint16"}, "holds text and not tokens"),
@@ -123,8 +136,8 @@ def test_tokens_that_cannot_be_right_are_refused(tmp_path, content, options, mes
 def test_tokens_beside_documents_are_refused_until_one_kind_is_chosen(tmp_path):
     files = {"a.jsonl": json_lines(texts("a")), "train.npy": npy(A), "val.npy": npy(B)}
     with refused("Leave one kind out with --exclude"):
-        splits(tmp_path, files)
-    assert splits(tmp_path, files, exclude=["*.jsonl"]) == (A, B)
+        splits(tmp_path, files, vocab_size=None, tokenizer="bytes")
+    assert splits(tmp_path, files) == (A, B)
 
 
 def test_documents_that_both_splits_have_are_counted_with_the_separator_in_front(tmp_path, capsys):

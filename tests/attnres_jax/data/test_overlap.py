@@ -25,6 +25,7 @@ DOCUMENTS = st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=4), max_si
 @given(DOCUMENTS, DOCUMENTS, st.integers(1, 9), st.integers(1, 14))
 def test_the_count_is_that_of_comparing_all_documents(train, validation, length, limit):
     with mock.patch.object(overlap, "MAX_VALIDATION_DOCUMENTS", limit):
-        found = overlap.count_overlap(InPieces({"train": train, "validation": validation}, length), separator=0)
+        store = InPieces({"train": train, "validation": validation}, length)
+        found = overlap.count_overlap(store, store, separator=0)
     checked = validation[:limit]
     assert found == (len(checked), sum(document in train for document in checked), checked == validation)

@@ -81,7 +81,7 @@ def test_the_report_says_what_was_read_skipped_and_left_out(tmp_path):
         "Skipped: 2 without text, 1 blank.",
         "First training document: \\x1b[31mred\\nfirst",
         "First validation document: held out",
-        "warning: Identical to a training document: 2 of the 3 validation documents. They flatter the validation loss.",
+        "warning: Identical to a training document: 2 of the 3 validation documents.",
     ]
     assert done.stdout == f"{tmp_path / 'store'}: 69 training and 45 validation tokens, vocabulary 257.\n"
 

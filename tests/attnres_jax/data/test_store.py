@@ -151,18 +151,30 @@ def test_a_store_of_the_first_release_is_hashed_once_and_left_as_it_is(tmp_path,
     assert (folder / "train.crc").exists()
 
 
-def test_the_command_that_made_a_store_of_the_first_release_keeps_it(tmp_path, source, capsys):
-    """That release pooled both files, as --train does now."""
-    pooled = content(prepare([source], tmp_path / "store", train=["*"], validation_share=0.2))
-    as_the_first_release_made_it(tmp_path / "store")
-    assert content(prepare([source], tmp_path / "store", validation_share=0.2)) == pooled
-    assert "is kept as it is" in capsys.readouterr().err
+def test_a_file_that_prepare_did_not_write_is_never_replaced(tmp_path, source):
+    folder = tmp_path / "store"
+    sound = content(prepare([source], folder))
+    write(folder, {"train.bin": b"my own tokens!", "notes.txt": b"mine"})
+    assert content(prepare([source], folder)) == sound
+    assert (folder / "train.bin.damaged").read_bytes() == b"my own tokens!"
+    assert (folder / "notes.txt").read_bytes() == b"mine"
 
 
-def test_a_store_that_links_to_swapped_splits_opens_with_a_warning(tmp_path, capsys):
-    files = [tmp_path / "test.bin", tmp_path / "train.bin"]
-    for file in files:
-        np.arange(100, dtype="<u2").tofile(file)
-    prepare(files, tmp_path / "store", dtype="uint16", vocab_size=100, train=["test.bin"], validation=["train.bin"])
-    open_anew(str(tmp_path / "store"))
-    assert "Are its splits swapped?" in capsys.readouterr().err
+def test_a_failed_preparation_gives_no_right_to_later_files(tmp_path, source):
+    folder = tmp_path / "store"
+    good = (source / "validation.jsonl").read_bytes()
+    write(source, {"validation.jsonl": b"{"})
+    with refused("not valid JSON"):
+        prepare([source], folder)
+    write(folder, {"validation.bin": b"mine"})
+    write(source, {"validation.jsonl": good})
+    prepare([source], folder)
+    assert {path.name: path.read_bytes() for path in folder.glob("*.damaged*")} == {"validation.bin.damaged": b"mine"}
+
+
+def test_a_source_that_links_into_the_store_is_refused(tmp_path, source):
+    store = prepare([source], tmp_path / "store")
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/a.bin").symlink_to(store.folder / "train.bin")
+    with refused("--out must not hold a source"):
+        prepare([tmp_path / "links"], store.folder, dtype="uint16", tokenizer="bytes")

@@ -27,6 +27,7 @@ from tests.attnres_jax.data.stores import (
     make,
     parquet,
     refused,
+    write,
 )
 
 ZSTD = pyarrow.compress(LINES, "zstd", asbytes=True)
@@ -77,6 +78,10 @@ def test_json_lines_in_any_wrapping(tmp_path, name, content):
         ("a.json.gz", gzip.compress(json.dumps(RECORDS).encode())),
         ("a.csv.gz", gzip.compress(table(DOCUMENTS))),
         ("a.csv", b"\xef\xbb\xbf" + table(DOCUMENTS, delimiter=";").replace(b"text", b" Text", 1)),
+        ("a.csv", b"sep=,\r\n" + table(DOCUMENTS)),
+        ("a.csv", b"sep=;\r\n" + table(DOCUMENTS, delimiter=";")),
+        ("a.csv", b"Our texts,\r\n,\r\nExported on Monday\r\n" + table(DOCUMENTS)),
+        ("a.tsv", b"Our texts\n\n" + table(DOCUMENTS, delimiter="\t")),
         ("a.arrow", arrow(DOCUMENTS)),
         ("a.feather", arrow(DOCUMENTS, pyarrow.ipc.new_file)),
         ("a.snappy.parquet", parquet([text.encode() for text in DOCUMENTS])),
@@ -143,8 +148,8 @@ def test_a_record_of_2_gb_is_refused_without_being_read(tmp_path, name, start):
 
 
 @given(st.text("ab\n", max_size=60), st.integers(1, 12))
-def test_a_text_is_cut_where_the_first_release_cut_it(tmp_path_factory, text, length):
-    """That added lines, each of at most `length` characters, until a piece had at least as many."""
+def test_a_text_is_cut_at_line_ends(tmp_path_factory, text, length):
+    """Lines, each of at most `length` characters, are added until a piece has at least as many."""
     expected = [""]
     file = io.StringIO(text)
     for line in iter(lambda: file.readline(length), ""):
@@ -161,10 +166,9 @@ def test_parquet_and_a_folder_of_text(tmp_path):
     folder = tmp_path / "in"
     folder.mkdir()
     pyarrow.parquet.write_table(pyarrow.table({"text": DOCUMENTS[:150]}), folder / "a.parquet", row_group_size=40)
-    for number, text in enumerate(DOCUMENTS[150:]):
-        (folder / f"{number}.txt").write_text(text)
+    write(tmp_path / "texts", {f"{number}.txt": text for number, text in enumerate(DOCUMENTS[150:])})
     (folder / ".DS_Store").write_bytes(b"\0")
-    assert_holds_the_documents(make([folder], tmp_path / "store"))
+    assert_holds_the_documents(make([folder, tmp_path / "texts"], tmp_path / "store"))
 
 
 @pytest.mark.slow
@@ -262,7 +266,10 @@ def test_a_long_text_file_is_cut_without_losing_a_byte(tmp_path):
         ("a.jsonl.gz", gzip.compress(LINES)[:-30], "a.jsonl.gz cannot be read as JSON Lines after"),
         ("a.parquet", b"nothing", "a.parquet cannot be read"),
         ("a.txt", b"", "empty"),
-        ("a.txt", b"one document", "No document fell into"),
+        ("a.jsonl", b'{"text": "one document"}\n' * 100, "too little text, without its copies"),
+        ("a.csv", b"kind,body\ntext,x\ncode,y\n", "'text' is not in the first row, but in row 2"),
+        ("a.csv", b"Our texts\ntext\nx\n", "delete the title rows above it"),
+        ("a.csv", b"Our texts\nid,body\n1,x\n", "It has: 'id', 'body'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,12 +1,13 @@
 """Folders as people have them. Each file's documents carry its name, so a split shows which files went into it."""
 
 import json
+import re
 from pathlib import PurePath
 
 import pytest
 
 from attnres_jax.data.prepare import prepare
-from attnres_jax.data.sources.names import split_named
+from attnres_jax.data.sources.selection import Choices, select, split_named
 from tests.attnres_jax.data.stores import (
     arrow,
     documents,
@@ -23,8 +24,6 @@ BESIDE = {
     "README.md": "# A dataset\n" * 500,
     "LICENSE": "Free.",
     "dataset_info.json": json.dumps({"description": "A dataset"}, indent=2),
-    "stats.json": json.dumps({"rows": 3}),
-    "index.csv": "file,rows\na,3\n",
     "logo.png": b"\x89PNG\r\n\x1a\n\0\0",
     "download.py": "print('downloading')\n" * 500,
     "_SUCCESS": "",
@@ -48,7 +47,6 @@ def files_in(store, split):
     [
         (["train.jsonl"], ["validation.jsonl"], ["test.jsonl"]),
         (["train.jsonl"], ["test.jsonl"], []),
-        (["a.jsonl", "z.jsonl"], ["dev.jsonl"], ["test.jsonl"]),
         (
             ["en/c4-train.00000-of-00002.json.gz", "en/c4-train.00001-of-00002.json.gz"],
             ["en/c4-validation.00000-of-00001.json.gz"],
@@ -62,8 +60,6 @@ def files_in(store, split):
         (["ptb.train.txt"], ["ptb.valid.txt"], ["ptb.test.txt"]),
         (["TinyStoriesV2-GPT4-train.txt"], ["TinyStoriesV2-GPT4-valid.txt"], []),
         (["train/a.txt", "train/unit_test.txt"], ["test/train_robbery.txt"], []),
-        (["a.txt", "b.txt"], ["test.txt"], []),
-        (["corpus.txt"], ["corpus_val.txt"], []),
     ],
     ids=lambda names: names[0] if names else "",
 )
@@ -92,10 +88,9 @@ def test_shards_without_split_names_are_shared_out_and_the_rest_is_listed(tmp_pa
     beside = BESIDE | {f"sample/10BT/012_00000.{suffix}": POINTER}
     if suffix == "txt":
         del beside["download.py"]  # Beside text, a program is text too.
-    else:
-        beside["urls.txt"] = "one\ntwo\n"
     store = prepare([dataset(tmp_path, names, beside)], tmp_path / "store", validation_share=0.3)
-    assert sorted({*files_in(store, "train"), *files_in(store, "validation")}) == names
+    text = "\n".join(documents(store, "train"))
+    assert sorted(set(re.findall(r"(sample/\S+):", text))) == names
     report = capsys.readouterr().err
     assert all(name in report for name in beside if not name.startswith("."))
     assert "warning: The corpus may lack data" in report
@@ -124,6 +119,10 @@ FINEWEB = ["data/CC-MAIN-2013-20/train-00000-of-00001.parquet", "sample/10BT/000
         (FINEWEB, "--train", {"train": ["*"]}, FINEWEB),
         (["train.jsonl", "extra.jsonl"], "--validation", {"validation": ["extra.jsonl"]}, ["train.jsonl"]),
         (["train.txt", "val.txt", "input.txt"], "--exclude", {"exclude": ["input.txt"]}, ["train.txt"]),
+        (["a.jsonl", "z.jsonl", "dev.jsonl"], "--train", {"train": ["?.jsonl"]}, ["a.jsonl", "z.jsonl"]),
+        (["corpus.txt", "corpus_val.txt"], "--validation", {"validation": ["*_val.txt"]}, ["corpus.txt"]),
+        (["A Test of Wills.txt", "Emma.txt"], "--train", {"train": ["*"]}, ["A Test of Wills.txt", "Emma.txt"]),
+        (["a.jsonl", "urls.txt"], "--exclude", {"exclude": ["urls.txt"]}, ["a.jsonl"]),
         (["train_test.jsonl"], "--train", {"train": ["train_*"]}, ["train_test.jsonl"]),
         (["test.jsonl", "val.jsonl"], "--train", {"train": ["val.jsonl"]}, ["val.jsonl"]),
         (["wiki.test.raw", "wiki.valid.raw"], "--train", {"train": ["*valid*"]}, ["wiki.valid.raw"]),
@@ -137,7 +136,13 @@ def test_an_ambiguous_folder_is_refused_with_the_flag_that_settles_it(tmp_path, 
     with refused(flag):
         prepare([source], tmp_path / "store")
     assert not (tmp_path / "store").exists()
-    assert files_in(prepare([source], tmp_path / "store", validation_share=0.2, **options), "train") == train
+    assert [str(file.name) for file in select([str(source)], Choices(**options)).files("train")] == train
+
+
+def test_in_a_tree_of_programs_names_mean_no_split(tmp_path):
+    names = ["model.py", "notes.txt", "test.py", "test/test_model.py", "train.py"]
+    selection = select([str(dataset(tmp_path, names, {"data.zip": b"PK"}))], Choices())
+    assert sorted(str(file.name) for file in selection.files("train")) == names
 
 
 def test_a_validation_file_may_lie_elsewhere_and_a_pattern_must_match(tmp_path):
@@ -154,7 +159,7 @@ def test_a_validation_file_may_lie_elsewhere_and_a_pattern_must_match(tmp_path):
         ({"train.parquet": POINTER, "README.md": "About", "load.py": "pass"}, "git lfs pull"),
         ({"texts.zip": b"PK\x03\x04", "README.md": "About"}, "must be unpacked"),
         ({"texts.tar.gz": b"\x1f\x8b"}, "must be unpacked"),
-        ({"a.csv": "id,body\n1,some text\n", "README.md": "About " * 99, "notes.txt": "Hi"}, "--field"),
+        ({"a.csv": "id,body\n1,some text\n", "README.md": "About " * 99, "notes.txt": "Hi"}, "--exclude"),
         ({"a.csv": "id,body\n1,some text\n", "load.py": "pass"}, "--field"),
     ],
 )
@@ -168,7 +173,6 @@ def test_paperwork_is_never_the_corpus_in_place_of_unread_data(tmp_path, files, 
     [
         ({"c4-train.00000-of-01024.json.gz": packed_json_lines(texts("a"))}, "only 1 of the shards"),
         ({f"{number}.txt": json_lines(texts(number)) for number in range(20)}, "looks like JSON Lines"),
-        ({f"{name}.txt": name for name in ["a_test_of_wills", *"abcdefghijklmnop"]}, "Despite its name"),
     ],
 )
 def test_what_may_mislead_gets_a_warning(tmp_path, capsys, files, warning):
