@@ -65,18 +65,26 @@ def export(run: TrainedRun, out: Path) -> ExportedConfig:
     )
 
     # The config comes first, so that an interrupted export is recognised and can be repeated.
-    config.write(out)
+    _write_once(out / ExportedConfig.FILE, config.to_text().encode())
     for source, copy in zip(run.config.plugins, config.plugins, strict=True):
         (out / copy).parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(out / copy, Path(source).read_bytes())
+        _write_once(out / copy, Path(source).read_bytes())
     _write_weights(out / WEIGHTS_FILE, weights)
     return config
 
 
+def _write_once(path: Path, content: bytes) -> None:
+    """An export of the same weights has the same files, so one that differs is somebody's work."""
+    if not path.exists():
+        write_bytes(path, content)
+    elif path.read_bytes() != content:
+        raise UserError(f"{path} is not what this export would write, and is kept. Move it, or choose a new folder.")
+
+
 def _write_weights(path: Path, weights: dict[str, np.ndarray]) -> None:
-    """On a disk the arrays go straight to the file, without a second copy of the model in memory."""
-    if is_remote(path):
-        write_bytes(path, safetensors.numpy.save(weights))
+    """To a new file on a disk the arrays go straight, without a second copy of the model in memory."""
+    if is_remote(path) or path.exists():
+        _write_once(path, safetensors.numpy.save(weights))
         return
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:

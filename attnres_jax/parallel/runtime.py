@@ -1,7 +1,6 @@
 """The settings of JAX that hold for a whole process. Commands apply them; the library itself changes none."""
 
 import ctypes
-import logging
 import os
 import platform
 import warnings
@@ -29,7 +28,6 @@ def configure(cpu_devices: int | None = None) -> None:
         cpu_devices: If given, JAX ignores any accelerator and shows the CPU as this many devices.
     """
     _keep_libtpu_off_the_network()
-    _hide_checkpoint_tracebacks()
     if cpu_devices is not None:
         _use_cpu_devices(cpu_devices)
     if will_run_on_cpu():
@@ -61,11 +59,6 @@ def _keep_libtpu_off_the_network() -> None:
     needs_metadata = _any_exists(_TPU_FILES) or hosts.asks_cluster()
     if not needs_metadata:
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-
-
-def _hide_checkpoint_tracebacks() -> None:
-    """Orbax logs a traceback from each thread of a failed save. It then raises the error, which we report."""
-    logging.getLogger("absl").addFilter(lambda record: record.levelno != logging.ERROR)
 
 
 def _use_cpu_devices(count: int) -> None:

@@ -12,6 +12,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import PARTIAL_SUFFIX, delete_tree, is_remote, write_text
 
 CHECKPOINTS = "checkpoints"
@@ -29,6 +30,14 @@ COMMITTED = "commit_success.txt"
 _BEING_WRITTEN = ".orbax-checkpoint-tmp"
 # This file tells an optimiser's state that was dropped on purpose from one that was lost.
 _WEIGHTS_ONLY = "weights_only.txt"
+
+
+class DamagedCheckpointError(UserError):
+    """A checkpoint is not as it was written. In a group of hosts, all raise this together."""
+
+    def __init__(self, folder: Path, cause: str, remedy: str = "") -> None:
+        self.cause = cause
+        super().__init__(f"The checkpoint {folder} is damaged: {cause}. {remedy}".strip())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,8 +132,12 @@ class CheckedRecord(StoredRecord):
 
     def to_stored_json(self) -> dict[str, Any]:
         """Returns the record as plain values, with `format` as its first key and `checksum` as its last."""
-        values = super().to_stored_json()
-        return values | {CHECKSUM: _checksum(values)}
+        return with_checksum(super().to_stored_json())
+
+
+def with_checksum(values: dict[str, Any]) -> dict[str, Any]:
+    """Adds the key by which `from_stored_json` notices a change to these values."""
+    return values | {CHECKSUM: _checksum(values)}
 
 
 def check_format(values: Any, source: object) -> None:

@@ -31,7 +31,19 @@ class FinishedRun:
         """Raises a `UserError` unless the checkpoint of the last step is there and whole."""
         steps = self.result.steps
         if last_checkpoint(self.folder) != steps:
-            raise UserError(f"The final checkpoint of {self.folder}, step {steps}, is missing or incomplete.")
+            finding = f"The final checkpoint of {self.folder}, step {steps}, is missing or incomplete."
+            raise UserError(f"{finding} {remedy_for_lost_weights(self.folder, steps)}")
+
+
+def remedy_for_lost_weights(folder: Path, step: int) -> str:
+    """Says how to get a run's weights of `step` back. No command trains a run again while it has its result."""
+    result = Result.read_if_intact(folder)
+    if result is None or result.steps != step:
+        return "Restore it from a copy."
+    return (
+        f"The run's loss still stands. To train its weights again, delete {folder / Result.FILE} and repeat the "
+        "`attnres sweep` or `attnres train` that made it."
+    )
 
 
 def read_header(folder: Path) -> RunHeader:

@@ -1,4 +1,7 @@
-"""A run's `metrics.jsonl`, which grows by a line at a time while the run trains."""
+"""A run's `metrics.jsonl`, which grows by a line at a time while the run trains.
+
+Each line ends with a checksum of its values. Lines from before version 0.2 have none, and are read unchecked.
+"""
 
 import functools
 import json
@@ -10,8 +13,8 @@ from typing import Any
 import pydantic
 
 from attnres_jax.base.messages import warn
-from attnres_jax.base.paths import is_remote, write_bytes, write_text
-from attnres_jax.records.files import VersionedRecord
+from attnres_jax.base.paths import is_remote, write_bytes
+from attnres_jax.records.files import VersionedRecord, with_checksum
 
 METRICS = "metrics.jsonl"
 # The fields of a line of diagnostics, each with an entry per sublayer.
@@ -21,7 +24,7 @@ MAGNITUDES = ("hidden_rms", "output_rms", "sublayer_grad_norm", "depth_entropy")
 class MetricsLine(VersionedRecord):
     """One line. It reports on training (`loss`), on validation (`val_loss`) or on the magnitudes by sublayer."""
 
-    # Resuming writes the file anew, and must keep what it does not know.
+    # What a later version logs still reaches the curves.
     model_config = pydantic.ConfigDict(extra="allow")
 
     step: int
@@ -86,19 +89,7 @@ def read_metrics(run_folder: Path, on_damage: Callable[[str], None] = _warn_once
         on_damage: Is given one sentence that names the damaged lines, if there are any. A last line without an end
             is not among them: it is still being written, or a crash cut it short.
     """
-    path = run_folder / METRICS
-    texts = _content(path).split(b"\n")
-    lines = []
-    damaged = []
-    for number, text in enumerate(texts, start=1):
-        line = _parse(text, path)
-        if line is not None:
-            lines.append(line)
-        elif text.strip() and number < len(texts):
-            damaged.append(number)
-    if damaged:
-        on_damage(_describe_damage(path, damaged))
-    return lines
+    return [line for line, _ in _sound_lines(run_folder / METRICS, on_damage)]
 
 
 def append_metrics(run_folder: Path, lines: Sequence[MetricsLine]) -> None:
@@ -121,10 +112,27 @@ def rewind_metrics(run_folder: Path, step: int, source: Path | None = None, vali
         source: The folder of the run whose fork it starts from, and whose lines it takes over. By default its own.
         validates_again: Whether it will log the validation loss of `step` itself, as it does at its last step.
     """
-    kept = [line for line in read_metrics(source or run_folder) if line.step <= step]
-    if validates_again:
-        kept = [line for line in kept if line.step < step or line.val_loss is None]
-    write_text(run_folder / METRICS, _as_text(kept))
+    kept = []
+    for line, text in _sound_lines((source or run_folder) / METRICS, _warn_once):
+        is_repeated = validates_again and line.step == step and line.val_loss is not None
+        if line.step <= step and not is_repeated:
+            kept.append(text + b"\n")
+    write_bytes(run_folder / METRICS, b"".join(kept))
+
+
+def _sound_lines(path: Path, on_damage: Callable[[str], None]) -> list[tuple[MetricsLine, bytes]]:
+    texts = _content(path).split(b"\n")
+    lines = []
+    damaged = []
+    for number, text in enumerate(texts, start=1):
+        line = _parse(text, path)
+        if line is not None:
+            lines.append((line, text))
+        elif text.strip() and number < len(texts):
+            damaged.append(number)
+    if damaged:
+        on_damage(_describe_damage(path, damaged))
+    return lines
 
 
 def _content(path: Path) -> bytes:
@@ -157,4 +165,4 @@ def _describe_damage(path: Path, numbers: list[int]) -> str:
 
 
 def _as_text(lines: Sequence[MetricsLine]) -> str:
-    return "".join(json.dumps(line.to_stored_json(), allow_nan=False) + "\n" for line in lines)
+    return "".join(json.dumps(with_checksum(line.to_stored_json()), allow_nan=False) + "\n" for line in lines)

@@ -17,9 +17,7 @@ from jaxtyping import Array
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.nn.params import Weights
-from attnres_jax.nn.sharding import sharding
 from attnres_jax.parallel import hosts
-from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import (
     CHECKPOINTS,
     COMMITTED,
@@ -28,11 +26,13 @@ from attnres_jax.records.checkpoints import (
     PROGRESS,
     WEIGHTS,
     Checkpoint,
+    DamagedCheckpointError,
     delete_unfinished,
     list_checkpoints,
     list_forks,
 )
 from attnres_jax.records.files import CheckedRecord, DamagedRecordError
+from attnres_jax.records.finished import remedy_for_lost_weights
 from attnres_jax.records.run import Clock
 from attnres_jax.training import storage_errors
 from attnres_jax.training.checksums import checksums
@@ -58,13 +58,6 @@ class Progress(CheckedRecord):
 
     arrays: dict[str, dict[str, int]] | None = None
     """The checksum of each array of the weights and of the optimiser's state."""
-
-
-class DamagedCheckpointError(UserError):
-    """A checkpoint is not as it was written. In a group of hosts, all raise this together."""
-
-    def __init__(self, folder: Path, cause: str) -> None:
-        super().__init__(f"The checkpoint {folder} is damaged: {cause}.")
 
 
 class CheckpointWriter:
@@ -188,21 +181,11 @@ def load_weights(run_folder: Path, like: Weights, step: int | None = None) -> We
         UserError: No such step is kept, or it is damaged. Other weights are never given in its place.
     """
     checkpoint = _find(locate(run_folder), step)
-    return restore_weights(checkpoint, read_progress(checkpoint), like)
-
-
-def verify_weights(checkpoint: Checkpoint) -> None:
-    """Reads a checkpoint's weights into the host's memory and checks them. It needs no model, so it runs no plugin.
-
-    Raises:
-        DamagedCheckpointError: They cannot be read, or do not match their checksums.
-    """
-    progress = read_progress(checkpoint)
-    on_host = sharding(make_mesh({}, jax.local_devices(backend="cpu")[:1]))
-    with _reading(checkpoint, WEIGHTS) as (handler, path):
-        stored = handler.metadata(path).tree
-        like = {name: jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=on_host) for name, one in stored.items()}
-    _restore_part(checkpoint, progress, WEIGHTS, like)
+    try:
+        return restore_weights(checkpoint, read_progress(checkpoint), like)
+    except DamagedCheckpointError as error:
+        remedy = remedy_for_lost_weights(checkpoint.run_folder, checkpoint.step)
+        raise DamagedCheckpointError(checkpoint.folder, error.cause, remedy) from None
 
 
 def _find(run_folder: Path, step: int | None) -> Checkpoint:
@@ -272,6 +255,10 @@ def _reading(checkpoint: Checkpoint, part: str) -> Iterator[tuple[ocp.StandardCh
             yield handler, epath.Path(str(checkpoint.folder / part))
     except Exception as error:
         if not storage_errors.means_damage(error):
+            error.add_note(
+                f"This happened in reading {checkpoint.folder}, which is kept, as nothing shows that it is damaged. "
+                "If you move it away, the run goes on from an older checkpoint or from the start."
+            )
             raise
         damage = storage_errors.summary(error)
 

@@ -14,9 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped, UInt32
 
-# Any odd numbers with well mixed bits would do. These are 2^32 over the golden ratio, and one of MurmurHash3's.
-_POSITION_FACTOR = np.uint32(0x9E3779B9)
-_SCRAMBLE_FACTOR = np.uint32(0x85EBCA6B)
+from attnres_jax.training.verification import scramble
 
 
 def checksums(arrays: Mapping[str, Array]) -> dict[str, int]:
@@ -28,10 +26,7 @@ def checksums(arrays: Mapping[str, Array]) -> dict[str, int]:
 @jax.jit
 def _checksum(array: Shaped[Array, "..."]) -> UInt32[Array, ""]:
     words = jax.lax.bitcast_convert_type(array, jnp.uint32)
-    mixed = words + _positions(words.shape) * _POSITION_FACTOR
-    mixed = (mixed ^ (mixed >> 16)) * _SCRAMBLE_FACTOR
-    mixed = mixed ^ (mixed >> 13)
-    return jnp.sum(mixed, dtype=jnp.uint32)
+    return jnp.sum(scramble(words, _positions(words.shape)), dtype=jnp.uint32)
 
 
 def _positions(shape: tuple[int, ...]) -> UInt32[Array, "..."]:

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import json
 import logging
 import os
 import re
@@ -12,32 +13,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-
 _LONGEST_SUMMARY = 160
-# TensorStore's names for a store that is unreachable, overloaded or closed to us.
-_PASSING_STATUS = re.compile(
-    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED):"
-)
 _ERRNO_IN_TEXT = re.compile(r"(?:os_error_code='|OS error |\[Errno )(\d+)")
 # The system's ways to say that a file is gone, or is not what it was.
 _ERRNOS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+# TensorStore's ways to say that what it read is corrupt, cut short or missing.
+_TENSORSTORE_DAMAGE = re.compile(
+    r"^(DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FAILED_PRECONDITION): .*OCDBT database|OCDBT database.*Error decoding"
+)
 
 
 def means_damage(error: BaseException) -> bool:
-    """Tells whether a failure to read is the fault of what is stored, and not of the machine or the network.
+    """Tells whether a failure to read proves that what is stored is not what was written.
 
-    Only the former may set a checkpoint aside. After the latter, the same checkpoint is good for another try.
+    Only that may set a checkpoint aside. Any other error may be the machine's, the network's, a library's or ours.
     """
     number = _errno(error)
     if number is not None:
         return number in _ERRNOS_OF_DAMAGE
-    for cause in _causes(error):
-        if isinstance(cause, MemoryError | TimeoutError | ConnectionError | PermissionError | ImportError):
-            return False
-        if isinstance(cause, jax.errors.JaxRuntimeError) or _PASSING_STATUS.search(str(cause)):
-            return False
-    return True
+    *_, first_cause = _causes(error)
+    if isinstance(first_cause, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError):
+        return True
+    return isinstance(first_cause, ValueError) and _TENSORSTORE_DAMAGE.search(str(first_cause)) is not None
 
 
 def as_os_error(error: BaseException, path: Path) -> OSError | None:
@@ -72,10 +69,16 @@ def hide_echoes() -> None:
         error = record.exc_info[1] if record.exc_info else None
         return "/orbax/" not in record.getMessage() and not _comes_from_orbax(error)
 
+    def is_no_orbax_traceback(record: logging.LogRecord) -> bool:
+        # Each thread of a failed save logs the error that Orbax then raises, and that we report.
+        return not (record.exc_info and "/orbax/" in record.pathname)
+
     sys.unraisablehook = hook
+    logging.getLogger("absl").addFilter(is_no_orbax_traceback)
     logging.getLogger("asyncio").addFilter(is_worth_showing)
-    # Python also warns of each write that Orbax abandoned before it began.
-    warnings.filterwarnings("ignore", "coroutine 'async_serialize_from_host.* was never awaited", RuntimeWarning)
+    # Python also warns of each task that Orbax abandoned before it began.
+    abandoned = "coroutine '(async_serialize_from_host|Store._get_array_metadatas).* was never awaited"
+    warnings.filterwarnings("ignore", abandoned, RuntimeWarning)
 
 
 def _comes_from_orbax(error: BaseException | None) -> bool:

@@ -13,6 +13,7 @@ from attnres_jax.records.checkpoints import OPTIMIZER, Checkpoint, list_checkpoi
 from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import RUNS
+from attnres_jax.training.verification import verify_weights
 from sweeps.folders import locks
 
 
@@ -79,8 +80,6 @@ def _removal(run_folder: Path) -> Removal | None:
 
 def _has_sound_weights(checkpoint: Checkpoint) -> bool:
     """If the last weights are damaged, an older checkpoint is the cheap way to get them back."""
-    from attnres_jax.training.checkpoints import verify_weights  # It loads JAX, which a mere listing does not need.
-
     try:
         verify_weights(checkpoint)
     except UserError as error:

@@ -58,6 +58,11 @@ def test_the_export_alone_gives_the_same_logits_in_the_oracle(model, windows, tm
     with pytest.raises(UserError, match="holds something else"):
         CliRunner().invoke(app, ["export", str(PRENORM_RUN), "--out", str(tmp_path)], catch_exceptions=False)
 
+    (tmp_path / "model.safetensors").write_bytes(b"fine-tuned")
+    with pytest.raises(UserError, match="is not what this export would write"):
+        CliRunner().invoke(app, ["export", str(BLOCK_RUN), "--out", str(tmp_path)], catch_exceptions=False)
+    assert (tmp_path / "model.safetensors").read_bytes() == b"fine-tuned"
+
 
 def test_depth_weights_are_the_softmax_over_the_embedding_and_the_block(model):
     tokens = model.encode("def f(")

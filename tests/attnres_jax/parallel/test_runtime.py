@@ -2,8 +2,10 @@ import os
 
 import jax
 import pytest
+from absl import logging as absl_logging
 
 from attnres_jax.parallel import hosts, runtime
+from attnres_jax.training import storage_errors
 
 
 @pytest.fixture
@@ -13,8 +15,16 @@ def settings(monkeypatch):
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     monkeypatch.setattr(hosts, "join", lambda: None)
     monkeypatch.setattr(runtime, "_keep_freed_memory", lambda: None)
-    monkeypatch.setattr(runtime, "_hide_checkpoint_tracebacks", lambda: None)
     return settings
+
+
+def test_an_error_that_a_library_logs_is_shown_unless_orbax_also_raises_it(settings, caplog):
+    runtime.configure()
+    storage_errors.hide_echoes()
+    source = "log.error(name + ' plain')\nlog.error(name + ' traceback', exc_info=ValueError())"
+    for name in ("grain", "orbax"):
+        exec(compile(source, f"/packages/{name}/module.py", "exec"), {"log": absl_logging, "name": name})
+    assert caplog.messages == ["grain plain", "grain traceback", "orbax plain"]
 
 
 def test_telemetry_is_off_although_importing_jax_has_switched_it_on(settings, monkeypatch):

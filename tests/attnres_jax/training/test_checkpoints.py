@@ -14,8 +14,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import NamedSharding, PartitionSpec
+from typer.testing import CliRunner
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import kept_steps, list_checkpoints
 from attnres_jax.records.heartbeat import Heartbeat
@@ -28,11 +30,12 @@ from attnres_jax.training.checkpoints import (
     Progress,
     load_weights,
     read_progress,
-    verify_weights,
 )
 from attnres_jax.training.checksums import checksums
 from attnres_jax.training.clock import NO_TIME, Stopwatch
 from attnres_jax.training.program import Program, State
+from attnres_jax.training.verification import verify_weights
+from sweeps.cli import app
 from tests.attnres_jax.training.runs import curve, flip_bits, plan, train, truncate
 from tests.support.helpers import ROOT, free_port, read_json
 from tests.support.marks import slow_except
@@ -185,6 +188,9 @@ def test_a_single_flipped_bit_is_found_or_changes_nothing(tmp_path):
                 np.testing.assert_array_equal(load_weights(tmp_path, weights)["w"], weights["w"])
             except DamagedCheckpointError as error:
                 causes.append(str(error))
+            except (KeyError, AttributeError, TypeError, ValueError):
+                # Orbax's JSON has no checksum, so a changed key there proves nothing.
+                assert name.parts[0] in ("_METADATA", "_sharding", "array_metadatas")
         path.write_bytes(content)
     assert any("'w' in weights/ does not match its checksum" in cause for cause in causes)
 
@@ -202,6 +208,26 @@ def test_weights_load_from_any_kept_step_and_never_from_another(run):
     with pytest.raises(DamagedCheckpointError, match="checkpoints/12 is damaged: 'embedding' in weights/ does not"):
         load_weights(run, like())
     assert contents(run) == before
+
+
+@pytest.mark.parametrize("kind", ["a flipped weight", "older weights", "no marker"])
+def test_status_and_export_name_a_finished_runs_damage_and_their_remedy_works(undisturbed, tmp_path, kind, monkeypatch):
+    def attnres(*arguments):
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+    monkeypatch.setattr(runtime, "configure", lambda: None)  # It would change this whole process.
+    run = shutil.copytree(undisturbed, tmp_path / "run")
+    assert "damage" not in json.loads(attnres("status", run, "--json").stdout)["runs"][0]
+    DAMAGE[kind](run / "checkpoints/12")
+    remedy = f"delete {run / 'result.json'} and repeat"
+    shown = attnres("status", run)
+    assert remedy in shown.stderr and "weights unusable" in shown.stdout
+    with pytest.raises(UserError, match=remedy):
+        attnres("export", run, "--out", tmp_path / "export")
+
+    (run / "result.json").unlink()
+    assert train(run).val_loss == Result.read(undisturbed).val_loss
+    assert attnres("status", run).stderr == ""
 
 
 def test_a_lost_result_is_rebuilt_without_the_optimisers_state(run, undisturbed):
@@ -222,9 +248,13 @@ def test_a_lost_result_is_rebuilt_without_the_optimisers_state(run, undisturbed)
         ValueError("Error reading local file: [OS error 24: Too many open files]"),
         PermissionError(errno.EACCES, "Permission denied"),
         MemoryError(),
+        TypeError("restore() got an unexpected keyword argument"),
+        KeyError("write_shape"),
+        ValueError("Requested shape (3,) is not compatible with the stored shape"),
+        jax.errors.JaxRuntimeError("FAILED_PRECONDITION: the device has halted"),
     ],
 )
-def test_a_fault_of_the_machine_sets_nothing_aside(run, error, monkeypatch):
+def test_an_error_that_proves_no_damage_sets_nothing_aside(run, error, monkeypatch):
     def fail(*_, **__):
         raise LookupError("Encountered error while reading array index") from error
 
@@ -335,6 +365,8 @@ runtime.configure(cpu_devices=1)
 from attnres_jax.training.checkpoints import CheckpointWriter, Progress
 from attnres_jax.training.clock import NO_TIME
 from attnres_jax.training.starting import find_start
+from attnres_jax.training.verification import verify_weights
+from sweeps.cli import app
 from tests.attnres_jax.training.runs import truncate
 from tests.support.helpers import make_config, make_program
 

@@ -9,7 +9,7 @@ import pytest
 from attnres_jax.base.paths import locate
 from attnres_jax.records.checkpoints import delete_unfinished, kept_steps, list_checkpoints
 from attnres_jax.records.heartbeat import Heartbeat
-from attnres_jax.records.metrics import METRICS, read_metrics, rewind_metrics
+from attnres_jax.records.metrics import METRICS, MetricsLine, append_metrics, read_metrics, rewind_metrics
 from attnres_jax.training import monitoring
 from tests.support.helpers import make_config
 
@@ -17,6 +17,19 @@ from tests.support.helpers import make_config
 @pytest.fixture(params=["disk", "bucket"])
 def folder(request, tmp_path):
     return tmp_path if request.param == "disk" else locate(f"memory://bucket/{uuid.uuid4().hex}")
+
+
+def test_no_flipped_bit_changes_a_logged_number(tmp_path):
+    line = MetricsLine(step=90, tokens=8, hidden_rms=[1.12, 1e-7], output_rms=[0.3, 2.0])
+    append_metrics(tmp_path, [line])
+    content = (tmp_path / METRICS).read_bytes()
+    assert read_metrics(tmp_path) == [line]
+    for position in range(len(content) - 1):
+        (tmp_path / METRICS).write_bytes(content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :])
+        named = []
+        found = read_metrics(tmp_path, named.append)
+        assert len(found) + len(named) == 1
+        assert all(one.to_json().items() >= line.to_json().items() for one in found)
 
 
 def sound(step):

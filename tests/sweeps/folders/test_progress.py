@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.heartbeat import Heartbeat
 from sweeps.cli import app
-from sweeps.folders import locks, run_files
+from sweeps.folders import locks, progress, run_files
 from sweeps.folders.progress import read_progress
 from tests.support.helpers import read_json
 
@@ -83,3 +83,14 @@ def test_without_its_manifest_a_study_shows_the_runs_in_its_folder(sample_study,
     (sample_run / "run.json").unlink()
     assert [run.status for run in read_progress(sample_study).runs] == ["finished"] * 6
     assert f"{sample_study / 'study.json'} is damaged" in capsys.readouterr().err
+
+
+def test_weights_that_take_too_long_to_check_are_counted_unless_all_are_asked_for(
+    sample_study, sample_run, monkeypatch
+):
+    monkeypatch.setattr(progress, "_SECONDS_TO_VERIFY", -1)
+    (sample_run / "checkpoints/90/weights/manifest.ocdbt").write_bytes(b"")
+    assert json.loads(status(sample_study, "--json"))["unverified"] == 2  # The sample keeps the weights of two.
+    verified = json.loads(status(sample_study, "--json", "--verify"))
+    assert "unverified" not in verified
+    assert ["damage" in run for run in verified["runs"]] == [False] * 5 + [True]
