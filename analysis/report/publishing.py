@@ -3,18 +3,24 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import pandas as pd
+
 from analysis.compare.findings import Findings
 from analysis.report.figures.catalogue import draw_figures, figures_of
 from analysis.report.figures.look import Look
-from analysis.report.saving import save_figures, write_latex
-from analysis.sources.names import listing
+from analysis.report.saving import figure_files, latex_file
+from analysis.sources.names import listing, spreadsheet_safe
 from analysis.sources.runs import Runs
-from analysis.sources.study_tables import RESULTS, as_study, write_results
-from analysis.sources.tables.read import TableOptions, read_table
+from analysis.sources.study_tables import RESULTS, table_files
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import locate
 from attnres_jax.records.files import contents_of_writable_folder
+from attnres_jax.records.outcomes import run_folders
+from attnres_jax.records.outputs import write_outputs
 from attnres_jax.records.status import UNSTABLE, Status
 from attnres_jax.records.study import RUNS, StudyManifest
+
+_NAME_COLUMN = "study.name"
 
 
 def publish(findings: Findings, folder: Path, look: Look, wanted: Collection[str] = ()) -> list[str]:
@@ -36,9 +42,8 @@ def publish(findings: Findings, folder: Path, look: Look, wanted: Collection[str
         possible = listing(draw_figures(findings, look), 30)
         raise UserError(f"--figure: this study has no figure '{lacking[0]}'. Choose from: {possible}.")
     _check_may_write(findings.source, folder)
-    write_results(findings.source, folder)
-    write_latex(findings, folder, look)
-    save_figures(figures, folder, possible=figures_of(findings))
+    files = {**table_files(findings.source), **latex_file(findings, look)}
+    write_outputs(folder, {**files, **figure_files(figures, possible=figures_of(findings))})
     return list(figures)
 
 
@@ -58,14 +63,23 @@ def _check_may_write(study: Runs, folder: Path) -> None:
     if StudyManifest.FILE in others or RUNS in others:
         raise UserError(f"{folder} is a study's own folder. Choose a new or empty one.")
     if others and not _holds_tables_of(study, folder):
-        raise UserError(f"{folder} holds something else ({listing(others, 3)}). Choose a new or empty folder.")
+        raise UserError(
+            f"{folder} holds something else than this study's earlier publication ({listing(others, 3)}). "
+            "Choose a new or empty folder."
+        )
 
 
 def _holds_tables_of(study: Runs, folder: Path) -> bool:
-    if not (folder / RESULTS).is_file():
-        return False
+    """A study is known by its name. One without a name must have every run that was published, reported now or not."""
     try:
-        published = as_study(read_table(folder / RESULTS, TableOptions())).design
-    except UserError:
+        with (folder / RESULTS).open("rb") as file:
+            published = pd.read_csv(file, dtype=str, keep_default_na=False)
+    except (FileNotFoundError, ValueError):
         return False
-    return published is not None and study.design is not None and published.name == study.design.name
+    if not {_NAME_COLUMN, "folder"} <= set(published.columns):
+        return False
+    name = study.design.name if study.design else None
+    if set(published[_NAME_COLUMN]) != {spreadsheet_safe(name or "")}:
+        return False
+    own_runs = {spreadsheet_safe(run.name) for run in run_folders(locate(study.source))}
+    return bool(name) or set(published.folder) <= own_runs

@@ -9,20 +9,19 @@ from matplotlib.figure import Figure
 from analysis.compare.findings import Findings
 from analysis.compare.record import FitRecord
 from analysis.report import frames, latex
-from analysis.report.figures.catalogue import FIGURES, OF_A_SETTING, caption, draw_figures
+from analysis.report.figures.catalogue import caption, draw_figures, figures_of
 from analysis.report.figures.look import Look
 from analysis.report.figures.style import ignoring_missing_glyphs
 from analysis.report.page import Picture, render_page
 from analysis.report.widths import COLUMN_WIDTH
-from analysis.sources.study_folder import write_csv
-from attnres_jax.base.paths import write_bytes, write_text
-from attnres_jax.records.files import list_writable_folder
+from analysis.sources.study_tables import as_csv
+from attnres_jax.records.files import StoredRecord, list_writable_folder
+from attnres_jax.records.outputs import PAGE_MARK, Files, write_outputs
 from attnres_jax.records.study import REPORT, StudyManifest
 
 PAGE = "index.html"
 LATEX_TABLE = "table.tex"
 _DOTS_PER_INCH = 200
-_MARK_OF_OUR_PAGE = b'<meta name="generator" content="attnres-jax">'
 
 
 def write_report(findings: Findings, folder: Path, look: Look) -> Path:
@@ -31,57 +30,56 @@ def write_report(findings: Findings, folder: Path, look: Look) -> Path:
         list_writable_folder(folder)
     else:
         FitRecord.claim(folder)
-    findings.to_record().write(folder)
-    _write_tables(findings, folder, look)
-    of_earlier_settings = [path.stem for path in folder.glob(f"{OF_A_SETTING}*.png")]
-    images = save_figures(draw_figures(findings, look), folder, [*FIGURES, *of_earlier_settings])
-    pictures = [Picture(name, caption(findings, name), png) for name, png in images.items()]
+    figures = draw_figures(findings, look)
+    images = figure_files(figures, possible=figures_of(findings))
+    pictures = [Picture(name, caption(findings, name), images[f"{name}.png"] or b"") for name in figures]
     if pictures and look.width > COLUMN_WIDTH:
         main = pictures[0]
         narrow = draw_figures(findings, look.at_width(COLUMN_WIDTH), [main.name])[main.name]
         pictures[0] = main._replace(narrow_png=_as_png(narrow))
-    write_text(folder / PAGE, render_page(findings, look.names, pictures, look.width))
+    files = {
+        # It comes first, so that an interrupted report is recognised.
+        FitRecord.FILE: findings.to_record().to_text().encode(),
+        **_table_files(findings),
+        **latex_file(findings, look),
+        **images,
+        PAGE: render_page(findings, look.names, pictures, look.width).encode(),
+    }
+    write_outputs(folder, files)
     return folder / PAGE
 
 
-def save_figures(figures: Mapping[str, Figure], folder: Path, possible: Iterable[str] = ()) -> dict[str, bytes]:
-    """Writes each figure as PNG and PDF, and returns the PNGs by name.
+def save_figures(figures: Mapping[str, Figure], folder: Path, record: StoredRecord) -> None:
+    """Writes a record and the figures that show it, in place of those that we wrote into `folder` before."""
+    write_outputs(folder, {record.FILE: record.to_text().encode(), **figure_files(figures)})
 
-    Args:
-        figures: The figures by name.
-        folder: Where to write. It may lie in an object store.
-        possible: Every name that the caller can give. The files of those not given now are removed, so that an
-            earlier figure cannot pass for a part of this result.
-    """
-    images = {}
+
+def figure_files(figures: Mapping[str, Figure], possible: Iterable[str] = ()) -> Files:
+    """Returns each figure as PNG and PDF, and None for the files of the other `possible` ones."""
+    files: dict[str, bytes | None] = {f"{name}.{suffix}": None for name in possible for suffix in ("png", "pdf")}
     for name, figure in figures.items():
-        images[name] = _as_png(figure)
+        files[f"{name}.png"] = _as_png(figure)
         # Working out the layout takes as long as drawing, and the PDF can use that of the PNG.
         figure.set_layout_engine("none")
-        write_bytes(folder / f"{name}.png", images[name])
-        write_bytes(folder / f"{name}.pdf", _as_pdf(figure))
-    for name in set(possible) - set(figures):
-        (folder / f"{name}.png").unlink(missing_ok=True)
-        (folder / f"{name}.pdf").unlink(missing_ok=True)
-    return images
+        files[f"{name}.pdf"] = _as_pdf(figure)
+    return files
 
 
-def write_latex(findings: Findings, folder: Path, look: Look) -> None:
-    """Writes the headline table, or removes an earlier one if these findings give none."""
-    if latex.has_table(findings):
-        write_text(folder / LATEX_TABLE, latex.to_latex(findings, look.names, look.width))
-    else:
-        (folder / LATEX_TABLE).unlink(missing_ok=True)
+def latex_file(findings: Findings, look: Look) -> Files:
+    """Returns the headline table, if these findings give one."""
+    if not latex.has_table(findings):
+        return {LATEX_TABLE: None}
+    return {LATEX_TABLE: latex.to_latex(findings, look.names, look.width).encode()}
 
 
 def _is_our_report(folder: Path) -> bool:
     """Tells whether the folder is known to be a report's, even if its fit.json is lost or damaged."""
     if folder.name == REPORT and (folder.parent / StudyManifest.FILE).is_file():
         return True
-    return (folder / PAGE).is_file() and _MARK_OF_OUR_PAGE in (folder / PAGE).read_bytes()
+    return (folder / PAGE).is_file() and PAGE_MARK in (folder / PAGE).read_bytes()
 
 
-def _write_tables(findings: Findings, folder: Path, look: Look) -> None:
+def _table_files(findings: Findings) -> Files:
     numbers = {
         "fits": frames.fits_frame(findings).reset_index(),
         "multipliers": frames.multipliers_frame(findings).reset_index(),
@@ -92,9 +90,7 @@ def _write_tables(findings: Findings, folder: Path, look: Look) -> None:
         "neighbours": frames.neighbours_frame(findings),
         "scores": findings.source.scores,
     }
-    for name, frame in numbers.items():
-        write_csv(frame, folder / f"{name}.csv")
-    write_latex(findings, folder, look)
+    return {f"{name}.csv": as_csv(frame) for name, frame in numbers.items()}
 
 
 def _as_png(figure: Figure) -> bytes:

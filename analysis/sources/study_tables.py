@@ -20,10 +20,10 @@ from analysis.sources.tables.raw_table import FORMAT_COLUMN
 from analysis.sources.tables.read import TableOptions, read_measurements, read_table
 from analysis.sources.tables.settings import setting_text
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import write_text
 from attnres_jax.records.fairness import SHARED_BY_ALL
 from attnres_jax.records.files import FORMAT
 from attnres_jax.records.metrics import MAGNITUDES
+from attnres_jax.records.outputs import Files, write_outputs
 from attnres_jax.records.study import StudyManifest
 
 RESULTS = "results.csv"
@@ -47,23 +47,33 @@ _DEFAULT = "default"
 
 
 def write_results(runs: Runs, folder: Path) -> None:
-    """Writes a study's tables into `folder`. The tuning trials stay apart from the reported runs."""
+    """Writes a study's tables into `folder`, in place of those that we wrote there before."""
+    write_outputs(folder, table_files(runs))
+
+
+def table_files(runs: Runs) -> Files:
+    """Returns a study's tables as CSV. The tuning trials stay apart from the reported runs."""
+    files = {}
     for name, frame in ((RESULTS, runs.frame), (TUNING, runs.trials)):
         later_columns = [column for column in frame if column not in _FIRST_COLUMNS]
         table = frame.reindex(columns=[*_FIRST_COLUMNS, *later_columns])
         if runs.design is not None:
             table = table.assign(**_design_columns(runs.design))
-        write_csv(table, folder / name)
-    write_csv(runs.dynamics, folder / DYNAMICS)
+        files[name] = as_csv(table)
+    return files | {DYNAMICS: as_csv(runs.dynamics)}
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
-    """Writes a table with the version of its format. An empty one removes the file, so that no stale one stays."""
+    """Writes one table."""
+    path.write_bytes(as_csv(frame) or b"")
+
+
+def as_csv(frame: pd.DataFrame) -> bytes | None:
+    """Returns a table with the version of its format, or None if it is empty."""
     if frame.empty:
-        path.unlink(missing_ok=True)
-        return
+        return None
     table = frame.assign(**{FORMAT_COLUMN: FORMAT}).map(spreadsheet_safe)
-    write_text(path, table.to_csv(index=False, lineterminator="\n"))
+    return table.to_csv(index=False, lineterminator="\n").encode()
 
 
 def read_tables(folder: Path, manifest: StudyManifest | None, options: TableOptions) -> Runs:

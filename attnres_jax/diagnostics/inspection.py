@@ -80,7 +80,7 @@ class Inspection(StoredRecord):
 
 
 def inspect_runs(runs: Sequence[TrainedRun], folder: Path, tokens: int) -> Inspection:
-    """Measures each run as `inspect_run` does, and stores the result in `folder`.
+    """Measures each run as `inspect_run` does, once it is clear that the result can be stored in `folder`.
 
     Raises:
         UserError: A run's corpus is gone or has changed, or `folder` holds something else. This is checked first.
@@ -88,9 +88,7 @@ def inspect_runs(runs: Sequence[TrainedRun], folder: Path, tokens: int) -> Inspe
     for run in runs:
         run.corpus()
     Inspection.claim(folder)
-    inspection = Inspection(runs=[inspect_run(run, tokens) for run in runs])
-    inspection.write(folder)
-    return inspection
+    return Inspection(runs=[inspect_run(run, tokens) for run in runs])
 
 
 def inspect_run(run: TrainedRun, tokens: int) -> RunInspection:

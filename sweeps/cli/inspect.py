@@ -32,7 +32,7 @@ def inspect(
     trust_plugins: TrustPlugins = False,
 ) -> None:
     """Depth weights, the mixing matrix, dropped sublayers and rank collapse, from finished runs."""
-    from analysis.report.figures.inspection import OF_RUNS, of_runs
+    from analysis.report.figures.inspection import of_runs
     from analysis.report.saving import save_figures
     from attnres_jax.diagnostics.inspection import inspect_runs
     from attnres_jax.inference.trained import TrainedRun
@@ -42,7 +42,7 @@ def inspect(
     folder = locate(out) if out else trained_runs[0].folder / "inspection"
     runtime.configure()
     inspection = inspect_runs(trained_runs, folder, tokens)
-    save_figures(of_runs([found.to_json() for found in inspection.runs]), folder, OF_RUNS)
+    save_figures(of_runs([found.to_json() for found in inspection.runs]), folder, inspection)
 
     if as_json:
         print_json(inspection.to_json())
@@ -81,8 +81,7 @@ def collapse(
     runtime.configure()
     result = rank_collapse.run(seeds, layers, variants)
     if folder is not None:
-        result.write(folder)
-        save_figures(of_collapse(result.to_json()), folder, ())
+        save_figures(of_collapse(result.to_json()), folder, result)
 
     if as_json:
         print_json(result.to_json())

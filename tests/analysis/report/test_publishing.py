@@ -1,5 +1,7 @@
 import math
+import shutil
 
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -8,6 +10,7 @@ from attnres_jax.base.errors import UserError
 from sweeps.cli.application import app
 from tests.analysis import invented
 from tests.analysis.sources.support import change_study, without_places
+from tests.support.helpers import ROOT
 
 
 def publish(study, out, figure="paired_gaps"):
@@ -16,7 +19,7 @@ def publish(study, out, figure="paired_gaps"):
 
 
 def content(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
 
 
 @pytest.fixture
@@ -37,13 +40,46 @@ def test_what_is_published_gives_the_studys_result_and_names_no_path(study, tmp_
 def test_publishing_again_removes_earlier_figures_and_keeps_the_users_files(study, tmp_path):
     out = tmp_path / "out"
     publish(study, out)
-    (out / "notes.md").write_text("mine")
+    for name in ("notes.md", "training_curves.pdf", "dynamics.csv"):
+        (out / name).write_text("mine")
     publish(study, out, figure="residuals")
     assert {name for name in content(out) if not name.endswith((".csv", ".tex"))} == {
         "notes.md",
         "residuals.png",
         "residuals.pdf",
+        "training_curves.pdf",
     }
+    assert (out / "dynamics.csv").read_text() == "mine"
+
+
+def test_a_study_without_a_name_is_known_by_its_runs(tmp_path):
+    def study(folder, lr, seeds=3):
+        made = invented.InventedStudy(tmp_path / folder)
+        for seed in range(seeds):
+            made.add("prenorm", "s", seed, 2.2 + seed / 100)
+            made.add("block", "s", seed, 2.1 - seed / 100, lr=lr)
+        return made.write(name=None)
+
+    out = tmp_path / "out"
+    publish(study("a", lr=0.05), out, "ablation")
+    before = content(out)
+    with pytest.raises(UserError, match="something else than this study's earlier publication"):
+        publish(study("b", lr=0.003), out, "ablation")
+    assert content(out) == before
+    publish(study("a", lr=0.02, seeds=2), out, "ablation")
+    assert len(analysis.fit(out).runs) == 4
+
+
+def test_a_publication_from_before_there_were_lists_is_replaced_and_nothing_is_lost(study, tmp_path):
+    out = shutil.copytree(ROOT / "experiments/results/league_muddformer", tmp_path / "out")
+    (out / ".written.json").unlink(missing_ok=True)
+    earlier = content(out)
+    (out / "training_curves.pdf").write_text("mine")
+    change_study(study, name=pd.read_csv(out / "results.csv")["study.name"][0])
+    publish(study, out)
+    assert analysis.fit(out).summary() == analysis.fit(study).summary()
+    assert (out / "training_curves.pdf").read_text() == "mine" and not (out / "ablation.png").exists()
+    assert content(out / "replaced/1") == earlier
 
 
 def test_nothing_else_is_overwritten(study, tmp_path):

@@ -6,7 +6,7 @@ import os
 import pytest
 from matplotlib.figure import Figure
 
-from analysis.report.saving import save_figures
+from analysis.report import saving
 from attnres_jax import UserError
 from tests.analysis.report.studies import AWKWARD_NAMES
 
@@ -103,8 +103,15 @@ def test_a_bad_option_is_refused_before_anything_is_written(paper, tmp_path, opt
     assert os.listdir(tmp_path) == []
 
 
-def test_a_figure_that_the_data_no_longer_allow_is_removed(tmp_path):
-    for name in ("old.png", "old.pdf", "mine.png"):
-        (tmp_path / name).touch()
-    save_figures({"new": Figure(figsize=(1, 1))}, tmp_path, ["old", "new"])
-    assert sorted(os.listdir(tmp_path)) == ["mine.png", "new.pdf", "new.png"]
+def test_saving_again_removes_only_the_files_that_we_wrote(paper, tmp_path, monkeypatch):
+    def save(figure):
+        monkeypatch.setattr(saving, "draw_figures", lambda *_: {figure: Figure(figsize=(1, 1))})
+        paper.save(tmp_path)
+
+    save("ranking")
+    mine = ["scores.csv", "training_curves.pdf", "trials_of_mine.png"]
+    for name in mine:
+        (tmp_path / name).write_text("mine")
+    save("residuals")
+    assert [(tmp_path / name).read_text() for name in mine] == ["mine"] * 3
+    assert (tmp_path / "residuals.pdf").exists() and not list(tmp_path.glob("ranking.*"))
