@@ -1,9 +1,11 @@
 """What a study's tuning cost, and how clearly its choices won.
 
 A *point* is one combination of the tuned settings at one size, for one variant. Its loss is the mean over its trials,
-which differ in their seed. A *neighbour* is a point that differs from the chosen one in a single setting.
+which differ in their seed, less what each seed adds. A *neighbour* is a point that differs from the chosen one in a
+single setting.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +18,8 @@ from analysis.sources.rows.branches import model_of
 from analysis.sources.rows.trials import NOT_ENDED
 from analysis.sources.runs import Runs
 from analysis.sources.selection import Selection
-from attnres_jax.records.status import Status
+from attnres_jax.records.status import UNSTABLE, Status
+from attnres_jax.records.study import RETREAT
 
 LOWER = "lower"
 HIGHER = "higher"
@@ -33,7 +36,7 @@ class Effort(NamedTuple):
 
     trials: int
     flops: float
-    """A trial that diverged or failed counts in full."""
+    """A trial that collapsed, diverged or failed counts in full."""
 
     seconds: float
     settings: list[str]
@@ -91,12 +94,15 @@ class Tuning:
     points: pd.DataFrame
     """A row for each point, from the smallest size: `variant`, `size`, each setting as text, and these columns.
 
-    `loss` is NaN unless all of its trials finished, and `diverged` says whether one did that. `is_chosen` marks the
-    winner. `noise` is the deviation of such a loss between seeds, or NaN if no run had several.
+    `loss` is NaN unless all of its trials finished, and `diverged` says whether one diverged or collapsed.
+    `is_chosen` marks the winner. `noise` is the deviation of such a loss between seeds, or NaN if no run had several.
     """
 
     efforts: dict[str, Effort]
     """By variant. It is empty for anyone's table, of whose trials only those of the rate are kept."""
+
+    retreats: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)
+    """By variant and size, the reported runs that collapsed or diverged and so had the rate lowered."""
 
     def through_choice(self, points: pd.DataFrame, setting: str) -> pd.DataFrame:
         """Returns those points of one variant and size that differ from the chosen one in `setting` at most."""
@@ -141,10 +147,15 @@ def study_tuning(source: Runs, selection: Selection, variants: Sequence[str]) ->
     points = _points(trials, settings)
     points["is_chosen"] = _are_chosen(points, source, settings)
     points["noise"] = _noise_of_a_run(selection.all_runs, points[_CELL]) / np.sqrt(points.seeds)
-    efforts = {}
-    if not source.trials.empty:
-        efforts = {variant: _effort(trials[trials.variant == variant], settings) for variant in variants}
-    return Tuning(settings, points, efforts)
+    if source.trials.empty:
+        return Tuning(settings, points, efforts={})
+
+    points["loss"] = _points(_without_seed_effects(trials, points, settings), settings).loss
+    is_retreat = trials.reindex(columns=["searched"]).searched.isin([RETREAT])
+    searched = trials[~is_retreat]
+    efforts = {variant: _effort(searched[searched.variant == variant], settings) for variant in variants}
+    retreats = collections.Counter(zip(trials.variant[is_retreat], trials["size"][is_retreat], strict=True))
+    return Tuning(settings, points, efforts, dict(retreats))
 
 
 def _with_texts(frame: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
@@ -161,13 +172,23 @@ def _with_texts(frame: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
 
 def _points(trials: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
     outcomes = trials[[*_CELL, *settings]].assign(
-        loss=trials.loss.where(trials.status == Status.FINISHED), diverged=trials.status == Status.DIVERGED
+        loss=trials.loss.where(trials.status == Status.FINISHED), diverged=trials.status.isin(UNSTABLE)
     )
     by_point = outcomes.groupby([*_CELL, *settings], sort=False)
     points = by_point.agg(
         loss=("loss", "mean"), losses=("loss", "count"), seeds=("loss", "size"), diverged=("diverged", "any")
     ).reset_index()
     return points.assign(loss=points.loss.where(points.losses == points.seeds)).drop(columns="losses")
+
+
+def _without_seed_effects(trials: pd.DataFrame, points: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
+    """Takes from each loss what its seed added to the chosen point's, as only some points have the further seeds."""
+    if "seed" not in trials:
+        return trials
+    chosen = trials.merge(points.loc[points.is_chosen, [*_CELL, *settings]])
+    chosen["effect"] = chosen.loss - chosen.groupby(_CELL).loss.transform("mean")
+    effects = trials.join(chosen.groupby([*_CELL, "seed"]).effect.mean(), on=[*_CELL, "seed"]).effect
+    return trials.assign(loss=trials.loss - effects.fillna(0))
 
 
 def _are_chosen(points: pd.DataFrame, source: Runs, settings: Sequence[str]) -> np.ndarray:

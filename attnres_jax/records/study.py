@@ -21,8 +21,12 @@ SettingValue = bool | int | float | str | None
 
 # The run key of the learning rate, which every search varies.
 RATE = "optimizer.lr"
-# What `PlannedRun.searched` says of a trial that is there to give all variants equally many.
+# What `PlannedRun.searched` says of a trial that is there to give all variants equally many,
 SPARE = "spare"
+# of one that repeats a winner or a close rival on a further seed,
+CONFIRM = "confirm"
+# and of a run that was to be reported but collapsed or diverged, so that its size and variant got a lower rate.
+RETREAT = "retreat"
 
 
 class PlannedRun(RunFacts):
@@ -32,10 +36,10 @@ class PlannedRun(RunFacts):
     """The name of its folder under `runs/`. It is None until tuning has settled its learning rate."""
 
     settings: dict[str, SettingValue] = pydantic.Field(default_factory=dict)
-    """Its values of those `tuning.settings` that are tuned for its variant, by dotted key. The rate is in `lr`."""
+    """Its values of the settings that are tuned for its variant, by dotted key. The rate is in `lr`."""
 
     searched: str | None = None
-    """For a trial, the key whose search first called for it, or `SPARE`. A study that tunes only the rate omits it."""
+    """For a trial, the key whose search first called for it, or `SPARE`, `CONFIRM` or `RETREAT`."""
 
 
 class ChosenRate(Record):
@@ -55,7 +59,7 @@ class ChosenRate(Record):
     another variant's (`borrowed`)."""
 
     settings: dict[str, SettingValue] = pydantic.Field(default_factory=dict)
-    """The chosen values of those `tuning.settings` that are tuned for the variant, by dotted key."""
+    """The chosen values of the other settings that are tuned for the variant, by dotted key."""
 
     edges: list[str] = pydantic.Field(default_factory=list)
     """The keys of `settings` whose value won on the edge of a grid that could grow no further."""

@@ -100,9 +100,6 @@ class Ledger:
 
     def _trial_entries(self) -> list[PlannedRun]:
         entries = [self._entry(trial, is_settled=True) for trial in self.tuning.trials]
-        tuning = self.study.config.tuning
-        if tuning is None or not (tuning.settings or tuning.equal_trials):
-            return entries
         pairs = zip(entries, self.tuning.searched, strict=True)
         return [entry.model_copy(update={"searched": searched}) for entry, searched in pairs]
 

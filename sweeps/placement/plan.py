@@ -61,7 +61,7 @@ class Plan(Record):
     """That of `schedule`."""
 
     tuned_keys: list[str] = pydantic.Field(default_factory=list, exclude=True)
-    """The keys of `tuning.settings`. They are for people too."""
+    """What is tuned besides the rate. They are for people too."""
 
     description: str = pydantic.Field(default="", exclude=True)
     """The study's own description. It is for people, and is left out of the JSON."""
@@ -126,7 +126,7 @@ def _make_plan(
         runs = study.reported_runs()
         trials = fewest_trials(study)
         optional["description"] = study.config.description
-        optional["tuned_keys"] = list(study.config.tuning.settings) if study.config.tuning else []
+        optional["tuned_keys"] = study.tuned_keys
         if study.config.horizons:
             optional["shared_flops"] = shared_flops(runs)
         if noise is not None:

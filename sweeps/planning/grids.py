@@ -28,6 +28,14 @@ def middle_of(values: Sequence[SettingValue]) -> SettingValue:
     return grid.values[(len(values) - 1) // 2] if grid.is_numeric else values[0]
 
 
+def log_step(values: Sequence[Any]) -> float:
+    """Returns the log of the mean ratio between neighbouring positive numbers, or NaN if there are not two."""
+    positive = [value for value in values if value > 0] if is_numeric(values) else []
+    if len(positive) < 2:
+        return math.nan
+    return (math.log(max(positive)) - math.log(min(positive))) / (len(positive) - 1)
+
+
 class Grid:
     """Two or more values of a setting. Numbers are kept in order; other values have no order and no edges."""
 
@@ -35,6 +43,7 @@ class Grid:
         self.is_numeric = is_numeric(values)
         self.values: list[Any] = list(values)
         self.extensions_left = extensions
+        self.log_step = log_step(values)
         if self.is_numeric:
             self.values.sort()
 

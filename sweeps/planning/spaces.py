@@ -1,5 +1,6 @@
-"""What `tuning.settings` means for each size and variant: which keys it has, and the run at any of their values.
+"""What is tuned for each size and variant besides the rate: which keys, and the run at any of their values.
 
+The keys are those of `tuning.settings` that it has, and those that its scheme declares unless the study fixes them.
 A value is allowed only if the run stays comparable, both with the other trials and with the other variants.
 """
 
@@ -21,7 +22,7 @@ from sweeps.planning.fairness import differing_size_fields
 from sweeps.planning.grids import middle_of
 from sweeps.planning.layering import Tree, flatten, nest
 from sweeps.planning.runs import Run, vary
-from sweeps.planning.study_config import StudyConfig
+from sweeps.planning.study_config import StudyConfig, check_tuned_settings
 
 BATCH = "train.batch"
 _BACKBONE_BY_KEY = {"model.kimi": "kimi_linear", "model.kv_heads": "dense", "model.rope_base": "dense"}
@@ -120,7 +121,7 @@ class Space:
 
 
 def make_spaces(config: StudyConfig, cells: Mapping[Cell, Run], has_all_variants: bool) -> dict[Cell, Space]:
-    """Returns the space of each cell. It is empty for a study that tunes only the rate, or nothing.
+    """Returns the space of each cell. It is empty for a study without `tuning`.
 
     Args:
         config: The study's settings.
@@ -142,12 +143,26 @@ def make_spaces(config: StudyConfig, cells: Mapping[Cell, Run], has_all_variants
     may_differ = SHARED_BY_SIZE if all_choose_alike else config.allow_mismatch
     spaces = {}
     for (size, variant), run in cells.items():
+        values = {key: listed[key] for key in keys[size, variant]}
+        declared = {key: grid for key, grid in _declared(run).items() if key not in listed} if config.tuning else {}
         try:
-            values = {key: listed[key] for key in keys[size, variant]}
-            spaces[size, variant] = Space(run, values, may_differ)
-        except UserError as error:
-            raise UserError(f"size {size}, variant {variant}: {error}") from None
+            spaces[size, variant] = Space(run, values | check_tuned_settings(declared), may_differ)
+        except (UserError, ValueError) as error:
+            named = [key for key in declared if key in str(error)]
+            remedy = f" Its scheme declares that grid. Give {named[0]} a value, or another grid." if named else ""
+            raise UserError(f"size {size}, variant {variant}: {error}{remedy}") from None
     return spaces
+
+
+def _declared(run: Run) -> dict[str, list[SettingValue]]:
+    """Returns the grids that the run's scheme declares `tunable`, less those of the settings that the run states."""
+    tunable = registry.find(run.config.scheme, run.config.plugins).tunable
+    stated = flatten(run.config.model_dump(exclude_unset=True))
+    keys = [key for key in sorted(tunable) if key not in stated and _has_key(run, key)]
+    if run.config.train.init_from is not None:
+        # The parent's weights fix the scheme's own settings.
+        keys = [key for key in keys if not key.startswith("residual.")]
+    return {key: list(tunable[key]) for key in keys}
 
 
 def _has_key(run: Run, key: str) -> bool:
@@ -216,21 +231,16 @@ def _nearest_multiple(tokens: int, unit: int) -> int:
 
 
 def warn_of_untuned(config: StudyConfig, runs: Collection[Run]) -> None:
-    """Gives one warning about all settings that a scheme declares `tunable`, and the study neither tunes nor sets."""
-    tuned = config.tuning.settings if config.tuning else {}
-    variants_by_key: dict[str, dict[str, None]] = {}
-    suggested: dict[str, Sequence[object]] = {}
-    for run in runs:
-        stated = flatten(run.config.model_dump(exclude_unset=True))
-        for key, values in registry.find(run.config.scheme, run.config.plugins).tunable.items():
-            if key not in tuned and key not in stated:
-                variants_by_key.setdefault(key, {})[run.config.variant] = None
-                suggested.setdefault(key, values)
-    if not variants_by_key:
+    """Gives a study without `tuning` one warning about the declared settings that it leaves at their defaults."""
+    if config.tuning is not None:
         return
-    untuned = "; ".join(f"{key} for {', '.join(variants)}" for key, variants in variants_by_key.items())
-    example = ", ".join(f"{key}: [{', '.join(map(str, values))}]" for key, values in suggested.items())
-    warn(
-        f"These settings can decide the verdict, and are left at their defaults: {untuned}. Tune them by adding "
-        f"`settings: {{{example}}}` under `tuning`, or state their values in the study."
-    )
+    variants_by_key: dict[str, dict[str, None]] = {}
+    for run in runs:
+        for key in _declared(run):
+            variants_by_key.setdefault(key, {})[run.config.variant] = None
+    if variants_by_key:
+        untuned = "; ".join(f"{key} for {', '.join(variants)}" for key, variants in variants_by_key.items())
+        warn(
+            f"These settings can decide the verdict, and are left at their defaults: {untuned}. Add a `tuning` block, "
+            "which tunes them, or state their values in the study."
+        )

@@ -29,7 +29,7 @@ class Study:
     """The run of each size and variant, at the first seed and before any tuning."""
 
     spaces: dict[Cell, Space]
-    """What `tuning.settings` may vary in each of them."""
+    """What tuning may vary in each of them, besides the rate."""
 
     _runs: dict[Hashable, Run] = dataclasses.field(default_factory=dict, repr=False, compare=False)
     """A sweep asks for the same runs after every result, and each `Run` works out its identity once."""
@@ -46,6 +46,13 @@ class Study:
             return {size: [size] for size in self.sizes}
         horizons = sorted(self.config.horizons)
         return {self.trial_size(name): [branch_name(name, one) for one in horizons] for name in self.config.sizes}
+
+    @functools.cached_property
+    def tuned_keys(self) -> list[str]:
+        """What is tuned besides the rate, in the order of the search: `tuning.settings`, then what schemes declare."""
+        listed = self.config.tuning.settings if self.config.tuning else {}
+        keys = {key for space in self.spaces.values() for key in space.values}
+        return [*listed, *sorted(keys - listed.keys())]
 
     def trial_size(self, name: str) -> str:
         """Returns the size at which a size of the study file is tuned."""

@@ -72,7 +72,7 @@ def _check_seeds(seeds: list[int]) -> list[int]:
     return _distinct(seeds)
 
 
-def _check_tuned_settings(settings: Any) -> Any:
+def check_tuned_settings(settings: Any) -> Any:
     """Makes sure that each key is one that may be tuned, and has a list of plain values."""
     if not isinstance(settings, dict):
         return settings
@@ -91,7 +91,7 @@ def _check_tuned_settings(settings: Any) -> Any:
     return settings
 
 
-TunedSettings = Annotated[dict[str, list[SettingValue]], pydantic.BeforeValidator(_check_tuned_settings)]
+TunedSettings = Annotated[dict[str, list[SettingValue]], pydantic.BeforeValidator(check_tuned_settings)]
 Jobs = Annotated[Count | Literal["auto"], pydantic.BeforeValidator(_check_jobs)]
 Layers = Annotated[dict[Label, dict[str, Any]], pydantic.BeforeValidator(as_named_layers), Field(min_length=1)]
 Seeds = Annotated[list[Seed], pydantic.AfterValidator(_check_seeds), Field(min_length=1)]
@@ -103,19 +103,19 @@ class TuningConfig(Settings):
 
     protocol: Literal["baseline", "equal"]
     """`baseline` tunes the baseline and gives its rate to every variant, as the paper does. `equal` tunes every
-    variant on the same grid."""
+    variant on the same grid of rates."""
 
     lrs: Annotated[Numbers, Field(min_length=3)]
     """The grid of rates to try, three or more. While a best rate lies on an edge, the grid grows there by one step,
     for all variants of that size."""
 
     seeds: Seeds = Field(default_factory=lambda: [1000])
-    """The seeds of the trials. They must differ from the seeds of the reported runs."""
+    """The seeds on which every point is tried. They must differ from the seeds of the reported runs. Winners are
+    [confirmed](tuning.md#confirming-the-winner) on further ones."""
 
     sizes: Annotated[list[Label], Field(min_length=1)] | None = None
-    """Two or more sizes to tune, by default all. The others get their rate from a power law in the parameter count,
-    and their `settings` from the nearest tuned size. With `length_exponent` and `optimizer.base_width`, one size is
-    enough. It cannot go with `budgets`."""
+    """Two or more sizes to tune, by default all. Their values are [carried](tuning.md#from-small-sizes-to-large) to
+    the others. With `length_exponent` and `optimizer.base_width`, one size is enough. It cannot go with `budgets`."""
 
     max_extensions: Annotated[int, Field(ge=0)] = 3
     """How often each grid may grow. A best value that is still on the edge gives a warning."""
@@ -126,10 +126,11 @@ class TuningConfig(Settings):
 
     settings: TunedSettings = Field(default_factory=dict)
     """Maps further dotted run keys to the values to try. They are [searched one at a time](tuning.md#the-search),
-    for each variant that has the key and does not set it itself."""
+    for each variant that has the key and does not set it itself. What a scheme declares is tuned without being
+    listed."""
 
-    equal_trials: bool = False
-    """Under `equal`, a variant whose search ends early tries further points, until all have had as many trials."""
+    equal_trials: bool = True
+    """Under `equal`, a variant whose search ends early goes on until all have had as many trials."""
 
     length_exponent: Annotated[NonNegative, Field(le=2)] | None = None
     """For the sizes that are not tuned, the rate [falls as this power](tuning.md#from-small-sizes-to-large) of the
@@ -151,8 +152,6 @@ class TuningConfig(Settings):
             raise ValueError("sizes needs at least 2 sizes, or else length_exponent and optimizer.base_width.")
         elif self.check_size in self.sizes:
             raise ValueError(f"check_size '{self.check_size}' is tuned already. Name a size beyond tuning.sizes.")
-        if self.equal_trials and self.protocol == "baseline":
-            raise ValueError("equal_trials needs `protocol: equal`.")
         return self
 
 

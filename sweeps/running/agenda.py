@@ -87,7 +87,4 @@ class Agenda:
         return f"{self._ended[is_trial]}/{self._total(is_trial)}"
 
     def _noun(self, is_trial: bool) -> str:
-        if not is_trial:
-            return "run"
-        tuning = self._ledger.study.config.tuning
-        return "trial" if tuning is not None and tuning.settings else "LR trial"
+        return "trial" if is_trial else "run"

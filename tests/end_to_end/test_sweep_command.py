@@ -44,7 +44,7 @@ def study_file(tmp_path, **settings):
 
 
 def trained(stderr):
-    return re.findall(r"^\[(?:run|LR trial) \d+/\d+\] (.*?), lr", stderr, re.MULTILINE)
+    return re.findall(r"^\[(?:run|trial) \d+/\d+\] (.*?), lr", stderr, re.MULTILINE)
 
 
 @pytest.mark.slow
@@ -138,10 +138,10 @@ def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
 def test_trials_choose_the_rate_and_stay_out_of_the_results(tmp_path):
     tuning = {"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}
     study, out = (study_file(tmp_path, sizes=["one"], variants=["prenorm", "block"], tuning=tuning), tmp_path / "out")
-    attnres("sweep", study, "--out", out)
+    attnres("sweep", study, "--out", out, "--set", "optimizer.queries.lr_scale=1")
     results, trials = pd.read_csv(out / "results.csv"), pd.read_csv(out / "tuning.csv")
     assert results[["variant", "seed", "lr"]].values.tolist() == [["prenorm", 0, 0.03], ["block", 0, 0.03]]
-    assert trials.status.tolist() == ["finished", "finished", "diverged"]
+    assert trials.status.tolist() == ["finished", "finished", "diverged", *["finished"] * 4]
     assert (out / "report/lr_grids.png").exists()
 
 

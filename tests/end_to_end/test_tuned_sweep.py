@@ -49,7 +49,9 @@ def test_a_sweep_that_is_killed_while_it_tunes_resumes_to_the_same_choices(tmp_p
 
     trials = pd.read_csv(whole / "tuning.csv")
     assert trials.loss.is_unique
-    best = trials.loc[trials.groupby("variant").loss.idxmin()].set_index("variant")
+    points = trials[trials.seed <= 1001].groupby(["variant", "lr", DECAY, QUERIES]).loss.agg(["mean", "size"])
+    confirmed = points[points["size"] == 2].reset_index()
+    best = confirmed.loc[confirmed.groupby("variant")["mean"].idxmin()].set_index("variant")
     reported = pd.read_csv(whole / "results.csv").set_index("variant")
     for variant in STUDY["variants"]:
         assert reported.loc[variant, ["lr", DECAY]].tolist() == best.loc[variant, ["lr", DECAY]].tolist()

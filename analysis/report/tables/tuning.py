@@ -2,8 +2,6 @@
 
 import math
 
-import pandas as pd
-
 from analysis.compare.alternatives import Alternative
 from analysis.compare.findings import Findings
 from analysis.compare.sensitivity import rate_sensitivity
@@ -13,7 +11,14 @@ from analysis.report.tables.table import MOST_ROWS_LISTED, Table
 from analysis.report.views import counted
 from analysis.sources.names import listing
 from analysis.sources.rows.trials import keys_in
-from attnres_jax.records.status import Status
+from attnres_jax.records.status import UNSTABLE
+
+_SOURCE_OF_RATE = {
+    "tuned": "trials",
+    "edge": "trials, on the grid's edge",
+    "fitted": "other sizes",
+    "borrowed": "another variant",
+}
 
 
 def choices(findings: Findings, names: DisplayNames) -> Table | None:
@@ -26,13 +31,13 @@ def choices(findings: Findings, names: DisplayNames) -> Table | None:
     for variant in findings.variants:
         for size, of_size in runs[runs.variant == variant].groupby("cell", sort=False):
             run = of_size.iloc[0]
-            basis = printable(run.lr_basis) if pd.notna(run.lr_basis) else "-"
+            source = _SOURCE_OF_RATE.get(run.lr_basis, "-")
             own = keys_in(of_size, "tuned")
             values = [printable(run[setting]) if setting in own else "-" for setting in settings]
-            rows.append([names[variant], printable(size), f"{run.lr:.3g}", basis, *values])
+            rows.append([names[variant], printable(size), f"{run.lr:.3g}", source, *values])
     if len(rows) > MOST_ROWS_LISTED:
         return None
-    header = ["variant", "size", "lr", "basis", *map(printable, settings)]
+    header = ["variant", "size", "lr", "lr from", *map(printable, settings)]
     return Table("Values that tuning chose", header, rows, keys=2)
 
 
@@ -49,17 +54,17 @@ def effort(findings: Findings, names: DisplayNames) -> Table | None:
 
 
 def sensitivity(findings: Findings, names: DisplayNames) -> Table | None:
-    """Lists what a wrong rate costs each variant, and how many of its trials diverged."""
+    """Lists what a wrong rate costs each variant, and how many of its trials collapsed or diverged."""
     if findings.tuning is None or not findings.tuning.efforts:
         return None
     trials = findings.selection.trials
     rows = []
     for variant in findings.variants:
         cost = rate_sensitivity(findings.tuning, variant)
-        diverged = ((trials.variant == variant) & (trials.status == Status.DIVERGED)).sum()
-        rows.append([names[variant], "diverges" if math.isinf(cost.value) else cost.show("+.3f"), str(diverged)])
+        diverged = ((trials.variant == variant) & trials.status.isin(UNSTABLE)).sum()
+        rows.append([names[variant], "unstable" if math.isinf(cost.value) else cost.show("+.3f"), str(diverged)])
     title = "Sensitivity to the rate: the loss that it costs to be off by a factor of 2 (rough 95% intervals)"
-    return Table(title, ["variant", "loss", "diverged trials"], rows)
+    return Table(title, ["variant", "loss", "collapsed or diverged trials"], rows)
 
 
 def neighbours(findings: Findings, names: DisplayNames) -> Table | None:
@@ -73,18 +78,15 @@ def neighbours(findings: Findings, names: DisplayNames) -> Table | None:
             rows.append([names[variant], change, *_outcome_of(alternative)])
     if len(rows) > MOST_ROWS_LISTED:
         return None
-    title = (
-        "If tuning had chosen the next value: the change in that arm's loss, the sizes at which it is a tie, and the "
-        "multiplier or else the mean gap"
-    )
-    return Table(title, ["variant", "change", "loss", "ties", "result"], rows, keys=2)
+    title = "If tuning had chosen the next value: the change in loss, and the multiplier or else the mean gap"
+    return Table(title, ["variant", "change", "loss", "within noise", "result"], rows, keys=2)
 
 
 def _outcome_of(alternative: Alternative) -> list[str]:
     neighbour = alternative.neighbour
-    ties = "?" if neighbour.ties is None else f"{neighbour.ties}/{neighbour.sizes}"
+    ties = "unknown" if neighbour.ties is None else f"at {neighbour.ties} of {counted(neighbour.sizes, 'size')}"
     if math.isnan(neighbour.loss_change):
-        return ["-", ties, f"diverged at {counted(neighbour.diverged, 'size')}"]
+        return ["-", ties, f"unstable at {counted(neighbour.diverged, 'size')}"]
     multiplier = alternative.multiplier
     result = Estimate(alternative.gap).show("+.4f") if math.isnan(multiplier.value) else multiplier.show(".2f")
     return [f"{neighbour.loss_change:+.4f}", ties, f"{result}, {alternative.verdict or 'no one verdict'}"]

@@ -8,6 +8,7 @@ base:
   data: {context: 64, eval_tokens: 65536}
   train: {batch: 16, tokens_per_param: 12}
   residual: {sublayers_per_block: 2}
+  optimizer: {queries: {lr_scale: 1}}  # The main rate, as in the paper.
 sizes:
   4x12: {model: {width: 12}}
   4x16: {model: {width: 16}}

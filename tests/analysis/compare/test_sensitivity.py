@@ -39,8 +39,8 @@ def test_a_choice_on_the_edge_has_none():
 def test_a_study_prints_the_sensitivities_the_diverged_trials_and_its_choices(tmp_path):
     tables = read_tables(analysis.fit(invented.tuned_study(tmp_path)).summary())
     assert tables["Sensitivity"].loc["PreNorm", "loss"].startswith("+0.025 (")
-    assert tables["Sensitivity"].loc["Block AttnRes"].tolist() == ["diverges", "2"]
+    assert tables["Sensitivity"].loc["Block AttnRes"].tolist() == ["unstable", "2"]
     chosen = tables["Values that tuning chose"].loc["PreNorm"]
     assert chosen.lr.tolist() == ["0.01"] * 4
-    assert chosen.basis.tolist() == ["tuned", "tuned", "fitted", "fitted"]
+    assert chosen["lr from"].tolist() == ["trials", "trials", "other sizes", "other sizes"]
     assert set(chosen[invented.DECAY]) == {"0.1"}

@@ -23,7 +23,8 @@ TUNING = "tuning={protocol: equal, lrs: [0.01, 0.02, 0.04], max_extensions: 0}"
 
 
 def study(*assignments):
-    return load_study(read_document(STUDY, ["studies"]), assignments)
+    # The queries' rate is stated, at its default, so that `TUNING` tunes the learning rate alone.
+    return load_study(read_document(STUDY, ["studies"]), ["optimizer.queries.lr_scale=1", *assignments])
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def warning_after(tmp_path, capsys):
     def play(first, second):
         earlier = Ledger(study(*first), tmp_path)
         outcomes = {}
-        for _ in ("trials", "reported runs"):
+        for _ in ("trials", "further seeds", "reported runs"):
             earlier.update(outcomes)
             for run in earlier.tuning.trials + earlier.settled_runs():
                 outcomes[run.folder_name] = Outcome(status="finished", val_loss=abs(run.config.optimizer.lr - 0.02))
@@ -62,7 +63,7 @@ def test_fewer_sizes_and_variants_with_their_trials(warning_after):
     assert listed(warning) == [
         f"{cell}: seed 0" for cell in ("short block", "medium block", "long prenorm", "long block")
     ]
-    assert "12 finished trial(s) leave tuning.csv" in warning
+    assert "16 finished trial(s) leave tuning.csv" in warning
     assert "with size long and variant block back in the study" in warning
 
 

@@ -151,7 +151,7 @@ def test_a_real_slurm_tunes_requeues_and_reports(slurm, tmp_path):
     wait_for(lambda: (out / "report/index.html").exists(), None, timeout=400)
     assert read_json(stopped / "result.json")["resumed_from_step"] > 0
     assert pd.read_csv(out / "results.csv")[["lr", "status"]].values.tolist() == [[0.03, "finished"]]
-    assert len(pd.read_csv(out / "tuning.csv")) == 3
+    assert len(pd.read_csv(out / "tuning.csv")) == 3 + 4  # The winner lies beside a rate that diverges.
 
 
 @pytest.mark.slow
@@ -226,7 +226,7 @@ def test_three_workers_that_are_killed_at_random_finish_every_run_once(slurm, tm
 
     logs = "".join(log.read_text() for log in tmp_path.rglob("slurm-*.log"))
     runs = json.loads(slurm(*ATTNRES, "status", out, "--json").stdout)["runs"]
-    assert sorted(run["status"] for run in runs) == ["diverged", *["finished"] * 5], logs
+    assert sorted(run["status"] for run in runs) == ["diverged", *["finished"] * 9], logs
     assert [run["lr"] for run in runs if run["kind"] == "run"] == [0.03] * 3
     ended = [identity for identity, status, _ in results() if status != "failed"]
     assert len(ended) == len(set(ended)) and "Traceback" not in logs and "Report" in logs, logs

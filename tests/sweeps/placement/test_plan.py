@@ -31,10 +31,11 @@ def test_the_json_holds_the_facts_that_the_release_stored_for_the_same_runs():
 def test_trials_are_counted_in_the_cost():
     tuning = "--set=tuning={protocol: baseline, lrs: [0.01, 0.02, 0.04]}"
     stored = read_json(SAMPLES / "study/study.json")["runs"]
-    flops = sum(run["flops"] * (4 if run["variant"] == "prenorm" else 1) for run in stored)
-    assert json.loads(plan("--json", tuning))["total_flops"] == pytest.approx(flops)
-    text = plan(tuning, "--set=description=Words.")
-    assert text.startswith("Words.\n\n") and f"6 runs and at least 9 LR trials: {flops:.3g} FLOPs" in text
+    flops = sum(run["flops"] * (5 if run["variant"] == "prenorm" else 1) for run in stored)
+    fixed = "--set=optimizer.queries.lr_scale=1"
+    assert json.loads(plan("--json", tuning, fixed))["total_flops"] == pytest.approx(flops)
+    text = plan(tuning, fixed, "--set=description=Words.")
+    assert text.startswith("Words.\n\n") and f"6 runs and at least 12 LR trials: {flops:.3g} FLOPs" in text
 
 
 @pytest.mark.slow

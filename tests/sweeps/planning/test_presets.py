@@ -32,8 +32,8 @@ def test_quickstart_has_fifteen_runs_and_block_is_never_full():
     assert all(run.account.sublayers_per_block >= 2 for run in runs if run.config.variant == "block")
 
 
-@pytest.mark.parametrize("name", slow_except(["quickstart"], sorted(set(presets("studies")) - {"cpu"})))
-def test_every_preset_but_the_published_one_tunes_or_states_what_matters(name, capsys):
+@pytest.mark.parametrize("name", slow_except(["quickstart"], sorted(presets("studies"))))
+def test_every_preset_tunes_or_states_what_matters(name, capsys):
     study = preset(name)
     warn_of_untuned(study.config, study.cells.values())
     assert "warning" not in capsys.readouterr().err

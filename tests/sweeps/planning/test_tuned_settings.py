@@ -10,6 +10,7 @@ import pytest
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Outcome
 from attnres_jax.records.study import StudyManifest
+from attnres_jax.residuals import registry
 from sweeps.folders.ledger import Ledger
 from sweeps.planning.spaces import warn_of_untuned
 from sweeps.planning.tuning import fewest_trials, tune
@@ -113,13 +114,15 @@ def test_the_order_in_which_results_arrive_changes_nothing():
         run = draw.choice(missing)
         results[run.identity] = loss(run)
     assert results.keys() == {run.identity for run in expected.trials}
-    assert tune(study, lambda run: results[run.identity]).choices == expected.choices
+    assert tune(study, lambda run: results.get(run.identity)).choices == expected.choices
 
 
 def test_the_fewest_trials_are_the_sum_of_the_grids():
-    counts = collections.Counter(run.config.variant for run in fewest_trials(tuned(BOTH, tuning={"seeds": [7, 8]})))
+    study = tuned(BOTH, tuning={"seeds": [7, 8], "equal_trials": False})
+    counts = collections.Counter(run.config.variant for run in fewest_trials(study))
     # The lines cross at the starting point, and each further setting adds one step along a valley.
-    assert counts == {"prenorm": 2 * (3 + 2 + 1), "block": 2 * (3 + 2 + 2 + 2)}
+    # The winner gets one further seed.
+    assert counts == {"prenorm": 2 * (3 + 2 + 1) + 1, "block": 2 * (3 + 2 + 2 + 2) + 1}
 
 
 def test_every_batch_sees_exactly_the_same_tokens():
@@ -136,8 +139,8 @@ def test_the_warmup_may_be_tuned_where_all_variants_get_the_same():
     settings = {"optimizer.warmup": [0.1, 0.2, 0.4]}
     study = tuned(settings, tuning={"protocol": "baseline"})
     found = settle(study, lambda run: bowl(run) + abs(run.config.optimizer.warmup - 0.2))
-    assert [choice.settings for choice in found.choices.values()] == [{"optimizer.warmup": 0.2}] * 2
-    assert tuned(settings, allow_mismatch=["warmup"]).spaces["a", "block"].values == settings
+    assert [choice.settings["optimizer.warmup"] for choice in found.choices.values()] == [0.2, 0.2]
+    assert tuned(settings, allow_mismatch=["warmup"]).spaces["a", "prenorm"].values == settings
 
 
 def test_the_manifest_and_the_reported_runs_carry_the_choice(tmp_path):
@@ -153,7 +156,7 @@ def test_the_manifest_and_the_reported_runs_carry_the_choice(tmp_path):
     manifest = StudyManifest.read(tmp_path)
     assert manifest.runs[1].settings == manifest.learning_rates[1].settings == {DECAY: 0.2, QUERIES: 0.125}
     assert manifest.trials[0].settings == {DECAY: 0.1}
-    assert {trial.searched for trial in manifest.trials} == {"optimizer.lr", DECAY, QUERIES}
+    assert {trial.searched for trial in manifest.trials} == {"optimizer.lr", DECAY, QUERIES, "confirm", "spare"}
     by_hand = make_study(base=BASE | {"optimizer.lr": 0.02, DECAY: 0.2, QUERIES: 0.125}).reported_runs()[1]
     assert manifest.runs[1].folder == by_hand.folder_name
 
@@ -210,13 +213,41 @@ def test_a_key_that_cannot_be_tuned_gets_a_message(key, values, message):
         ({"sizes": ["w8"], "length_exponent": 0.3}, "unless every run has optimizer.base_width"),
         ({"sizes": ["w8", "w16"], "check_size": "w16"}, "tuned already"),
         ({"sizes": ["w8", "w16"], "check_size": "w33"}, "Did you mean 'w32'?"),
-        ({"protocol": "baseline", "equal_trials": True}, "needs `protocol: equal`"),
         ({"horizon": 10}, "must be one of the study's horizons"),
     ],
 )
 def test_a_tuning_block_that_makes_no_sense_gets_a_message(tuning, message):
     with pytest.raises(UserError, match=re.escape(message)):
         tuned({}, sizes=SIZES, variants=["prenorm"], tuning=tuning)
+
+
+def test_rates_alone_also_tune_what_each_scheme_declares():
+    study = tuned({}, variants=["prenorm", "block", "layerscale"])
+    assert study.tuned_keys == [QUERIES, "residual.init"]
+    choices = settle(study, bowl).choices
+    assert [list(choice.settings) for choice in choices.values()] == [[], [QUERIES], ["residual.init"]]
+    assert choices["a", "block"].settings == {QUERIES: 0.1}
+
+
+def test_a_study_fixes_a_declared_setting_by_stating_it_and_changes_its_grid_by_listing_it():
+    assert tuned({}, [f"{QUERIES}=1"]).tuned_keys == []
+    assert tuned({}, base=BASE | {QUERIES: 1}).tuned_keys == []
+    assert tuned({}, variants={"prenorm": None, "block": {QUERIES: 1}}).tuned_keys == []
+    assert tuned({QUERIES: [2, 3]}).spaces["a", "block"].values == {QUERIES: [2, 3]}
+    assert make_study().tuned_keys == []
+
+
+def test_two_schemes_that_declare_one_key_search_their_own_grids_even_if_one_borrows(monkeypatch):
+    monkeypatch.setattr(registry.BUILT_IN["delta"], "tunable", {QUERIES: (0.0625, 0.125, 0.25)})
+    borrow = {"delta": "block", "full": "block"}
+    found = settle(tuned({}, variants=["block", "delta", "full"], tuning={"borrow": borrow}), bowl)
+    assert [choice.settings[QUERIES] for choice in found.choices.values()] == [0.1, 0.125, 0.1]
+
+
+def test_a_declared_grid_that_the_study_cannot_use_is_refused_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(registry.BUILT_IN["delta"], "tunable", {QUERIES: (-1.0, 1.0)})
+    with pytest.raises(UserError, match=f"variant delta: .* Its scheme declares that grid. Give {QUERIES} a value"):
+        tuned({}, variants=["delta"])
 
 
 def test_one_warning_names_the_tunable_settings_that_are_neither_tuned_nor_stated(capsys):
@@ -227,6 +258,6 @@ def test_one_warning_names_the_tunable_settings_that_are_neither_tuned_nor_state
     text = warning(make_study(sizes=["a", "b"], variants=["prenorm", "block", "full"]))
     assert text.count("warning:") == 1
     assert f"{QUERIES} for block, full." in text
-    assert warning(tuned(BOTH)) == ""
+    assert warning(tuned({})) == ""
     assert warning(make_study([f"{QUERIES}=1"])) == ""
     assert warning(make_study(variants=["prenorm"])) == ""

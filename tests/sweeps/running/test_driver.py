@@ -108,6 +108,7 @@ def test_a_size_is_tuned_and_trained_while_a_trial_of_another_still_runs(bench):
     events = [(event["event"], event["name"]) for event in bench.events("start", "end")]
     assert events.index(("start", "small prenorm 0 0.02")) < events.index(("end", "large prenorm 1000 0.005"))
     trials = [f"{size} prenorm 1000 {lr}" for size in SIZES for lr in (0.0025, 0.005, 0.01, 0.02, 0.04)]
+    trials += [f"{size} prenorm 1001 0.02" for size in SIZES]
     assert sorted(bench.started()) == sorted([*trials, "small prenorm 0 0.02", "large prenorm 0 0.02"])
     assert [run.lr for run in StudyManifest.read(bench.out).runs] == [0.02, 0.02]
 
@@ -141,9 +142,10 @@ def test_the_folder_is_read_and_the_study_planned_hardly_more_often_for_many_mor
     monkeypatch.setattr(driver, "_SHARE_OF_TRIALS_BETWEEN_PLANS", 1 / 4)
     tuning = {"protocol": "equal", "lrs": [0.01, 0.02, 0.04], "seeds": list(range(100, 120))}
     bench.driver(sizes=["a"], tuning=tuning, seeds=list(range(20))).sweep()
-    assert len(bench.started()) == 80
-    # Once at each end, once for each quarter of the trials, and once for each job as they run out.
-    assert calls["read_outcomes"] == 2 and calls["update"] <= 2 + 4 + 3
+    assert len(bench.started()) == 60 + 1 + 20
+    # Once at each end, once for each quarter of the trials, once for each job as they run out, and once for the
+    # further seed.
+    assert calls["read_outcomes"] == 2 and calls["update"] <= 2 + 4 + 3 + 1
 
 
 @pytest.mark.parametrize(
@@ -183,7 +185,7 @@ def test_two_drivers_of_two_jobs_train_each_run_of_a_tuned_study_once(bench, mon
     sweepers = [bench.driver(tuning=TUNING, seeds=[0, 1]) for _ in range(2)]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(Driver.sweep, sweepers))
-    assert len(bench.started()) == len(set(bench.started())) == 10 + 4
+    assert len(bench.started()) == len(set(bench.started())) == 12 + 4
     assert all(sweeper.ledger.is_done(run) for sweeper in sweepers for run in sweeper.ledger.settled_runs())
     assert all(run.folder for run in StudyManifest.read(bench.out).runs)
 
