@@ -15,6 +15,7 @@ from analysis.compare.pilot import measure_noise
 from analysis.compare.verdict import MAX_SEEDS, POWER
 from analysis.fits.base import count_distinct, last_checkpoints
 from analysis.report.views import counted
+from analysis.sources.names import listing
 from analysis.sources.reading import read_source
 from analysis.sources.selection import select
 from attnres_jax.base.errors import UserError
@@ -123,7 +124,10 @@ def pilot_noise(source: str | Path) -> Noise:
     pilot, _ = read_source(source, {}, {}, [], False)
     for notice in pilot.notices:
         warn(notice)
-    runs = last_checkpoints(select(pilot, [], "full", ()).runs)
+    selection = select(pilot, [], "full", ())
+    if selection.unstable:
+        warn(f"The noise leaves out {listing(selection.unstable)}, of which some runs collapsed or diverged.")
+    runs = last_checkpoints(selection.runs[~selection.runs.variant.isin(list(selection.unstable))])
     arms = dict(list(runs.groupby("variant", sort=False)))
     noise = None
     if arms:
@@ -132,6 +136,6 @@ def pilot_noise(source: str | Path) -> Noise:
     if noise is None:
         raise UserError(
             f"{source} is too small a pilot to show any noise. It needs finished runs of two seeds, "
-            "or of two variants at three sizes."
+            "or of two variants at three sizes. An unstable variant does not count."
         )
     return noise

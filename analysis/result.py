@@ -47,7 +47,7 @@ class Analysis:
         """A row for each variant but the baseline. It is empty if the data allow no law.
 
         `value`, `low`, `high` and `verdict` are those of the pooled multiplier in FLOPs. The columns `at_*` read it
-        at one compute, and `wall_clock_*` give it in seconds where those are known.
+        at one compute, and `wall_clock_*` give it in seconds where those can be compared.
         """
         return frames.multipliers_frame(self._findings)
 

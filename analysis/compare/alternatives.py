@@ -68,7 +68,7 @@ def alternatives(
                 moved = _charged(comparison.flops, sign * _worth(neighbour, comparison.flops))
                 estimate = moved.estimate
                 verdict = moved.verdict
-            found.append(Alternative(name, neighbour, estimate, gap, verdict))
+            found.append(Alternative(name, neighbour, estimate, gap, verdict and comparison.survivors.allow(verdict)))
     return found
 
 

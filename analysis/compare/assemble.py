@@ -10,7 +10,9 @@ from analysis.compare.findings import Findings
 from analysis.compare.lengths import Lengths
 from analysis.compare.outliers import Outlier, find_outliers
 from analysis.compare.pairs import NO_SEED, Arm, Pairing
+from analysis.compare.timing import at_equal_load, why_untimed
 from analysis.compare.tuning import study_tuning
+from analysis.compare.verdict import Survivors
 from analysis.fits.base import Fit, TooFewError, last_checkpoints
 from analysis.fits.forms import Form, Law
 from analysis.fits.isoflop import name_budgets_like
@@ -71,7 +73,7 @@ def assemble_findings(
     outliers: list[Outlier] = []
     by_horizon: dict[float | None, dict[str, Comparison]] = {}
     for part in [selection.at_horizon(horizon) for horizon in selection.horizons] or [selection]:
-        of_part = find_outliers(source, last_checkpoints(part.runs), baseline)
+        of_part = find_outliers(source, _beside_no_collapse(part), baseline)
         outliers += of_part
         by_horizon[part.horizon] = _compare_each(part, law, variants, baseline, fits, refusals, of_part)
     comparisons = by_horizon[selection.horizon]
@@ -106,6 +108,13 @@ def assemble_findings(
 
 def _arms(runs: pd.DataFrame, variants: list[str]) -> dict[str, pd.DataFrame]:
     return {name: runs[runs.variant == name] for name in variants}
+
+
+def _beside_no_collapse(selection: Selection) -> pd.DataFrame:
+    """Returns the runs that can be outliers. Where their peers collapsed or diverged, no loss is the usual one."""
+    runs = last_checkpoints(selection.runs)
+    unstable = [(variant, size) for variant, found in selection.unstable.items() for size in found.sizes]
+    return runs[~pd.MultiIndex.from_frame(runs[["variant", "cell"]]).isin(unstable)]
 
 
 def _compare_each(
@@ -235,7 +244,9 @@ class _Comparer:
     def _compare_runs(
         self, baseline: pd.DataFrame, variant: pd.DataFrame, fits: dict[str, Fit], name: str, refusal: str | None
     ) -> Comparison:
-        comparison = Comparison(paired_gaps(baseline, variant, self.count, self.selection.axis), no_law=refusal)
+        survivors = Survivors(self.baseline in self.selection.unstable, name in self.selection.unstable)
+        gaps = paired_gaps(baseline, variant, self.count, self.selection.axis, survivors)
+        comparison = Comparison(gaps, untimed=why_untimed(baseline, variant), survivors=survivors, no_law=refusal)
         if refusal:
             return comparison
         if self.law.form == Form.ISOFLOP:
@@ -243,11 +254,11 @@ class _Comparer:
             name_budgets_like(fits[name], fits[self.baseline])
             baseline = fits[self.baseline].ladder.reset_index().assign(seed=NO_SEED)
             variant = fits[name].ladder.reset_index().assign(seed=NO_SEED)
-        comparison.flops = multiplier_in("flops", baseline, variant, self.count)
+        comparison.flops = multiplier_in("flops", baseline, variant, self.count, survivors)
         if comparison.flops is None:
             comparison.no_law = "a multiplier needs runs of three sizes in each arm"
-        else:
-            comparison.seconds = multiplier_in("seconds", baseline, variant, self.count)
+        elif comparison.untimed is None and self.law.form != Form.ISOFLOP:  # No run was timed at a minimum.
+            comparison.seconds = multiplier_in("seconds", *at_equal_load(baseline, variant), self.count, survivors)
         return comparison
 
     def _count_lost_pairs(self, baseline: pd.DataFrame, variant: pd.DataFrame, name: str, found: Comparison) -> int:
@@ -302,8 +313,6 @@ def _comparison_warnings(findings: Findings, arms: dict[str, pd.DataFrame]) -> l
         both_arms = pd.concat([arms[findings.baseline], arms[name]])
         if comparison.flops and findings.selection.convention != SIX_ND:
             notes += costs.about_flop_counts(both_arms)
-        if comparison.seconds:
-            notes += costs.about_seconds(both_arms)
         if name in findings.lengths:
             notes += cautions.about_lengths(findings.lengths[name])
         notes += cautions.about_ties(comparison, findings.alternatives.get(name, []))

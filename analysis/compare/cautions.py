@@ -25,8 +25,7 @@ def about_comparison(comparison: Comparison, baseline: str) -> list[str]:
     if untuned:
         cautions.append(f"it also differs from {baseline} in {listing(untuned, 20)}, which may explain the gap.")
     if comparison.lost_pairs:
-        lost = comparison.lost_pairs
-        cautions.append(f"the verdict lost {lost} pair(s) to diverged or missing runs, which can bias it.")
+        cautions.append(f"it lost {comparison.lost_pairs} pair(s), of which one run has no usable loss.")
     if comparison.without_outliers:
         cautions.append(_with_and_without(comparison, comparison.without_outliers))
     if comparison.flops:
@@ -134,7 +133,7 @@ def _about_multiplier(multiplier: Multiplier, baseline: str) -> list[str]:
             f"a seed that favours it at one size does so at the others too, {consequence}. "
             "More seeds, or other seeds at each size, would help."
         )
-    if multiplier.verdict == Verdict.INCONCLUSIVE and multiplier.evidence.pooled.sign:
+    if multiplier.verdict == Verdict.INCONCLUSIVE and multiplier.evidence.pooled.sign and not any(multiplier.survivors):
         cautions.append(
             f"the 95% interval excludes 1, but one of {multiplier.comparisons} variants can do that by chance. "
             f"Corrected for their number, the multiplier is {multiplier.corrected.show('.3f')}."

@@ -9,7 +9,8 @@ from analysis.compare.gaps import estimate_gaps
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
 from analysis.compare.outliers import Outlier
 from analysis.compare.pairs import Arm, pair_up
-from analysis.compare.verdict import corrected, decide_on_loss
+from analysis.compare.timing import Untimed
+from analysis.compare.verdict import ALL_STABLE, Survivors, corrected, decide_on_loss
 from analysis.fits.base import last_checkpoints
 from analysis.sources.differences import Difference
 
@@ -30,13 +31,19 @@ class Comparison:
     """The multiplier in FLOPs, if the sizes allow one."""
 
     seconds: Multiplier | None = None
-    """The multiplier in the seconds of training, if those are known too."""
+    """The multiplier in the seconds of training, if those can be compared."""
+
+    untimed: Untimed | None = None
+    """Why the two variants' seconds cannot be compared, if they cannot."""
+
+    survivors: Survivors = ALL_STABLE
+    """Whether either variant lost runs to instability. Every verdict here allows for that."""
 
     no_law: str | None = None
     """A clause that says why there is no multiplier."""
 
     lost_pairs: int = 0
-    """The number of pairs of which a run diverged or is missing."""
+    """The number of pairs of which a run has no usable loss."""
 
     differences: list[Difference] = dataclasses.field(default_factory=list)
     """The settings besides the scheme in which the arms differ."""
@@ -61,7 +68,9 @@ def _last_shared_checkpoints(arm: pd.DataFrame, other: pd.DataFrame) -> pd.DataF
     return last_checkpoints(arm[is_shared | ~run_has_a_shared_one])
 
 
-def paired_gaps(baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int, axis: str) -> pd.DataFrame:
+def paired_gaps(
+    baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int, axis: str, survivors: Survivors = ALL_STABLE
+) -> pd.DataFrame:
     """Returns the variant's loss minus the baseline's at each shared size, on the seeds that both have.
 
     Args:
@@ -69,6 +78,7 @@ def paired_gaps(baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int,
         variant: The variant's runs.
         comparisons: The number of variants that verdicts are corrected for.
         axis: The column along which the sizes lie, and along which their noise may change.
+        survivors: Whether either lost runs to instability.
     """
     sizes = pair_up(Arm.of(baseline, "flops"), Arm.of(variant, "flops"))
     gaps = estimate_gaps(pair_up(Arm.of(baseline, axis), Arm.of(variant, axis)))
@@ -81,7 +91,7 @@ def paired_gaps(baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int,
             "flops": math.exp(size.baseline.log_cost.mean()),
             "loss": size.variant.loss.mean(),
             "baseline_loss": size.baseline.loss.mean(),
-            "verdict": decide_on_loss(gap.estimate, gap.dof, comparisons),
+            "verdict": survivors.allow(decide_on_loss(gap.estimate, gap.dof, comparisons)),
             "corrected_low": for_all_variants.low,
             "corrected_high": for_all_variants.high,
         }
@@ -89,10 +99,13 @@ def paired_gaps(baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int,
     return pd.DataFrame(rows, index=pd.Index([size.name for size in sizes], name="cell"), columns=_GAP_COLUMNS)
 
 
-def multiplier_in(cost: str, baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int) -> Multiplier | None:
+def multiplier_in(
+    cost: str, baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int, survivors: Survivors = ALL_STABLE
+) -> Multiplier | None:
     """Returns the multiplier in the column `cost`, from the runs that have one. None if those are too few."""
     if cost not in baseline:
         return None
     baseline_arm = Arm.of(baseline[baseline[cost] > 0], cost)
     variant_arm = Arm.of(variant[variant[cost] > 0], cost)
-    return estimate_multiplier(baseline_arm, variant_arm, comparisons)
+    multiplier = estimate_multiplier(baseline_arm, variant_arm, comparisons)
+    return multiplier and dataclasses.replace(multiplier, survivors=survivors)

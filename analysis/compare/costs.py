@@ -3,7 +3,6 @@
 import pandas as pd
 
 from analysis.sources.names import listing
-from analysis.sources.study_records import SHARE_SEPARATOR
 
 _TRACED = "traced"
 
@@ -28,25 +27,3 @@ def about_flop_counts(runs: pd.DataFrame) -> list[str]:
         f"{listing(others.variant.unique())} as declared, or zero where nothing was. The two counts can differ. "
         "--convention 6nd leaves both out, and so shows how much that matters."
     ]
-
-
-def about_seconds(runs: pd.DataFrame) -> list[str]:
-    """Says if the runs were timed on different devices, or on different shares of a machine."""
-    cautions = []
-    if "device" in runs and runs.device.nunique() > 1:
-        cautions.append("the runs used different devices, so the wall-clock multiplier compares those too.")
-    if "shares" in runs:
-        cells = runs.shares[runs.seconds > 0].fillna("a share that was not recorded")
-        # A larger size may well have a larger share, as long as all of its runs do.
-        by_size = [_distinct_shares(of_size) for _, of_size in cells.groupby(runs["size"], sort=False)]
-        shares = dict.fromkeys(share for of_size in by_size if len(of_size) > 1 for share in of_size)
-        if shares:
-            cautions.append(
-                f"the runs were timed on unequal shares of a machine ({listing(shares)}), "
-                "so the wall-clock multiplier compares those too."
-            )
-    return cautions
-
-
-def _distinct_shares(cells: pd.Series) -> list[str]:
-    return sorted({share for cell in cells.unique() for share in cell.split(SHARE_SEPARATOR)})

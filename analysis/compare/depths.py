@@ -13,7 +13,7 @@ import pandas as pd
 from analysis.compare.comparison import Comparison
 from analysis.compare.gaps import Gap, estimate_gaps
 from analysis.compare.pairs import Arm, pair_up
-from analysis.compare.verdict import Verdict, decide_on_loss
+from analysis.compare.verdict import Survivors, Verdict, decide_on_loss
 from analysis.fits.stats import Estimate
 
 
@@ -50,9 +50,9 @@ def compare_depths(runs: pd.DataFrame, baseline: str, comparisons: Mapping[str, 
     best_shape = min(of_baseline, key=lambda shape: of_baseline[shape].loss.mean())
     candidates = len(comparisons) * len(blocks)
     against_best = {}
-    for variant in comparisons:
+    for variant, comparison in comparisons.items():
         against_best[variant] = {
-            shape: _against_best(of_shape, of_baseline, best_shape, candidates)
+            shape: _against_best(of_shape, of_baseline, best_shape, candidates, comparison.survivors)
             for shape, of_shape in _by_shape(runs, variant).items()
         }
     helps_from = {variant: _helps_from(comparison.gaps, list(blocks)) for variant, comparison in comparisons.items()}
@@ -74,16 +74,16 @@ def _helps_from(gaps: pd.DataFrame, shapes: list[str]) -> str | None:
 
 
 def _against_best(
-    runs: pd.DataFrame, of_baseline: Mapping[str, pd.DataFrame], best_shape: str, candidates: int
+    runs: pd.DataFrame, of_baseline: Mapping[str, pd.DataFrame], best_shape: str, candidates: int, survivors: Survivors
 ) -> AgainstBest:
     """The best shape was picked on these same seeds, and may be best by luck. Both verdicts allow for that."""
     gaps = {shape: _gap(of_shape, runs) for shape, of_shape in of_baseline.items()}
-    estimate = gaps[best_shape].estimate
+    verdict = Verdict.INCONCLUSIVE
     if all(decide_on_loss(*gap, candidates) == Verdict.BETTER for gap in gaps.values()):
-        return AgainstBest(estimate, Verdict.BETTER)
-    if decide_on_loss(*gaps[best_shape], candidates * len(gaps)) == Verdict.WORSE:
-        return AgainstBest(estimate, Verdict.WORSE)
-    return AgainstBest(estimate, Verdict.INCONCLUSIVE)
+        verdict = Verdict.BETTER
+    elif decide_on_loss(*gaps[best_shape], candidates * len(gaps)) == Verdict.WORSE:
+        verdict = Verdict.WORSE
+    return AgainstBest(gaps[best_shape].estimate, survivors.allow(verdict))
 
 
 def _gap(baseline: pd.DataFrame, variant: pd.DataFrame) -> Gap:

@@ -158,6 +158,7 @@ class Findings:
             gaps={name: _gap_records(comparison) for name, comparison in self.comparisons.items()},
             scores=[record.ScoreRecord(**row) for row in self.source.scores.to_dict("records")],
             lost_runs=[record.LostRunRecord(**row) for row in lost_runs.to_dict("records")],
+            unstable={name: record.InstabilityRecord(**one._asdict()) for name, one in self.selection.unstable.items()},
             warnings=self.warnings,
             no_law=self.no_law,
             differences={name: comparison.differences for name, comparison in self.comparisons.items()},

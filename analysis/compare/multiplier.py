@@ -20,7 +20,7 @@ from analysis.compare.evidence import Evidence
 from analysis.compare.matched import estimate_matched
 from analysis.compare.pairs import Arm, Pairing, pair_up, weakest_pairing
 from analysis.compare.unmatched import Ladder, estimate_unmatched
-from analysis.compare.verdict import Verdict
+from analysis.compare.verdict import ALL_STABLE, Survivors, Verdict
 from analysis.fits.base import count_distinct
 from analysis.fits.stats import ROUNDING, Estimate, Vector
 
@@ -56,6 +56,9 @@ class Multiplier:
     arms: tuple[Arm, Arm]
     """The baseline's runs and the variant's, from which it was estimated."""
 
+    survivors: Survivors = ALL_STABLE
+    """Whether those are only the survivors of either."""
+
     @property
     def estimate(self) -> Estimate:
         """The headline: the geometric mean over the sizes, with its 95% interval."""
@@ -69,12 +72,12 @@ class Multiplier:
     @property
     def verdict(self) -> Verdict:
         """Whether the variant is better."""
-        return verdict.decide(self.evidence, self.comparisons)
+        return self.survivors.allow(verdict.decide(self.evidence, self.comparisons))
 
     @property
     def seeds_needed(self) -> int | None:
         """The seeds per size that would settle an inconclusive case. None if it is settled, or no number would."""
-        if self.verdict != Verdict.INCONCLUSIVE:
+        if self.verdict != Verdict.INCONCLUSIVE or any(self.survivors):
             return None
         if self.trend_sign != 0:  # The answer depends on the size, and more seeds would not change that.
             return None
@@ -88,7 +91,7 @@ class Multiplier:
     @property
     def at_every_size(self) -> bool:
         """Whether each size by itself supports the verdict."""
-        return verdict.sign_at_every_size(self.evidence) != 0
+        return verdict.sign_at_every_size(self.evidence) != 0 and not any(self.survivors)
 
     @property
     def relative_loss(self) -> dict[str, Estimate]:

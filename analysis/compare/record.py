@@ -188,7 +188,7 @@ class ComputeMultiplierRecord(MultiplierRecord):
     """Its value at the compute chosen with `--at`."""
 
     wall_clock: MultiplierRecord | None
-    """The multiplier in seconds of training, if those are known."""
+    """The multiplier in seconds of training, or null if those cannot be compared."""
 
     lost_pairs: int
     """The number of pairs of which a run diverged or is missing."""
@@ -256,6 +256,19 @@ class LostRunRecord(RunName):
 
     row: Label
     """Its row, if it comes from a table."""
+
+
+class InstabilityRecord(Record):
+    """How many of one variant's runs collapsed or diverged."""
+
+    collapsed: int
+    diverged: int
+
+    runs: int
+    """Its runs that ended in any of these ways or finished."""
+
+    sizes: list[str]
+    """The sizes at which that happened."""
 
 
 class OutlierRecord(RunName):
@@ -432,7 +445,10 @@ class FitRecord(StoredRecord):
     """The scores that `attnres evaluate` gave."""
 
     lost_runs: list[LostRunRecord]
-    """The runs that diverged, failed or are missing."""
+    """The runs that collapsed, diverged, failed or are missing."""
+
+    unstable: dict[str, InstabilityRecord] = pydantic.Field(default_factory=dict)
+    """The variants of which some runs collapsed or diverged."""
 
     warnings: list[str]
     """Everything that a reader of these numbers should know."""

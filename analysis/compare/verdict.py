@@ -2,6 +2,7 @@
 
 import enum
 import math
+from typing import NamedTuple
 
 from analysis.compare.evidence import Evidence
 from analysis.fits.stats import SIGNIFICANCE, Estimate, t_quantile
@@ -25,7 +26,26 @@ class Verdict(enum.StrEnum):
     INCONCLUSIVE = "inconclusive"
     """The data do not tell. This does not mean that the two are equal."""
 
+    UNSTABLE = "unstable"
+    """Some of its runs collapsed or diverged, and the others do not show it to be worse."""
 
+
+class Survivors(NamedTuple):
+    """Which side of a comparison lost runs to instability. Those that are left flatter that side."""
+
+    of_baseline: bool = False
+    of_variant: bool = False
+
+    def allow(self, verdict: Verdict) -> Verdict:
+        """Returns what can be said of the variant, given the verdict on the runs that are left."""
+        if self.of_baseline and verdict != Verdict.BETTER:
+            verdict = Verdict.INCONCLUSIVE
+        if self.of_variant and verdict != Verdict.WORSE:
+            return Verdict.UNSTABLE
+        return verdict
+
+
+ALL_STABLE = Survivors()
 _BY_SIGN_OF_GAIN = {1: Verdict.BETTER, -1: Verdict.WORSE, 0: Verdict.INCONCLUSIVE}
 
 

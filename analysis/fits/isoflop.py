@@ -16,7 +16,6 @@ from analysis.sources.names import listing
 SAME_BUDGET = 0.1  # A step in ln C below this does not start a new budget.
 _PAIRED_BUDGET = 0.25  # Two variants' budgets are one if their ln C differ by less.
 _WIDEST_BUDGET = 1.5  # The most FLOPs of a budget's runs, over the least.
-_FARTHEST_MINIMUM = 10  # In ln D, from the middle of the measured sizes.
 
 
 def fit_isoflop(runs: pd.DataFrame) -> Fit:
@@ -29,24 +28,31 @@ def fit_isoflop(runs: pd.DataFrame) -> Fit:
 
     minima = []
     unusable = []
-    unbracketed = []
+    by_winner: dict[str, list[str]] = {"smallest": [], "largest": []}
     for _, profile in cells.groupby("budget"):
         flops = profile.flops.median()
         label = f"{flops:.2g}"
-        parabola = _parabola(profile)
-        if parabola is None:
+        if not _is_profile(profile):
             unusable.append(label)
             continue
+        winner = profile.tokens[profile.loss.idxmin()]
+        if winner in (profile.tokens.min(), profile.tokens.max()):
+            by_winner["smallest" if winner == profile.tokens.max() else "largest"].append(label)
+            continue
         log_tokens = np.log(profile.tokens.to_numpy())
-        best = float(parabola.deriv().roots()[0])
-        if not log_tokens.min() <= best <= log_tokens.max():
-            unbracketed.append(label)
-        if abs(best - log_tokens.mean()) > _FARTHEST_MINIMUM or parabola(best) <= 0:
+        parabola = Polynomial.fit(log_tokens, profile.loss, 2)
+        best = float(parabola.deriv().roots()[0]) if parabola.coef[2] > 0 else math.nan
+        if not (log_tokens.min() <= best <= log_tokens.max() and parabola(best) > 0):
+            unusable.append(label)
             continue
         cells.loc[profile.index, "predicted"] = parabola(log_tokens)
         log_params = Line(log_tokens, np.log(profile.params.to_numpy())).at(best).value
         sizes = {"flops": flops, "params": math.exp(log_params), "tokens": math.exp(best)}
         minima.append({**sizes, "loss": parabola(best), "size": label, "cell": label})
+    edges = [f"the {end} model wins at {listing(budgets)} FLOPs" for end, budgets in by_winner.items() if budgets]
+    outside = f"the optimum lies outside the grid, as {' and '.join(edges)}"
+    if edges and len(minima) < 3:
+        raise TooFewError(f"{outside}; add sizes beyond that end, until 3 budgets have their best size inside")
     base.require(len(minima), 3, "isoflop", "budgets, each with a minimum among 3 or more sizes")
 
     fit = fit_power(pd.DataFrame(minima))
@@ -55,20 +61,17 @@ def fit_isoflop(runs: pd.DataFrame) -> Fit:
         line = Line(np.log(fit.ladder.flops.to_numpy()), np.log(fit.ladder[name].to_numpy()))
         laws[name] = PowerLaw(line.at(0.0).value, line.slope.value)
         fit.parameters[f"{name}_exponent"] = line.slope
-        fit.warnings += base.exponent_warnings(f"{name}_exponent", line.slope)
+        if line.slope.high - line.slope.low > line.slope.value:
+            fit.warnings.append(f"{name}_exponent is not identified: {line.slope.show('.3g')}")
     if unusable:
         fit.warnings.append(f"left out the budgets without 3 sizes or without a minimum: {listing(unusable)}")
-    if unbracketed:
-        fit.warnings.append(f"the minimum lies outside the measured sizes at the budgets {listing(unbracketed)}")
+    if edges:
+        fit.warnings.append(f"left out the budgets at which {outside}")
     return dataclasses.replace(fit, cells=cells, allocation=Allocation(**laws))
 
 
-def _parabola(profile: pd.DataFrame) -> Polynomial | None:
-    """Returns the loss against ln D, or None if these cells are no profile with a minimum."""
-    if base.count_distinct(profile.tokens) < 3 or profile.flops.max() >= _WIDEST_BUDGET * profile.flops.min():
-        return None
-    parabola = Polynomial.fit(np.log(profile.tokens.to_numpy()), profile.loss, 2)
-    return parabola if parabola.coef[2] > 0 else None
+def _is_profile(cells: pd.DataFrame) -> bool:
+    return base.count_distinct(cells.tokens) >= 3 and cells.flops.max() < _WIDEST_BUDGET * cells.flops.min()
 
 
 def name_budgets_like(fit: Fit, baseline: Fit) -> None:

@@ -16,7 +16,16 @@ from analysis.compare.multiplier import Multiplier
 from analysis.compare.verdict import Verdict
 from analysis.fits.stats import Estimate
 from analysis.report.labels import DisplayNames, printable
-from analysis.report.views import counted, estimates_in, in_words, ratio_format, setting_in_words, show_ratio
+from analysis.report.views import (
+    counted,
+    estimates_in,
+    in_words,
+    on_instability,
+    on_missing_times,
+    ratio_format,
+    setting_in_words,
+    show_ratio,
+)
 from analysis.sources.names import listing
 from analysis.sources.rows.cells import at_cell
 
@@ -26,11 +35,13 @@ _MULTIPLIER_HEADLINES = {
     Verdict.WORSE: "{variant} is worse than {baseline}",
     Verdict.CURVES_CROSS: "The curves of {variant} and {baseline} cross",
     Verdict.INCONCLUSIVE: "{variant} against {baseline} is inconclusive",
+    Verdict.UNSTABLE: "{variant} is unstable",
 }
 _GAP_HEADLINES = {
     Verdict.BETTER: "{variant} has a lower loss than {baseline}",
     Verdict.WORSE: "{variant} has a higher loss than {baseline}",
     Verdict.INCONCLUSIVE: "{variant} against {baseline} is inconclusive",
+    Verdict.UNSTABLE: "{variant} is unstable",
 }
 
 
@@ -50,8 +61,12 @@ def answer(findings: Findings, names: DisplayNames) -> list[Paragraph]:
         paragraphs = [_against_baseline(findings, variant, names) for variant in findings.comparisons]
     else:
         paragraphs = [_on_its_own(findings, variant, names) for variant in findings.variants]
+    # A variant that is compared with the baseline has this in its own paragraph.
+    unstable = [variant for variant in findings.selection.unstable if variant not in findings.comparisons]
+    paragraphs = [*(_unstable(findings, variant, names) for variant in unstable), *paragraphs]
     if findings.no_law:
         paragraphs.append(Paragraph("", findings.no_law))
+    paragraphs += [Paragraph("", sentence) for sentence in on_missing_times(findings, names)]
     source = findings.source
     if source.validation_set:
         on_losses = f"The losses are those on the validation set {source.validation_set}, in {source.loss_unit}."
@@ -61,6 +76,14 @@ def answer(findings: Findings, names: DisplayNames) -> list[Paragraph]:
     return paragraphs
 
 
+def _unstable(findings: Findings, variant: str, names: DisplayNames) -> Paragraph:
+    subject = names[variant] if len(findings.variants) > 1 else "Training"
+    rest = f": {on_instability(findings, variant)}. Those runs give no fit, gap or multiplier."
+    if variant == findings.baseline and findings.comparisons:
+        rest += " The others flatter it, so no variant is called worse."
+    return Paragraph(f"{subject} is unstable", rest)
+
+
 def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> Paragraph:
     comparison = findings.comparisons[variant]
     baseline = names[findings.baseline]
@@ -68,11 +91,11 @@ def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> 
     if multiplier and not math.isnan(multiplier.estimate.value):
         headline = _MULTIPLIER_HEADLINES[multiplier.verdict]
         sentences = _on_multiplier(multiplier, baseline)
-        if multiplier.verdict == Verdict.INCONCLUSIVE:
+        if multiplier.verdict == Verdict.INCONCLUSIVE and not any(comparison.survivors):
             sentences += _on_open_case(multiplier, comparison)
     else:
         headline = _gap_headline(comparison.gaps)
-        sentences = _on_gaps(comparison.gaps, findings.source.loss_unit)
+        sentences = _on_gaps(comparison.gaps, findings.source.loss_unit, is_stable=not any(comparison.survivors))
         if multiplier:
             sentences.append("There is no multiplier, as the loss does not fall with compute.")
         elif comparison.no_law and not findings.no_law:
@@ -86,6 +109,10 @@ def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> 
         sentences += _on_lengths(findings.lengths[variant])
     sentences += _caveats(comparison, findings.source.loss_unit)
     sentences += _on_effort(findings, variant)
+    if comparison.survivors.of_variant:
+        lead = "Judged only by the runs that are left, which flatters it, " if len(comparison.gaps) else "As a result, "
+        opening = f"{names[variant]} is unstable"
+        return Paragraph(opening, f": {on_instability(findings, variant)}. {lead}{' '.join(sentences)}")
     return Paragraph(headline.format(variant=names[variant], baseline=baseline), ": " + " ".join(sentences))
 
 
@@ -179,7 +206,7 @@ def _gap_headline(gaps: pd.DataFrame) -> str:
     return "{variant} against {baseline} has no one verdict"
 
 
-def _on_gaps(gaps: pd.DataFrame, unit: str) -> list[str]:
+def _on_gaps(gaps: pd.DataFrame, unit: str, is_stable: bool) -> list[str]:
     if gaps.empty:
         return ["they have no finished runs of the same size."]
     sentences = [f"its loss minus the baseline's is {_gaps_in_words(gaps, unit)}."]
@@ -194,7 +221,7 @@ def _on_gaps(gaps: pd.DataFrame, unit: str) -> list[str]:
     most = gaps.pairs.max()
     seeds = counted(most, "seed") if least == most else f"{least} to {most} seeds"
     sentences.append(f"This rests on {seeds} per arm, and does not charge a variant for its extra FLOPs.")
-    is_open = gaps.verdict == Verdict.INCONCLUSIVE
+    is_open = (gaps.verdict == Verdict.INCONCLUSIVE) & is_stable
     if (is_open & ((gaps.low > 0) | (gaps.high < 0))).any():
         sentences.append("An interval that excludes 0 no longer does once it allows for the number of variants.")
     if is_open.any():
@@ -222,7 +249,7 @@ def _caveats(comparison: Comparison, unit: str) -> list[str]:
     if tuned:
         sentences.append(f"Each arm has its own tuned {in_words(tuned)}.")
     if comparison.lost_pairs:
-        sentences.append(f"It lost {counted(comparison.lost_pairs, 'pair')} to diverged or missing runs.")
+        sentences.append(f"It lost {counted(comparison.lost_pairs, 'pair')} to runs without a usable loss.")
     if comparison.outliers and comparison.without_outliers:
         places = listing((outlier.place for outlier in comparison.outliers), 3)
         sentences.append(

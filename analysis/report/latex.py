@@ -9,7 +9,7 @@ from analysis.compare.findings import Findings
 from analysis.compare.multiplier import Multiplier
 from analysis.fits.stats import Estimate
 from analysis.report.labels import DisplayNames, escape_latex, printable
-from analysis.report.views import estimates_in, paired_gaps_of, ratio_format
+from analysis.report.views import estimates_in, on_instability, paired_gaps_of, ratio_format
 from attnres_jax.base.errors import UserError
 
 type _Row = list[str]
@@ -147,7 +147,9 @@ def _with_and_without_outliers(findings: Findings, names: DisplayNames) -> Itera
 
 
 def _notes(findings: Findings, names: DisplayNames, columns: int) -> Iterator[str]:
-    """A table travels without the report, so it carries the other settings in which its arms differ."""
+    """A table travels without the report, so it says which variants are unstable, or differ in other settings."""
+    for variant in findings.selection.unstable:
+        yield _note(f"{names[variant]} is unstable: {on_instability(findings, variant)}. Those are left out.", columns)
     if findings.selection.horizon is not None and findings.comparisons:
         yield _note(f"At {findings.selection.horizon:g} tokens per parameter.", columns)
     for variant, comparison in findings.comparisons.items():

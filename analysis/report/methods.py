@@ -53,6 +53,7 @@ def methods(findings: Findings, names: DisplayNames) -> str:
         _on_horizons(selection),
         _from_records(selection, "The models have {}.", _MODEL),
         _from_records(selection, "They were trained with {}.", _DATA),
+        _on_held_out(selection.runs),
         _from_records(selection, "Training used {}.", _OPTIMISER),
         _on_tuning(findings),
         _on_effort(findings),
@@ -80,8 +81,8 @@ def terms(findings: Findings) -> dict[str, str]:
         )
     if any(comparison.seconds for comparison in findings.comparisons.values()):
         defined["wall-clock"] = (
-            "The multiplier with device-seconds of steady training in place of FLOPs. It holds only if nothing else "
-            "ran on the machine."
+            "The multiplier with device-seconds of steady training in place of FLOPs. It is given only for runs on "
+            "like hardware, with the same compiler settings, and under like load."
         )
     if findings.selection.has_compute and findings.selection.convention in _CONVENTIONS:
         defined[findings.selection.convention] = _CONVENTIONS[findings.selection.convention]
@@ -111,7 +112,7 @@ def _on_runs(findings: Findings, names: DisplayNames) -> str:
     if seeds := findings.selection.values_of("seed"):
         sentence += f", with the {'seed' if len(seeds) == 1 else 'seeds'} {listing(seeds)}"
     if len(findings.selection.lost):
-        sentence += f"; {len(findings.selection.lost)} more gave no loss"
+        sentence += f"; {len(findings.selection.lost)} more gave no usable loss"
     return f"{sentence}."
 
 
@@ -121,6 +122,16 @@ def _on_scale(runs: pd.DataFrame) -> str:
         if column in runs and runs[column].notna().any():
             spans.append(f"{_span(_rounded(runs[column].min()), _rounded(runs[column].max()))} {unit}")
     return f"They have {in_words(spans)}." if spans else ""
+
+
+def _on_held_out(runs: pd.DataFrame) -> str:
+    columns = runs.reindex(columns=["held_out_tokens", "held_out_share"])
+    held_out = columns.apply(pd.to_numeric, errors="coerce").dropna()
+    if held_out.empty:
+        return ""
+    tokens = _span(f"{held_out.held_out_tokens.min():,.0f}", f"{held_out.held_out_tokens.max():,.0f}")
+    share = _span(f"{100 * held_out.held_out_share.min():.2g}%", f"{100 * held_out.held_out_share.max():.2g}%")
+    return f"For validation, {tokens} tokens were held out, {share} of the corpus."
 
 
 def _on_horizons(selection: Selection) -> str:

@@ -5,8 +5,20 @@ from collections.abc import Sequence
 import pandas as pd
 
 from analysis.compare.findings import Findings
+from analysis.compare.timing import MOST_LOAD, Untimed
 from analysis.fits.stats import Estimate
+from analysis.report.labels import DisplayNames, printable
+from analysis.sources.names import listing
+from attnres_jax.records.run import LEAST_TIMED_STEPS
 from attnres_jax.records.study import ReportKind
+
+_WHY_UNTIMED = {
+    Untimed.NOT_RECORDED: "the source does not record the hardware, compiler settings and load of every run",
+    Untimed.UNOPTIMISED: "some runs were compiled without optimisation",
+    Untimed.TOO_SHORT: f"some runs have fewer than {LEAST_TIMED_STEPS} steps",
+    Untimed.OTHER_SETUP: "the runs were not all timed on the same hardware with the same compiler settings",
+    Untimed.OTHER_LOAD: f"the machine's speed differed by over {MOST_LOAD - 1:.0%} from that in the baseline's runs",
+}
 
 
 def report_kind(findings: Findings) -> ReportKind:
@@ -32,6 +44,28 @@ def gaps_at_all_horizons(findings: Findings) -> dict[str, pd.DataFrame]:
             # The sizes of a merged source without horizons stand at each of them.
             gaps[variant] = joined[~joined.index.duplicated()]
     return gaps
+
+
+def on_instability(findings: Findings, variant: str) -> str:
+    """Returns a clause such as "5 of its 8 runs collapsed to the uniform loss, at size 16x16"."""
+    found = findings.selection.unstable[variant]
+    if not found.diverged:
+        ending = "collapsed to the uniform loss"
+    else:
+        ending = "collapsed or diverged" if found.collapsed else "diverged"
+    clause = f"{found.collapsed + found.diverged} of its {counted(found.runs, 'run')} {ending}"
+    return f"{clause}, at {'size' if len(found.sizes) == 1 else 'sizes'} {listing(map(printable, found.sizes))}"
+
+
+def on_missing_times(findings: Findings, names: DisplayNames) -> list[str]:
+    """Returns a sentence for each reason why runs that have seconds are not compared in time."""
+    sentences = []
+    for reason, clause in _WHY_UNTIMED.items():
+        variants = [names[variant] for variant, one in findings.comparisons.items() if one.untimed == reason]
+        scope = "" if len(variants) == len(findings.comparisons) else f" for {listing(variants)}"
+        if variants:
+            sentences.append(f"There is no verdict in time{scope}, as {clause}.")
+    return sentences
 
 
 def estimates_in(frame: pd.DataFrame) -> list[Estimate]:

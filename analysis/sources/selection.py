@@ -9,6 +9,7 @@ from analysis.sources import names
 from analysis.sources.differences import Difference, find_differences, known_values
 from analysis.sources.rows import branches, cells, checkpoints, repeats, scale, trials, values
 from analysis.sources.rows.fairness import check_fairness
+from analysis.sources.rows.stability import Instability, find_instability, with_collapses
 from analysis.sources.runs import Runs
 from analysis.sources.tables.filters import Filter, apply_filters
 from attnres_jax.base.errors import UserError
@@ -29,7 +30,7 @@ class Selection:
     """
 
     lost: pd.DataFrame
-    """The runs that diverged, failed, are missing or have an unknown status."""
+    """The runs that collapsed, diverged, failed, are missing or have an unknown status."""
 
     trials: pd.DataFrame
     """A study's trials. For anyone's table, those of the learning rate."""
@@ -54,6 +55,9 @@ class Selection:
 
     axis: str = FLOPS
     """The column along which the sizes lie. In a study of depth it is `BLOCKS`, and a deeper cell counts as larger."""
+
+    unstable: dict[str, Instability] = dataclasses.field(default_factory=dict)
+    """The variants of which some of the `lost` runs collapsed or diverged, at any horizon."""
 
     @property
     def all_runs(self) -> pd.DataFrame:
@@ -123,6 +127,7 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     hyperparameters = [column for column in ("lr", *source.settings) if column in frame]
     tuning = trials.keep_best_trials(frame, hyperparameters, warnings)
     frame = checkpoints.with_runs(source, tuning.kept, warnings)
+    frame = with_collapses(source, frame)
 
     is_finished = values.is_finished(frame)
     finished = repeats.without_copies(source, frame[is_finished], warnings)
@@ -142,6 +147,7 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
         settings=(*mismatches, *hyperparameters, *source.possible_settings),
         swept=tuple(dict.fromkeys([*tuning.swept, *tuned_by_study])),
         axis=axis,
+        unstable=find_instability(frame),
     )
     if not branches.has_branches(finished):
         return selection
@@ -155,7 +161,7 @@ def _warn_of_lost_runs(source: Runs, lost: pd.DataFrame, warnings: list[str]) ->
     if lost.empty:
         return
     described = [f"{source.place(run)} ({run.status})" for _, run in lost.iterrows()]
-    warnings.append(f"{len(lost)} run(s) have no final loss and are not fitted: {names.listing(described, 20)}.")
+    warnings.append(f"{len(lost)} run(s) have no usable loss and are not fitted: {names.listing(described, 20)}.")
 
 
 def _axis(source: Runs, runs: pd.DataFrame) -> str:

@@ -29,13 +29,13 @@ _SETTINGS_WITH_ROLES = (
 )
 # The further validation sets change no run, and their paths say something only about the machine.
 _VALIDATION_SETS = "data.eval_corpora"
-# Between the entries of a cell that lists a run's shares of the machine.
+# Between the entries of a cell that lists a run's shares of the machine, or its setups.
 SHARE_SEPARATOR = "; "
 _MOST_FILES_NAMED = 20
 _SAME_RATE = 1e-9
 _FACTS = {"seed", "params", "tokens", "flops", "lr", "schedule", "warmup", "epochs", "steps"}
 # A table has these columns only if some run has a value for them.
-_OPTIONAL_FACTS = {"warmup_steps", "mixing_count"}
+_OPTIONAL_FACTS = {"warmup_steps", "mixing_count", "held_out_tokens", "held_out_share"}
 _BRANCH = {"horizon", "trunk"}
 
 
@@ -223,6 +223,10 @@ def _row(run: PlannedRun, planned: dict[str, Any], result: Result | None) -> dic
     row["tokenizer_name"] = _last_name(result.vocabulary.name)
     if result.shares:
         row["shares"] = SHARE_SEPARATOR.join(result.shares)
+    if result.clock and result.clock.setups:
+        row["setup"] = SHARE_SEPARATOR.join(result.clock.setups)
+    if result.clock and result.clock.reference and result.clock.reference_calls:
+        row["pace"] = result.clock.reference / result.clock.reference_calls
     return row | dotted_settings(result.config) | validation_sets.as_columns(result.eval_corpora or {})
 
 

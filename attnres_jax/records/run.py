@@ -12,6 +12,12 @@ from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.status import Status, has_collapsed
 from attnres_jax.records.store import Vocabulary
 
+# A shorter run's time says more about warming up than about its steps.
+LEAST_TIMED_STEPS = 100
+# Among `Clock.setups`: code that no real study would run, and time from before setups were recorded.
+UNOPTIMISED = "unoptimised"
+UNKNOWN_SETUP = "unknown"
+
 
 class ModelShape(Record):
     """The dimensions by which figures arrange runs."""
@@ -93,6 +99,12 @@ class RunFacts(Record):
     horizon: float | None = None
     """Its length in tokens per parameter, if it is one of a study's `horizons`."""
 
+    held_out_tokens: int | None = None
+    """The tokens in the validation split of its corpus."""
+
+    held_out_share: float | None = None
+    """Their share of all the tokens of the corpus."""
+
 
 class RunHeader(RunFacts):
     """What both of a run's files say, so that each can be read without the other."""
@@ -142,6 +154,15 @@ class Clock(Record):
 
     steady_device_seconds: float | None = None
     """`steady`, with each part multiplied by the number of devices that it ran on."""
+
+    setups: list[str] | None = None
+    """The processor and the compiler's version and settings during `steady`, in order of use."""
+
+    reference: float | None = None
+    """In a fixed reference program that ran between its steps. Other work on the machine slows that too."""
+
+    reference_calls: int | None = None
+    """How often that ran. It does not in a run that is too short to be timed, or is compiled without optimisation."""
 
 
 class EvalScore(Record):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Literal
 
-from attnres_jax.records.run import Clock
+from attnres_jax.records.run import UNKNOWN_SETUP, Clock
 
 type Activity = Literal["steady", "compile", "evaluation", "diagnostics", "checkpoint"]
 
@@ -36,6 +36,19 @@ class Stopwatch:
         self.add("steady", seconds)
         self._device_seconds += seconds * self._devices
         totals = {"steady_steps": self.clock.steady_steps + steps, "steady_device_seconds": self._device_seconds}
+        self.clock = self.clock.model_copy(update=totals)
+
+    def note_setup(self, setup: str) -> None:
+        """Records what the next steady steps ran under."""
+        earlier = self.clock.setups or ([UNKNOWN_SETUP] if self.clock.steady_steps else [])
+        self.clock = self.clock.model_copy(update={"setups": list(dict.fromkeys([*earlier, setup]))})
+
+    def add_reference_call(self, seconds: float) -> None:
+        """Counts one call of the reference program."""
+        totals = {
+            "reference": (self.clock.reference or 0) + seconds,
+            "reference_calls": (self.clock.reference_calls or 0) + 1,
+        }
         self.clock = self.clock.model_copy(update=totals)
 
     @contextlib.contextmanager

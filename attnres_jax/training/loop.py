@@ -38,6 +38,7 @@ from attnres_jax.training.init_from import ancestors_windows, windows_to_skip
 from attnres_jax.training.layout import lay_out
 from attnres_jax.training.monitoring import Monitor
 from attnres_jax.training.optimizer import learning_rate
+from attnres_jax.training.pace import Reference, describe_setup
 from attnres_jax.training.program import LOGGED, Program
 from attnres_jax.training.starting import Start, find_start, starting_weights
 from attnres_jax.training.validation import Validator, explain_rise
@@ -132,6 +133,8 @@ class _Loop:
             warn(f"{config.name}: {fallback}")
         with self.stopwatch.charge("compile"):
             self.train_step = program.compiled_steps().train
+            self.reference = Reference(program.mesh, account.steps)
+        self.setup = describe_setup(program.mesh)
         self.validator = Validator(program, store)
 
     def run(self) -> Measurements | None:
@@ -205,8 +208,9 @@ class _Loop:
         """Trains up to step `pause` and logs the mean metrics. Returns False if one of them is not finite."""
         first_step = self.step
         start = time.perf_counter()
-        metrics_by_step = jax.device_get(self._take_steps(pause))
-        seconds = time.perf_counter() - start
+        on_device, in_reference = self._take_steps(pause)
+        metrics_by_step = jax.device_get(on_device)
+        seconds = time.perf_counter() - start - in_reference
         self.monitor.beat(self.step)
 
         steps_taken = self.step - first_step
@@ -225,14 +229,16 @@ class _Loop:
         return True
 
     def _count_steady_steps(self, steps: int, seconds: float) -> None:
+        self.stopwatch.note_setup(self.setup)
         self.stopwatch.add_steady_steps(steps, seconds)
         share = hardware.describe_share(self.program.mesh)
         if share not in self.shares:
             self.shares.append(share)
 
-    def _take_steps(self, pause: int) -> list[Stats]:
-        """Updates the state up to step `pause`, and returns each step's metrics, which are still on the device."""
+    def _take_steps(self, pause: int) -> tuple[list[Stats], float]:
+        """Trains up to step `pause`. Returns each step's metrics, still on the device, and the reference's seconds."""
         metrics_by_step: list[Stats] = []
+        in_reference = 0.0
         while self.step < pause and not self.is_stopping:
             windows = np.resize(self.windows[self.step], self.program.rows)  # Padding repeats the first rows.
             batch = batches.load(self.store, "train", windows, self.config.data.context, self.program.batch_sharding)
@@ -243,8 +249,16 @@ class _Loop:
                 jax.block_until_ready(metrics_by_step[-1])
                 self.monitor.beat(self.step - 1)
             metrics_by_step.append(metrics)
+            if self.reference.is_due(self.step):
+                in_reference += self._time_reference()
             self.is_stopping = self.should_stop(self.step)
-        return metrics_by_step
+        return metrics_by_step, in_reference
+
+    def _time_reference(self) -> float:
+        jax.block_until_ready(self.state)
+        seconds = self.reference.seconds()
+        self.stopwatch.add_reference_call(seconds)
+        return seconds
 
     def _learning_rate(self) -> float:
         return learning_rate(self.config.optimizer, self.step, self.account.steps)

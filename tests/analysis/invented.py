@@ -43,6 +43,7 @@ class InventedStudy:
         facts = template.model_dump(include=set(RunFacts.model_fields), exclude_unset=True)
         facts |= {"variant": variant, "size": size, "seed": seed, "lr": lr, "epochs": 0.1}
         facts |= {"params": PARAMS[model], "tokens": tokens, "flops": 6.0 * PARAMS[model] * tokens}
+        facts["steps"] = measured.get("steps", facts["steps"])
         if horizon:
             facts |= {"horizon": horizon, "trunk": f"{variant}{model}{seed}"}
         identity = hashlib.sha256(repr((variant, size, seed, lr, settings)).encode()).hexdigest()[:12]
@@ -84,6 +85,13 @@ def plain_study(folder, measured=lambda variant, model, seed: {}, gain=1.25):
     for place in itertools.product(LUCK, PARAMS, range(3)):
         study.add(*place, planted_loss(*place, gain), **measured(*place))
     return study.write()
+
+
+def timed(variant, model, seed, *, slowdown=1.0, load=1.0, setups=("a chip",), **fields):
+    """The fields of a run that recorded its conditions. Block's steps take `slowdown` times as long."""
+    seconds = 120 * PARAMS[model] ** 2 / 1e15 * load * (slowdown if variant == "block" else 1)
+    clock = _template().clock.to_json() | {"setups": list(setups), "reference": 0.2 * load, "reference_calls": 20}
+    return {"seconds": seconds, "clock": clock, "shares": ["1 x a chip"], "steps": 100} | fields
 
 
 def branched_study(folder, gains, variants=tuple(LUCK), models=tuple(PARAMS), is_missing=lambda *place: False):

@@ -31,7 +31,10 @@ def leaves(value, path=""):
 def test_the_records_and_the_results_table_give_the_whole_stored_fit(source):
     stored = leaves(json.loads((SAMPLES / "fit.json").read_text()))
     found = leaves(analysis.fit(SAMPLES / source).to_dict())
-    for path in stored.keys() - CORRECTED.keys():
+    # The stored runs do not record the conditions of their timing.
+    in_time = {path for path in stored if ".wall_clock." in path}
+    assert found["multipliers.block.wall_clock"] is None
+    for path in stored.keys() - CORRECTED.keys() - in_time:
         is_number = isinstance(stored[path], float)
         assert found[path] == (pytest.approx(stored[path], rel=1e-6, abs=0) if is_number else stored[path]), path
     assert {path: found[path] for path in CORRECTED} == pytest.approx(CORRECTED, abs=5e-4)

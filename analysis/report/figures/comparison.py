@@ -28,10 +28,15 @@ def multiplier_label(findings: Findings, look: Look) -> str:
     return f"Compute multiplier over {look.names[findings.baseline]}"
 
 
+def flagged_name(findings: Findings, look: Look, variant: str) -> str:
+    """Returns a variant's name beside a result, which says so if only its surviving runs are drawn."""
+    return look.names[variant] + (" (unstable)" if variant in findings.selection.unstable else "")
+
+
 def ranked_multipliers(findings: Findings, look: Look) -> list[Row]:
     """Returns a row for each pooled multiplier that can be drawn, the largest first."""
     rows = [
-        Row(variant, look.names[variant], multiplier.estimate)
+        Row(variant, flagged_name(findings, look, variant), multiplier.estimate)
         for variant, multiplier in findings.multipliers.items()
         if intervals.can_draw_ratio(multiplier.estimate)
     ]
@@ -77,7 +82,7 @@ def paired_gaps(findings: Findings, look: Look) -> Figure | None:
             flops = intervals.nudge(flops, index, len(variants))
         else:
             axes = sheet.panels[index]
-            sheet.title(axes, look.names[variant], margin=1)
+            sheet.title(axes, flagged_name(findings, look, variant), margin=1)
         intervals.draw_estimates(axes, flops, estimates_in(gaps[variant]), linestyle=linestyle, **look.marks(variant))
     for axes in sheet.panels:
         intervals.draw_level(axes, 0)
@@ -108,7 +113,7 @@ def multiplier_vs_compute(findings: Findings, look: Look) -> Figure | None:
         intervals.draw_level(axes, 1)
         in_view += _draw_band(axes, band, look.colour(variant))
         in_view += _draw_by_size(axes, findings, variant, look)
-        sheet.title(axes, look.names[variant], margin=1)
+        sheet.title(axes, flagged_name(findings, look, variant), margin=1)
     # The panels share their scales, limits and ticks.
     first = sheet.panels[0]
     first.set(yscale="log", ylim=intervals.ratio_limits(filter(intervals.can_draw_ratio, in_view)))
@@ -144,7 +149,7 @@ def _gaps_as_rows(findings: Findings, look: Look, gaps: dict[str, pd.DataFrame])
     rows = []
     for variant in sorted(gaps, key=lambda variant: gaps[variant].value.mean()):
         for size, gap in zip(gaps[variant].index, estimates_in(gaps[variant]), strict=True):
-            label = f"{look.names[variant]}, {printable(size)}" if name_sizes else look.names[variant]
+            label = flagged_name(findings, look, variant) + (f", {printable(size)}" if name_sizes else "")
             rows.append(Row(variant, label, gap))
     sheet = Sheet(look)
     intervals.draw_ranking(sheet, sheet.panels[0], rows[:_MOST_ROWS], gap_label(findings, look), is_ratio=False)

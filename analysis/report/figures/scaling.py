@@ -136,7 +136,7 @@ def _draw_curves(sheet: Sheet, findings: Findings, look: Look) -> None:
 
 def _draw_callout(sheet: Sheet, findings: Findings, look: Look) -> None:
     """Draws an arrow at equal loss from one variant to the baseline, as in the paper's Figure 4."""
-    variant = _featured_variant(list(findings.multipliers))
+    variant = _featured_variant([name for name in findings.multipliers if name not in findings.selection.unstable])
     if variant is None or variant not in findings.fits or sheet.panel_width < _ROOM_FOR_A_CALLOUT:
         return
     at = min(findings.at, findings.selection.runs.flops.max())
@@ -204,6 +204,8 @@ def _add_legend(sheet: Sheet, findings: Findings, with_formulas: bool) -> None:
     notes = {}
     for variant in variants:
         parts = [formulas.get(variant), _ratio_text(ratios[variant]) if variant in ratios else None]
+        if variant in findings.selection.unstable:
+            parts.append("unstable")
         notes[variant] = ",  ".join(part for part in parts if part)
     explained = []
     if any(formulas.values()):

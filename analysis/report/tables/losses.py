@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable
 
+import pandas as pd
+
 from analysis.compare.findings import Findings
+from analysis.compare.timing import at_equal_load
 from analysis.fits.stats import Estimate
 from analysis.report.labels import DisplayNames, printable
 from analysis.report.tables.table import MOST_ROWS_LISTED, MOST_SIZES_LISTED, Table
@@ -11,7 +14,6 @@ from analysis.report.views import estimates_in, gaps_at_all_horizons, paired_gap
 from analysis.sources.names import count_label
 
 _COUNTS: dict[str, Callable[[float], str]] = {"params": count_label, "flops": "{:.3g}".format}
-_RATIOS = {"flops": "FLOPs ratio", "seconds": "time ratio"}
 
 
 def gaps(findings: Findings, names: DisplayNames) -> Table | None:
@@ -72,23 +74,38 @@ def means(findings: Findings, names: DisplayNames) -> Table | None:
 def costs(findings: Findings, names: DisplayNames) -> Table | None:
     """At one size or at equal sizes there is no multiplier to weigh what a variant costs, so this lists the costs."""
     runs = findings.selection.runs
-    known = [column for column in ("params", "flops", "seconds") if column in runs and (runs[column] > 0).all()]
-    has_equal_sizes = runs.cell.nunique() == 1 or findings.depths is not None
-    if not has_equal_sizes or not known:
+    counts = [column for column in _COUNTS if column in runs and (runs[column] > 0).all()]
+    if runs.cell.nunique() > 1 and findings.depths is None:
         return None
-    # A run that shared the machine with something else must not count for much.
-    medians = runs.groupby(["variant", "cell"], sort=False)[known].median()
-    counts = [column for column in known if column in _COUNTS]
-    ratios = [column for column in known if column in _RATIOS and findings.baseline is not None]
+    medians = runs.groupby(["variant", "cell"], sort=False)[counts].median()
+    ratios = {}
+    if "flops" in counts and findings.baseline is not None:
+        ratios["FLOPs ratio"] = _over_baseline(runs, "flops", findings.baseline)
+    if in_time := _time_ratios(findings):
+        ratios["time ratio"] = in_time
     rows = []
     for variant in findings.variants:
         for size in runs.cell[runs.variant == variant].unique():
-            own = medians.loc[variant, size]
-            of_baseline = medians.reindex([(findings.baseline, size)]).iloc[0]
-            cells = [_COUNTS[column](own[column]) for column in counts]
-            cells += [Estimate(own[column] / of_baseline[column]).show(".2f") for column in ratios]
+            cells = [_COUNTS[column](medians.loc[(variant, size), column]) for column in counts]
+            cells += [Estimate(by_run.get((variant, size), math.nan)).show(".2f") for by_run in ratios.values()]
             rows.append([names[variant], printable(size), *cells])
-    if len(rows) > MOST_ROWS_LISTED:
+    if len(rows) > MOST_ROWS_LISTED or not (counts or ratios):
         return None
     title = "Cost of a run" + (f", and its ratios to {names[findings.baseline]}'s at that size" if ratios else "")
-    return Table(title, ["variant", "size", *counts, *(_RATIOS[column] for column in ratios)], rows, keys=2)
+    return Table(title, ["variant", "size", *counts, *ratios], rows, keys=2)
+
+
+def _time_ratios(findings: Findings) -> dict[tuple[str, str], float]:
+    runs = findings.selection.runs
+    ratios = {}
+    for variant, comparison in findings.comparisons.items():
+        if comparison.untimed is None:
+            both = at_equal_load(runs[runs.variant == findings.baseline], runs[runs.variant == variant])
+            ratios |= _over_baseline(pd.concat(both), "seconds", findings.baseline)
+    return ratios
+
+
+def _over_baseline(runs: pd.DataFrame, cost: str, baseline: str | None) -> dict[tuple[str, str], float]:
+    """Returns the median cost over the baseline's, by variant and size. One disturbed run does not move it."""
+    of_baseline = runs[runs.variant == baseline].groupby("cell")[cost].median()
+    return (runs[cost] / runs.cell.map(of_baseline)).groupby([runs.variant, runs.cell]).median().to_dict()

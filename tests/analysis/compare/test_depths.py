@@ -1,7 +1,6 @@
 """Studies of depth, with planted losses."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import stats
 
@@ -112,7 +111,6 @@ def test_other_studies_have_no_depths():
 def test_a_ranking_has_bonferronis_intervals_and_each_variants_cost(tmp_path):
     runs = studies.ladder(["prenorm", "block", "full", "mine"], sizes=1, seeds=5, gains=[1, 1.2, 1.5, 0.7])
     runs["flops"] *= runs.variant.map({"mine": 1.5}).fillna(1)
-    runs["seconds"] = runs.variant.map({"full": 30}).fillna(20) * np.where(runs.seed == 0, 1 + runs.index, 1)
     result = studies.fit(runs, tmp_path)
 
     losses = runs.pivot_table("loss", "seed", "variant")
@@ -121,5 +119,4 @@ def test_a_ranking_has_bonferronis_intervals_and_each_variants_cost(tmp_path):
         assert (gap["corrected_low"], gap["corrected_high"]) == pytest.approx(expected, abs=1e-8)
     tables = read_tables(result.summary())
     assert tables["Ranking"].index.tolist() == ["Full AttnRes", "Block AttnRes", "mine"]
-    ratios = pd.DataFrame(tables["Cost of a run"], columns=["FLOPs ratio", "time ratio"])
-    assert ratios.loc[["Full AttnRes", "mine"]].to_numpy().tolist() == [["1.00", "1.50"], ["1.50", "1.00"]]
+    assert tables["Cost of a run"].loc[["Full AttnRes", "mine"], "FLOPs ratio"].tolist() == ["1.00", "1.50"]

@@ -57,16 +57,14 @@ def test_the_papers_sizes_agree_with_inverting_a_floor_law_that_scipy_fits():
 
 
 @settings(max_examples=15)
-@given(planted=st.floats(0.3, 3), overhead=st.floats(1, 1.5), slowdown=st.floats(1, 2))
-def test_a_planted_multiplier_is_recovered_net_of_the_variants_own_cost(fit, planted, overhead, slowdown):
+@given(planted=st.floats(0.3, 3), overhead=st.floats(1, 1.5))
+def test_a_planted_multiplier_is_recovered_net_of_the_variants_own_cost(fit, planted, overhead):
     study = exact(planted)
     is_block = study.variant == "block"
-    study["seconds"] = study.flops / 1e15 * np.where(is_block, slowdown, 1)
     study.loc[is_block, "flops"] *= overhead
     found = fit(study)["multipliers"]["block"]
     every = [found["value"], found["at"]["value"], *(size["value"] for size in found["per_size"])]
     assert every == pytest.approx([planted / overhead] * 7, rel=1e-8)
-    assert found["wall_clock"]["value"] == pytest.approx(planted / slowdown, rel=1e-8)
 
 
 def test_a_variant_against_itself_gives_one(fit):

@@ -126,6 +126,34 @@ def test_isoflop_finds_the_allocation_and_compares_the_minima(tmp_path):
     assert found["multipliers"]["block"]["value"] == pytest.approx(1.25, abs=0.01)
 
 
+@pytest.mark.parametrize(("factor", "end"), [(4, "smallest"), (2.1, "smallest"), (1 / 4, "largest")])
+def test_an_isoflop_grid_that_is_won_at_its_edge_has_no_optimum(tmp_path, factor, end):
+    runs = isoflop_grid("prenorm", 1).assign(params=lambda runs: factor * runs.params)
+    runs["loss"] = law(runs.params, runs.flops / 6 / runs.params)
+    with pytest.raises(UserError, match=f"the optimum lies outside the grid, as the {end} model wins"):
+        fit(tmp_path, runs, form="isoflop")
+
+
+def test_an_isoflop_budget_that_is_won_at_its_edge_is_left_out(tmp_path):
+    runs = isoflop_grid("prenorm", 1)
+    runs.loc[runs.flops == runs.flops.max(), "params"] *= 30
+    runs["loss"] = law(runs.params, runs.flops / 6 / runs.params)
+    found = fit(tmp_path, runs, form="isoflop", at=1e21)
+    assert found["fits"]["prenorm"]["optimal"]["params"] == pytest.approx(best_params(1e21), rel=0.01)
+    assert any("the smallest model wins at 1e+20" in warning for warning in found["warnings"])
+
+
+def test_a_best_size_that_shrinks_is_not_called_a_loss_that_does_not_fall(tmp_path):
+    rows = [
+        (flops, 1e8 * (flops / 1e18) ** -0.02 * factor, 3 * (flops / 1e18) ** -0.05 + 0.02 * np.log(factor) ** 2)
+        for flops in (1e18, 1e19, 1e20)
+        for factor in (0.5, 1, 2)
+    ]
+    found = fit(tmp_path, pd.DataFrame(rows, columns=["flops", "params", "loss"]).assign(variant="a"), form="isoflop")
+    assert found["fits"]["a"]["params_exponent"] == pytest.approx(-0.02)
+    assert not any("does not fall" in warning for warning in found["warnings"])
+
+
 def test_isoflop_pairs_budgets_that_differ_by_a_schemes_overhead(tmp_path):
     costlier = isoflop_grid("block", 1.25).assign(flops=lambda runs: 1.08 * runs.flops)
     found = fit(tmp_path, pd.concat([isoflop_grid("prenorm", 1), costlier]), form="isoflop")["multipliers"]["block"]

@@ -1,6 +1,7 @@
 import pytest
 
 import analysis
+from tests.analysis import invented
 from tests.analysis.report import studies
 
 
@@ -12,6 +13,12 @@ def paper():
 @pytest.fixture(scope="package")
 def cpu_study():
     return analysis.fit(studies.CPU_STUDY)
+
+
+@pytest.fixture(scope="package")
+def timed_study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("timed")
+    return analysis.fit(invented.plain_study(folder, lambda *place: invented.timed(*place, slowdown=1.1)))
 
 
 @pytest.fixture(scope="package")

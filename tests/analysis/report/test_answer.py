@@ -118,4 +118,4 @@ def test_a_variant_without_a_baseline_gets_its_exponent(tmp_path):
 def test_a_variant_whose_runs_all_diverged_is_said_to_have_none(tmp_path):
     runs = exact().assign(status=lambda runs: runs.variant.map({"prenorm": "finished", "block": "diverged"}))
     text = paragraphs(studies.fit(runs, tmp_path))[0]
-    assert text.startswith("Block AttnRes cannot be compared with PreNorm") and "lost 5 pairs" in text
+    assert text.startswith("Block AttnRes is unstable: 5 of its 5 runs diverged") and "lost 5 pairs" in text

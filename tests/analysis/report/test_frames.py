@@ -22,13 +22,13 @@ def test_a_table_has_no_curves_but_their_columns(paper):
     assert {"variant", "size", "seed", "step", "tokens", "loss", "val_loss"} <= set(paper.curves)
 
 
-def test_the_frames_say_what_the_json_says(cpu_study):
-    found = cpu_study.to_dict()
-    row = cpu_study.multipliers.loc["full"]
-    multiplier = found["multipliers"]["full"]
+def test_the_frames_say_what_the_json_says(timed_study):
+    found = timed_study.to_dict()
+    row = timed_study.multipliers.loc["block"]
+    multiplier = found["multipliers"]["block"]
     for key in ("value", "low", "high"):
         expected = [multiplier[key], multiplier["at"][key], multiplier["wall_clock"][key]]
         assert [row[key], row[f"at_{key}"], row[f"wall_clock_{key}"]] == expected
-    fit = found["fits"]["full"]
+    fit = found["fits"]["block"]
     expected = [fit["alpha"], *fit["intervals"]["alpha"], fit["held_out"]["error"]]
-    assert cpu_study.fits.loc["full", ["alpha", "alpha_low", "alpha_high", "held_out_error"]].tolist() == expected
+    assert timed_study.fits.loc["block", ["alpha", "alpha_low", "alpha_high", "held_out_error"]].tolist() == expected

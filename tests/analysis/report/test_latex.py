@@ -24,10 +24,10 @@ def awkward_table(tmp_path_factory):
     return studies.fit(runs, tmp_path_factory.mktemp("latex")).to_latex()
 
 
-def test_the_table_has_booktabs_rules_and_a_row_for_each_multiplier(cpu_study):
-    lines = cpu_study.to_latex(names={"full": "Ours"}).splitlines()
+def test_the_table_has_booktabs_rules_and_a_row_for_each_multiplier(timed_study):
+    lines = timed_study.to_latex(names={"block": "Ours"}).splitlines()
     assert [line for line in lines if line.endswith("rule")] == [r"\toprule", r"\midrule", r"\bottomrule"]
-    row = cpu_study.multipliers.loc["full"]
+    row = timed_study.multipliers.loc["block"]
     in_flops = f"${row.value:.3f}$ (${row.low:.3f}$ to ${row.high:.3f}$) & {row.verdict}"
     in_time = f"${row.wall_clock_value:.3f}$ (${row.wall_clock_low:.3f}$ to ${row.wall_clock_high:.3f}$)"
     assert rf"Ours & {in_flops} & {in_time} & {row.wall_clock_verdict} \\" in lines
@@ -55,9 +55,9 @@ def test_with_nothing_to_put_in_a_table_it_says_so(paper):
         nothing.to_latex()
 
 
-def test_a_table_for_one_column_stacks_the_same_multipliers(cpu_study):
-    lines = cpu_study.to_latex(width=3.25).splitlines()
-    (wide_row,) = [line for line in cpu_study.to_latex().splitlines() if line.startswith("Full")]
+def test_a_table_for_one_column_stacks_the_same_multipliers(timed_study):
+    lines = timed_study.to_latex(width=3.25).splitlines()
+    (wide_row,) = [line for line in timed_study.to_latex().splitlines() if line.startswith("Block")]
     name, *cells = wide_row.removesuffix(r" \\").split(" & ")
     in_flops = lines.index(rf"{name} & {cells[0]} & {cells[1]} \\")
     in_time = lines.index(rf"{name} & {cells[2]} & {cells[3]} \\")
