@@ -74,6 +74,8 @@ def test_the_version_is_that_of_the_package():
 
 def lost_keys(now, outputs):
     lost = {name: set(JSON_KEYS[name]) - set(now[name]) for name in outputs}
+    # These runs are too short for a verdict in time, so `wall_clock` is null and has no keys of its own.
+    lost = {name: {key for key in keys if "wall_clock." not in key} for name, keys in lost.items()}
     return {name: keys for name, keys in lost.items() if keys}
 
 

@@ -94,7 +94,7 @@ def with_blown_up_runs(study, folder, seeds, factor):
 
 
 def test_an_unstable_variants_scatter_makes_ties_only_of_its_own_trials(folder, neighbours, tmp_path):
-    with_blown_up_runs(folder, tmp_path, seeds=1, factor=2)
+    with_blown_up_runs(folder, tmp_path, seeds=1, factor=1.5)
     found = analysis.fit(tmp_path).to_dict()["tuning"]["neighbours"]["block"]
     ties = {(one["arm"], one["setting"], one["step"]): one["ties"] for one in found}
     assert (neighbours["block", "lr", "lower"]["ties"], ties["block", "lr", "lower"]) == (0, 1)
