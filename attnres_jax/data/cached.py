@@ -9,9 +9,9 @@ from pathlib import Path
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import cache_folder
-from attnres_jax.data.building import in_batches
 from attnres_jax.data.store import DamagedStoreError, TokenStore, has_manifest, split_path, write_manifest
 from attnres_jax.data.tokenizers import tokenizer_of
+from attnres_jax.data.tokenizing import in_batches
 from attnres_jax.records.store import SPLITS, Split, StoreManifest, Vocabulary
 
 type Documents = dict[Split, list[bytes]]

@@ -18,12 +18,12 @@ from attnres_jax.base.errors import AbsentError, UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import is_remote, locate
 from attnres_jax.config import STDLIB, DataConfig
-from attnres_jax.data import packing, report
+from attnres_jax.data import packing, summary
 from attnres_jax.data.cached import Documents, cached_store
 from attnres_jax.data.holdout import TOO_LITTLE, Holdout
-from attnres_jax.data.resuming import Preparation
+from attnres_jax.data.preparation import Preparation
 from attnres_jax.data.sources.documents import TEXT_PIECE_CHARACTERS, Skipped, read_documents
-from attnres_jax.data.sources.formats import Format, format_of
+from attnres_jax.data.sources.files import Format, format_of
 from attnres_jax.data.sources.listing import NoSuchSourceError, SourceFile, list_files
 from attnres_jax.data.sources.selection import Choices, Selection, select
 from attnres_jax.data.store import TokenStore, checksums_path, has_manifest, split_path
@@ -76,12 +76,12 @@ def open_corpus(corpus: str) -> TokenStore:
 
     if is_new and not _is_plain_text(selection):
         note(f"data.corpus: {path}")
-        report.show_files(selection)
-        report.show_counts({split: len(reading.documents[split]) for split in SPLITS}, reading.skipped)
-        report.show_first_documents(store, ByteTokenizer())
-    report.show_warnings(selection)
+        summary.show_files(selection)
+        summary.show_counts({split: len(reading.documents[split]) for split in SPLITS}, reading.skipped)
+        summary.show_first_documents(store, ByteTokenizer())
+    summary.show_warnings(selection)
     if selection.files("validation"):
-        report.show_overlap(store, store.vocabulary.separator, only_if_found=not is_new)
+        summary.show_overlap(store, store.vocabulary.separator, only_if_found=not is_new)
     return store
 
 
@@ -114,8 +114,8 @@ def open_validation_set(corpus: str, vocabulary: Vocabulary) -> TokenStore:
         scored = files["validation"]
         unread = dict.fromkeys(selection.splits.keys() - set(scored), "training data")
         note(f"data.eval_corpora: {path}")
-        report.show_files(Selection(dict.fromkeys(scored, "validation"), selection.left_out | unread, warnings=[]))
-        report.show_skipped(reading.skipped)
+        summary.show_files(Selection(dict.fromkeys(scored, "validation"), selection.left_out | unread, warnings=[]))
+        summary.show_skipped(reading.skipped)
     return store
 
 

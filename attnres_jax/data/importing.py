@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Bool
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data import resuming
+from attnres_jax.data import preparation
 from attnres_jax.data.holdout import fingerprint_of, held_out_tokens
-from attnres_jax.data.resuming import Preparation, TokenFilesRecipe
+from attnres_jax.data.preparation import Preparation, TokenFilesRecipe
 from attnres_jax.data.sources.selection import Selection
 from attnres_jax.data.sources.token_files import TokenFile
 from attnres_jax.data.store import TokenStore, split_path, write_manifest
@@ -58,8 +58,8 @@ def import_token_files(
     copied = {file.path: split for split in copied_splits for file in files[split]}
     wanted = Preparation.at_start(recipe, dict(copied))
 
-    with resuming.claim(folder) as saved:
-        store = resuming.finished_store(folder, saved, wanted)
+    with preparation.claim(folder) as saved:
+        store = preparation.finished_store(folder, saved, wanted)
         if store is not None:
             return store
         count = sum(file.count for file in files["train"])
@@ -73,11 +73,11 @@ def import_token_files(
         if not held_out:
             raise UserError(f"{count} tokens are too few to hold some out. Give more, or change --validation-share.")
 
-        resuming.resume(folder, wanted)
+        preparation.resume(folder, wanted)
         try:
             _write_splits(all_files, held_out, copied_splits, folder, vocabulary, report)
         except BaseException:
-            resuming.abandon(folder)
+            preparation.abandon(folder)
             raise
         for split in linked:
             split_path(folder, split).symlink_to(files[split][0].path)

@@ -9,13 +9,13 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import is_remote, locate
 from attnres_jax.base.progress import Bar
-from attnres_jax.data import report
-from attnres_jax.data.building import tokenize_files
+from attnres_jax.data import summary
 from attnres_jax.data.importing import import_token_files
-from attnres_jax.data.resuming import Preparation
+from attnres_jax.data.preparation import Preparation
 from attnres_jax.data.sources.selection import Choices, Selection, select
 from attnres_jax.data.store import TokenStore, has_manifest, verify
 from attnres_jax.data.tokenizers import BYTES, Tokenizer, load_tokenizer, unknown_vocabulary
+from attnres_jax.data.tokenizing import tokenize_files
 
 # Batches hold token ids as int32.
 _LARGEST_VOCABULARY = 2**31
@@ -106,10 +106,10 @@ def _from_documents(
         store = tokenize_files(selection, folder, tokenizer, field, validation_share, show)
     record = Preparation.read(folder)
     if record is not None and record.tally is not None:
-        report.show_counts(record.tally.documents, record.tally.skipped)
-    report.show_first_documents(store, tokenizer)
+        summary.show_counts(record.tally.documents, record.tally.skipped)
+    summary.show_first_documents(store, tokenizer)
     if selection.files("validation"):  # Otherwise the copies of a document are on one side.
-        report.show_overlap(store, store.vocabulary.separator)
+        summary.show_overlap(store, store.vocabulary.separator)
     return store
 
 
@@ -139,8 +139,8 @@ def _from_token_files(
 
     with _announced(selection, validation_share) as show:
         store = import_token_files(selection, folder, vocabulary, dtype, validation_share, show)
-    report.show_first_documents(store, tokenizer)
-    report.show_overlap(store, separator_id)
+    summary.show_first_documents(store, tokenizer)
+    summary.show_overlap(store, separator_id)
     return store
 
 
@@ -156,10 +156,10 @@ def _as_id(separator: str | None, vocab_size: int) -> int | None:
 @contextlib.contextmanager
 def _announced(selection: Selection, validation_share: float) -> Iterator[Callable[[int, int], None]]:
     """Says what will be read, before hours are spent on it, and gives the function that shows the progress."""
-    report.show_files(selection)
+    summary.show_files(selection)
     if not selection.files("validation"):
         note(f"No file is meant for validation, so {100 * validation_share:g}% of these is held out.")
-    report.show_warnings(selection)
+    summary.show_warnings(selection)
     count = len(selection.splits)
     with Bar("prepare", count) as bar:
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import is_remote
-from attnres_jax.data.sources.formats import Format, format_of
+from attnres_jax.data.sources.files import Format, format_of
 
 TFDS_PREFIX = "tfds:"
 _TFDS_MARKER = "dataset_info.json"

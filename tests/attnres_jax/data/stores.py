@@ -10,10 +10,10 @@ import pyarrow.parquet
 import pytest
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data.building import tokenize_files
 from attnres_jax.data.sources.selection import Choices, select
 from attnres_jax.data.store import TokenStore, write_manifest
 from attnres_jax.data.tokenizers import ByteTokenizer
+from attnres_jax.data.tokenizing import tokenize_files
 from attnres_jax.records.store import Vocabulary
 
 CONTEXT = 4

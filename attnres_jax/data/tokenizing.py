@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data import resuming
+from attnres_jax.data import preparation
 from attnres_jax.data.holdout import TOO_LITTLE, Holdout
-from attnres_jax.data.resuming import Preparation, Tally, TextRecipe
+from attnres_jax.data.preparation import Preparation, Tally, TextRecipe
 from attnres_jax.data.sources.documents import Skipped, read_documents
 from attnres_jax.data.sources.selection import Selection
 from attnres_jax.data.store import TokenStore, split_path, write_manifest
@@ -76,8 +76,8 @@ def tokenize_files(
     splits = {file.path: split if has_validation else None for file, split in selection.splits.items()}
     wanted = Preparation.at_start(recipe, splits)
 
-    with resuming.claim(folder) as saved:
-        store = resuming.finished_store(folder, saved, wanted)
+    with preparation.claim(folder) as saved:
+        store = preparation.finished_store(folder, saved, wanted)
         if store is not None:
             return store
 
@@ -85,7 +85,7 @@ def tokenize_files(
         if not has_validation and not (saved and saved.predates_holdout(wanted)):
             holdout = Holdout.plan(_documents(selection, field), validation_share)
             wanted = wanted.model_copy(update={"holdout": holdout.fingerprint})
-        progress = resuming.resume(folder, wanted)
+        progress = preparation.resume(folder, wanted)
         with _open_splits(folder, progress) as outputs:
             writer = _Writer(folder, outputs, tokenizer, holdout, progress)
             for file in list(selection.splits)[progress.file :]:
@@ -188,7 +188,7 @@ def _refuse_empty_splits(folder: Path, written: dict[Split, int], has_validation
     empty = [split for split in SPLITS if written[split] == 0]
     if not empty:
         return
-    resuming.abandon(folder)
+    preparation.abandon(folder)
     if len(empty) == len(SPLITS):
         raise UserError("The corpus is empty: its files hold no text.")
     if has_validation:

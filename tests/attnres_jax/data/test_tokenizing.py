@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data import building
+from attnres_jax.data import tokenizing
+from attnres_jax.data.preparation import Preparation
 from attnres_jax.data.prepare import prepare
-from attnres_jax.data.resuming import Preparation
 from tests.attnres_jax.data.stores import (
     DOCUMENTS,
     LINES,
@@ -29,8 +29,8 @@ def test_copies_of_a_document_stay_on_one_side(tmp_path):
 @pytest.mark.parametrize("edit", [False, True])
 @pytest.mark.parametrize("stop_after", [3, 8, 9, 12])
 def test_resumes_to_the_same_store_even_if_the_unfinished_file_was_mended(tmp_path, monkeypatch, stop_after, edit):
-    monkeypatch.setattr(building, "BATCH_BYTES", 1000)
-    monkeypatch.setattr(building, "SAVE_EVERY_BYTES", 2000)
+    monkeypatch.setattr(tokenizing, "BATCH_BYTES", 1000)
+    monkeypatch.setattr(tokenizing, "SAVE_EVERY_BYTES", 2000)
     files, calls = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"], []
     for file in files:
         file.write_bytes(LINES.replace(b"Document", file.name.encode()) + b'{"text": null}\n')
@@ -54,8 +54,8 @@ def test_resumes_to_the_same_store_even_if_the_unfinished_file_was_mended(tmp_pa
 
 
 def test_damage_from_before_a_resumption_does_not_end_up_in_the_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "BATCH_BYTES", 1000)
-    monkeypatch.setattr(building, "SAVE_EVERY_BYTES", 1000)
+    monkeypatch.setattr(tokenizing, "BATCH_BYTES", 1000)
+    monkeypatch.setattr(tokenizing, "SAVE_EVERY_BYTES", 1000)
     (tmp_path / "a.jsonl").write_bytes(LINES)
 
     def interrupt(index, tokens):
