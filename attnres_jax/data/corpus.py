@@ -6,29 +6,37 @@ Which of its bytes are read, and how they are split, enters the identity of ever
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from attnres_jax.base.errors import AbsentError, UserError
-from attnres_jax.base.messages import note
-from attnres_jax.base.paths import is_remote, locate
+from attnres_jax.base.messages import note, warn
+from attnres_jax.base.paths import cache_folder, is_remote, locate
 from attnres_jax.config import STDLIB, DataConfig
 from attnres_jax.data import packing, summary
-from attnres_jax.data.cached import Documents, cached_store
 from attnres_jax.data.holdout import TOO_LITTLE, Holdout
 from attnres_jax.data.preparation import Preparation
 from attnres_jax.data.sources.documents import TEXT_PIECE_CHARACTERS, Skipped, read_documents
-from attnres_jax.data.sources.files import Format, format_of
-from attnres_jax.data.sources.listing import NoSuchSourceError, SourceFile, list_files
+from attnres_jax.data.sources.files import Format, NoSuchSourceError, SourceFile, format_of, list_files
 from attnres_jax.data.sources.selection import Choices, Selection, select
-from attnres_jax.data.store import TokenStore, checksums_path, has_manifest, split_path
-from attnres_jax.data.tokenizers import ByteTokenizer
-from attnres_jax.records.store import SPLITS, Split, Vocabulary
+from attnres_jax.data.store import (
+    DamagedStoreError,
+    TokenStore,
+    checksums_path,
+    has_manifest,
+    split_path,
+    write_manifest,
+)
+from attnres_jax.data.tokenizers import ByteTokenizer, tokenizer_of
+from attnres_jax.data.tokenizing import in_batches
+from attnres_jax.records.store import SPLITS, Split, StoreManifest, Vocabulary
 
 VALIDATION_SHARE = 0.05
 # Documents are read whole into memory, on every start, in order to notice changes.
@@ -39,6 +47,8 @@ _FIELD = "text"
 _NOT_STDLIB = ("test", "idle_test", "site-packages", "dist-packages", "config-", "_sysconfigdata")
 
 type _Files = dict[Split, list[SourceFile]]
+
+type Documents = dict[Split, list[bytes]]
 
 
 class MissingCorpusError(AbsentError):
@@ -305,3 +315,59 @@ def _read(files: _Files, piece_characters: int = TEXT_PIECE_CHARACTERS) -> _Read
         if files[split] and not reading.documents[split]:
             raise UserError(f"Its {split} split is empty: {files[split][0].path} and any other files hold no text.")
     return reading
+
+
+def cached_store(
+    documents: Documents, read_again: Callable[[], Documents], vocabulary: Vocabulary
+) -> tuple[TokenStore, bool]:
+    """Opens the store of these documents in the cache, and tells whether it had to be made first.
+
+    Args:
+        documents: The documents of each split.
+        read_again: It returns them again, so that a run can rebuild the store without keeping them in memory.
+        vocabulary: That of the tokenizer, which is loaded only if the store must be made.
+    """
+    name = _content_name(documents, vocabulary)
+    folder = cache_folder("corpora") / name
+
+    def rebuild() -> None:
+        current = read_again()
+        if _content_name(current, vocabulary) != name:
+            raise UserError(f"The cached tokens in {folder} are damaged, and their text has changed since the start.")
+        _write(current, folder, vocabulary)
+
+    is_new = not has_manifest(folder)
+    if is_new:
+        _write(documents, folder, vocabulary)
+    try:
+        store = TokenStore.open(folder)
+    except UserError as error:
+        finding = error.finding if isinstance(error, DamagedStoreError) else f"{folder} cannot be opened."
+        warn(f"{finding} It is only a cache, and is made again.")
+        _write(documents, folder, vocabulary)
+        store = TokenStore.open(folder)
+    return dataclasses.replace(store, rebuild=rebuild), is_new
+
+
+def _content_name(documents: Documents, vocabulary: Vocabulary) -> str:
+    content = hashlib.sha256(vocabulary.fingerprint.encode())
+    for split in SPLITS:
+        content.update(split.encode())
+        for document in documents[split]:
+            content.update(hashlib.sha256(document).digest())
+    return content.hexdigest()[:16]
+
+
+def _write(documents: Documents, folder: Path, vocabulary: Vocabulary) -> None:
+    """Builds the store beside `folder` and moves its files in. Other processes that do so too write the same bytes."""
+    tokenizer = tokenizer_of(vocabulary)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        staged = Path(scratch)
+        for split in SPLITS:
+            with split_path(staged, split).open("wb") as file:
+                for batch in in_batches(documents[split]):
+                    file.writelines(tokens.tobytes() for tokens in tokenizer.encode(batch.documents))
+        write_manifest(staged, tokenizer.vocabulary)
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == StoreManifest.FILE):
+            path.replace(folder / path.name)

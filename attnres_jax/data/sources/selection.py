@@ -20,13 +20,14 @@ from attnres_jax.data.sources.files import (
     COMPRESSIONS,
     RECORDS,
     Format,
+    SourceFile,
     first_bytes,
     format_by_name,
     is_code,
     is_paperwork,
+    list_files,
+    some_of,
 )
-from attnres_jax.data.sources.listing import SourceFile, list_files
-from attnres_jax.data.sources.wording import some_of
 from attnres_jax.records.store import Split
 
 type SplitName = Literal["train", "validation", "test", "several"]
