@@ -102,7 +102,7 @@ class CheckedFile:
 
 
 def scan(path: Path) -> Scan:
-    """Reads a whole file."""
+    """Takes the hash and the checksums in one reading."""
     digest = hashlib.sha256()
     sums = array.array("I")
     size = 0

@@ -25,7 +25,7 @@ from attnres_jax.data.holdout import TOO_LITTLE, Holdout
 from attnres_jax.data.preparation import Preparation
 from attnres_jax.data.sources.documents import TEXT_PIECE_CHARACTERS, Skipped, read_documents
 from attnres_jax.data.sources.files import Format, NoSuchSourceError, SourceFile, format_of, list_files
-from attnres_jax.data.sources.selection import Choices, Selection, select
+from attnres_jax.data.sources.selection import CorpusFiles, SourceOptions, select
 from attnres_jax.data.store import (
     DamagedStoreError,
     TokenStore,
@@ -47,12 +47,11 @@ _FIELD = "text"
 _NOT_STDLIB = ("test", "idle_test", "site-packages", "dist-packages", "config-", "_sysconfigdata")
 
 type _Files = dict[Split, list[SourceFile]]
-
 type Documents = dict[Split, list[bytes]]
 
 
 class MissingCorpusError(AbsentError):
-    """The corpus does not exist."""
+    """Unlike a corpus that cannot be read, one that is missing does not stop a plan."""
 
 
 class _Reading(NamedTuple):
@@ -72,7 +71,7 @@ def open_corpus(corpus: str) -> TokenStore:
         UserError: What is there is neither a sound store nor documents that can be read without options.
     """
     if corpus == STDLIB:
-        store, _ = cached_store(_stdlib_documents(), _stdlib_documents, ByteTokenizer.vocabulary)
+        store, _ = _cached_store(_stdlib_documents(), _stdlib_documents, ByteTokenizer.vocabulary)
         return store
     path = locate(corpus)
     with _errors_of("data.corpus", path):
@@ -80,7 +79,7 @@ def open_corpus(corpus: str) -> TokenStore:
             return TokenStore.open(path)
         selection = _select_for_training(path)
         reading = _read_corpus(selection)
-        store, is_new = cached_store(
+        store, is_new = _cached_store(
             reading.documents, lambda: _read_corpus(selection).documents, ByteTokenizer.vocabulary
         )
 
@@ -118,13 +117,13 @@ def open_validation_set(corpus: str, vocabulary: Vocabulary) -> TokenStore:
         selection = _select(path)
         files: _Files = {"train": [], "validation": selection.files("validation") or selection.files("train")}
         reading = _read(files)
-        store, is_new = cached_store(reading.documents, lambda: _read(files).documents, vocabulary)
+        store, is_new = _cached_store(reading.documents, lambda: _read(files).documents, vocabulary)
 
     if is_new:
         scored = files["validation"]
         unread = dict.fromkeys(selection.splits.keys() - set(scored), "training data")
         note(f"data.eval_corpora: {path}")
-        summary.show_files(Selection(dict.fromkeys(scored, "validation"), selection.left_out | unread, warnings=[]))
+        summary.show_files(CorpusFiles(dict.fromkeys(scored, "validation"), selection.left_out | unread, warnings=[]))
         summary.show_skipped(reading.skipped)
     return store
 
@@ -167,7 +166,7 @@ def earlier_splits(corpus: str) -> list[TokenStore]:
             files = find_files()
             if files:
                 read = functools.partial(_whole_documents, files)
-                stores.append(cached_store(read(), read, ByteTokenizer.vocabulary)[0])
+                stores.append(_cached_store(read(), read, ByteTokenizer.vocabulary)[0])
     return stores
 
 
@@ -253,27 +252,27 @@ def _is_store(path: Path) -> bool:
     return os.path.isdir(path) and (has_manifest(path) or any(os.path.lexists(file) for file in files))
 
 
-def _select(path: Path, train: Sequence[str] = ()) -> Selection:
-    selection = select([str(path)], Choices(train))
+def _select(path: Path, train: Sequence[str] = ()) -> CorpusFiles:
+    selection = select([str(path)], SourceOptions(train))
     if selection.holds_tokens:
         raise UserError(f"{path} holds token files. Make a store of them with `attnres prepare`.")
     return selection
 
 
-def _select_for_training(path: Path) -> Selection:
+def _select_for_training(path: Path) -> CorpusFiles:
     """To name a lone text as the corpus is to say that it is trained on, whatever it is called."""
     selection = _select(path, train=["*"] if format_of(path) == Format.TEXT else ())
     selection.check_has_training_data()
     return selection
 
 
-def _is_plain_text(selection: Selection) -> bool:
+def _is_plain_text(selection: CorpusFiles) -> bool:
     """Tells whether every file was read as the text that it is, of which there is nothing to report."""
     is_all_text = all(file.format == Format.TEXT for file in selection.splits)
     return is_all_text and not selection.left_out and not selection.files("validation")
 
 
-def _read_corpus(selection: Selection) -> _Reading:
+def _read_corpus(selection: CorpusFiles) -> _Reading:
     reading = _read({split: selection.files(split) for split in SPLITS})
     if selection.files("validation"):
         return reading
@@ -317,10 +316,12 @@ def _read(files: _Files, piece_characters: int = TEXT_PIECE_CHARACTERS) -> _Read
     return reading
 
 
-def cached_store(
+def _cached_store(
     documents: Documents, read_again: Callable[[], Documents], vocabulary: Vocabulary
 ) -> tuple[TokenStore, bool]:
     """Opens the store of these documents in the cache, and tells whether it had to be made first.
+
+    It is named after its documents, and is written anew whenever it is found damaged.
 
     Args:
         documents: The documents of each split.
@@ -334,17 +335,17 @@ def cached_store(
         current = read_again()
         if _content_name(current, vocabulary) != name:
             raise UserError(f"The cached tokens in {folder} are damaged, and their text has changed since the start.")
-        _write(current, folder, vocabulary)
+        _write_to_cache(current, folder, vocabulary)
 
     is_new = not has_manifest(folder)
     if is_new:
-        _write(documents, folder, vocabulary)
+        _write_to_cache(documents, folder, vocabulary)
     try:
         store = TokenStore.open(folder)
     except UserError as error:
         finding = error.finding if isinstance(error, DamagedStoreError) else f"{folder} cannot be opened."
         warn(f"{finding} It is only a cache, and is made again.")
-        _write(documents, folder, vocabulary)
+        _write_to_cache(documents, folder, vocabulary)
         store = TokenStore.open(folder)
     return dataclasses.replace(store, rebuild=rebuild), is_new
 
@@ -358,7 +359,7 @@ def _content_name(documents: Documents, vocabulary: Vocabulary) -> str:
     return content.hexdigest()[:16]
 
 
-def _write(documents: Documents, folder: Path, vocabulary: Vocabulary) -> None:
+def _write_to_cache(documents: Documents, folder: Path, vocabulary: Vocabulary) -> None:
     """Builds the store beside `folder` and moves its files in. Other processes that do so too write the same bytes."""
     tokenizer = tokenizer_of(vocabulary)
     folder.mkdir(parents=True, exist_ok=True)

@@ -12,8 +12,8 @@ from jaxtyping import Bool
 from attnres_jax.base.errors import UserError
 from attnres_jax.data import preparation
 from attnres_jax.data.holdout import fingerprint_of, held_out_tokens
-from attnres_jax.data.preparation import Preparation, TokenFilesRecipe
-from attnres_jax.data.sources.selection import Selection
+from attnres_jax.data.preparation import Preparation, TokenFileSettings
+from attnres_jax.data.sources.selection import CorpusFiles
 from attnres_jax.data.sources.token_files import TokenFile
 from attnres_jax.data.store import TokenStore, split_path, write_manifest
 from attnres_jax.data.tokenizers import BYTES
@@ -23,7 +23,7 @@ type _Files = dict[Split, list[TokenFile]]
 
 
 def import_token_files(
-    selection: Selection,
+    selection: CorpusFiles,
     folder: Path,
     vocabulary: Vocabulary,
     flat_dtype: str | None,
@@ -51,7 +51,7 @@ def import_token_files(
         vocabulary = vocabulary.model_copy(update={"dtype": flat_dtype})
     linked = [split for split in SPLITS if files["validation"] and len(files[split]) == 1 and files[split][0].is_flat]
 
-    recipe = TokenFilesRecipe(**dict(vocabulary), files=[str(file.path) for file in all_files])
+    recipe = TokenFileSettings(**dict(vocabulary), files=[str(file.path) for file in all_files])
     if not files["validation"]:
         recipe = recipe.model_copy(update={"validation_share": validation_share})
     copied_splits = [split for split in SPLITS if split not in linked]

@@ -22,7 +22,7 @@ from attnres_jax.records.store import SPLITS, Split, StoreManifest, Vocabulary
 _BYTES_AT_A_TIME = 2**20
 
 
-class TextRecipe(Record):
+class TextSettings(Record):
     """The settings with which documents become tokens."""
 
     tokenizer: str
@@ -35,7 +35,7 @@ class TextRecipe(Record):
     """The share of the documents that go to validation, where no file is meant for it."""
 
 
-class TokenFilesRecipe(Vocabulary):
+class TokenFileSettings(Vocabulary):
     """The token files that a store is made of, with the vocabulary that the user gave for them."""
 
     files: list[str]
@@ -58,7 +58,7 @@ class FileStamp(NamedTuple):
         return cls(str(file), status.st_size, status.st_mtime_ns)
 
 
-class Tally(Record):
+class Totals(Record):
     """What has been written up to some point."""
 
     documents: dict[Split, int]
@@ -76,7 +76,7 @@ class Preparation(CheckedRecord):
 
     FILE: ClassVar[str] = "prepare.json"
 
-    recipe: TextRecipe | TokenFilesRecipe
+    recipe: TextSettings | TokenFileSettings
     """The settings, which must not change while the store is being made."""
 
     files: list[FileStamp]
@@ -98,20 +98,20 @@ class Preparation(CheckedRecord):
     bytes: dict[Split, int]
     """How long each split's file was at that point. Whatever lies beyond is dropped on resuming."""
 
-    tally: Tally | None = None
+    tally: Totals | None = None
     """What was written up to that point. Early records have none."""
 
     file_start: dict[Split, int]
     """How long each split's file was before that file's first document."""
 
-    tally_at_file_start: Tally | None = None
+    tally_at_file_start: Totals | None = None
     """What was written before that file's first document."""
 
     @classmethod
-    def at_start(cls, recipe: TextRecipe | TokenFilesRecipe, files: dict[Path, Split | None]) -> Self:
+    def at_start(cls, recipe: TextSettings | TokenFileSettings, files: dict[Path, Split | None]) -> Self:
         """Returns the record of a store of which nothing is written yet."""
         nothing = dict.fromkeys(SPLITS, 0)
-        tally = Tally(documents=nothing, skipped={}, crc32=nothing)
+        tally = Totals(documents=nothing, skipped={}, crc32=nothing)
         return cls(
             recipe=recipe,
             files=[FileStamp.of(file) for file in files],
@@ -245,7 +245,7 @@ def _is_as_recorded(folder: Path, split: Split, saved: Preparation) -> bool:
     path = split_path(folder, split)
     size = saved.bytes[split]
     if path.is_symlink():
-        return isinstance(saved.recipe, TokenFilesRecipe) and str(path.readlink()) in saved.recipe.files
+        return isinstance(saved.recipe, TokenFileSettings) and str(path.readlink()) in saved.recipe.files
     found = path.stat().st_size if path.exists() else 0
     if size == 0 or found < size:
         return found == size

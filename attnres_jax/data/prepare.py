@@ -12,7 +12,7 @@ from attnres_jax.base.progress import Bar
 from attnres_jax.data import summary
 from attnres_jax.data.importing import import_token_files
 from attnres_jax.data.preparation import Preparation
-from attnres_jax.data.sources.selection import Choices, Selection, select
+from attnres_jax.data.sources.selection import CorpusFiles, SourceOptions, select
 from attnres_jax.data.store import TokenStore, has_manifest, verify
 from attnres_jax.data.tokenizers import BYTES, Tokenizer, load_tokenizer, unknown_vocabulary
 from attnres_jax.data.tokenizing import tokenize_files
@@ -72,13 +72,19 @@ def prepare(
     _refuse_sources_in(folder, paths)
 
     wants_tokens = bool(dtype or vocab_size)
-    choices = Choices(_as_texts(train), _as_texts(validation), _as_texts(exclude), wants_tokens)
-    selection = select(names, choices, store=folder)
+    options = SourceOptions(_as_texts(train), _as_texts(validation), _as_texts(exclude), wants_tokens)
+    selection = select(names, options, store=folder)
     _refuse_sources_in(folder, [file.path for file in selection.splits])
     selection.check_has_training_data()
     if selection.holds_tokens:
-        return _from_token_files(selection, folder, tokenizer, separator, validation_share, dtype, vocab_size)
-    return _from_documents(selection, folder, load_tokenizer(tokenizer or BYTES, separator), field, validation_share)
+        store = _from_token_files(selection, folder, tokenizer, separator, validation_share, dtype, vocab_size)
+    else:
+        loaded = load_tokenizer(tokenizer or BYTES, separator)
+        store = _from_documents(selection, folder, loaded, field, validation_share)
+    record = Preparation.read(folder)
+    if record is not None and record.holdout is None and not selection.files("validation"):
+        note(f"{folder} keeps the split that it was made with. A new folder gets pieces of the whole corpus held out.")
+    return store
 
 
 def _as_texts(paths: Sequence[str | Path]) -> list[str]:
@@ -100,7 +106,7 @@ def _verified(folder: Path) -> TokenStore:
 
 
 def _from_documents(
-    selection: Selection, folder: Path, tokenizer: Tokenizer, field: str, validation_share: float
+    selection: CorpusFiles, folder: Path, tokenizer: Tokenizer, field: str, validation_share: float
 ) -> TokenStore:
     with _announced(selection, validation_share) as show:
         store = tokenize_files(selection, folder, tokenizer, field, validation_share, show)
@@ -114,7 +120,7 @@ def _from_documents(
 
 
 def _from_token_files(
-    selection: Selection,
+    selection: CorpusFiles,
     folder: Path,
     tokenizer_name: str | None,
     separator: str | None,
@@ -154,7 +160,7 @@ def _as_id(separator: str | None, vocab_size: int) -> int | None:
 
 
 @contextlib.contextmanager
-def _announced(selection: Selection, validation_share: float) -> Iterator[Callable[[int, int], None]]:
+def _announced(selection: CorpusFiles, validation_share: float) -> Iterator[Callable[[int, int], None]]:
     """Says what will be read, before hours are spent on it, and gives the function that shows the progress."""
     summary.show_files(selection)
     if not selection.files("validation"):

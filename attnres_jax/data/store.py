@@ -159,7 +159,7 @@ def _read_manifest(folder: Path) -> StoreManifest:
 
 
 def _is_consistent(vocabulary: Vocabulary) -> bool:
-    """The first release's manifests have no checksum, and a wrong size would change the model under one identity."""
+    """Early manifests have no checksum, and a wrong size would change the model under one identity."""
     if vocabulary.name == BYTES:
         return vocabulary == ByteTokenizer.vocabulary.model_copy(update={"dtype": vocabulary.dtype})
     if vocabulary.name == UNKNOWN:

@@ -7,7 +7,7 @@ import numpy as np
 from attnres_jax.base.messages import note, warn
 from attnres_jax.data.overlap import count_overlap
 from attnres_jax.data.sources.files import printable, some_of
-from attnres_jax.data.sources.selection import Selection, describe_left_out
+from attnres_jax.data.sources.selection import CorpusFiles, describe_left_out
 from attnres_jax.data.store import TokenStore
 from attnres_jax.data.tokenizers import Tokenizer
 from attnres_jax.records.store import SPLITS, Split
@@ -17,7 +17,7 @@ _SHOWN_IDS = 24
 _PURPOSES: dict[Split, str] = {"train": "training", "validation": "validation"}
 
 
-def show_files(selection: Selection) -> None:
+def show_files(selection: CorpusFiles) -> None:
     """Says which files are read for which split, and which are left out and why."""
     for split, purpose in _PURPOSES.items():
         files = selection.files(split)
@@ -28,7 +28,7 @@ def show_files(selection: Selection) -> None:
         note(line)
 
 
-def show_warnings(selection: Selection) -> None:
+def show_warnings(selection: CorpusFiles) -> None:
     """Says what about the choice of files could mislead."""
     for warning in selection.warnings:
         warn(warning)

@@ -51,7 +51,6 @@ class ByteTokenizer:
     )
 
     def encode(self, documents: Sequence[bytes]) -> list[Tokens]:
-        """Returns the bytes of each document, followed by the separator."""
         dtype = self.vocabulary.numpy_dtype
         separator = np.array([_BYTE_SEPARATOR], dtype)
         return [np.concatenate([np.frombuffer(document, np.uint8), separator], dtype=dtype) for document in documents]
@@ -61,7 +60,6 @@ class ByteTokenizer:
         return bytes(token for token in tokens if token < _BYTE_SEPARATOR).decode(errors="replace")
 
     def count_bytes(self, tokens: Sequence[int]) -> int:
-        """Returns how many of the tokens are not separators."""
         return sum(token < _BYTE_SEPARATOR for token in tokens)
 
 
@@ -103,11 +101,9 @@ class HuggingFaceTokenizer:
         return [np.append(encoding.ids, self._separator).astype(dtype) for encoding in encodings]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Returns the text as the tokenizer's own decoder joins it."""
         return self._compiled.decode([token for token in tokens if token != self._separator])
 
     def count_bytes(self, tokens: Sequence[int]) -> int:
-        """Returns the length of the decoded text in UTF-8."""
         # A character that is cut in two decodes to U+FFFD, which is longer than the piece that it stands for.
         text = self.decode(tokens).replace("\ufffd", "?")
         return len(text.encode())

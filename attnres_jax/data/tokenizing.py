@@ -11,9 +11,9 @@ from typing import BinaryIO, NamedTuple
 from attnres_jax.base.errors import UserError
 from attnres_jax.data import preparation
 from attnres_jax.data.holdout import TOO_LITTLE, Holdout
-from attnres_jax.data.preparation import Preparation, Tally, TextRecipe
+from attnres_jax.data.preparation import Preparation, TextSettings, Totals
 from attnres_jax.data.sources.documents import Skipped, read_documents
-from attnres_jax.data.sources.selection import Selection
+from attnres_jax.data.sources.selection import CorpusFiles
 from attnres_jax.data.store import TokenStore, split_path, write_manifest
 from attnres_jax.data.tokenizers import Tokenizer
 from attnres_jax.records.store import SPLITS, Split
@@ -25,7 +25,7 @@ BATCH_DOCUMENTS = 10_000
 SAVE_EVERY_BYTES = 2**26
 
 
-class Batch(NamedTuple):
+class DocumentBatch(NamedTuple):
     """Consecutive documents of one file, and how many among them were skipped for each reason."""
 
     documents: list[bytes]
@@ -33,9 +33,9 @@ class Batch(NamedTuple):
     ends_file: bool
 
 
-def in_batches(documents: Iterable[bytes | Skipped], done: int = 0) -> Iterator[Batch]:
+def in_batches(documents: Iterable[bytes | Skipped], done: int = 0) -> Iterator[DocumentBatch]:
     """Yields a file's documents in batches for the tokenizer, from after the first `done` of them."""
-    batch = Batch([], collections.Counter(), ends_file=False)
+    batch = DocumentBatch([], collections.Counter(), ends_file=False)
     size = 0
     for document in documents:
         if done > 0:
@@ -47,13 +47,13 @@ def in_batches(documents: Iterable[bytes | Skipped], done: int = 0) -> Iterator[
             size += len(document)
             if size >= BATCH_BYTES or len(batch.documents) >= BATCH_DOCUMENTS:
                 yield batch
-                batch = Batch([], collections.Counter(), ends_file=False)
+                batch = DocumentBatch([], collections.Counter(), ends_file=False)
                 size = 0
     yield batch._replace(ends_file=True)
 
 
 def tokenize_files(
-    selection: Selection,
+    selection: CorpusFiles,
     folder: Path,
     tokenizer: Tokenizer,
     field: str,
@@ -71,7 +71,7 @@ def tokenize_files(
         report: It is called after each batch, with the number of files finished and of tokens written.
     """
     vocabulary = tokenizer.vocabulary
-    recipe = TextRecipe(tokenizer=vocabulary.fingerprint, field=field, validation_share=validation_share)
+    recipe = TextSettings(tokenizer=vocabulary.fingerprint, field=field, validation_share=validation_share)
     has_validation = bool(selection.files("validation"))
     splits = {file.path: split if has_validation else None for file, split in selection.splits.items()}
     wanted = Preparation.at_start(recipe, splits)
@@ -118,7 +118,7 @@ class _Writer:
         self._holdout = holdout
         self._unsaved_bytes = 0
 
-    def write(self, batch: Batch, split: Split | None) -> None:
+    def write(self, batch: DocumentBatch, split: Split | None) -> None:
         """Writes a batch to a split, or without one holds out its share."""
         if split is None:
             parts = [part for document in batch.documents for part in self._holdout.divide(document)]
@@ -137,7 +137,7 @@ class _Writer:
         }
         self.progress = self.progress.model_copy(update=changes)
 
-    def end_batch(self, batch: Batch) -> None:
+    def end_batch(self, batch: DocumentBatch) -> None:
         """Moves on to the next file if this one has ended, and saves if that is due."""
         if batch.ends_file:
             self.progress = self.progress.at_next_file()
@@ -153,16 +153,16 @@ class _Writer:
         self._unsaved_bytes = 0
 
 
-def _with_batch(tally: Tally, encoded: dict[Split, list[bytes]], skipped: collections.Counter[str]) -> Tally:
+def _with_batch(tally: Totals, encoded: dict[Split, list[bytes]], skipped: collections.Counter[str]) -> Totals:
     crc32 = dict(tally.crc32)
     for split in SPLITS:
         for tokens in encoded[split]:
             crc32[split] = zlib.crc32(tokens, crc32[split])
     documents = {split: tally.documents[split] + len(encoded[split]) for split in SPLITS}
-    return Tally(documents=documents, skipped=collections.Counter(tally.skipped) + skipped, crc32=crc32)
+    return Totals(documents=documents, skipped=collections.Counter(tally.skipped) + skipped, crc32=crc32)
 
 
-def _documents(selection: Selection, field: str) -> Iterator[bytes]:
+def _documents(selection: CorpusFiles, field: str) -> Iterator[bytes]:
     for file in selection.splits:
         yield from (entry for entry in read_documents(file.path, file.format, field) if isinstance(entry, bytes))
 

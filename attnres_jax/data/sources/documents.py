@@ -152,7 +152,7 @@ def _unwrapped(value: Any, field: str) -> list[Any]:
     return inner if isinstance(inner, list) and inner and isinstance(inner[0], dict) else [value]
 
 
-class _Meter:
+class _LimitedReader:
     """Hands a file's text to a parser, and stops it when a single record has taken too much."""
 
     def __init__(self, file: io.TextIOWrapper, path: Path) -> None:
@@ -194,9 +194,9 @@ def _is_json_lines(path: Path) -> bool:
 
 def _json_lines(path: Path) -> Iterator[_Entry]:
     with open_text(path) as file:
-        meter = _Meter(file, path)
-        for number, line in enumerate(meter.lines(), 1):
-            meter.end_record()
+        limited = _LimitedReader(file, path)
+        for number, line in enumerate(limited.lines(), 1):
+            limited.end_record()
             if line.isspace():
                 continue
             try:
@@ -211,10 +211,10 @@ def _json_values(path: Path) -> Iterator[_Entry]:
     with open_text(path) as file:
         prefix = "item" if file.read(_BYTES_AT_A_TIME).lstrip().startswith("[") else ""
     with open_text(path) as file:
-        meter = _Meter(file, path)
-        values = ijson.items(meter, prefix, multiple_values=not prefix, buf_size=_BYTES_AT_A_TIME)
+        limited = _LimitedReader(file, path)
+        values = ijson.items(limited, prefix, multiple_values=not prefix, buf_size=_BYTES_AT_A_TIME)
         for number, value in enumerate(values, 1):
-            meter.end_record()
+            limited.end_record()
             yield _Entry(f"record {number}", value)
 
 
@@ -287,9 +287,12 @@ def _has_stray_quotes(path: Path) -> bool:
 def _parsed_rows(path: Path, delimiter: str, is_quoted: bool) -> Generator[tuple[int, list[str]]]:
     """Yields each row that is not an empty line, with the number of its last line."""
     with open_text(path) as file:
-        meter = _Meter(file, path)
+        limited = _LimitedReader(file, path)
         reader = csv.reader(
-            meter.lines(), delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE, strict=True
+            limited.lines(),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+            strict=True,
         )
         while True:
             # The module's limit on a cell is shared by the whole process, and too low for a long document.
@@ -300,7 +303,7 @@ def _parsed_rows(path: Path, delimiter: str, is_quoted: bool) -> Generator[tuple
                 csv.field_size_limit(usual_limit)
             if row is None:
                 return
-            meter.end_record()
+            limited.end_record()
             if len(row) > 1 or "".join(row).strip():
                 yield reader.line_num, row
 

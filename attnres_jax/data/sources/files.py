@@ -20,7 +20,6 @@ from attnres_jax.base.paths import is_remote
 
 TFDS_PREFIX = "tfds:"
 _TFDS_MARKER = "dataset_info.json"
-
 _MOST_NAMES = 8
 
 
@@ -67,8 +66,8 @@ _SUFFIXES = {
 }
 _FORMAT_BY_SUFFIX = {suffix: format for format, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 
-_PAPERWORK_STEMS = ("readme", "license", "licence", "copying", "citation", "changelog", "md5sums", "sha256sums")
-_PAPERWORK_NAMES = "dataset_info.json dataset_infos.json dataset_dict.json state.json features.json _success"
+_METADATA_STEMS = ("readme", "license", "licence", "copying", "citation", "changelog", "md5sums", "sha256sums")
+_METADATA_NAMES = "dataset_info.json dataset_infos.json dataset_dict.json state.json features.json _success"
 _POINTER_START = b"version https://git-lfs.github.com/spec/"
 _LONGEST_POINTER = 1024
 _SNIFFED_BYTES = 4096
@@ -116,14 +115,14 @@ def is_code(name: PurePath) -> bool:
     return name.suffix.lower() in _CODE.split()
 
 
-def is_paperwork(name: PurePath) -> bool:
+def is_metadata(name: PurePath) -> bool:
     """Tells whether a name is that of a file which comes with a dataset and is no part of it, such as a README."""
     lowered = name.name.lower()
-    if lowered in _PAPERWORK_NAMES.split() or lowered.endswith(("~", *_BY_PRODUCTS.split())):
+    if lowered in _METADATA_NAMES.split() or lowered.endswith(("~", *_BY_PRODUCTS.split())):
         return True
     if name.match("cache-*.arrow"):  # `map` and `filter` of Hugging Face datasets leave the same rows again in these.
         return True
-    return lowered.partition(".")[0] in _PAPERWORK_STEMS and format_by_name(name) in (None, Format.TEXT)
+    return lowered.partition(".")[0] in _METADATA_STEMS and format_by_name(name) in (None, Format.TEXT)
 
 
 @contextlib.contextmanager

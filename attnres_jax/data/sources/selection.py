@@ -1,6 +1,6 @@
 """Choosing the files of a corpus, and the split that each one serves.
 
-The rule: all files are data, apart from a dataset's paperwork and what is not readable. A folder's data is of one
+The rule: all files are data, apart from a dataset's metadata and what is not readable. A folder's data is of one
 kind (tokens, records or text), and either all of its files name a split or none does. Whatever that does not settle is
 refused, with the flag that settles it.
 """
@@ -24,7 +24,7 @@ from attnres_jax.data.sources.files import (
     first_bytes,
     format_by_name,
     is_code,
-    is_paperwork,
+    is_metadata,
     list_files,
     some_of,
 )
@@ -46,7 +46,7 @@ _TFDS_SHARD = re.compile(r"-(\w+)\.[a-z_]+-\d+-of-\d+$")
 _SHARD_NUMBER = re.compile(r"\d+-of-(\d{1,9})")
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\{\s*"[^"\n]*"\s*:.*\}\s*\n\{')
 
-_PAPERWORK = "not a part of the data"
+_METADATA = "not a part of the data"
 _UNFETCHED = {
     Format.ARCHIVE: "an archive, which must be unpacked first",
     Format.POINTER: "a Git LFS pointer, whose data `git lfs pull` fetches",
@@ -59,7 +59,7 @@ _UNREADABLE = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Choices:
+class SourceOptions:
     """What a user says about the sources, besides naming them. The patterns are those of `attnres prepare`."""
 
     train: Sequence[str] = ()
@@ -70,8 +70,8 @@ class Choices:
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
-    """The files of a corpus."""
+class CorpusFiles:
+    """What `select` has decided for each file."""
 
     splits: dict[SourceFile, Split]
     """The files to read, in order, with the split that each serves."""
@@ -97,29 +97,29 @@ class Selection:
             )
 
 
-def select(sources: Sequence[str], choices: Choices, store: Path | None = None) -> Selection:
+def select(sources: Sequence[str], options: SourceOptions, store: Path | None = None) -> CorpusFiles:
     """Decides which files to read, and for which split.
 
     Args:
         sources: Files, folders, patterns, and names such as `tfds:c4/en`.
-        choices: What else the user has said.
+        options: What else the user has said.
         store: The folder that is being written, which is no part of any source.
 
     Raises:
         UserError: There is nothing to read, or the rule leaves it open. The message says which flag settles it.
     """
-    listed = _list_with_flagged(sources, choices, store)
-    left_out = dict.fromkeys(_matching(listed, choices.exclude, "--exclude"), "by --exclude")
-    left_out |= _not_data([file for file in listed if file not in left_out], choices.wants_tokens)
+    listed = _list_with_flagged(sources, options, store)
+    left_out = dict.fromkeys(_matching(listed, options.exclude, "--exclude"), "by --exclude")
+    left_out |= _not_data([file for file in listed if file not in left_out], options.wants_tokens)
     files = [file for file in listed if file not in left_out]
     if not files:
         reasons = "".join(f" {line}" for line in describe_left_out(left_out))
         raise UserError(f"The corpus is empty: it has no file of data to read.{reasons}")
-    if choices.wants_tokens:
+    if options.wants_tokens:
         files = [file._replace(format=Format.TOKENS) for file in files]
     _refuse_mixed_kinds(files)
 
-    named = _named_splits(files, choices)
+    named = _named_splits(files, options)
     left_out |= {file: "another split" for file in files if file not in named}
     if "validation" in named.values():
         left_out |= {file: "test data" for file, split in named.items() if split == "test"}
@@ -128,8 +128,8 @@ def select(sources: Sequence[str], choices: Choices, store: Path | None = None) 
     }
 
     _refuse_one_dataset_twice(splits)
-    warnings = [*_check_shard_counts(splits, bool(choices.exclude)), *_warnings(splits, named, left_out)]
-    return Selection(splits, left_out, warnings)
+    warnings = [*_check_shard_counts(splits, bool(options.exclude)), *_warnings(splits, named, left_out)]
+    return CorpusFiles(splits, left_out, warnings)
 
 
 def split_named(name: PurePath) -> SplitName | None:
@@ -161,10 +161,10 @@ def _words(text: str) -> set[str]:
     return {word.lower() for word in _WORD.findall(text)}
 
 
-def _list_with_flagged(sources: Sequence[str], choices: Choices, store: Path | None) -> list[SourceFile]:
+def _list_with_flagged(sources: Sequence[str], options: SourceOptions, store: Path | None) -> list[SourceFile]:
     """A path that --train or --validation names need not be repeated among the sources."""
     files = list_files(sources, store)
-    flagged = [*choices.train, *choices.validation]
+    flagged = [*options.train, *options.validation]
     others = [path for path in flagged if os.path.exists(path) and not any(_matches(file, path) for file in files)]
     return list_files([*sources, *others], store) if others else files
 
@@ -198,8 +198,8 @@ def _not_data(files: list[SourceFile], wants_tokens: bool) -> _Reasons:
     for file in files:
         if file.format in _UNREADABLE:
             reasons[file] = _UNREADABLE[file.format]
-        elif is_paperwork(file.name) and (file.origin or len(files) > 1):
-            reasons[file] = _PAPERWORK
+        elif is_metadata(file.name) and (file.origin or len(files) > 1):
+            reasons[file] = _METADATA
         elif wants_tokens and not _may_hold_tokens(file, has_token_files):
             reasons[file] = "not a token file, which --dtype and --vocab-size ask for"
         elif file.format == Format.BINARY and not wants_tokens:
@@ -213,7 +213,7 @@ def _not_data(files: list[SourceFile], wants_tokens: bool) -> _Reasons:
     is_laid_out_by_split = "train" in names and None not in names
     is_not_fetched = not others and any(file.format in _UNFETCHED for file in files)
     if is_laid_out_by_split or is_not_fetched or any(file.format != Format.TEXT for file in others):
-        reasons |= {file: _PAPERWORK for file in files if file not in reasons and is_code(file.name)}
+        reasons |= {file: _METADATA for file in files if file not in reasons and is_code(file.name)}
     return reasons
 
 
@@ -251,10 +251,10 @@ def _refuse_mixed_kinds(files: list[SourceFile]) -> None:
             )
 
 
-def _named_splits(files: list[SourceFile], choices: Choices) -> _Named:
+def _named_splits(files: list[SourceFile], options: SourceOptions) -> _Named:
     """Returns the split of each file by the flags, or else by its name. --validation wins over --train."""
-    flagged: _Named = dict.fromkeys(_matching(files, choices.train, "--train"), "train")
-    flagged |= dict.fromkeys(_matching(files, choices.validation, "--validation"), "validation")
+    flagged: _Named = dict.fromkeys(_matching(files, options.train, "--train"), "train")
+    flagged |= dict.fromkeys(_matching(files, options.validation, "--validation"), "validation")
     named = {file: split_named(file.name) for file in files if file not in flagged}
     if None in named.values():  # In a tree of programs, a folder `test` holds more of them.
         named |= dict.fromkeys(file for file in named if is_code(file.name))

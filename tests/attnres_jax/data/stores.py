@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data.sources.selection import Choices, select
+from attnres_jax.data.sources.selection import SourceOptions, select
 from attnres_jax.data.store import TokenStore, write_manifest
 from attnres_jax.data.tokenizers import ByteTokenizer
 from attnres_jax.data.tokenizing import tokenize_files
@@ -32,7 +32,7 @@ def counting_store(folder, windows=1000, tokenizer="counting", first=0):
 
 
 def make(sources, folder, report=lambda *_: None, share=0.2):
-    selection = select([str(source) for source in sources], Choices())
+    selection = select([str(source) for source in sources], SourceOptions())
     return tokenize_files(selection, folder, ByteTokenizer(), "text", share, report)
 
 

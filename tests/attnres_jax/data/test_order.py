@@ -7,7 +7,7 @@ from attnres_jax.data.order import identity_entries, windows_at
 
 
 def grains_order(positions, count, seed):
-    """The order of the first release."""
+    """Grain's own order."""
     epochs = grain.MapDataset.range(count).shuffle(seed=seed).repeat()
     return [epochs[position] for position in positions]
 

@@ -7,7 +7,7 @@ from pathlib import PurePath
 import pytest
 
 from attnres_jax.data.prepare import prepare
-from attnres_jax.data.sources.selection import Choices, select, split_named
+from attnres_jax.data.sources.selection import SourceOptions, select, split_named
 from tests.attnres_jax.data.stores import (
     arrow,
     documents,
@@ -136,12 +136,12 @@ def test_an_ambiguous_folder_is_refused_with_the_flag_that_settles_it(tmp_path, 
     with refused(flag):
         prepare([source], tmp_path / "store")
     assert not (tmp_path / "store").exists()
-    assert [str(file.name) for file in select([str(source)], Choices(**options)).files("train")] == train
+    assert [str(file.name) for file in select([str(source)], SourceOptions(**options)).files("train")] == train
 
 
 def test_in_a_tree_of_programs_names_mean_no_split(tmp_path):
     names = ["model.py", "notes.txt", "test.py", "test/test_model.py", "train.py"]
-    selection = select([str(dataset(tmp_path, names, {"data.zip": b"PK"}))], Choices())
+    selection = select([str(dataset(tmp_path, names, {"data.zip": b"PK"}))], SourceOptions())
     assert sorted(str(file.name) for file in selection.files("train")) == names
 
 
@@ -163,7 +163,7 @@ def test_a_validation_file_may_lie_elsewhere_and_a_pattern_must_match(tmp_path):
         ({"a.csv": "id,body\n1,some text\n", "load.py": "pass"}, "--field"),
     ],
 )
-def test_paperwork_is_never_the_corpus_in_place_of_unread_data(tmp_path, files, message):
+def test_metadata_is_never_the_corpus_in_place_of_unread_data(tmp_path, files, message):
     with refused(message):
         prepare([write(tmp_path / "in", files)], tmp_path / "store")
 
