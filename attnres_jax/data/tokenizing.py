@@ -173,7 +173,9 @@ def _open_splits(folder: Path, progress: Preparation) -> Iterator[dict[Split, Bi
     progress.write(folder)
     try:
         with contextlib.ExitStack() as stack:
-            outputs = {split: stack.enter_context(split_path(folder, split).open("ab")) for split in SPLITS}
+            outputs: dict[Split, BinaryIO] = {
+                split: stack.enter_context(split_path(folder, split).open("ab")) for split in SPLITS
+            }
             for split, output in outputs.items():
                 output.truncate(progress.bytes[split])
                 output.seek(0, os.SEEK_END)
