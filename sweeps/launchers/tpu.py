@@ -6,16 +6,18 @@ from collections.abc import Mapping, Sequence
 
 from attnres_jax.parallel import hosts
 from sweeps.launchers import shell
-from sweeps.launchers.shipping import prepare_shipment
+from sweeps.launchers.shipping import Shipment, prepare_shipment
 
 # Each host's log and lock, in its home folder.
 LOG = "attnres.log"
 _LOCK = "attnres.lock"
+# The study's files wait here, so that they replace none that a running sweep reads.
+_INBOX = ".attnres-inbox"
 # How long a launch watches the sweep, to report one that dies at once.
 SECONDS_TO_WATCH = 30
 
 # gcloud runs this again after a broken connection, and a second process of one rank would abort the whole group. So
-# the sweep inherits a lock, whose file says what it is running.
+# the sweep inherits a lock, whose file says what it is running. A file in the way stays as NAME.~N~.
 _SCRIPT = """\
 PATH="$PATH:$0"
 command -v {executable} >/dev/null || {{ echo 'attnres is not installed on this host; see --executable' >&2; exit 1; }}
@@ -26,6 +28,9 @@ if ! flock -n 9; then
   exit 1
 fi
 printf %s {arguments_as_text} >{lock}
+for file in {files}; do
+  cmp -s "{inbox}/$file" "./$file" || cp --backup=numbered "{inbox}/$file" "./$file" || exit 1
+done
 nohup env {environment} {executable} {arguments} >>{log} 2>&1 </dev/null &
 sweep=$!
 for _ in $(seq {tenths}); do kill -0 $sweep 2>/dev/null || break; sleep 0.1; done
@@ -70,11 +75,13 @@ class TpuVm:
         if not self.dry_run:
             shell.require("gcloud")
         if shipment.files:
-            self._gcloud("scp", *(str(file) for file in shipment.files), f"{self.name}:")
+            self._gcloud("ssh", self.name, f"--command=mkdir -p {_INBOX}")
+            self._gcloud("scp", *(str(file) for file in shipment.files), f"{self.name}:{_INBOX}/")
         # ssh starts no login shell, whose PATH is the one that has what the user installed. It gets both.
-        self._gcloud("ssh", self.name, f'--command=bash -lc {shlex.quote(self._script(shipment.arguments))} "$PATH"')
+        self._gcloud("ssh", self.name, f'--command=bash -lc {shlex.quote(self._script(shipment))} "$PATH"')
 
-    def _script(self, arguments: Sequence[str]) -> str:
+    def _script(self, shipment: Shipment) -> str:
+        arguments = shipment.arguments
         executable = shlex.quote(self.executable)
         if self.executable.startswith("~/"):
             executable = "~/" + shlex.quote(self.executable.removeprefix("~/"))
@@ -84,6 +91,8 @@ class TpuVm:
             arguments=shlex.join(arguments),
             arguments_as_text=shlex.quote(shlex.join(arguments)),
             environment=shlex.join(f"{key}={value}" for key, value in environment.items()),
+            files=shlex.join(file.name for file in shipment.files),
+            inbox=_INBOX,
             lock=_LOCK,
             log=LOG,
             tenths=round(10 * SECONDS_TO_WATCH),

@@ -31,11 +31,15 @@ def test_awkward_arguments_reach_the_hosts_unchanged(tmp_path, launch):
     study, setting = study_file(tmp_path), f'description="{AWKWARD}"'
     options = [f"--out=gs://b/{AWKWARD}", "--set", setting, "--executable=~/on host"]
     dry = attnres("launch", "tpu", study, "--name=pod", "--zone=z", *options, "--dry-run", env=launch.env)
-    assert dry.stdout.count("gcloud compute tpus tpu-vm") == 2 and launch.gcloud_calls() == []
+    assert dry.stdout.count("gcloud compute tpus tpu-vm") == 3 and launch.gcloud_calls() == []
 
+    (tmp_path / ".attnres-inbox").mkdir()
+    (tmp_path / ".attnres-inbox/study.yaml").write_text("as scp brings it")
+    on_host = study.read_text()
     assert launch(*options, "--env", f"ATTNRES_PROCESS_ID={AWKWARD}", study=study).returncode == 0
-    copy, ssh = (call[3:] for call in launch.gcloud_calls())
-    assert copy == ["scp", str(study), "pod:", "--worker=all", "--zone=z"]
+    assert (study.read_text(), (tmp_path / "study.yaml.~1~").read_text()) == ("as scp brings it", on_host)
+    _, copy, ssh = (call[3:] for call in launch.gcloud_calls())
+    assert copy == ["scp", str(study), "pod:.attnres-inbox/", "--worker=all", "--zone=z"]
     assert ssh[:2] + ssh[3:] == ["ssh", "pod", "--worker=all", "--zone=z"]
     assert host_calls() == [["auto", AWKWARD, "sweep", "./study.yaml", f"--out=gs://b/{AWKWARD}", f"--set={setting}"]]
     assert not (tmp_path / "pwned").exists()
