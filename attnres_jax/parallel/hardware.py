@@ -57,12 +57,15 @@ CHIPS = {name: figures for name, _, figures in _CHIPS}
 
 def chip(device_kind: str) -> Chip | None:
     """Returns the figures for a JAX device's `device_kind`, or None if it is not a whole chip that is listed here."""
+    name = chip_name(device_kind)
+    return None if name is None else CHIPS[name]
+
+
+def chip_name(device_kind: str) -> str | None:
+    """Is like `chip`, but returns the chip's key in `CHIPS`."""
     if "MIG" in device_kind:
         return None
-    for _, pattern, figures in _CHIPS:
-        if re.search(pattern, device_kind):
-            return figures
-    return None
+    return next((name for name, pattern, _ in _CHIPS if re.search(pattern, device_kind)), None)
 
 
 def device_memory() -> int | None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
 from sweeps.cli.options import Assignments, Json, Preset
 from sweeps.cli.output import print_json, print_table
@@ -32,9 +33,11 @@ def plan(
         str | None, typer.Option(metavar="NAME", help="Their kind, such as h100. By default --target's, or v5p.")
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Count only what this study's folder lacks.")] = None,
-    utilisation: Annotated[float, typer.Option(help="The share of peak FLOP/s that all hours assume.")] = 0.4,
+    utilisation: Annotated[
+        float | None, typer.Option(help="The share of peak FLOP/s to assume. By default the pilot's or the backbone's.")
+    ] = None,
     pilot: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Say what the study could detect, given this pilot's noise.")
+        str | None, typer.Option(metavar="DIR", help="Take the noise and the utilisation from this smaller study.")
     ] = None,
     noise: Annotated[
         float | None,
@@ -44,20 +47,28 @@ def plan(
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
     from analysis.power import Noise, pilot_noise
     from sweeps.placement.plan import make_plan
+    from sweeps.placement.utilisation import UtilisationSources, measure_utilisation
     from sweeps.planning.layering import read_document
 
     if pilot is not None and noise is not None:
         raise UserError("Give either --pilot or --noise, not both.")
+    measured = measure_utilisation(pilot) if pilot and (devices or target) else {}
+    sources = UtilisationSources(utilisation, measured)
     expected_noise = None
     if pilot is not None:
-        expected_noise = pilot_noise(pilot)
+        try:
+            expected_noise = pilot_noise(pilot)
+        except UserError as error:
+            if not measured:
+                raise
+            note(f"{error} Only its utilisation is used.")
     elif noise is not None:
         expected_noise = Noise.stated(noise)
 
     document = read_document(source, ["studies", "runs"])
     folder = None if out is None else locate(out)
     planned = make_plan(
-        document, assignments or [], target, utilisation, expected_noise, devices=devices, chip=chip, folder=folder
+        document, assignments or [], target, sources, expected_noise, devices=devices, chip=chip, folder=folder
     )
     if as_json:
         print_json(planned.to_json())
@@ -67,7 +78,7 @@ def plan(
     header = ["size", "variant", "seed", "params", "all params", "tokens", "steps", "FLOPs", "epochs"]
     print_table("Runs" if out is None else "Missing runs", header, [_run_row(run) for run in planned.runs])
     if target:
-        _print_fits(planned, target, utilisation)
+        _print_fits(planned, target)
     if planned.tuned_keys:
         _print_trials(planned)
     _print_total(planned)
@@ -103,7 +114,7 @@ def _run_row(run: "PlanEntry") -> list[object]:
     return [run.size, run.variant, run.seed, *counts, f"{run.flops:.3e}", epochs]
 
 
-def _print_fits(planned: "Plan", target: str, utilisation: float) -> None:
+def _print_fits(planned: "Plan", target: str) -> None:
     """Prints a row for each size and variant, whose seeds share one fit."""
     fits = {(run.size, run.variant): run.target for run in planned.runs if run.target is not None}
     header = [
@@ -114,7 +125,7 @@ def _print_fits(planned: "Plan", target: str, utilisation: float) -> None:
         "GiB per chip",
         "fits",
         "pipeline",
-        f"chip-hours at {utilisation:.0%}",
+        "estimated chip-hours",
     ]
     rows = [[size, variant, *_fit_row(fit)] for (size, variant), fit in fits.items()]
     print_table(f"Compiled for {target}, not run", header, rows)
@@ -131,4 +142,4 @@ def _fit_row(fit: "TargetFit") -> list[str]:
     if fit.pipeline is not None:
         pipeline = f"{fit.pipeline.bytes_per_chip_and_step / _MIB:,.1f} MiB a step, bubble {fit.pipeline.bubble:.0%}"
     memory = f"{needed} of {fit.chip_bytes / _GIB:.0f}"
-    return [mesh, str(fit.accumulate), memory, verdict, pipeline, f"{fit.chip_hours:,.1f}"]
+    return [mesh, str(fit.accumulate), memory, verdict, pipeline, f"{fit.chip_hours:,.1f} at {fit.utilisation:.0%}"]

@@ -19,6 +19,7 @@ from sweeps.placement.schedule import DEFAULT_CHIP, Schedule, make_schedule, mis
 from sweeps.placement.target import parse_slice, slice_devices
 from sweeps.placement.target_fit import TargetFit, check_fit
 from sweeps.placement.tasks import reported_tasks
+from sweeps.placement.utilisation import UtilisationSources
 from sweeps.placement.workload import Stage, foresee
 from sweeps.planning.expansion import Cell
 from sweeps.planning.horizons import shared_flops
@@ -55,10 +56,13 @@ class Plan(Record):
     """What the study could detect. The key is there only if the plan was given a noise or a pilot."""
 
     schedule: Schedule | None = None
-    """Who would run where. This key and the next are there only if the plan was made for a number of devices."""
+    """Who would run where. This key and the next two are there only in a plan for a number of devices."""
 
     occupancy: float | None = None
     """That of `schedule`."""
+
+    device_hours: float | None = None
+    """The estimated cost: the devices, idle or not, times the hours until the last run ends."""
 
     tuned_keys: list[str] = pydantic.Field(default_factory=list, exclude=True)
     """What is tuned besides the rate. They are for people too."""
@@ -71,7 +75,7 @@ def make_plan(
     document: Document,
     assignments: Sequence[str] = (),
     target: str | None = None,
-    utilisation: float = 0.4,
+    utilisation: UtilisationSources | None = None,
     noise: Noise | None = None,
     *,
     devices: int | None = None,
@@ -85,14 +89,13 @@ def make_plan(
         assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
         target: A TPU slice such as `v5e-256` to compile each size and variant for. This confines the process's JAX
             to the CPU.
-        utilisation: The share of the slice's peak FLOP/s that chip-hours assume.
+        utilisation: What is known of the share of the peak FLOP/s that runs reach, beside their backbone's estimate.
         noise: That of a pilot, or a stated one. With it, the plan says what the study could detect.
         devices: A number of devices to make a schedule for.
         chip: Their kind, by default that of `target` or else a v5p.
         folder: The study's folder, of which only what it lacks is counted. Without it no bucket is contacted.
     """
-    if not 0 < utilisation <= 1:
-        raise UserError(f"--utilisation must be a share between 0 and 1, got {utilisation}.")
+    utilisation = utilisation or UtilisationSources()
     chip = _resolve_chip(chip, target, devices)
     with offline(folder is None):
         return _make_plan(document, assignments, target, utilisation, noise, devices, chip, folder)
@@ -112,7 +115,7 @@ def _make_plan(
     document: Document,
     assignments: Sequence[str],
     target: str | None,
-    utilisation: float,
+    utilisation: UtilisationSources,
     noise: Noise | None,
     devices: int | None,
     chip: str,
@@ -155,8 +158,9 @@ def _make_plan(
     if devices is not None:
         whole = foresee(study, outcomes={}) if study else [Stage(reported_tasks(runs))]
         jobs = study.config.jobs if study else 1
-        schedule = make_schedule(whole, whole if missing is None else missing, jobs, devices, chip, utilisation)
-        optional |= {"schedule": schedule, "occupancy": schedule.occupancy}
+        assumed = utilisation.of((task.run for stage in whole for task in stage.tasks), chip)
+        schedule = make_schedule(whole, whole if missing is None else missing, jobs, devices, chip, assumed)
+        optional |= {"schedule": schedule, "occupancy": schedule.occupancy, "device_hours": devices * schedule.hours}
 
     entries = [PlanEntry(**run.describe().to_json()) for run in runs]
     if target:
@@ -175,7 +179,7 @@ def _forecast(study: Study, noise: Noise) -> Forecast:
     return forecast(noise, flops, seeds=len(config.seeds), comparisons=len(config.variants) - 1)
 
 
-def _fit_each_cell(runs: Sequence[Run], target: str, utilisation: float) -> dict[Cell, TargetFit]:
+def _fit_each_cell(runs: Sequence[Run], target: str, utilisation: UtilisationSources) -> dict[Cell, TargetFit]:
     """Compiles one run of each size and variant, since seeds share their program."""
     devices = slice_devices(target)
     runtime.configure()
@@ -186,5 +190,5 @@ def _fit_each_cell(runs: Sequence[Run], target: str, utilisation: float) -> dict
     fits = {}
     for (size, variant), run in cells.items():
         note(f"Compiling {size} {variant} for {target}.")
-        fits[size, variant] = check_fit(run, devices, utilisation)
+        fits[size, variant] = check_fit(run, devices, utilisation.of([run], parse_slice(target).generation).share)
     return fits

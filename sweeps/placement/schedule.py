@@ -21,6 +21,7 @@ from sweeps.placement.machine import Machine
 from sweeps.placement.shares import LOSS_PER_DOUBLING, Shares
 from sweeps.placement.tasks import Task
 from sweeps.placement.timetable import Booking, end_of, simulate, useful_time
+from sweeps.placement.utilisation import Basis, Utilisation
 from sweeps.placement.workload import Stage, foresee
 from sweeps.planning.runs import identity_in
 from sweeps.planning.study import Study
@@ -78,7 +79,7 @@ class Slot(Record):
 
 
 class Schedule(Record):
-    """A study on a number of devices. Nothing in it was measured."""
+    """A study on a number of devices. Its times are estimates."""
 
     devices: int
     """The devices that were asked for."""
@@ -88,6 +89,9 @@ class Schedule(Record):
 
     utilisation: float
     """The share of that peak which a run on one device is assumed to reach."""
+
+    utilisation_basis: Basis
+    """Whether the user stated that share, a pilot measured it, or it is the estimate for the backbone."""
 
     loss_per_doubling: float
     """The share of its efficiency that a run is assumed to lose each time that its devices double."""
@@ -119,7 +123,7 @@ def make_schedule(
     jobs: int | Literal["auto"],
     devices: int,
     chip: str,
-    utilisation: float,
+    utilisation: Utilisation,
 ) -> Schedule:
     """Cuts `devices` into the workers on which a study ends soonest, and plays its sweep through.
 
@@ -135,12 +139,13 @@ def make_schedule(
         raise UserError(f"--devices must be between 1 and {MAX_DEVICES:,}, got {devices}.")
     shares, workers = _best_cluster(whole, jobs, devices, chip)
     bookings = simulate(missing, shares, workers)
-    flops_per_hour = CHIPS[chip].peak_flops * utilisation * _SECONDS_PER_HOUR
+    flops_per_hour = CHIPS[chip].peak_flops * utilisation.share * _SECONDS_PER_HOUR
     end = end_of(bookings)
     return Schedule(
         devices=devices,
         chip=chip,
-        utilisation=utilisation,
+        utilisation=utilisation.share,
+        utilisation_basis=utilisation.basis,
         loss_per_doubling=LOSS_PER_DOUBLING,
         workers=workers,
         devices_per_worker=shares.machine.devices,

@@ -1,5 +1,5 @@
 # The paper's main run: Kimi Linear 48B with Block AttnRes on 1T tokens. Its baseline: --set variant=prenorm
-# Hardware and cost, estimated and not run: 512 accelerators; 2.0e22 FLOPs, or 27,000 hours at 200 TFLOP/s.
+# Hardware and cost: 512 accelerators, not run. For the hours, give `attnres plan` the options `--devices 512`.
 # Needs a token store in ./corpus, with a vocabulary of at most 163,840 and at least 1T tokens:
 #   attnres prepare FILES... --out corpus --tokenizer NAME
 variant: block

@@ -2,7 +2,7 @@ name: block_size
 description: |
   The paper's Figure 6: loss against sublayers per block on the 436M model.
   The paper does not say how it trains the depth queries. Assumed: AdamW at the main rate, without weight decay.
-  Hardware and cost, estimated and not run: 8 GPUs of 80 GB; 2.6e21 FLOPs, or 3,700 GPU-hours at 200 TFLOP/s.
+  Hardware and cost: 8 GPUs of 80 GB, not run. For the hours, give `attnres plan` the options `--devices 8 --chip h100`.
   Needs a token store in ./corpus, with a vocabulary of at most 163,840 and at least 88B tokens:
     attnres prepare FILES... --out corpus --tokenizer NAME
 base:

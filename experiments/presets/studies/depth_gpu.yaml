@@ -3,7 +3,7 @@ description: |
   The questions and the answers of `depth`, for one node of GPUs: five dense shapes of 50M parameters and 1B tokens.
   Every variant gets equally many trials at every shape. The embedding and the head are not among those parameters, and
   are larger in the wider shapes.
-  Hardware and cost, estimated and not run: 8 H100s; at least 8.9e19 FLOPs, or 21 hours at 150 TFLOP/s each.
+  Hardware and cost: 8 H100s, not run. For the hours, give `attnres plan` the options `--devices 8 --chip h100`.
   Needs a token store in ./corpus with at least 1.1B tokens:
     attnres prepare FILES... --out corpus --tokenizer openai-community/gpt2
 base:

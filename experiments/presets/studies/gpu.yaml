@@ -2,7 +2,7 @@ name: gpu
 description: |
   Five dense sizes of PreNorm, Block and Full. Each variant gets equally many trials at the smallest size, for its rate,
   its weight decay and its depth queries' rate. Width scaling carries them up, and the rate is checked at 31M.
-  Hardware and cost, estimated and not run: one H100; at least 1.0e19 FLOPs, or 19 hours at 150 TFLOP/s.
+  Hardware and cost: one H100, not run. For the hours, give `attnres plan` the options `--devices 1 --chip h100`.
   Needs a token store in ./corpus with at least 1.7B tokens:
     attnres prepare FILES... --out corpus --tokenizer openai-community/gpt2
 base:

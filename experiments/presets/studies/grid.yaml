@@ -2,7 +2,7 @@ name: grid
 description: |
   The paper's Figure 7: 5 x 5 shapes at 6.5e19 FLOPs and about 2.3e8 activated parameters.
   The paper does not say how it trains the depth queries. Assumed: AdamW at the main rate, without weight decay.
-  Hardware and cost, estimated and not run: 8 GPUs of 80 GB; 3.3e21 FLOPs, or 4,500 GPU-hours at 200 TFLOP/s.
+  Hardware and cost: 8 GPUs of 80 GB, not run. For the hours, give `attnres plan` the options `--devices 8 --chip h100`.
   Needs a token store in ./corpus, with a vocabulary of at most 163,840 and at least 30B tokens:
     attnres prepare FILES... --out corpus --tokenizer NAME
 base:

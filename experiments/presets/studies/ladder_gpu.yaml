@@ -3,7 +3,7 @@ description: |
   The question and the answer of `ladder`, for one node of GPUs: five dense sizes of 12 to 17 transformer blocks.
   Every variant gets equally many trials at the smallest size. Width scaling carries them up, and the rate is checked
   at 14x512.
-  Hardware and cost, estimated and not run: 8 H100s; at least 1.0e20 FLOPs, or 23 hours at 150 TFLOP/s each.
+  Hardware and cost: 8 H100s, not run. For the hours, give `attnres plan` the options `--devices 8 --chip h100`.
   Needs a token store in ./corpus with at least 2.5B tokens:
     attnres prepare FILES... --out corpus --tokenizer openai-community/gpt2
 base:

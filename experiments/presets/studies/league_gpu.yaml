@@ -2,7 +2,7 @@ name: league_gpu
 description: |
   The question and the answer of `league`, for one node of GPUs: every built-in scheme in a dense model of 16 transformer
   blocks and 20 tokens per parameter. Every variant gets equally many trials.
-  Hardware and cost, estimated and not run: 8 H100s; at least 5.5e19 FLOPs, or 13 hours at 150 TFLOP/s each.
+  Hardware and cost: 8 H100s, not run. For the hours, give `attnres plan` the options `--devices 8 --chip h100`.
   Needs a token store in ./corpus with at least 0.7B tokens:
     attnres prepare FILES... --out corpus --tokenizer openai-community/gpt2
 base:

@@ -11,6 +11,7 @@ from attnres_jax.base.errors import UserError
 from sweeps.cli import app
 from sweeps.placement.plan import make_plan
 from sweeps.planning.layering import read_document
+from tests.analysis import invented
 from tests.support.helpers import SAMPLES
 
 
@@ -47,7 +48,7 @@ def test_time_and_occupancy_of_a_case_that_can_be_worked_out_by_hand():
     # Three equal runs on two jobs of 4 devices, with 6 real rows of 8: two rounds, one of them half empty.
     settings = ["sizes=[1x8]", "variants=[prenorm]", "seeds=[0, 1, 2]", "train.batch=6", "jobs=2"]
     planned = plan("smoke", 8, *settings, chip="h100")
-    one_run = planned.runs[0].flops * (8 / 6) / (4 * 0.95**2 * 0.4 * 989e12) / 3600
+    one_run = planned.runs[0].flops * (8 / 6) / (4 * 0.95**2 * 0.3 * 989e12) / 3600
     assert planned.schedule.hours == pytest.approx(2 * one_run)
     assert planned.occupancy == pytest.approx(3 / 4 * 6 / 8)
 
@@ -86,3 +87,30 @@ def test_what_cannot_be_placed_gets_one_message(source, devices, assignments, op
 def test_the_printed_plan_says_that_it_is_an_estimate():
     shown = CliRunner().invoke(app, ["plan", "smoke", "--devices=4"], catch_exceptions=False).stdout
     assert "Who runs where" in shown and "This is an estimate." in " ".join(shown.split())
+
+
+def test_the_paper_has_one_cost_from_its_own_backbones_utilisation():
+    planned = plan("paper", 8, chip="h100")
+    assert (planned.schedule.utilisation, planned.schedule.utilisation_basis) == (pytest.approx(0.09), "backbone")
+    assert planned.to_json()["device_hours"] == 8 * planned.schedule.hours
+    at_full_occupancy = planned.total_flops / (0.09 * 989e12) / 3600
+    assert 17_000 < at_full_occupancy < planned.device_hours < at_full_occupancy / 0.95**3 / 0.95
+    assert "GPU-hours" not in planned.description
+
+
+@pytest.mark.parametrize(
+    ("options", "share", "basis"),
+    [
+        (["--chip=h100"], 0.2, "pilot"),
+        (["--chip=v5p"], 0.3, "backbone"),
+        (["--chip=h100", "--utilisation=0.5"], 0.5, "stated"),
+    ],
+)
+def test_a_pilot_gives_the_utilisation_of_its_largest_size_on_its_own_chip(tmp_path, options, share, basis):
+    pilot = invented.InventedStudy(tmp_path)
+    for size, reached in (("s", 0.1), ("m", 0.2)):
+        seconds = 6.0 * 20 * invented.PARAMS[size] ** 2 / (reached * 989e12)
+        pilot.add("prenorm", size, 0, 2.0, device="NVIDIA H100 80GB HBM3", seconds=seconds)
+    command = ["plan", "smoke", "--devices=1", "--json", f"--pilot={pilot.write()}", *options]
+    schedule = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)["schedule"]
+    assert (schedule["utilisation"], schedule["utilisation_basis"]) == (pytest.approx(share), basis)
