@@ -40,6 +40,3 @@ BUILT_IN_SCHEMES = {
     "depth_scaled": CatalogueEntry("rivals.rescaled:DepthScaled", "Depth-scaled"),
     "delta": CatalogueEntry("rivals.delta:Delta", "Delta AttnRes"),
 }
-
-# The schemes of the first release. A plugin may take the name of a later one, as it may have had that name first.
-RELEASED_SCHEMES = tuple(BUILT_IN_SCHEMES)[:13]

@@ -82,13 +82,18 @@ class RunConfig(Settings):
 
     @property
     def scheme_class(self) -> type[Scheme]:
-        """The class of the residual scheme. One that `plugins` register comes before a built-in one of its name."""
+        """The class of the residual scheme."""
         return registry.find(self.scheme, self.plugins)
 
     @property
     def uses_plugin_scheme(self) -> bool:
         """Whether the scheme comes from one of `plugins`."""
         return self.scheme_class is not registry.BUILT_IN.get(self.scheme)
+
+    @property
+    def active_plugins(self) -> list[str]:
+        """The plugins that the run computes with. A built-in scheme has none, whatever its study lists."""
+        return self.plugins if self.uses_plugin_scheme else []
 
     @property
     def scheme_settings(self) -> Settings:

@@ -11,9 +11,10 @@ def schemes_of(plugin: Path) -> dict[str, type[Scheme]]:
     """Runs a plugin file, and returns its schemes by name.
 
     Raises:
-        UserError: The file cannot be loaded, or it registers nothing.
+        UserError: The file cannot be loaded, or it registers nothing or a built-in name.
     """
-    schemes = registry.load_plugin(plugin)
+    schemes = registry.load_plugin(plugin).schemes
+    registry.check_names(plugin)
     if not schemes:
         raise UserError(f'{plugin} registers no scheme. End it with register_scheme("a_name", YourScheme).')
     return schemes

@@ -10,17 +10,18 @@ import jax
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import Mark, dump_without, validate
 from attnres_jax.config import RunConfig
-from attnres_jax.data import packing
-from attnres_jax.data.corpus import open_corpus
+from attnres_jax.data.corpus import open_corpus_of_run
 from attnres_jax.data.store import TokenStore
 from attnres_jax.nn.params import Weights, any_role
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import kept_steps
 from attnres_jax.records.finished import FinishedRun, read_header
-from attnres_jax.records.plugins import plugins_of, stored_settings
+from attnres_jax.records.plugins import stored_settings
 from attnres_jax.records.run import Result, RunHeader
 from attnres_jax.records.store import Vocabulary
+from attnres_jax.residuals import registry
 from attnres_jax.training.checkpoints import load_weights
+from attnres_jax.training.fingerprint import check_same_model
 from attnres_jax.training.program import Program
 
 
@@ -59,7 +60,6 @@ class TrainedRun:
             _check_kept(folder, step)
 
         trained_with = RunConfig.from_record(stored_settings(folder, header, trust_plugins))
-        _check_same_scheme(folder, header, trained_with)
         # What is outside the identity, such as the mesh, suited the machine that trained the run.
         values = dump_without(trained_with, Mark.OUTSIDE_IDENTITY)
         values["size"] = trained_with.size
@@ -87,18 +87,20 @@ class TrainedRun:
         if wanted > len(devices):
             raise UserError(f"{wanted} devices were asked for, but there are {len(devices)}.")
         vocab_size = self.config.model.vocab_size or self.vocabulary.size
+        registry.activate(self.config.active_plugins)
         with any_role():
             return Program(self.config, vocab_size, make_mesh({"tensor": wanted}, devices[:wanted]))
 
     @functools.cached_property
     def weights(self) -> Weights:
         """The weights after `step`."""
+        check_same_model(self.config, self.folder)
         return load_weights(self.folder, self.program.abstract_state.weights, self.step)
 
     def corpus(self) -> TokenStore:
         """Opens the run's corpus, and checks that it still gives the validation set that the run used."""
-        store = open_corpus(self.config.data.corpus)
-        if packing.fingerprints(store, self.config.data)["eval_set"] != self.header.fingerprints["eval_set"]:
+        store = open_corpus_of_run(self.config.data, self.header.fingerprints)
+        if store is None:
             raise UserError(f"The corpus {self.config.data.corpus} is no longer the one that {self.folder} used.")
         return store
 
@@ -108,12 +110,3 @@ def _check_kept(folder: Path, step: int) -> None:
     if step not in kept:
         others = f"It keeps {', '.join(map(str, kept))}." if kept else "It keeps none."
         raise UserError(f"{folder} has no checkpoint of step {step!r}. {others}")
-
-
-def _check_same_scheme(folder: Path, header: RunHeader, config: RunConfig) -> None:
-    """A name can mean a built-in scheme in one process and a registered one in another."""
-    had_own_scheme = plugins_of(folder, header) is not None
-    if had_own_scheme and not config.uses_plugin_scheme:
-        raise UserError(f"{folder} was trained with a scheme of its own named '{config.scheme}'. Register it first.")
-    if config.uses_plugin_scheme and not had_own_scheme:
-        raise UserError(f"{folder} was trained with the built-in '{config.scheme}', which your own scheme shadows.")

@@ -6,6 +6,7 @@ from attnres_jax.config import RunConfig
 from attnres_jax.layers import flash
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.residuals.evaluation import resolve_backend
+from attnres_jax.residuals.two_phase import loop as two_phase
 
 
 class Backends(NamedTuple):
@@ -28,6 +29,9 @@ def backends_of(config: RunConfig, model: Decoder, platform: str) -> Backends:
     if config.model.backbone == "kimi_linear" and config.model.blocks > 1:
         names["experts"] = "ragged" if platform == "tpu" else "tiled"
     fallbacks = [f"Attention runs without its kernel, as {attention.obstacle}."] if attention.obstacle else []
+    is_edited = two_phase.is_plain(model.residual) and not two_phase.applies_to(model.residual)
+    if is_edited and config.model.depth_backend != "direct":
+        fallbacks.append("AttnRes takes the slower direct loop, as its code has been edited.")
     return Backends(names, fallbacks)
 
 

@@ -64,7 +64,9 @@ class Decoder(nnx.Module):
     def __init__(self, config: RunConfig, vocab_size: int) -> None:
         model = config.model
         shape = StackShape(model.width, model.sublayers, model.norm_eps)
-        scheme_class = registry.find(config.scheme, config.plugins)
+        scheme_class = config.scheme_class
+        self.plugins = tuple(config.active_plugins)
+        self.activate_plugins()
 
         self.config = model
         self.context = config.data.context
@@ -145,6 +147,10 @@ class Decoder(nnx.Module):
                 sublayers = list(self.sublayers)
                 hidden, stats = run_pipeline(schedule, scheme, sublayers, embedded, remat, backend, training, is_real)
         return self._to_backbone(hidden), stats
+
+    def activate_plugins(self) -> None:
+        """Puts the patches of this model's plugins in force, and takes back any others. `bind` calls it."""
+        registry.activate(self.plugins)
 
     def check_trainable(self) -> None:
         """Refuses a scheme that this run could not train as it is written. It needs no weights and no device."""

@@ -172,6 +172,8 @@ def initialize[M: nnx.Module](module: M, seed: int) -> M:
 
 def bind[M: nnx.Module](module: M, weights: Mapping[str, Any]) -> M:
     """Returns a copy of `module` whose parameters hold `weights`, which needs an array for every path."""
+    if hasattr(module, "activate_plugins"):  # Every pass of a model starts here, and another may have run in between.
+        module.activate_plugins()
     graph, params, *rest = nnx.split(module, nnx.Param, ...)
     filled = [(keys, param.replace(weights[_path(keys)])) for keys, param in nnx.to_flat_state(params)]
     return nnx.merge(graph, nnx.from_flat_state(filled), *rest)

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attnres_jax.base.catalogue import RELEASED_SCHEMES
+from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import cache_folder, is_remote, write_bytes
 from attnres_jax.records.files import DamagedRecordError
@@ -90,8 +90,9 @@ def leave_receipt(folder: Path, config: dict[str, Any], defining_settings: dict[
 
 def plugins_of(folder: Path, header: RunHeader) -> list[Plugin] | None:
     """Returns the plugin files behind a stored run's scheme, or None if that is a built-in one."""
-    scheme = _scheme_name(header.config)
-    if scheme in RELEASED_SCHEMES:
+    # A stored plugin may have had a name before it became a built-in one. Only the record of the run tells.
+    has_built_in_name = _scheme_name(header.config) in tuple(BUILT_IN_SCHEMES)
+    if has_built_in_name and not header.config.get("plugins"):
         return None
     record = header if isinstance(header, RunRecord) else RunRecord.read(folder)
     if record is None and header.config.get("plugins"):

@@ -11,6 +11,7 @@ Read the files in this order:
 The rivals are in single_state.py, denseformer.py, hyper.py, mrla.py and rivals/. The other files serve any scheme:
 
     registry.py         finding one by its name, and loading plugins
+    patches.py          keeping what a plugin changes in other code to its own runs
     extras.py           what it logs and adds to the loss
     clock.py            its step and random keys
     reports.py          its depth weights at every site

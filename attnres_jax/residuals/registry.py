@@ -1,7 +1,7 @@
 """The residual schemes by name: the built-in ones of `base/catalogue.py`, and those that plugins register.
 
-What a plugin file registers is kept with that file. So in a process that handles several studies, a name means for
-each run what that run's own plugins make of it.
+What a plugin file registers or patches is kept with that file. So a name means for each run what that run's own plugins
+make of it, and no other plugin reaches the run.
 """
 
 import contextvars
@@ -9,12 +9,14 @@ import hashlib
 import importlib.util
 import pkgutil
 import sys
-from collections.abc import Iterable
+import sysconfig
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from attnres_jax.base.catalogue import BUILT_IN_SCHEMES, RELEASED_SCHEMES
+from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError, suggest
-from attnres_jax.base.messages import note
+from attnres_jax.residuals import patches
 from attnres_jax.residuals.faults import cause, last_place
 from attnres_jax.residuals.scheme import Scheme
 
@@ -23,11 +25,24 @@ type Schemes = dict[str, type[Scheme]]
 BUILT_IN: Schemes = {
     name: pkgutil.resolve_name(f"attnres_jax.residuals.{entry.home}") for name, entry in BUILT_IN_SCHEMES.items()
 }
+_OUR_PACKAGES = ("attnres_jax", "sweeps", "analysis", "experiments")
+
+
+class LoadedPlugin(NamedTuple):
+    """A plugin file, as it last ran in this process."""
+
+    sha256: str
+    schemes: Schemes
+    patches: list[patches.Patch]
+
+    helpers: dict[Path, str | None]
+    """The hash of each module that it imported, other than ours, Python's and installed ones."""
+
+
 # What the program itself registered, outside any plugin file.
 _of_program: Schemes = {}
-# What each plugin file registered when it last ran, and the source that it had then, by its resolved path.
-_of_plugin: dict[Path, Schemes] = {}
-_source_of_plugin: dict[Path, bytes] = {}
+_plugins: dict[Path, LoadedPlugin] = {}  # By resolved path.
+_helper_modules: set[str] = set()
 _of_loading_plugin: contextvars.ContextVar[Schemes | None] = contextvars.ContextVar("loading", default=None)
 
 
@@ -36,21 +51,20 @@ def register_scheme(name: str, scheme: type[Scheme]) -> None:
 
     Args:
         name: What a study calls it, as a variant or as `residual.scheme`. Registering a name again replaces its scheme.
-            A built-in scheme that is newer than the first release gives way to yours, with a note.
         scheme: A subclass of `Scheme`, and not an instance.
 
     Raises:
-        UserError: The name is that of a scheme of the first release, or `scheme` is not such a class.
+        UserError: The name is that of a built-in scheme, or `scheme` is not such a class.
     """
-    if name in RELEASED_SCHEMES:
-        raise UserError(f"'{name}' is a built-in scheme. Register yours under another name.")
     if not (isinstance(scheme, type) and issubclass(scheme, Scheme)):
         raise UserError(f"The scheme '{name}' must be a subclass of attnres_jax.Scheme.")
-    if name in BUILT_IN:
-        note(f"Your scheme '{name}' shadows the built-in scheme of that name. To use both, rename yours.")
     of_plugin = _of_loading_plugin.get()
-    schemes = _of_program if of_plugin is None else of_plugin
-    schemes[name] = scheme
+    if of_plugin is not None:
+        of_plugin[name] = scheme  # A stored run's plugin may be older than the built-in name, so `check_names` decides.
+    elif name in BUILT_IN:
+        raise UserError(f"'{name}' is a built-in scheme. Register yours under another name.")
+    else:
+        _of_program[name] = scheme
 
 
 def find(name: object, plugins: Iterable[str | Path] | None = None) -> type[Scheme]:
@@ -58,63 +72,107 @@ def find(name: object, plugins: Iterable[str | Path] | None = None) -> type[Sche
 
     Args:
         name: The scheme's name.
-        plugins: The plugin files of the run, which are loaded if need be. Their schemes come first, and no other
-            plugin can shadow a built-in scheme.
+        plugins: The plugin files of the run, which are loaded if need be.
     """
-    known: Schemes = {}
-    # A plugin may register through a module that it imports, which runs only for the first plugin that imports it.
-    for schemes in _of_plugin.values():
-        known |= schemes
-    known |= BUILT_IN | _of_program
+    known = BUILT_IN | _of_program
     for plugin in plugins or ():
-        # A run keeps the scheme that its settings were checked with, even if the file is edited while it trains.
-        loaded = _of_plugin.get(Path(plugin).resolve())
-        known |= load_plugin(Path(plugin)) if loaded is None else loaded
-    if not isinstance(name, str) or name not in known:
-        raise UserError(f"unknown residual scheme {name!r}. {suggest(name, known)}")
-    return known[name]
+        known |= loaded(plugin).schemes
+    if isinstance(name, str) and name in known:
+        return known[name]
+    for path, other in _plugins.items():
+        if isinstance(name, str) and name in other.schemes:
+            raise UserError(f"the scheme '{name}' is from {path}, which this run does not list under `plugins`.")
+    raise UserError(f"unknown residual scheme {name!r}. {suggest(name, known)}")
 
 
-def is_released(scheme: type[Scheme]) -> bool:
-    """Tells whether a class is a scheme of the first release, and not a subclass of one."""
-    return any(scheme is BUILT_IN[name] for name in RELEASED_SCHEMES)
+def activate(plugins: Iterable[str]) -> None:
+    """Puts the patches of these plugins in force, and those of no other."""
+    patches.put_in_force([patch for plugin in plugins for patch in loaded(plugin).patches])
 
 
-def load_plugin(path: Path) -> Schemes:
-    """Runs a user's Python file and returns the schemes that it registers. It runs again only once it has changed."""
+def check_names(plugin: str | Path) -> None:
+    """Refuses a plugin that registers a built-in name. Only a stored run may keep such a one."""
+    for name in loaded(plugin).schemes.keys() & BUILT_IN.keys():
+        raise UserError(f"plugins: '{name}' is a built-in scheme. Register that of {plugin} under another name.")
+
+
+def check_plugins(scheme: str, plugins: Sequence[str]) -> None:
+    """Refuses a new run that would get a patch meant for another scheme, or miss one meant for it."""
+    is_built_in = scheme in BUILT_IN
+    patched: set[str] = set()
+    for path in plugins:
+        check_names(path)
+        plugin = loaded(path)
+        if not plugin.patches or (is_built_in and plugin.schemes):
+            continue
+        finding = f"plugins: {path} changes {plugin.patches[0].name}"
+        if is_built_in:
+            raise UserError(
+                f"{finding} but registers no scheme, and a built-in scheme runs no plugin. Register a scheme in it, "
+                "such as PreNorm under a name of your own."
+            )
+        if plugin.schemes and scheme not in plugin.schemes:
+            raise UserError(f"{finding}, which would reach '{scheme}' too. List it under its own variant only.")
+        names = {patch.name for patch in plugin.patches}
+        if names & patched:
+            raise UserError(f"plugins: two of them change {min(names & patched)}. Join them in one file.")
+        patched |= names
+
+
+def loaded(plugin: str | Path) -> LoadedPlugin:
+    """Returns a plugin as it last ran. A run thus keeps the code that its settings were checked with."""
+    return _plugins.get(Path(plugin).resolve()) or load_plugin(Path(plugin))
+
+
+def load_plugin(path: Path) -> LoadedPlugin:
+    """Runs a user's Python file. It runs again only once it or one of its helpers has changed."""
     if path.suffix != ".py" or not path.is_file():
         raise UserError(f"plugins: {path} is not a Python file.")
     try:
         source = path.read_bytes()
     except OSError as error:
         raise UserError(f"plugins: {path} cannot be read: {error.strerror}.") from None
-    resolved = path.resolve()
-    if _source_of_plugin.get(resolved) != source:
-        _of_plugin[resolved] = _run(path, source)
-        _source_of_plugin[resolved] = source
-    return _of_plugin[resolved]
+    last = _plugins.get(path.resolve())
+    if last is None or last.sha256 != hashlib.sha256(source).hexdigest() or last.helpers != _hashes(last.helpers):
+        _plugins[path.resolve()] = _run(path, source)
+    return _plugins[path.resolve()]
 
 
-def loaded_hash(path: Path) -> str:
-    """Returns the SHA-256 of a plugin as it last ran in this process. The file may have been edited since."""
-    return hashlib.sha256(_source_of_plugin[path.resolve()]).hexdigest()
-
-
-def _run(path: Path, source: bytes) -> Schemes:
+def _run(path: Path, source: bytes) -> LoadedPlugin:
     """Compiles the source itself. Python's loader would prefer cached bytecode, which no hash of the file covers."""
-    version = hashlib.sha256(source).hexdigest()[:8]
-    spec = importlib.util.spec_from_file_location(f"attnres_plugin_{path.stem}_{version}", path)
+    sha256 = hashlib.sha256(source).hexdigest()
+    spec = importlib.util.spec_from_file_location(f"attnres_plugin_{path.stem}_{sha256[:8]}", path)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
 
+    # Each plugin imports its helpers afresh, so that it gets their present code and all that they register or patch.
+    while _helper_modules:
+        sys.modules.pop(_helper_modules.pop(), None)
     registered: Schemes = {}
-    token = _of_loading_plugin.set(registered)
-    try:
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:  # A script that parses its arguments exits, and would take us with it.
-        place = last_place(error, {str(path)})
-        raise UserError(f"plugins: {path} failed to load{place}: {cause(error)}") from error
-    finally:
-        _of_loading_plugin.reset(token)
-    return registered
+    with patches.recording() as patched:
+        earlier_modules = set(sys.modules)
+        token = _of_loading_plugin.set(registered)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except (Exception, SystemExit) as error:  # A script that parses its arguments exits, and would take us with it.
+            place = last_place(error, {str(path)})
+            raise UserError(f"plugins: {path} failed to load{place}: {cause(error)}") from error
+        finally:
+            _of_loading_plugin.reset(token)
+            helpers = {name: file for name in sys.modules.keys() - earlier_modules if (file := _users_file(name))}
+            _helper_modules.update(helpers)
+    return LoadedPlugin(sha256, registered, patched, _hashes(helpers.values()))
+
+
+def _users_file(module_name: str) -> Path | None:
+    """Returns a module's source, unless it is ours, Python's or an installed package's."""
+    file = Path(getattr(sys.modules[module_name], "__file__", None) or "")
+    is_ours = module_name.partition(".")[0] in _OUR_PACKAGES
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    is_pythons = file.is_relative_to(sysconfig.get_path("stdlib"))
+    return None if file.suffix != ".py" or is_ours or is_installed or is_pythons else file.absolute()
+
+
+def _hashes(files: Iterable[Path]) -> dict[Path, str | None]:
+    return {file: hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None for file in files}

@@ -23,6 +23,7 @@ from attnres_jax.residuals.faults import blaming, is_users
 from attnres_jax.residuals.scheme import AttentionInputs, Hidden, Scheme, SublayerInput
 from attnres_jax.residuals.stack import DepthLoop
 from attnres_jax.residuals.traced_flops import count_flops, equations
+from attnres_jax.residuals.two_phase import loop as two_phase
 
 type Count = Literal["declared", "traced"]
 
@@ -92,7 +93,7 @@ def mixing_cost(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> tuple[float,
 
 def split_sites(scheme: Scheme, context: int) -> frozenset[int]:
     """Returns the sites at which a scheme hands attention three inputs."""
-    if registry.is_released(type(scheme)):
+    if two_phase.applies_to(scheme):  # Its code is known, and a deep one is slow to trace.
         return frozenset()
     return survey(scheme, context).split_sites
 
@@ -151,7 +152,7 @@ def _has_own_update(scheme: Scheme) -> bool:
 
 def _declares_flops(scheme_class: type[Scheme]) -> bool:
     """A user's subclass of a built-in scheme does not inherit its count, as it may well do more."""
-    if registry.is_released(scheme_class):
+    if scheme_class in registry.BUILT_IN.values():
         return True
     author = next(base for base in scheme_class.__mro__ if "mixing_flops" in vars(base))
     return author is not Scheme and is_users(author) == is_users(scheme_class)

@@ -28,6 +28,7 @@ def train(
     from sweeps.planning.runs import load_run
     from sweeps.running.patience import ending_if_hung
     from sweeps.running.plugin_check import check_plugins
+    from sweeps.running.revisions import Revisions
     from sweeps.running.single_run import train_run
 
     loaded = load_run(read_document(run, ["runs"]), assignments or [])
@@ -39,6 +40,7 @@ def train(
             return stop.exit_status
 
         check_plugins([loaded], stop)
+        loaded = Revisions([folder], stop).assign(loaded)
         # This comes after our handlers are set, since in a group of hosts JAX must take SIGTERM over.
         runtime.configure(cpu_devices)
         with ending_if_hung(loaded, folder, stop, say_hung):

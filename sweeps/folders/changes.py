@@ -14,6 +14,7 @@ _HASHED = {
     "fingerprint.tokenizer": "the tokenizer has changed",
     "fingerprint.packing": "the corpus is cut into other windows",
     "plugins": "a plugin's file has changed",
+    "revision": "the code has been edited: ours, or what a plugin imports or reads",
     "train.init_from": "the run that it starts from has changed",
     "numerics": "this version of attnres corrects what runs compute",
 }

@@ -1,6 +1,7 @@
 """Writing the files that say what a run is and how it ended, and reading a run back from them."""
 
 import copy
+import dataclasses
 import datetime
 import importlib.metadata
 import platform
@@ -12,6 +13,7 @@ from attnres_jax.records import plugins
 from attnres_jax.records.run import Measurements, Result, RunHeader, RunRecord
 from attnres_jax.records.status import Status
 from attnres_jax.training.layout import ACCUMULATE, MESH, open_settings
+from sweeps.planning.identity import REVISION
 from sweeps.planning.runs import Run, plan_run
 
 ERROR_LOG = "error.log"
@@ -19,11 +21,13 @@ _RECORDED_PACKAGES = ("attnres-jax", "jax", "flax", "optax")
 
 
 def announce(run: Run, folder: Path) -> None:
-    """Writes the run.json from which a worker learns what to train, and a copy of the run's plugins."""
+    """Writes the run.json from which a worker learns what to train, a copy of the run's plugins, and its code.json."""
     folder.mkdir(parents=True, exist_ok=True)
     store_plugins(run, folder)
     header = _header(run).to_json()
     RunRecord(**header, defining_settings=run.defining_settings, open_settings=open_settings(run.config)).write(folder)
+    if run.code is not None:
+        run.code.store(folder)
 
 
 def store_plugins(run: Run, folder: Path) -> None:
@@ -47,7 +51,8 @@ def plan_announced_run(record: RunRecord, folder: Path) -> Run:
             del settings["mesh"]
         if ACCUMULATE in record.open_settings:
             del settings["train"]["accumulate"]
-        return plan_run(RunConfig.from_record(settings))
+        run = plan_run(RunConfig.from_record(settings))
+        return dataclasses.replace(run, revision=record.defining_settings.get(REVISION, 0))
     except UserError as error:
         raise UserError(f"{folder / RunRecord.FILE}: {error}") from None
 

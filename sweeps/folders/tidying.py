@@ -1,5 +1,6 @@
 """Putting a study's folder in order before a sweep changes it."""
 
+from attnres_jax.records.code import CodeRecord
 from attnres_jax.records.study import StudyManifest
 from sweeps.folders.departures import warn_of_departures
 from sweeps.folders.earlier import keep_earlier_results
@@ -18,6 +19,8 @@ def put_in_order(ledger: Ledger) -> None:
         if ledger.is_done(run):
             rebuild_announcement(run, ledger.folder_of(run))
             store_plugins(run, ledger.folder_of(run))
+            if run.code is not None and CodeRecord.read_if_intact(ledger.folder_of(run)) is None:
+                run.code.write(ledger.folder_of(run))
     warn_of_departures(ledger)
     previous = StudyManifest.read(ledger.folder)
     if previous is not None:

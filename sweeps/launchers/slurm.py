@@ -14,7 +14,7 @@ from pathlib import Path
 
 from attnres_jax.base.messages import note, warn
 from attnres_jax.base.paths import is_remote, offline
-from attnres_jax.records.outcomes import read_outcomes
+from attnres_jax.records.outcomes import read_outcomes, run_folders
 from attnres_jax.records.study import StudyManifest
 from sweeps.folders import locks, run_files
 from sweeps.folders.departures import warn_of_departures
@@ -30,6 +30,7 @@ from sweeps.planning.study import load_study
 from sweeps.process.stopping import StopRequest
 from sweeps.running import worker
 from sweeps.running.plugin_check import check_plugins
+from sweeps.running.revisions import with_revisions
 from sweeps.running.sweep import Conclusion, conclude
 
 _ATTNRES = (sys.executable, "-P", "-m", "sweeps")
@@ -94,6 +95,8 @@ class Slurm:
         may_look = not (self.dry_run and is_remote(folder))
         if not may_look:
             warn(f"A dry run does not look into {folder}, so it also shows the runs that are done.")
+        if not self.dry_run or (may_look and run_folders(folder)):
+            ledger = Ledger(with_revisions(study, folder, StopRequest()), folder)
         ledger.update(read_outcomes(folder) if may_look else {})
         trials = _to_submit(ledger.tuning.trials, ledger, is_follow_up)
         trial_identities = {trial.identity for trial in trials}

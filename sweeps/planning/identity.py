@@ -8,7 +8,6 @@ import hashlib
 import json
 import operator
 from collections.abc import Mapping
-from pathlib import Path
 
 from attnres_jax.base.settings import Mark, Settings, dump_without, with_former_defaults
 from attnres_jax.config import RunConfig
@@ -19,6 +18,7 @@ from sweeps.planning.layering import Tree, flatten
 # Raise it with a fix that changes the result of every run, so that no sweep mixes runs from before and after.
 NUMERICS_VERSION = 1
 SKIPPED_WINDOWS = "data.skipped_windows"
+REVISION = "revision"
 
 
 def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, str]) -> Tree:
@@ -55,7 +55,7 @@ def plugin_entries(config: RunConfig) -> Tree:
     """Returns a hash of each plugin as it was last loaded, if the run's scheme comes from one."""
     if not config.uses_plugin_scheme:
         return {}
-    return {"plugins": [registry.loaded_hash(Path(path)) for path in config.plugins]}
+    return {"plugins": [registry.loaded(path).sha256 for path in config.plugins]}
 
 
 def identity(settings: Tree) -> str:

@@ -15,6 +15,7 @@ from attnres_jax.data import order, packing
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import Account, account
+from attnres_jax.records.code import CodeRecord
 from attnres_jax.records.run import ModelShape, RunFacts
 from attnres_jax.residuals import registry
 from attnres_jax.training import eval_sets
@@ -46,6 +47,12 @@ class Run:
     plugin_entries: Tree = dataclasses.field(default_factory=dict)
     """What its plugins add to its identity. It is taken when the run is planned, as a file may be edited later."""
 
+    revision: int = 0
+    """Which edit of the code it is trained with, among those that its folder has seen. See running/revisions.py."""
+
+    code: CodeRecord | None = None
+    """The record of that code, once a command that trains has looked at it."""
+
     horizon: float | None = None
     """The one of its study's `horizons` that it trains to."""
 
@@ -70,11 +77,15 @@ class Run:
     @property
     def defining_settings(self) -> Tree:
         """Everything that decides its result, by dotted key."""
-        return self._settings | self._order_entries | self.plugin_entries
+        return self._settings | self._order_entries | self._code_entries
+
+    @property
+    def _code_entries(self) -> Tree:
+        return self.plugin_entries | ({identity.REVISION: self.revision} if self.revision else {})
 
     @functools.cached_property
     def _settings(self) -> Tree:
-        """The defining settings, less the plugins and the version of the order."""
+        """The defining settings, less the code and the version of the order."""
         settings = identity.defining_settings(self.config, self.account.steps, self.fingerprints)
         try:
             settings |= identity.parent_entries(self.config, self.fingerprints)
@@ -106,7 +117,7 @@ class Run:
         if not self.config.checkpoint.share_trunk:
             return None
         # The order's entries only say how far a run gets. The order itself is the same at every length.
-        settings = self._settings | self.plugin_entries
+        settings = self._settings | self._code_entries
         del settings["train.steps"]
         return identity.identity(settings)
 
@@ -181,6 +192,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
     except UserError:
         if need_corpus:
             raise
+    registry.check_plugins(config.scheme, config.plugins)
     plugin_entries = identity.plugin_entries(config)
     vocab_size = config.model.vocab_size
     try:
@@ -202,6 +214,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
     if need_corpus:
         check_installed(config)
         check_parent(config, packing.fingerprints(store, config.data)["tokenizer"])
+        eval_sets.check_held_out(config, store)
     try:
         eval_sets.open_eval_sets(config.data, store)
     except AbsentError:
@@ -213,6 +226,7 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
 def _count(config: RunConfig, vocab_size: int) -> Account:
     # Counting builds the model block by block.
     check_limit(config.model.blocks, MAX_BLOCKS, "model.blocks", "Is that the number that you meant?")
+    registry.activate(config.active_plugins)
     try:
         counted = account(config, vocab_size)
         is_countable = counted.flops <= MAX_FLOPS

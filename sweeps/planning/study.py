@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,9 @@ class Study:
 
     spaces: dict[Cell, Space]
     """What tuning may vary in each of them, besides the rate."""
+
+    with_code: Callable[[Run], Run] = dataclasses.field(default=lambda run: run, repr=False, compare=False)
+    """Gives each run the revision of its code. A command that trains sets it, for its folder."""
 
     _runs: dict[Hashable, Run] = dataclasses.field(default_factory=dict, repr=False, compare=False)
     """A sweep asks for the same runs after every result, and each `Run` works out its identity once."""
@@ -81,7 +84,7 @@ class Study:
             if is_trial and self.config.horizons:
                 changes["checkpoint"] = first.config.checkpoint.model_copy(update={"share_trunk": False})
             config = first.config.model_copy(update=changes)
-            self._runs[key] = dataclasses.replace(first, config=config, tuned=dict(settings))
+            self._runs[key] = self.with_code(dataclasses.replace(first, config=config, tuned=dict(settings)))
         return self._runs[key]
 
     def reported_runs(self) -> list[Run]:

@@ -87,12 +87,17 @@ class Job:
     def __init__(self, share: Share) -> None:
         self.share = share
         self.child: Child | None = None
+        self._plugins: list[str] = []
         self.attempt: Attempt | None = None
         """The run that it has. The driver takes this away once it has dealt with the run's end."""
 
     def start(self, task: Task, folder: Path, trunk_folders: Sequence[Path]) -> None:
         """Starts the run that `folder` announces."""
         self.listen()
+        # Nothing could take back all that a plugin may have done to a process.
+        if task.run.config.active_plugins != self._plugins:
+            self.kill()
+            self._plugins = task.run.config.active_plugins
         if self.child is None:
             self.child = Child(self.share)
         self.attempt = Attempt(task, folder, Patience(task.run, folder), start_time=time.monotonic())

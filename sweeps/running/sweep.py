@@ -16,6 +16,7 @@ from sweeps.planning.runs import warn_of_repetition
 from sweeps.planning.study import Study
 from sweeps.process.stopping import StopRequest
 from sweeps.running.driver import Driver
+from sweeps.running.revisions import with_revisions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +54,9 @@ def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclu
         UserError: The folder holds something else, or a run does not fit the devices.
     """
     warn_of_repetition(study.reported_runs())
-    ledger = Ledger(study, folder)
-    driver = Driver(ledger, stop or StopRequest())
+    stop = stop or StopRequest()
+    ledger = Ledger(with_revisions(study, folder, stop), folder)
+    driver = Driver(ledger, stop)
     driver.sweep()
     if not driver.is_leader:
         return Conclusion(folder, _count_unfinished(ledger))

@@ -4,6 +4,7 @@ python -m sweeps.worker child DESCRIPTOR            trains the runs ordered on s
 python -m sweeps.worker job RUN_FOLDER [FOLDER...]  trains what its run.json describes; the others are on its trunk
 python -m sweeps.worker survey STUDY_FOLDER         prints the devices, and the results that the leading host sees
 python -m sweeps.worker check -                     checks the plugins' schemes of the runs whose settings are on stdin
+python -m sweeps.worker fingerprint -               prints what the tiny models that are described on stdin compute
 
 The slow imports stand inside the functions. They must wait until the signal handlers are set, or Ctrl-C would end
 them with a traceback.
@@ -47,9 +48,12 @@ def main(mode: str, argument: str, *trunk_folders: str) -> int:
     spare_the_collector()
 
     from attnres_jax.parallel import runtime
+    from attnres_jax.records.code import source_hash
+    from attnres_jax.training.fingerprint import Probe, take_fingerprints
     from sweeps.process.exhaustion import DiskFullError
     from sweeps.running.errands import print_answer
     from sweeps.running.plugin_check import Verdict
+    from sweeps.running.revisions import Fingerprints
     from sweeps.running.survey import Survey
 
     runtime.configure()
@@ -59,10 +63,13 @@ def main(mode: str, argument: str, *trunk_folders: str) -> int:
     if mode == "check":
         print_answer(Verdict.reach(json.load(sys.stdin)))
         return DONE
+    if mode == "fingerprint":
+        print_answer(Fingerprints(fingerprints=take_fingerprints([Probe(*probe) for probe in json.load(sys.stdin)])))
+        return DONE
     try:
         if mode == "job":
-            return _train(Order(folder=argument, trunk_folders=list(trunk_folders)), stop, _say_hung)
-        return _serve_driver(int(argument), stop)
+            return _train(Order(folder=argument, trunk_folders=list(trunk_folders)), source_hash(), stop, _say_hung)
+        return _serve_driver(int(argument), source_hash(), stop)
     except DiskFullError as error:
         if mode == "job":  # A driver says it once for all its workers.
             note(f"error: {error}")
@@ -74,7 +81,7 @@ def _say_hung(description: str) -> int:
     return HUNG
 
 
-def _serve_driver(reply_descriptor: int, stop: StopRequest) -> int:
+def _serve_driver(reply_descriptor: int, loaded_source: str, stop: StopRequest) -> int:
     """Trains the runs that a driver orders, and tells it how far they are."""
     import jax
 
@@ -85,7 +92,7 @@ def _serve_driver(reply_descriptor: int, stop: StopRequest) -> int:
     Bar.listener = driver.tell_progress
     for order in _orders(stop):
         with stop.telling(driver.tell_step):
-            status = _train(order, stop, farewell=lambda _: HUNG, if_already_done=driver.tell_already_done)
+            status = _train(order, loaded_source, stop, lambda _: HUNG, driver.tell_already_done)
         # Runs on a CPU are short, and share the imports and programs. An accelerator's memory starts clean for each.
         is_reusable = jax.default_backend() == "cpu" and not hosts.in_group()
         if status != DONE or stop() or not is_reusable:
@@ -144,7 +151,11 @@ def _orders(stop: StopRequest) -> Iterator[Order]:
 
 
 def _train(
-    order: Order, stop: StopRequest, farewell: Callable[[str], int], if_already_done: Callable[[], None] | None = None
+    order: Order,
+    loaded_source: str,
+    stop: StopRequest,
+    farewell: Callable[[str], int],
+    if_already_done: Callable[[], None] | None = None,
 ) -> int:
     """Trains the run that a folder announces, and returns an exit status. `farewell` is for `ending_if_hung`."""
     from attnres_jax.records.run import RunRecord
@@ -152,11 +163,13 @@ def _train(
     from sweeps.running.execution import BusyError, execute
     from sweeps.running.leader import record_from_leader
     from sweeps.running.patience import ending_if_hung
+    from sweeps.running.revisions import check_unedited
 
     folder = locate(order.folder)
     record = record_from_leader(RunRecord, lambda: run_files.read_announcement(folder))
     run = run_files.plan_announced_run(record, folder)
     try:
+        check_unedited(run, folder, loaded_source, stop)
         with ending_if_hung(run, folder, stop, farewell):
             ending = execute(run, folder, stop, [locate(other) for other in order.trunk_folders])
     except BusyError:

@@ -6,6 +6,7 @@ merges its result, which it calls its *prior*, with the few sources that came si
     loop.py       forms the groups, and runs their sites in order
     operators.py  makes the two phases differentiable, and hands them to a back end
     formulas.py   the arithmetic, forward and backward
+    reference.py  notices an edit of the direct form, after which none of this is used
 
 There are four back ends. The kernels in tpu.py and gpu.py, which share kernels.py, run the formulas as they stand.
 xla.py, and one_token.py for decoding, rearrange them.

@@ -4,18 +4,23 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from attnres_jax.nn.stats import Stats
+from attnres_jax.residuals import patches
 from attnres_jax.residuals.attnres import BlockAttnRes, FullAttnRes
 from attnres_jax.residuals.scheme import Hidden, Scheme
 from attnres_jax.residuals.stack import Branch, DepthLoop
+from attnres_jax.residuals.two_phase import reference
 from attnres_jax.residuals.two_phase.formulas import Partial
 from attnres_jax.residuals.two_phase.operators import attend, merge
+
+# They are spelt out, since the defaults of the settings may be edited too.
+_PAPER = {"query": "learned", "activation": "softmax", "key_norm": True, "window": None, "heads": 1}
 
 # Under remat, the arrays with this name are all that a group keeps for the backward pass.
 _SOURCE = "depth_source"
@@ -30,11 +35,15 @@ _ROWS_PER_PRIOR = 5  # When phase 1 hands its result to a site.
 
 
 def applies_to(scheme: Scheme) -> bool:
-    """Tells whether `scheme` is plain AttnRes. An ablation is not, nor is a subclass, which may read another way."""
+    """Tells whether `scheme` is plain AttnRes, with code that nobody has edited or patched."""
+    return is_plain(scheme) and not patches.any_in_force() and reference.is_verified(scheme)
+
+
+def is_plain(scheme: Scheme) -> TypeGuard[BlockAttnRes]:
+    """Tells whether `scheme` is the paper's method. An ablation is not, nor is a subclass."""
     if type(scheme) not in (BlockAttnRes, FullAttnRes):
         return False
-    ablations = scheme.settings.model_dump(exclude_defaults=True, exclude={"sublayers_per_block"})
-    return not ablations
+    return scheme.settings.model_dump(exclude={"sublayers_per_block"}) == _PAPER
 
 
 def group_size(sublayers: int, block_size: int, backend: str) -> int:

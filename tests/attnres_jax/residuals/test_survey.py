@@ -12,7 +12,6 @@ from hypothesis import strategies
 
 import attnres_jax
 from attnres_jax import AttentionInputs, BlockAttnRes, PreNorm, Scheme, UserError, declare
-from attnres_jax.base.catalogue import RELEASED_SCHEMES
 from attnres_jax.model.accounting import account
 from attnres_jax.nn.params import any_role
 from attnres_jax.residuals.registry import BUILT_IN
@@ -92,8 +91,8 @@ def test_a_subclass_of_block_inherits_neither_its_count_nor_its_fast_path():
     assert not applies_to(declared(Gated))
 
 
-def test_the_released_schemes_keep_their_figures_and_all_are_public_bases():
-    for name in RELEASED_SCHEMES:
+def test_the_built_in_schemes_keep_their_figures_and_all_are_public_bases():
+    for name in BUILT_IN:
         scheme = declared(BUILT_IN[name])
         assert mixing_cost(scheme) == (scheme.mixing_flops(), "declared")
     assert all(getattr(attnres_jax, scheme.__name__) is scheme for scheme in BUILT_IN.values())
