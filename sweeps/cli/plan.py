@@ -82,6 +82,7 @@ def plan(
     if planned.tuned_keys:
         _print_trials(planned)
     _print_total(planned)
+    _print_held_out(planned)
     if planned.schedule is not None:
         print_schedule(planned.schedule)
     if planned.forecast is not None:
@@ -106,6 +107,13 @@ def _print_total(planned: "Plan") -> None:
     print(f"{runs}{trials}: {planned.total_flops:.3g} FLOPs. params: activated, without embedding and head.")
     if planned.shared_flops:
         print(f"Each trunk is counted once, which saves {planned.shared_flops:.3g} of the FLOPs in the table.")
+
+
+def _print_held_out(planned: "Plan") -> None:
+    """Prints a line for each corpus that could be opened. Most studies have one."""
+    for tokens, share in dict.fromkeys((run.held_out_tokens, run.held_out_share) for run in planned.runs):
+        if tokens is not None and share is not None:
+            print(f"Held out for validation: {tokens:,} tokens, {100 * share:.2g}% of the corpus.")
 
 
 def _run_row(run: "PlanEntry") -> list[object]:

@@ -152,6 +152,9 @@ class Run:
             sublayers_per_block=account.sublayers_per_block,
         )
         optional: Tree = {"trunk": self.trunk, "horizon": self.horizon, "warmup_steps": config.optimizer.warmup_steps}
+        if self.store is not None:
+            held_out = self.store.lengths["validation"]
+            optional |= {"held_out_tokens": held_out, "held_out_share": held_out / sum(self.store.lengths.values())}
         return RunFacts(
             variant=config.variant,
             size=config.size_name,

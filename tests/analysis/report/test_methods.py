@@ -5,6 +5,7 @@ import pandas as pd
 import analysis
 from analysis.report.methods import terms
 from tests.analysis.report.studies import CASES
+from tests.analysis.sources.support import change_run
 from tests.support.helpers import ROOT
 
 
@@ -17,6 +18,12 @@ def test_the_methods_say_what_a_study_trained(sample_study):
         "(full count)",
     ]
     assert [phrase for phrase in expected if phrase not in text] == []
+
+
+def test_the_methods_say_how_much_was_held_out(sample_study):
+    for run in (sample_study / "runs").iterdir():
+        change_run(run, held_out_tokens=27_512, held_out_share=0.0512)
+    assert "27,512 tokens were held out, 5.1% of the corpus" in analysis.fit(sample_study).methods()
 
 
 def test_the_methods_describe_only_the_runs_that_were_used(cpu_study):

@@ -8,7 +8,7 @@ from sweeps.folders import run_files
 from tests.support.helpers import read_json
 
 MEASURED = ("status", "val_loss", "steps_done", "resumed_from_step", "mesh", "hosts", "device", "seconds", "clock")
-ADDED_SINCE_THE_RELEASE = {"checksum", "mixing_count", "open_settings"}
+ADDED_SINCE_THE_RELEASE = {"held_out_tokens", "held_out_share", "checksum", "mixing_count", "open_settings"}
 
 
 def lasting_text(record):

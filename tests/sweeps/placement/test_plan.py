@@ -22,10 +22,17 @@ def plan(*arguments):
 def test_the_json_holds_the_facts_that_the_release_stored_for_the_same_runs():
     stored = read_json(SAMPLES / "study/study.json")["runs"]
     expected = [{key: value for key, value in run.items() if key != "folder"} for run in stored]
-    expected = [run | {"mixing_count": "declared"} for run in expected]
+    tokens = read_json(SAMPLES / "store/store.json")["tokens"]
+    held_out = {"held_out_tokens": tokens["validation"], "held_out_share": tokens["validation"] / sum(tokens.values())}
+    expected = [run | {"mixing_count": "declared"} | held_out for run in expected]
     total_flops = sum(run["flops"] for run in stored)
     found = plan("--json", "--set=description=Words.")
     assert found == json.dumps({"runs": expected, "trials": [], "total_flops": total_flops}, indent=2) + "\n"
+
+
+def test_the_plan_says_how_much_is_held_out(tmp_path):
+    (tmp_path / "a.txt").write_text("a" * 1000)
+    assert "Held out for validation: 51 tokens, 5.1% of the corpus." in plan(f"--set=data.corpus={tmp_path}")
 
 
 def test_trials_are_counted_in_the_cost():
