@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+import pandas as pd
+
 from analysis.compare.assemble import assemble_findings, own_form
 from analysis.compare.findings import Findings
 from analysis.fits.forms import Form, Law
@@ -11,9 +13,12 @@ from analysis.result import Analysis
 from analysis.sources.reading import read_source
 from analysis.sources.selection import select
 from analysis.sources.study_folder import read_study
-from analysis.sources.tables.columns import ColumnMap
 from analysis.sources.tables.filters import parse_filters
+from analysis.sources.tables.header import find_table
+from analysis.sources.tables.layouts import as_data_frame
+from analysis.sources.tables.options import ColumnMap
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import locate
 from attnres_jax.records.fairness import MISMATCHES
 from attnres_jax.records.study import StudyManifest
 
@@ -48,6 +53,7 @@ def fit(
         columns: The header of each role that is not recognised. Several headers for `loss` make a wide table.
             For a study, `{"loss": "eval.NAME.loss"}` or `eval.NAME.bpb` fits one of its further validation sets.
         units: For each role that needs one, a factor or a name such as `M` or `GFLOPs`.
+            `{"loss": "nats"}` vouches for a column that looks like a score or a perplexity.
         where: Comparisons such as `"loss < 3.44"` that every row must pass.
         perplexity: Whether the loss column holds perplexities.
         convention: `full` takes the source's FLOPs, and `6nd` counts 6 x params x tokens.
@@ -74,6 +80,19 @@ def fit(
     selection = select(runs, filters, convention.lower(), allowed)
     law = wanted_law or Law(own_form(runs))
     return Analysis(assemble_findings(runs, selection, law, insist=wanted_law is not None, baseline=baseline, at=at))
+
+
+def read_table(path: str | Path) -> pd.DataFrame:
+    """Returns a table as `fit` finds it in a file of any format, under its own headers, to reshape it with pandas.
+
+    Titles, notes and totals are left out. A column of plain numbers holds floats, and any other holds text.
+
+    Raises:
+        attnres_jax.UserError: The file holds no table. The message names the cause.
+    """
+    if not locate(path).is_file():
+        raise UserError(f"{path} is not a file.")
+    return as_data_frame(find_table(locate(path)))
 
 
 def fit_study(folder: Path) -> Analysis:

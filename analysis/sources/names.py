@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # The built-in schemes whose names mean nothing else in somebody's table, as `delta` or `shortcuts` may.
 SCHEMES = (
@@ -15,6 +15,8 @@ BASELINES = ("prenorm", "baseline", "base", "standard", "vanilla", "control")
 NO_VARIANT = "all"
 
 _OUR_SPELLINGS = {name.replace("_", ""): name for name in (*SCHEMES, *BASELINES)}
+# What papers call PreNorm, without spaces and punctuation.
+_PRENORM_ALIAS = re.compile("(baseline)?pre(ln|layernorm|rmsnorm|norm)(transformer)?(baseline)?")
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 _COUNT_SUFFIXES = {"T": 1e12, "B": 1e9, "M": 1e6, "k": 1e3}
 
@@ -31,8 +33,20 @@ def words(header: str) -> list[str]:
 
 
 def variant_name(text: str) -> str:
-    """Returns our spelling of a known scheme, so that `Pre-Norm` is `prenorm`, and any other name as it is."""
-    return _OUR_SPELLINGS.get(re.sub(r"[-_ ]", "", fold(text)), text)
+    """Returns our spelling of a known scheme, so that `Pre-LN` is `prenorm`, and any other name as it is."""
+    return "prenorm" if _PRENORM_ALIAS.fullmatch(_letters(text)) else _OUR_SPELLINGS.get(_letters(text), text)
+
+
+def variant_names(texts: Sequence[str]) -> list[str]:
+    """Applies `variant_name` to the names of one table. A `Pre-LN` beside another baseline is a variant of its own."""
+    baselines = {_letters(text) for text in set(texts) if variant_name(text) in BASELINES}
+    if len(baselines) > 1:
+        return [_OUR_SPELLINGS.get(_letters(text), text) for text in texts]
+    return [variant_name(text) for text in texts]
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[-_ ()\u2010\u2013]", "", fold(text))
 
 
 def is_known_variant(text: str) -> bool:
@@ -49,11 +63,10 @@ def unify_spellings(texts: Iterable[str]) -> list[str]:
 def find(name: str, candidates: Iterable[str]) -> str | None:
     """Returns the variant that the user means by `name`. An exact match wins."""
     candidates = list(candidates)
-    if name in candidates:
-        return name
-    for candidate in candidates:
-        if fold(variant_name(candidate)) == fold(variant_name(name)):
-            return candidate
+    for spelling in (str, _letters, lambda text: fold(variant_name(text))):
+        for candidate in candidates:
+            if spelling(candidate) == spelling(name):
+                return candidate
     return None
 
 

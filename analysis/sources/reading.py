@@ -8,11 +8,10 @@ from pathlib import Path
 from analysis.sources.merging import merge
 from analysis.sources.runs import Runs
 from analysis.sources.study_folder import is_study_folder, read_folder
-from analysis.sources.study_tables import as_study
-from analysis.sources.tables.columns import ColumnMap, headers_by_role
+from analysis.sources.study_tables import read_file
 from analysis.sources.tables.filters import Filter
-from analysis.sources.tables.read import TableOptions, read_table
-from analysis.sources.tables.roles import find_header
+from analysis.sources.tables.options import ColumnMap, TableOptions
+from analysis.sources.tables.raw_table import find_header
 from analysis.sources.validation_sets import score_columns, with_loss
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
@@ -22,6 +21,10 @@ _PAPER_CITATION = 'Table 2 of Kimi Team, "Attention Residuals", arXiv 2603.15031
 _PAPER_NOTE = (
     "The paper's own fits use a compute axis that it does not define, 1.2 to 1.4 times 6ND, "
     "so their prefactors differ from these."
+)
+_NOT_FOR_A_STUDY = (
+    "--column, --unit and --perplexity are for other people's tables, not for a study. "
+    "It takes only one --column loss=HEADER, for a further validation set."
 )
 _SHADOWED_PAPER_NOTE = f"Read the study in ./{PAPER}, not the published table. For that one, work in another folder."
 
@@ -50,15 +53,13 @@ def read_source(
         raise UserError("Give at least one source: a study's folder, a table, or `paper`.")
     options = TableOptions(columns, units, perplexity, filters)
     has_table = any(not _is_folder(one) for one in sources)
-    headers = headers_by_role(columns)
-    losses = headers.pop("loss", [])
-    if not has_table and (headers or len(losses) > 1 or units or perplexity):
-        raise UserError(
-            "--column, --unit and --perplexity are for tables, not for a study's folder. "
-            "It takes only one --column loss=HEADER, for a further validation set."
-        )
+    losses = options.columns.get("loss", [])
+    if not has_table and set(columns) - {"loss"}:
+        raise UserError(_NOT_FOR_A_STUDY)
+    read = [_read_one(one, options, filters) for one in sources]
+    if (len(losses) > 1 or units or perplexity) and (not has_table or all(part.is_ours for part in read)):
+        raise UserError(_NOT_FOR_A_STUDY)
 
-    read = [_read_one(one, options) for one in sources]
     # A source that is named twice is there once.
     parts = list({part.source: part for part in read}.values())
     if len(losses) == 1:
@@ -66,7 +67,7 @@ def read_source(
         is_for_all = not has_table or any(find_header(losses[0], score_columns(part.frame)) for part in parts)
         parts = [with_loss(part, losses[0]) if is_for_all and part.is_ours else part for part in parts]
     runs = parts[0] if len(parts) == 1 else merge(parts)
-    return runs, [test for test in filters if options.names_a_role(test)]
+    return runs, options.role_filters
 
 
 def _means_the_paper(source: str | Path) -> bool:
@@ -78,15 +79,15 @@ def _is_folder(source: str | Path) -> bool:
     return not _means_the_paper(source) and locate(source).is_dir()
 
 
-def _read_one(source: str | Path, options: TableOptions) -> Runs:
+def _read_one(source: str | Path, options: TableOptions, filters: Sequence[Filter]) -> Runs:
     if _means_the_paper(source):
         return _read_paper(options)
     path = locate(source)
     if not path.exists():
         raise UserError(f"{source} does not exist. Give a study's folder, a table, or `paper`.")
     if not path.is_dir():
-        return as_study(read_table(path, options))
-    runs = read_folder(path, TableOptions(filters=options.filters))
+        return read_file(path, options)
+    runs = read_folder(path, TableOptions(filters=filters))
     if source == PAPER:
         runs.warnings.append(_SHADOWED_PAPER_NOTE)
     return runs
@@ -95,7 +96,7 @@ def _read_one(source: str | Path, options: TableOptions) -> Runs:
 def _read_paper(options: TableOptions) -> Runs:
     resource = importlib.resources.files("analysis.sources") / "paper_table2.csv"
     with importlib.resources.as_file(resource) as path:
-        runs = read_table(path, options)
+        runs = read_file(path, options)
     return dataclasses.replace(
         runs, source=PAPER, warnings=[*runs.warnings, _PAPER_NOTE], provenance={"source": _PAPER_CITATION}
     )

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from analysis.sources.runs import Runs
 from analysis.sources.study_records import read_records
-from analysis.sources.study_tables import RESULTS, read_tables, write_csv, write_results
+from analysis.sources.study_tables import RESULTS, read_tables, write_results
 from analysis.sources.tables.filters import apply_filters
-from analysis.sources.tables.read import TableOptions
+from analysis.sources.tables.options import TableOptions
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import DamagedRecordError
 from attnres_jax.records.outcomes import EARLIER, earlier_versions
@@ -15,7 +15,7 @@ from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, StudyManifest
 
-__all__ = ["is_study_folder", "read_folder", "read_study", "write_csv", "write_results"]
+__all__ = ["is_study_folder", "read_folder", "read_study", "write_results"]
 
 _REBUILD = "Sweep the study into this folder again, which rebuilds it and keeps the finished runs."
 
@@ -38,7 +38,7 @@ def read_folder(folder: Path, options: TableOptions) -> Runs:
 
     Args:
         folder: The study's folder.
-        options: Of these, the filters that name no role are applied, as `read_table` does.
+        options: Of these, the filters that name no role are applied, as they are to a table.
     """
     try:
         manifest = StudyManifest.read(folder)
@@ -58,8 +58,7 @@ def read_folder(folder: Path, options: TableOptions) -> Runs:
     if missing:
         change = f"The study has changed, and {missing} of its {len(runs.frame)} runs are not done."
         runs.notices.append(f"{change} `attnres fit {versions[-1]}` fits its earlier results.")
-    filters = [test for test in options.filters if not options.names_a_role(test)]
-    return dataclasses.replace(runs, frame=apply_filters(runs.frame, filters, runs.source))
+    return dataclasses.replace(runs, frame=apply_filters(runs.frame, options.header_filters, runs.source))
 
 
 def _has_runs(folder: Path) -> bool:

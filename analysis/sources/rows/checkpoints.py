@@ -57,7 +57,7 @@ def with_runs(source: Runs, frame: pd.DataFrame, warnings: list[str]) -> pd.Data
 def _is_between_evaluations(source: Runs, frame: pd.DataFrame) -> pd.Series:
     """Marks the rows of a log that have no loss because none was due. They are no lost runs."""
     is_between = pd.Series(False, frame.index)
-    if not (frame.status == Status.NO_LOSS).any():
+    if frame.loss.notna().all():
         return is_between
     log = frame.assign(model=_models(source, frame), run=_run_names(frame))
     run = ["variant", "model", "seed", "run"]
@@ -65,11 +65,12 @@ def _is_between_evaluations(source: Runs, frame: pd.DataFrame) -> pd.Series:
     run += varying_within(log, [*run, "step"], ("lr", *source.settings))
     for _, rows in log.groupby(run, dropna=False):
         evaluated = rows.step[rows.loss.notna()].drop_duplicates().sort_values()
-        blank = rows.step[rows.status == Status.NO_LOSS]
-        if rows.step.nunique() < 2 or not (blank <= evaluated.max()).any():
-            continue
-        interval = evaluated.diff().iloc[-1]
-        is_between[blank.index] = (blank <= evaluated.max()) | (blank < evaluated.max() + interval)
+        # pandas prints a blank as NaN, which passes for a divergence until a later evaluation shows otherwise.
+        is_passed = rows.status.isin([Status.NO_LOSS, Status.DIVERGED]) & (rows.step <= evaluated.max())
+        is_passed &= rows.loss.isna()
+        if rows.step.nunique() > 1 and is_passed.any():
+            next_due = evaluated.max() + evaluated.diff().iloc[-1]
+            is_between[rows.index] = is_passed | ((rows.status == Status.NO_LOSS) & (rows.step < next_due))
     return is_between
 
 

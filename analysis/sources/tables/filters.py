@@ -11,7 +11,7 @@ import pandas as pd
 from analysis.sources.names import fold, listing, variant_name
 from analysis.sources.runs import BLANK
 from analysis.sources.tables import numbers
-from analysis.sources.tables.raw_table import Cell, as_text
+from analysis.sources.tables.raw_table import Cell, RawTable, as_text
 from attnres_jax.base.errors import UserError
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -98,6 +98,14 @@ def apply_filters(frame: pd.DataFrame, filters: Sequence[Filter], source: str) -
         if frame.empty:
             raise UserError(f'{source}: no run passes --where "{test}".')
     return frame
+
+
+def filter_table(table: RawTable, filters: Sequence[Filter]) -> None:
+    """Does to a table's cells what `apply_filters` does to runs. The filters name its headers."""
+    for test in filters:
+        table.cells = table.cells.loc[test.matches(table[table.header(test.column, "--where")])]
+        if table.cells.empty:
+            raise UserError(f'{table.path}: no row passes --where "{test}".')
 
 
 def _filter(comparison: re.Match[str]) -> Filter:

@@ -7,53 +7,53 @@ from typing import Any
 
 import pandas as pd
 
+from analysis.sources.names import fold
 from analysis.sources.tables.limits import check_shape
-from analysis.sources.tables.raw_table import Grid, Row
+from analysis.sources.tables.raw_table import Grid
 from attnres_jax.base.errors import UserError
 
 _NOT_SPACE = re.compile(r"\S")
 
 
 def json_grid(path: Path, text: str) -> Grid:
-    """Reads a row from each run in the text. Rows are numbered by line in JSON Lines, and by position in JSON."""
+    """Reads a row from each run in the text. Rows are numbered by their position."""
+    runs = []
+    headers: dict[str, None] = {}
     try:
-        numbered = _documents(path, text)
-        if len(numbered) == 1:
-            runs = _runs_in(path, numbered[0][1])
-            check_shape(path, len(runs), 1)
-            numbered = list(enumerate(runs, 1))
-        table = _flat_table(path, numbered)
+        documents = _documents(path, text)
+        records = _runs_in(path, documents[0]) if len(documents) == 1 else documents
+        for number, record in enumerate(records, 1):
+            if not isinstance(record, dict):
+                raise UserError(f"{path}, row {number}: expected an object, got {str(record)[:40]!r}.")
+            runs.append(_flat(record))
+            headers |= dict.fromkeys(runs[-1])
+            check_shape(path, len(records), len(headers))
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a table.") from None
-    rows = [Row(number, cells) for (number, _), cells in zip(numbered, table.to_numpy().tolist(), strict=True)]
-    return Grid("", [Row(0, list(table.columns)), *rows])
+    rows = [[run.get(header) for header in headers] for run in runs]
+    return Grid(dict(enumerate([list(headers), *rows])))
 
 
-def _documents(path: Path, text: str) -> list[tuple[int, Any]]:
-    """Returns each top-level value with its line, so that JSON Lines is just the case of several."""
+def _documents(path: Path, text: str) -> list[Any]:
+    """Returns each top-level value, so that JSON Lines is just the case of several."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_contradictions)
-    documents: list[tuple[int, Any]] = []
-    line = 1
-    previous_start = 0
-    next_value = _NOT_SPACE.search(text)
-    while next_value is not None:
-        start = next_value.start()
-        line += text.count("\n", previous_start, start)
+    documents = []
+    end = 0
+    while start := _NOT_SPACE.search(text, end):
         try:
-            value, end = decoder.raw_decode(text, start)
+            document, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
         except ValueError as error:
+            line = text.count("\n", 0, start.start()) + 1
             raise UserError(f"{path}: {error}, from line {line} on.") from None
-        documents.append((line, value))
+        documents.append(document)
         check_shape(path, len(documents), 1)
-        previous_start = start
-        next_value = _NOT_SPACE.search(text, end)
     return documents
 
 
 def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Builds an object. Left to itself, the decoder would silently keep the last of two losses."""
+    """Builds an object. Left to themselves, json and pandas would silently keep the last of two losses."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if key in fields and fields[key] != value:
@@ -65,13 +65,13 @@ def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _runs_in(path: Path, document: Any) -> list[Any]:
     """Finds the runs in one JSON value, in the layouts that scripts and pandas write."""
     if _is_list_of(document, list):
-        return _under_header(path, document[0], document[1:])
+        return [dict(zip(map(str, document[0]), row, strict=False)) for row in document[1:]]
     if isinstance(document, list):
         return document
     if not isinstance(document, dict):
         raise UserError(f"{path} must hold a list of runs.")
     if isinstance(document.get("columns"), list) and _is_list_of(document.get("data"), list):
-        return _under_header(path, document["columns"], document["data"])
+        return _runs_in(path, [document["columns"], *document["data"]])
 
     lists_of_runs = {key: value for key, value in document.items() if _is_list_of(value, dict)}
     if len(lists_of_runs) == 1:
@@ -81,70 +81,46 @@ def _runs_in(path: Path, document: Any) -> list[Any]:
 
     members = list(document.values())
     if _is_list_of(members, list) and len({len(column) for column in members}) == 1:
-        return _under_header(path, list(document), list(zip(*members, strict=True)))
-    if _is_list_of(members, dict):
-        return _runs_in_objects(path, document)
-    return [document]
-
-
-def _runs_in_objects(path: Path, document: dict[str, dict[str, Any]]) -> list[Any]:
-    """An object of objects holds columns by row number, or runs by name, or is a mere wrapper."""
-    inner_keys = list(dict.fromkeys(key for member in document.values() for key in member))
+        return _runs_in(path, [list(document), *map(list, zip(*members, strict=True))])
+    if not _is_list_of(members, dict):
+        return [document]
+    # An object of objects holds columns by row number, or runs by name, or is a mere wrapper.
+    inner_keys = {key for member in members for key in member}
     if all(key.isdigit() for key in inner_keys):
         check_shape(path, len(inner_keys), len(document))
-        rows = [[column.get(key) for column in document.values()] for key in inner_keys]
-        return _under_header(path, list(document), rows)
+        columns = pd.DataFrame(document, dtype=object)
+        return columns.where(columns.notna(), None).to_dict("records")
     if len(document) > 1:
         return [{"name": name, **run} for name, run in document.items()]
-    return _runs_in(path, next(iter(document.values())))
-
-
-def _under_header(path: Path, header: list[Any], rows: list[Any]) -> list[dict[str, Any]]:
-    check_shape(path, len(rows), len(header))
-    keys = [str(name) for name in header]
-    return [dict(zip(keys, row, strict=False)) for row in rows]
+    return _runs_in(path, members[0])
 
 
 def _is_list_of(value: Any, kind: type) -> bool:
     return isinstance(value, list) and len(value) > 0 and all(isinstance(item, kind) for item in value)
 
 
-def _flat_table(path: Path, numbered: list[tuple[int, Any]]) -> pd.DataFrame:
-    headers: dict[str, None] = {}
-    runs = []
-    for number, run in numbered:
-        if not isinstance(run, dict):
-            raise UserError(f"{path}, row {number}: expected an object, got {str(run)[:40]!r}.")
-        runs.append(_regular(run, "", headers))
-        check_shape(path, len(numbered), len(headers))
-    table = pd.json_normalize(runs).reindex(columns=list(headers)).astype(object)
-    return table.where(table.notna(), None)
-
-
-def _regular(fields: dict[str, Any], prefix: str, headers: dict[str, None]) -> dict[str, Any]:
-    """Prepares a run for flattening, and adds the headers that it will need to `headers`.
-
-    The keys are put in lower case, since the runs of one file may spell a key differently.
-    """
-    regular = {}
+def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns a run's values by dotted header, in lower case, as the runs of one file may spell a key differently."""
+    flat = {}
     for key, value in fields.items():
-        name = key.strip().casefold()
+        header = prefix + fold(key)
         if _is_list_of(value, dict):
             value = _by_label(value)
         if isinstance(value, dict):
-            regular[name] = _regular(value, f"{prefix}{name}.", headers)
+            flat |= _flat(value, f"{header}.")
         else:
-            regular[name] = value
-            headers[prefix + name] = None
-    return regular
+            flat[header] = json.dumps(value) if isinstance(value, list) else value
+    return flat
 
 
 def _by_label(results: list[dict[str, Any]]) -> Any:
     """Turns [{"split": "val", "loss": 2.5}] into {"val": {"loss": 2.5}}, if such labels tell the entries apart."""
     labelled = {}
     for result in results:
-        label = " ".join(value for value in result.values() if isinstance(value, str))
-        labelled[label] = {key: value for key, value in result.items() if not isinstance(value, str)}
+        texts = {key: [value] for key, value in result.items() if isinstance(value, str) and fold(key) != "loss"}
+        texts = texts or {key: value for key, value in result.items() if _is_list_of(value, str)}
+        label = " ".join(text for of_key in texts.values() for text in of_key)
+        labelled[label] = {key: value for key, value in result.items() if key not in texts}
     if len(labelled) < len(results):
         return results
     return results[0] if list(labelled) == [""] else labelled

@@ -20,7 +20,7 @@ def too_large(path: Path, limit: str) -> UserError:
 
 
 def check_shape(path: Path, rows: int, columns: int) -> None:
-    """Refuses a table with too many rows, columns or cells."""
+    """Raises `too_large` for the first limit that such a table is over."""
     if rows > MAX_ROWS:
         raise too_large(path, f"{MAX_ROWS:,} rows")
     if columns > MAX_COLUMNS:

@@ -6,7 +6,9 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
-from analysis.sources.tables.raw_table import Cell
+from analysis.sources.names import fold
+from analysis.sources.tables.raw_table import Cell, RawTable, as_text
+from attnres_jax.base.errors import UserError
 
 type Mark = Literal[".", ","]
 
@@ -18,16 +20,18 @@ _NO_VALUE = re.compile(
 )
 _NUMBER = re.compile(
     r"(?P<sign>[-+]?)(?P<digits>[.,]?\d(?:[\d.,'_ ]*\d)?\.?)"
-    r"(?: ?(?:e|[x*\u00d7\u00b7] ?10\^?)\{?(?P<exponent>[-+]?\d{1,3})\}?)?"  # As in 1e18 or 1 x 10^{18}.
+    r"(?: ?(?:e|[x*\u00d7\u00b7] ?10\^)\{?(?P<exponent>[-+]?\d{1,3})\}?)?"  # As in 1e18 or 1 x 10^{18}.
     r" ?(?P<unit>[a-z][a-z/ -]*?)?"
     r"(?: ?(?:\u00b1|\+/?-) ?[\d.,e-]+)?"  # A deviation, which is ignored.
 )
 # A change, an interval, a footnote or an arrow after the value. A note in words is no such thing, as it may say
 # that the value does not count.
 _ANNOTATION = re.compile(r"(?<=\S) ?(?:[(\[](?:[^a-z()\[\]]|e[-+]|x|to)+[)\]]|[\u2191\u2193\u25b2\u25bc])$")
+_SUPERSCRIPT = re.compile("[\u207a\u207b]?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_BARE_POWER_OF_TEN = re.compile(r"^10\^")
 _CLOCK = re.compile(r"(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 # Groups of two digits are Indian: 1,23,45,678.
-_WHOLE_PART = re.compile(r"\d*|[1-9]\d{0,2}([.,'_ ]\d{2,3})*[.,'_ ]\d{3}")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'_ ])(\d{2,3}\1)*\d{3}")
 _COULD_BE_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 _COUNTS = {"k": 1e3, "m": 1e6, "mn": 1e6, "mio": 1e6, "b": 1e9, "bn": 1e9, "g": 1e9, "t": 1e12}
@@ -48,14 +52,10 @@ _UNITS_BY_ROLE = {
 }
 
 
-class AmbiguousError(ValueError):
-    """A cell reads `1,234` or `1.234`, and nothing tells whether the mark groups digits."""
-
-
 def unit_factor(text: str, role: str) -> float | None:
     """Returns what a unit such as `millions`, `GFLOPs`, `PF-days`, `hours` or `x10^18` is worth, if it is one."""
-    text = text.strip().casefold().removeprefix("in ")
-    power_of_ten = re.fullmatch(r"[x*\u00d7]? ?(?:1e|10\^)\+?(\d{1,2})(?: flops?)?", text)
+    text = _plain_characters(text).strip().removeprefix("in ")
+    power_of_ten = re.fullmatch(r"[x*\u00d7]? ?(?:1e|10\^)\{?\+?(\d{1,2})\}?(?: flops?)?", text)
     if power_of_ten:
         return 10.0 ** int(power_of_ten[1])
     units = _UNITS_BY_ROLE.get(role, {})
@@ -106,7 +106,7 @@ def parse(cell: Cell, role: str, mark: Mark | None = None, unit: float = 1.0, sm
     if is_plain_count and "," in number["digits"]:
         # A plain count is whole, so the comma of 1,234 groups digits.
         mark = "."
-    mantissa = _mantissa(number["digits"], _proven_mark(number, small) or mark)
+    mantissa = _mantissa(number["digits"], _proven_mark(number, small) or mark, small)
     return _scaled(number["sign"] + mantissa, int(number["exponent"] or 0), factor)
 
 
@@ -118,12 +118,44 @@ def parse_or_nan(cell: Cell, role: str, mark: Mark | None = ".", unit: float = 1
         return math.nan
 
 
+def parse_column(
+    table: RawTable, header: str, role: str, mark: Mark | None, unit: float = 1.0, small: bool = False
+) -> list[float]:
+    """Applies `parse` to a column, whose own decimal mark goes before the file's. A fault is named with its row."""
+    mark = decimal_mark(table[header], small) or mark
+    values = []
+    for row, cell in table.cells[header].items():
+        try:
+            values.append(parse(cell, role, mark, unit, small))
+        except ValueError as error:
+            raise UserError(f"{table.path}, row {row}: '{cell[:60]}' in the column '{header}' {error}.") from None
+    return values
+
+
+def number_or_word(cell: Cell) -> str:
+    """Spells a label such as a seed so that `1`, `1.0` and `01` read the same."""
+    try:
+        value = parse(cell, "label", ".")
+    except ValueError:
+        return fold(cell)
+    return "" if math.isnan(value) else as_text(value)
+
+
 def _normalize(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text[:_LONGEST_NUMBER]).casefold()
-    text = text.replace("\u2212", "-").replace("\u2019", "'")
+    text = _plain_characters(text[:_LONGEST_NUMBER])
     # Quotation marks, signs for "about", and marks of emphasis or of a footnote.
     decoration = "'\"~\u2248*\u2020 "
-    return _ANNOTATION.sub("", text.strip(decoration)).strip(decoration)
+    text = _ANNOTATION.sub("", text.strip(decoration)).strip(decoration)
+    return _BARE_POWER_OF_TEN.sub("1x10^", text)
+
+
+def _plain_characters(text: str) -> str:
+    """Folds full-width digits and the like. A raised, lowered or circled digit must not join the digits before it."""
+    if text.isascii():
+        return text.casefold()
+    text = _SUPERSCRIPT.sub(lambda power: "^" + unicodedata.normalize("NFKC", power[0]), text)
+    text = "".join("\ufffd" if unicodedata.category(one) == "No" else one for one in text)
+    return unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-").replace("\u2019", "'")
 
 
 def _proven_mark(number: re.Match[str], small: bool) -> Mark | None:
@@ -140,14 +172,16 @@ def _proven_mark(number: re.Match[str], small: bool) -> Mark | None:
     return None
 
 
-def _mantissa(digits: str, mark: Mark | None) -> str:
+def _mantissa(digits: str, mark: Mark | None, small: bool) -> str:
     """Rewrites grouped digits as Python would write them."""
     if mark is None and re.search("[.,]", digits):
-        raise AmbiguousError(f"could be {digits.replace(',', '.')} or {re.sub('[.,]', '', digits)}")
+        readings = f"{digits.replace(',', '.')} or {re.sub('[.,]', '', digits)}"
+        raise ValueError(f"could be {readings}. Write it without grouping")
     whole, _, fraction = digits.partition(mark or ".")
-    if not _WHOLE_PART.fullmatch(whole) or re.search("[.,]", fraction):
+    is_grouped = not small and _GROUPED.fullmatch(whole)
+    if re.search(r"\D", fraction if is_grouped else whole + fraction):
         raise ValueError("is not a number")
-    return "0" + re.sub(r"\D", "", whole) + "." + re.sub(r"\D", "", fraction)
+    return "0" + re.sub(r"\D", "", whole) + "." + fraction
 
 
 def _scaled(mantissa: str, exponent: int, factor: float) -> float:

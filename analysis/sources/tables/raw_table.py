@@ -1,15 +1,17 @@
-"""Grids of cells as they stand in a file, and the sheet that a header row makes of one."""
+"""A table's cells as they stand in its file, before anything is known of what they mean."""
 
 import dataclasses
-import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from analysis.sources.names import listing, spreadsheet_plain
+import pandas as pd
+
+from analysis.sources.names import listing, spreadsheet_plain, words
+from attnres_jax.base.errors import UserError
 
 # Every table that we write has this column. It holds the version of the format.
 FORMAT_COLUMN = "attnres_format"
@@ -18,48 +20,61 @@ _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
 # Spreadsheets export ="007" to keep a cell as text.
 _TEXT_FORMULA = re.compile(r'^="([^"]*)"$')
 
-# A cell is a float only where the file's format has numbers of its own.
+# A cell is a float only where the file's format has numbers of its own. An empty one is "".
 type Cell = str | float
 
 
-class Row(NamedTuple):
-    """The raw cells of one row, and the number under which an editor shows it."""
-
-    number: int
-    cells: list[Any]
-
-
 class Grid(NamedTuple):
-    """Rows that may hold the table. The name is empty if the grid is one reading of the whole file."""
+    """Rows that may hold the table, by the number under which an editor shows them."""
 
-    name: str
-    rows: list[Row]
+    rows: dict[int, list[Any]]
+
+    name: str = ""
+    """The sheet, or the place in a text. It is empty if the grid is one reading of the whole file."""
 
     unread_rows: int = 0
     """How many more it has. Of a grid that is over the limit, only enough is read to judge its header."""
 
 
 @dataclasses.dataclass
-class Sheet:
-    """A table's cells by header, before anything is known of what they mean."""
+class RawTable:
+    """The rows below a header. `cells` is indexed by their numbers, and `warnings` says what was assumed."""
 
     path: Path
-    row_numbers: list[int]
-    columns: dict[str, list[Cell]]
+    cells: pd.DataFrame
+    warnings: list[str]
+
+    def __getitem__(self, header: str) -> list[Cell]:
+        return self.cells[header].tolist()
 
     @property
-    def is_ours(self) -> bool:
-        """Whether this program wrote the table, so that its names mean exactly what they say."""
-        return FORMAT_COLUMN in self.columns
+    def headers(self) -> list[str]:
+        return list(self.cells.columns)
 
-    def keep(self, wanted: Sequence[bool]) -> None:
-        """Drops the rows for which `wanted` is false."""
-        self.row_numbers = list(itertools.compress(self.row_numbers, wanted))
-        self.columns = {header: list(itertools.compress(cells, wanted)) for header, cells in self.columns.items()}
+    def header(self, name: str, option: str) -> str:
+        """Returns the header that the user means by `name` in `option`."""
+        header = find_header(name, self.headers)
+        if header is None:
+            raise UserError(f"{option}: {self.path} has no column '{name}'. It has: {listing(self.headers, 30)}.")
+        return header
 
-    def describe_headers(self) -> str:
-        """Lists the headers for a message."""
-        return listing(self.columns, 30)
+    def skip_notes(self, is_note: pd.Series) -> None:
+        if is_note.any():
+            self.warnings.append(f"Skipped rows that hold a note or a total: {listing(self.cells.index[is_note])}.")
+        self.cells = self.cells[~is_note]
+        if self.cells.empty:
+            raise UserError(f"{self.path} has a header but no rows.")
+
+
+def find_header(name: str, headers: Iterable[str]) -> str | None:
+    """Returns the header that the user means by `name`, forgiving letter case and then punctuation."""
+    headers = list(headers)
+    for spelling in (str, str.casefold, words):
+        wanted = spelling(name)
+        for header in headers:
+            if spelling(header) == wanted:
+                return header
+    return None
 
 
 def clean(value: Any) -> Cell:

@@ -1,215 +1,151 @@
-"""From a table's file to `Runs`, with a row for each run and a column for each role."""
+"""From the cells of somebody's table to `Runs`, with a row for each run and a column for each role."""
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import re
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from analysis.sources import names
 from analysis.sources.runs import LossUnit, Runs
-from analysis.sources.tables import labels, numbers, roles
-from analysis.sources.tables.columns import NO_COLUMN, ColumnMap, Layout, assign, headers_by_role
-from analysis.sources.tables.filters import Filter
-from analysis.sources.tables.header import find_sheet
+from analysis.sources.tables import numbers, refusals, roles
+from analysis.sources.tables.columns import ColumnRoles, assign_roles
+from analysis.sources.tables.filters import filter_table
+from analysis.sources.tables.layouts import tidy
 from analysis.sources.tables.limits import MAX_CELLS, too_large
-from analysis.sources.tables.raw_table import FORMAT_COLUMN, Sheet, as_text
+from analysis.sources.tables.options import TableOptions
+from analysis.sources.tables.raw_table import Cell, RawTable, as_text
 from analysis.sources.tables.settings import setting_text
 from attnres_jax.base.errors import UserError
+from attnres_jax.records.status import Status
 
-_ROLES_WITH_UNITS = (*roles.SCALE, "seconds")
 # The columns that selecting adds to the runs, which a setting must not replace.
 _RESERVED = (*roles.ROLES, "row", "cell", "origin")
+_FINISHED = re.compile(
+    r"(finished|completed?|done|success(ful)?|succeeded|ok|passed|converged|true|yes|[\u2713\u2714\u2705]\ufe0f?)[.!]?$"
+)
+# Only the start of these must match, as Slurm writes `CANCELLED by 1000`.
+_UNFINISHED = re.compile(
+    r"diverged|collapsed|fail|crash|kill|running|pending|queued|preempt|missing|interrupt|time[ _-]?d?[ _-]?out|cancel"
+    r"|error|abort|stopped|oom|out[ _]of[ _]memory|node[ _]fail|nan|no loss|incomplete|unfinished"
+)
+# A loss that reads so was measured. One that is blank or `-` was not.
+_DIVERGED = re.compile(r"[-+]?(nan|inf|infinity)|diverged")
 
 
-@dataclasses.dataclass(frozen=True)
-class TableOptions:
-    """What the user has said about how to read a table."""
+def guess_runs(table: RawTable, options: TableOptions) -> Runs:
+    """Works out what a table's columns mean, and applies those filters that name a header."""
+    tidy(table)
+    filter_table(table, options.header_filters)
+    found = assign_roles(table, options)
+    mark = _decimal_mark(table, found, options.perplexity)
 
-    columns: ColumnMap = dataclasses.field(default_factory=dict)
-    """A header by role."""
+    def read_numbers(header: str, role: str, small: bool) -> list[float]:
+        unit = options.factors.get(role) or roles.split_unit(header, role)[1]
+        return numbers.parse_column(table, header, role, mark, unit, small)
 
-    units: Mapping[str, str | float] = dataclasses.field(default_factory=dict)
-    """A factor, or a name such as `GFLOPs`, by role."""
+    shared: dict[str, Sequence[object]] = {"row": list(table.cells.index)}
+    for role, header in found.headers.items():
+        if role in roles.NUMERIC:
+            shared[role] = read_numbers(header, role, small=role == "lr")
+        elif role == "step":
+            shared[role] = _steps(table[header], mark)
+        elif role == "status":
+            shared[role] = _statuses(table, header)
+        else:
+            shared[role] = _labels(table[header], role)
+    for header in (*found.settings, *found.possible_settings):
+        shared[_setting_name(header)] = [setting_text(cell, mark) for cell in table[header]]
 
-    perplexity: bool = False
-    """Whether the loss is a perplexity."""
+    # A wide table becomes a long one, with its rows repeated for each variant.
+    if len(found.losses) * len(table.cells) * len(shared) > MAX_CELLS:
+        raise too_large(table.path, f"{MAX_CELLS:,} cells, once each of its losses has a row")
+    parts = []
+    for variant, header in found.losses.items():
+        part = pd.DataFrame(shared).assign(loss=read_numbers(header, "loss", small=not options.perplexity))
+        parts.append(_with_divergences(part if variant is None else part.assign(variant=variant), table[header]))
+    frame = pd.concat(parts, ignore_index=True)
 
-    filters: Sequence[Filter] = ()
-    """Comparisons that every row must pass."""
-
-    def names_a_role(self, test: Filter) -> bool:
-        """Tells whether a filter is about a role, and so must wait until the values are read. Others name a header."""
-        name = names.fold(test.column)
-        given = headers_by_role(self.columns).get(name, [])
-        if name in roles.PROGRESS:
-            # Headers such as `run` are common, and may play another role.
-            return len(given) > 0 and given != [NO_COLUMN]
-        return name in roles.ROLES and given != [NO_COLUMN]
-
-
-def read_table(path: Path, options: TableOptions) -> Runs:
-    """Reads the runs of a table, and applies those filters that name a header."""
-    given = headers_by_role(options.columns)
-    factors = {role: _unit_factor(role, unit) for role, unit in options.units.items()}
-    warnings: list[str] = []
-    sheet = find_sheet(path, [header for headers in given.values() for header in headers], warnings)
-    _filter_by_header(sheet, [test for test in options.filters if not options.names_a_role(test)])
-    layout = assign(sheet, given, options.perplexity, warnings)
-
-    reader = _NumberReader(sheet, _decimal_mark(sheet, layout, options.perplexity), factors)
-    shared = _columns_by_role(reader, layout, warnings)
-    settings = _setting_columns(reader, layout.settings)
-    possible_settings = _setting_columns(reader, layout.possible_settings)
-    shared |= settings | possible_settings
-    if sheet.is_ours:
-        shared = shared | _remaining_columns(sheet, [*shared, "loss", FORMAT_COLUMN])
-    frame = _with_losses(pd.DataFrame(shared), reader, layout, options.perplexity)
-
-    used = {**layout.headers, "loss": ", ".join(layout.losses.values())}
-    provenance = {"source": str(path), "columns": "; ".join(f"{role} = {header}" for role, header in used.items())}
+    losses = list(found.losses.values())
+    used = {**found.headers, "loss": ", ".join(losses)}
+    checked = found.headers if len(losses) > 1 else used
+    refusals.check_logarithms(table, frame, {role: checked[role] for role in checked if role not in options.factors})
+    if options.perplexity:
+        frame = _from_perplexities(table, frame, losses)
+    elif "loss" not in options.factors:
+        refusals.check_is_a_loss(table, frame, losses)
     return Runs(
-        str(path),
+        str(table.path),
         frame,
-        warnings,
-        provenance,
-        settings=tuple(settings),
-        possible_settings=tuple(possible_settings),
-        loss_unit=_loss_unit(sheet, layout, options.perplexity),
-        # A report's tables have the format's column too, but may hold anyone's runs.
-        is_ours=sheet.is_ours and "folder" in sheet.columns,
+        table.warnings,
+        {"source": str(table.path), "columns": "; ".join(f"{role} = {header}" for role, header in used.items())},
+        settings=tuple(map(_setting_name, found.settings)),
+        possible_settings=tuple(map(_setting_name, found.possible_settings)),
+        loss_unit=LossUnit.BITS_PER_BYTE if any(map(roles.is_bits_per_byte, losses)) else LossUnit.NATS,
     )
 
 
-def read_measurements(path: Path, label_headers: Sequence[str], value_headers: Sequence[str]) -> pd.DataFrame:
-    """Reads a table of ours whose columns have no roles. Each of the headers must be there."""
-    wanted = [*label_headers, *value_headers]
-    sheet = find_sheet(path, wanted, [])
-    headers = {name: roles.find_header(name, sheet.columns) or "" for name in wanted}
-    missing = [name for name in wanted if not headers[name]]
-    if missing:
-        raise UserError(f"{path} has no column {names.listing(missing)}.")
-
-    reader = _NumberReader(sheet, None, {})
-    columns: dict[str, Sequence[object]] = {}
-    for name in label_headers:
-        columns[name] = labels.read_labels(sheet.columns[headers[name]], name, sheet.is_ours)
-    for name in value_headers:
-        columns[name] = reader.read(headers[name], "loss", small=True)
-    return pd.DataFrame(columns)
-
-
-@dataclasses.dataclass(frozen=True)
-class _NumberReader:
-    """Reads a sheet's columns of numbers, with the file's decimal mark and the user's units by role."""
-
-    sheet: Sheet
-    mark: numbers.Mark | None
-    factors: Mapping[str, float]
-
-    def read(self, header: str, role: str, small: bool) -> list[float]:
-        cells = self.sheet.columns[header]
-        mark = numbers.decimal_mark(cells, small) or self.mark
-        unit = self.factors.get(role) or roles.split_unit(header, role)[1]
-        values = []
-        for row, cell in zip(self.sheet.row_numbers, cells, strict=True):
-            try:
-                values.append(numbers.parse(cell, role, mark, unit, small))
-            except ValueError as error:
-                problem = f"'{as_text(cell)[:60]}' in the column '{header}' {error}."
-                remedy = " Write it without grouping." if isinstance(error, numbers.AmbiguousError) else ""
-                raise UserError(f"{self.sheet.path}, row {row}: {problem}{remedy}") from None
-        return values
-
-
-def _unit_factor(role: str, unit: str | float) -> float:
-    if role not in _ROLES_WITH_UNITS:
-        raise UserError(f"--unit: only params, tokens, flops and seconds take a unit, not '{role}'.")
-    try:
-        factor = numbers.unit_factor(str(unit), role) or float(unit)
-    except ValueError:
-        factor = math.nan
-    if not 0 < factor < math.inf:
-        raise UserError(f"--unit {role}={unit}: give a factor such as 1e6, or a name such as M, GFLOPs or hours.")
-    return factor
-
-
-def _filter_by_header(sheet: Sheet, filters: Sequence[Filter]) -> None:
-    if not sheet.row_numbers:
-        raise UserError(f"{sheet.path} has a header but no rows.")
-    for test in filters:
-        header = roles.find_header(test.column, sheet.columns)
-        if header is None:
-            raise UserError(f"--where: {sheet.path} has no column '{test.column}'. It has: {sheet.describe_headers()}.")
-        sheet.keep(test.matches(sheet.columns[header]))
-        if not sheet.row_numbers:
-            raise UserError(f'{sheet.path}: no row passes --where "{test}".')
-
-
-def _decimal_mark(sheet: Sheet, layout: Layout, perplexity: bool) -> numbers.Mark | None:
+def _decimal_mark(table: RawTable, found: ColumnRoles, perplexity: bool) -> numbers.Mark | None:
     """The losses are asked first: they are small, so their mark cannot be grouping digits."""
-    losses = [cell for header in layout.losses.values() for cell in sheet.columns[header]]
-    numeric_headers = [header for role, header in layout.headers.items() if role in roles.NUMERIC]
-    others = [cell for header in numeric_headers for cell in sheet.columns[header]]
+    losses = [cell for header in found.losses.values() for cell in table[header]]
+    others = [cell for role, header in found.headers.items() if role in roles.NUMERIC for cell in table[header]]
     return numbers.decimal_mark(losses, small=not perplexity) or numbers.decimal_mark(others)
 
 
-def _columns_by_role(reader: _NumberReader, layout: Layout, warnings: list[str]) -> dict[str, Sequence[object]]:
-    sheet = reader.sheet
-    columns: dict[str, Sequence[object]] = {"row": sheet.row_numbers}
-    for role, header in layout.headers.items():
-        cells = sheet.columns[header]
-        if role in roles.NUMERIC:
-            columns[role] = reader.read(header, role, small=role == "lr")
-        elif role == "step":
-            columns[role] = labels.read_steps(cells, reader.mark)
-        elif role == "status":
-            columns[role] = labels.read_statuses(cells, header, warnings)
-        else:
-            columns[role] = labels.read_labels(cells, role, sheet.is_ours)
-    return columns
+def _setting_name(header: str) -> str:
+    return f"{header} (setting)" if header in _RESERVED else header
 
 
-def _setting_columns(reader: _NumberReader, headers: Sequence[str]) -> dict[str, Sequence[object]]:
-    columns: dict[str, Sequence[object]] = {}
-    for header in headers:
-        name = f"{header} (setting)" if header in _RESERVED else header
-        columns[name] = [setting_text(cell, reader.mark) for cell in reader.sheet.columns[header]]
-    return columns
+def _labels(cells: Sequence[Cell], role: str) -> list[str]:
+    """Returns a column of names, in which what is meant to be the same is spelled the same."""
+    if role in ("seed", "warmup"):
+        return [numbers.number_or_word(cell) for cell in cells]
+    texts = [as_text(cell) for cell in cells]
+    if role == "variant":
+        texts = names.variant_names([text.rstrip(".,;") or text for text in texts])
+    # pandas writes a missing name as nan.
+    return names.unify_spellings(["" if text == "nan" else text for text in texts])
 
 
-def _remaining_columns(sheet: Sheet, taken: Sequence[str]) -> dict[str, Sequence[object]]:
-    """Passes on the rest of one of our tables as text, for `study_tables` to make sense of."""
-    headers = [header for header in sheet.columns if header not in (*taken, *_RESERVED)]
-    return {header: [as_text(cell) for cell in sheet.columns[header]] for header in headers}
+def _statuses(table: RawTable, header: str) -> list[str]:
+    """Returns `Status.FINISHED` for each word that means it, and any other word as the table has it."""
+    written = [names.fold(as_text(cell)) for cell in table[header]]
+    statuses = [Status.FINISHED.value if _FINISHED.match(word) else word for word in written]
+    # A column that only ever notes trouble is blank where there was none.
+    blank = "blank" if Status.FINISHED in statuses else Status.FINISHED.value
+    statuses = [status or blank for status in statuses]
+
+    unknown = [word for word in dict.fromkeys(statuses) if word != Status.FINISHED and not _UNFINISHED.match(word)]
+    if unknown:
+        table.warnings.append(
+            f"The column '{header}' has the unknown status {names.listing(map(repr, unknown))}, which does not count "
+            "as finished. To fit such rows, give --column status=none and choose the rows with --where."
+        )
+    return statuses
 
 
-def _with_losses(shared: pd.DataFrame, reader: _NumberReader, layout: Layout, perplexity: bool) -> pd.DataFrame:
-    """Adds the loss. A wide table becomes a long one, with its rows repeated for each variant."""
-    runs = len(shared) * len(layout.losses)
-    if len(layout.losses) > 1 and runs * len(shared.columns) > MAX_CELLS:
-        raise too_large(reader.sheet.path, f"{MAX_CELLS:,} cells, once each of its {runs:,} losses has a row")
-    arms = []
-    for variant, header in layout.losses.items():
-        arm = shared.assign(loss=reader.read(header, "loss", small=not perplexity))
-        if variant is not None:
-            arm["variant"] = names.variant_name(variant)
-        arms.append(arm)
-    frame = pd.concat(arms, ignore_index=True)
-    if not perplexity:
-        return frame
+def _steps(cells: Sequence[Cell], mark: numbers.Mark | None) -> list[float]:
+    """Returns the number in each of `500`, `10k` or `checkpoint-500`, and NaN where there is none."""
+    steps = []
+    for cell in cells:
+        step = numbers.parse_or_nan(cell, "step", mark or ".")
+        digits = re.findall(r"\d+", as_text(cell))
+        steps.append(float(digits[-1]) if math.isnan(step) and digits else step)
+    return steps
+
+
+def _with_divergences(runs: pd.DataFrame, losses: Sequence[Cell]) -> pd.DataFrame:
+    status = runs.get("status", pd.Series(Status.FINISHED.value, runs.index))
+    has_diverged = np.array([_DIVERGED.fullmatch(names.fold(cell)) is not None for cell in losses])
+    return runs.assign(status=status.mask(has_diverged & (status == Status.FINISHED), Status.DIVERGED.value))
+
+
+def _from_perplexities(table: RawTable, frame: pd.DataFrame, headers: Sequence[str]) -> pd.DataFrame:
+    in_bits = [header for header in headers if roles.is_bits_per_byte(header)]
+    if in_bits:
+        raise UserError(f"{table.path}: '{in_bits[0]}' holds bits per byte, not perplexities. Leave --perplexity out.")
     impossible = frame.row[frame.loss <= 1]
     if not impossible.empty:
-        raise UserError(f"{reader.sheet.path}, row {impossible.iloc[0]}: a perplexity must be above 1.")
+        raise UserError(f"{table.path}, row {impossible.iloc[0]}: a perplexity must be above 1.")
     return frame.assign(loss=np.log(frame.loss))
-
-
-def _loss_unit(sheet: Sheet, layout: Layout, perplexity: bool) -> LossUnit:
-    in_bits = [header for header in layout.losses.values() if roles.is_bits_per_byte(header)]
-    if not in_bits:
-        return LossUnit.NATS
-    if perplexity:
-        raise UserError(f"{sheet.path}: '{in_bits[0]}' holds bits per byte, not perplexities. Leave --perplexity out.")
-    return LossUnit.BITS_PER_BYTE

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from analysis.sources.names import fold, words
+from analysis.sources.names import words
 from analysis.sources.tables.numbers import unit_factor
 from attnres_jax.records.fairness import MISMATCHES
 
@@ -32,7 +32,7 @@ _PATTERNS = {
     "params": [
         _PARAMS,
         "n",
-        f"~(active|activated) {_PARAMS}",
+        f"~(active|activated|eff|effective) {_PARAMS}",
         f"~{_COUNT}{_PARAMS}( count)?|nparams",
         f"~(non ?embed(ding)? {_PARAMS}|({_PARAMS}|n) no emb(ed)?)",
         f"~{_PARAMS} (active|activated)( precise| exact)?",
@@ -66,6 +66,10 @@ _PATTERNS = {
         "~epoch",
     ],
     "perplexity": [f"(.* )?{_HELD_OUT} (.* )?(ppl|perplexity)", "(.* )?(ppl|perplexity)( .*)?"],
+    "score": [
+        r"(.* )?(acc|accuracy|score|f1|bleu|rouge\w*|reward|em|exact match|pass \d+|win rate|precision|recall|auc"
+        r"|mmlu|hellaswag|arc|piqa|winogrande|lambada|gsm8k|humaneval)( .*)?"
+    ],
     "run beside a step": ["name|id|experiment( name| id)?"],
     "variant or name": ["model( name| type)?|name|run( name)?|group|config|experiment|label|type"],
 }
@@ -84,23 +88,18 @@ def candidates(headers: Iterable[str], role: str) -> list[str]:
 
 
 def looks_like(header: str, role: str) -> bool:
-    """Tells whether the header fits `role` at all."""
+    """Tells whether the header fits `role` at all, however well another does."""
     return _rank(header, role) is not None
+
+
+def is_about_evaluation(header: str) -> bool:
+    """Tells whether the header has a word such as `eval` or `test`."""
+    return any(re.fullmatch(_HELD_OUT, word) for word in words(header))
 
 
 def is_bits_per_byte(header: str) -> bool:
     """Tells whether a loss under this header is in bits per byte."""
     return re.search(rf"\b{_BPB}\b", " ".join(words(header))) is not None
-
-
-def find_header(name: str, headers: Iterable[str]) -> str | None:
-    """Returns the header that the user means by `name`, forgiving letter case and then punctuation."""
-    headers = list(headers)
-    for spelling in (str, fold, words):
-        for header in headers:
-            if spelling(header) == spelling(name):
-                return header
-    return None
 
 
 def split_unit(header: str, role: str) -> tuple[str, float]:
@@ -146,5 +145,4 @@ def _rank(header: str, role: str) -> int | None:
 def _last_part(header: str, role: str) -> str:
     *sections, last = _SECTION_SEPARATOR.split(header)
     # `c4_val.tokens` counts the evaluation's tokens, and `eval/runtime` its time.
-    is_about_evaluation = any(re.fullmatch(_HELD_OUT, word) for word in words(" ".join(sections)))
-    return "" if is_about_evaluation else split_unit(last, role)[0]
+    return "" if is_about_evaluation(" ".join(sections)) else split_unit(last, role)[0]

@@ -1,17 +1,19 @@
 """Telling the settings among a table's other columns from its measurements and its names.
 
-A setting matters twice. Rows of one cell that differ in it are trials and not repeats, and arms that differ in it
+A setting matters twice. Rows of one cell that differ in it are trials and not repeats, and variants that differ in it
 differ in more than their scheme.
 """
 
 import math
 import re
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
 
 from analysis.sources import names
 from analysis.sources.runs import BLANK
 from analysis.sources.tables import numbers, roles
-from analysis.sources.tables.raw_table import Cell, Sheet, as_text
-from analysis.sources.tables.samples import sample
+from analysis.sources.tables.raw_table import Cell, RawTable, as_text
 
 # Each of these is searched for among a header's words.
 _HYPERPARAMETER = re.compile(
@@ -30,6 +32,8 @@ _BOOKKEEPING = re.compile(
     r"|tags?|url|link|path|file|folder|dir|user|host|hostname|node|job|sweep|project|colou?r|seed|rep|repeat"
     r"|repetition|replica|replicate|trial|attempt|fold|flops?|params?|parameters?|attnres format)\b"
 )
+# Rows that agree in these, and in the variant, should differ only in their seed.
+_PLACE = ("size", *roles.SCALE, "lr", "step")
 _NO_SETTINGS = ("loss", "perplexity", "variant", "variant or name", "size", "tokens", "status", *roles.PROGRESS)
 
 
@@ -38,17 +42,27 @@ def is_hyperparameter(header: str) -> bool:
     return not _is_something_else(header) and _HYPERPARAMETER.search(" ".join(names.words(header))) is not None
 
 
-def could_be_setting(sheet: Sheet, header: str, arms: int) -> bool:
-    """Tells whether a column holds what a setting would, in a table of that many arms: values that repeat."""
+def could_be_setting(table: RawTable, header: str, by_role: Mapping[str, str], hyperparameters: Sequence[str]) -> bool:
+    """Tells whether a column holds what a setting would: values that repeat, and that no seed changes."""
     if _is_something_else(header):
         return False
-    cells = [cell for cell in sheet.columns[header] if cell != ""]
-    distinct = len(set(cells))
-    has_fractions = not all(value.is_integer() for value in sample(sheet, header, "setting"))
-    if has_fractions:
-        # Rounded measurements coincide now and then.
-        return 2 * distinct <= len(cells)
-    return distinct < len(cells) or len(sheet.row_numbers) == arms
+    rows = table.cells[table.cells[header] != ""]
+    column = rows[header]
+    nothing = pd.Series("", rows.index)
+    variant, seed = (rows[by_role[role]] if role in by_role else nothing for role in ("variant", "seed"))
+    place = [variant, *(rows[one] for one in (*map(by_role.get, _PLACE), *hyperparameters) if one)]
+
+    def varies_within(keys: list[pd.Series]) -> bool:
+        return bool(column.groupby(keys, sort=False, dropna=False).nunique().max() > 1)
+
+    tells_rows_apart = varies_within([*place, seed])
+    if varies_within(place) and not tells_rows_apart:
+        return False
+    if not any(numbers.parse_or_nan(cell, "setting") % 1 > 0 for cell in column.unique()):
+        return column.nunique() < len(column) or len(table.cells) == max(variant.nunique(), 1)
+    # Rounded measurements coincide now and then, but not in all seeds of a size, nor in all runs of a variant.
+    has_repeats = column.groupby(place, sort=False, dropna=False).ngroups < len(column)
+    return 2 * column.nunique() <= len(column) and (has_repeats or not varies_within([variant]))
 
 
 def setting_text(cell: Cell, mark: numbers.Mark | None = None) -> str:
@@ -64,5 +78,7 @@ def _is_something_else(header: str) -> bool:
     spelled = " ".join(names.words(header))
     last_part = " ".join(names.words(re.split("[/.]", header)[-1]))
     if not spelled or _MEASUREMENT.search(spelled) or _BOOKKEEPING.search(last_part):
+        return True
+    if roles.is_about_evaluation(spelled.partition(" ")[0]):
         return True
     return any(roles.looks_like(header, role) for role in _NO_SETTINGS)

@@ -1,4 +1,7 @@
-"""Grids from an xlsx workbook, one for each visible sheet."""
+"""Grids from an xlsx workbook, one for each visible sheet.
+
+`pandas.read_excel` would lose the merged cells, and pad a sheet to its full size before any limit could be checked.
+"""
 
 import bisect
 import io
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.sources.tables.limits import MAX_BYTES, MAX_CELLS, MAX_ROWS, ROWS_OF_NOTES, check_shape, too_large
-from analysis.sources.tables.raw_table import Grid, Row
+from analysis.sources.tables.raw_table import Grid
 from attnres_jax.base.errors import UserError
 
 # Cells that are merged down one column, such as B4:B7.
@@ -23,7 +26,7 @@ type _Values = dict[int, dict[int, Any]]
 
 
 def workbook_grids(path: Path, content: bytes) -> list[Grid]:
-    """Reads the sheets of the workbook whose bytes are `content`."""
+    """Reads the sheets, once it is known that they unpack to no more than a file may hold."""
     try:
         parts = zipfile.ZipFile(io.BytesIO(content)).infolist()
         if sum(part.file_size for part in parts) > MAX_BYTES:
@@ -53,7 +56,7 @@ def _visible_sheets(path: Path, content: bytes) -> Iterator[Grid]:
         values = _filled_cells(path, sheet.iter_rows(values_only=True), ROWS_OF_NOTES if is_too_long else MAX_CELLS)
         _repeat_merged_cells(values, sheet_xml)
         unread_rows = filled_rows - len(values) if is_too_long else 0
-        yield Grid(f"the sheet '{sheet.title}'", _rows(path, values), unread_rows)
+        yield Grid(_rows(path, values), f"the sheet '{sheet.title}'", unread_rows)
 
 
 def _filled_cells(path: Path, rows: Iterable[Sequence[Any]], most_rows: int) -> _Values:
@@ -87,8 +90,8 @@ def _repeat_merged_cells(values: _Values, sheet_xml: bytes) -> None:
             values[number][column] = value
 
 
-def _rows(path: Path, values: _Values) -> list[Row]:
+def _rows(path: Path, values: _Values) -> dict[int, list[Any]]:
     width = max((max(cells) for cells in values.values()), default=0)
     check_shape(path, len(values) - ROWS_OF_NOTES, width)
     columns = range(1, width + 1)
-    return [Row(number, [cells.get(column) for column in columns]) for number, cells in values.items()]
+    return {number: [cells.get(column) for column in columns] for number, cells in values.items()}

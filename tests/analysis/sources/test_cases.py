@@ -9,6 +9,7 @@ import pytest
 import analysis
 from analysis.sources.reading import read_source
 from analysis.sources.runs import LossUnit
+from attnres_jax import UserError
 from tests.analysis.sources.support import CASES, saved, says, tables_of
 
 
@@ -126,3 +127,40 @@ def test_seeds_are_numbers_in_runs_and_in_curves(sample_study, tmp_path):
         result = analysis.fit(source)
         assert len(result.runs.query("seed == 0")) == 6
         assert len(result.curves.merge(result.runs, on=["variant", "size", "seed"])) == len(result.curves) > 0
+
+
+def test_a_chart_from_weights_and_biases_gives_its_runs():
+    result = analysis.fit(CASES / "chart_export.csv")
+    assert SPARSE_GAP in in_one_line(result)
+    runs = ["variant", "seed", "step", "loss"]
+    pd.testing.assert_frame_equal(result.runs[runs], analysis.fit(CASES / "sparse_evaluations.csv").runs[runs])
+
+
+@pytest.mark.parametrize("header", ["eval/riddles_len_norm", "riddles", "eval/long_context"])
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_a_benchmark_score_is_no_setting(tmp_path, header, seeds):
+    table = pd.read_csv(CASES / "scores_as_settings.csv").rename(columns={"eval/riddles_len_norm": header})
+    if seeds == 1:
+        table = table[table.seed == 1].assign(**{header: [0.2, 0.3, 0.3, 0.2, 0.2, 0.3, 0.2, 0.3, 0.3, 0.2]})
+    result = analysis.fit(saved(table, tmp_path / "runs.csv"))
+    assert only_multiplier(result)["value"] == pytest.approx(1.394, abs=5e-4 if seeds == 3 else 0.02)
+    assert len(result.runs) == len(table)
+    assert header not in repr(result)
+
+
+def test_a_fraction_that_each_variant_keeps_is_a_setting(tmp_path):
+    table = pd.read_csv(CASES / "scores_as_settings.csv")
+    table["gamma"] = table.variant.map({"baseline": 0.5, "trellis": 0.25})
+    for rows in (table, table[table.seed == 1]):
+        assert "gamma (0.25 against 0.5)" in in_one_line(analysis.fit(saved(rows, tmp_path / "runs.csv")))
+
+
+def test_a_table_in_a_code_block_is_found_beside_a_markdown_table():
+    assert list(analysis.fit(CASES / "notebook.md").runs.loss) == [1.1, 1.0469, 0.9917, 0.9439]
+
+
+def test_results_that_a_list_labels_are_offered_by_that_label():
+    with pytest.raises(UserError, match=r"--column 'loss=results\.sets/news/part-0\.tar\.loss'"):
+        analysis.fit(CASES / "results_keyed_by_list.json")
+    result = analysis.fit(CASES / "results_keyed_by_list.json", columns={"loss": "results.sets/code/part-0.tar.loss"})
+    assert list(result.runs.loss[:3]) == [2.7635, 2.4945, 2.2453]

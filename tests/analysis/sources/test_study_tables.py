@@ -12,7 +12,7 @@ from analysis.sources.reading import read_source
 from analysis.sources.study_folder import read_study, write_results
 from attnres_jax import UserError
 from attnres_jax.records.metrics import read_metrics
-from tests.analysis.sources.support import change_run, change_study, select_from, tables_of, without_places
+from tests.analysis.sources.support import change_run, change_study, saved, select_from, tables_of, without_places
 from tests.support.helpers import ROOT, SAMPLES
 
 RESULTS = ROOT / "experiments/results/cpu"
@@ -130,3 +130,58 @@ def test_a_study_in_a_folder_named_paper_is_that_study(sample_study, tmp_path):
     result = analysis.fit("paper")
     assert len(result.runs) == 6
     assert any("not the published table" in warning for warning in result.warnings)
+
+
+@pytest.fixture
+def depth_table(sample_study, tmp_path):
+    """The cells of a study's results.csv, which asks for a report of depth."""
+    change_study(sample_study, report="depth", baseline="block")
+    table = pd.read_csv(tables_of(sample_study, tmp_path / "copy") / "results.csv", dtype=str, keep_default_na=False)
+    return table.assign(blocks=table["size"].factorize()[0] + 1)
+
+
+def read_as_saved(text, tmp_path):
+    (tmp_path / "saved.csv").write_text(text)
+    return read_source(tmp_path / "saved.csv", {}, {}, [], False)[0]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda table: table.rename(columns=str.upper).to_csv(index=False),
+        lambda table: table.replace(r"(?<=\d)\.(?=\d)", ",", regex=True).to_csv(index=False, sep=";"),
+        lambda table: "Our runs\n\n" + table[table.columns[::-1]].to_csv(index=False, lineterminator="\r\n"),
+        lambda table: table.to_csv(index=False) + "Total,,0,1,1,1,9.9\n",
+        lambda table: table.drop(columns="attnres_format").to_csv(index=False),
+    ],
+    ids=["capitals", "decimal commas", "title and other order", "total", "no format"],
+)
+def test_our_table_that_a_spreadsheet_saved_again_reads_the_same(depth_table, tmp_path, save):
+    original = read_as_saved(depth_table.to_csv(index=False), tmp_path)
+    again = read_as_saved(save(depth_table), tmp_path)
+    assert again.design == original.design
+    assert again.design.report == "depth"
+    columns = original.frame.columns.drop("row")
+    pd.testing.assert_frame_equal(again.frame[columns], original.frame[columns])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda table: table.rename(columns=lambda name: name.replace("_", " ").title()), "'Eval Set' was 'eval_set'"),
+        (lambda table: table.rename(columns={"study.report": "study_report"}), "was 'study.report'"),
+        (lambda table: table.drop(columns="study.report"), "has lost its 'study.report'"),
+        (lambda table: table.assign(flops=table.flops.astype(float).map("{:.2E}".format)), "has rounded the flops"),
+        (lambda table: table.assign(blocks="two"), "row 2: 'two' in the column 'blocks' is not a number"),
+    ],
+    ids=["words", "one header", "no report", "rounded", "text"],
+)
+def test_our_table_that_lost_something_is_refused_with_the_cause(depth_table, tmp_path, change, message):
+    with pytest.raises(UserError, match=message):
+        read_as_saved(change(depth_table).to_csv(index=False), tmp_path)
+
+
+def test_a_column_added_to_our_table_gets_a_role_only_on_request(depth_table, tmp_path):
+    path = saved(depth_table.assign(val_loss=np.arange(6) + 1.5), tmp_path / "added.csv")
+    assert sorted(select_from(path).runs.loss) == sorted(depth_table.loss.astype(float))
+    assert sorted(select_from(path, loss="val_loss").runs.loss) == [1.5, 2.5, 3.5, 4.5, 5.5, 6.5]

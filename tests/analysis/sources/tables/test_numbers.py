@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from analysis.sources.tables import numbers
+from analysis.sources.tables import numbers, roles
 
 
 @given(
@@ -27,6 +27,10 @@ def test_grouped_numbers_round_trip(whole, cents, group, comma):
     [
         ("38.7B", "tokens", 38_700_000_000),
         ("1.2 \u00d7 10\u00b9\u2078", "flops", 1.2e18),
+        ("10\u00b9\u2078", "flops", 1e18),
+        ("10^{18}", "flops", 1e18),
+        ("3\u00b710\u207b\u00b3", "lr", 3e-3),
+        ("\uff13.\uff12", "loss", 3.2),
         ("1,200E+18", "flops", 1.2e18),
         ("3 EFLOPs", "flops", 3e18),
         ("2 PF-days", "flops", 1.728e20),
@@ -54,7 +58,22 @@ def test_any_text_is_a_number_or_a_value_error(text):
         assert isinstance(numbers.parse(text, "flops", "."), float)
 
 
-@pytest.mark.parametrize("text", ["1.8.95", "12,34,5", "3 apples", "3.69 (diverged)", "194 (M)", "1e", "2-3"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("1.8.95", "12,34,5", "3 apples", "3.69 (diverged)", "194 (M)", "1e", "2-3", "2.5 3", "1,234 567", "2 x 100"),
+        *("3.2\u00b9", "3.2\u2081", "3.2\u2460", "2\u00b2\u2070", "3\u00bd"),
+    ],
+)
 def test_what_is_not_plainly_a_number_is_refused(text):
     with pytest.raises(ValueError, match="is not a number"):
         numbers.parse(text, "loss", ".")
+
+
+def test_a_loss_has_no_groups_of_digits():
+    with pytest.raises(ValueError, match="is not a number"):
+        numbers.parse("2 531", "loss", ".", small=True)
+
+
+def test_a_raised_power_of_ten_is_a_unit_in_a_header():
+    assert roles.split_unit("FLOPs (\u00d710\u00b9\u2078)", "flops") == ("flops", 1e18)

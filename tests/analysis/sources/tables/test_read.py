@@ -83,6 +83,10 @@ FILES = {
         "| {}M | {}B | 2 | 896 | 2.9e-3 | {} | **{}** |",
     )
     + "\n\nMore text.",
+    "notebook.md": '|Flag|Use|\n|-|-|\n|a|b|\n```python\nf(1,\n"""\n\n```\n'
+    + f"```\n{FRAME.to_string(index=False)}\n```",
+    "pre-ln.csv": CLEAN.replace("prenorm", "Pre-LN"),
+    "pre-ln-wide.csv": wide("params,tokens,Baseline (Pre-LN),block", "{}M,{}B,{},{}"),
     "records.json": json.dumps({"note": "x", "runs": ROWS}, indent=1),
     "columns.json": FRAME.to_json(),
     "split.json": FRAME.to_json(orient="split"),
@@ -166,6 +170,7 @@ def test_a_column_of_run_names_is_not_a_variant(tmp_path):
         ("flops,baseline,ours\n1e9,3.7,3.6 (rerun)\n", "row 2: '3.6 (rerun)' in the column 'ours' is not a number"),
         ("flops,z_loss,loss_scale\n1e9,0.5,0.25", "no column for the loss"),
         ('{"flops": 1, "loss": 2, "loss": 3}', "the key 'loss' has two values"),
+        ("|flops|loss|\n|-|-|\n|1e9|2.5|\n\nRerun:\n\n|flops|loss|\n|-|-|\n|1e9|2.4|", "several tables of runs"),
         ("x,y\n1,2", "no column for the loss"),
         ("flops,loss\n", "no rows"),
         ("", "is empty"),
@@ -188,6 +193,18 @@ def test_a_table_beyond_the_limit_is_refused_before_it_is_parsed(tmp_path):
     assert time.process_time() - start < 3
 
 
-def test_a_column_of_differences_named_delta_is_no_arm(tmp_path):
+def test_a_column_of_differences_named_delta_is_no_variant(tmp_path):
     (tmp_path / "wide.csv").write_text("size,prenorm,block,delta\nsmall,3.10,3.05,-0.05\nlarge,2.80,2.76,-0.04\n")
     assert set(analysis.fit(tmp_path / "wide.csv").runs.variant) == {"prenorm", "block"}
+
+
+@pytest.mark.parametrize(("other", "baseline"), [("PreNorm", "prenorm"), ("Baseline", "baseline")])
+def test_pre_ln_beside_another_baseline_is_a_variant_of_its_own(tmp_path, other, baseline):
+    table = CLEAN.replace("prenorm", other).replace("block", "Pre-LN")
+    assert list(read(tmp_path, table).multipliers.index) == ["Pre-LN"]
+    assert list(read(tmp_path, table, baseline="pre-ln").multipliers.index) == [baseline]
+
+
+def test_a_loss_that_reads_nan_has_diverged_and_a_blank_one_has_not(tmp_path):
+    lost = read(tmp_path, CLEAN.replace("1.909", "NaN").replace("1.875", "")).to_dict()["lost_runs"]
+    assert [run["status"] for run in lost] == ["diverged", "no loss"]
