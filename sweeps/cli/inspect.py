@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
 from sweeps.cli.options import Json, RunFolders, TrustPlugins
@@ -104,6 +105,10 @@ def _variants(names: list[str], plugins: list[Path], runs: list[str], trust_plug
     for source in runs:
         config = TrainedRun.open(locate(source), trust_plugins=trust_plugins).config
         variants[config.name] = Variant(config.scheme_class, config.scheme_settings)
+        plugins = [*plugins, *map(Path, config.active_plugins)]
+    for plugin in plugins:
+        if patches := registry.loaded(plugin).patches:
+            raise UserError(f"{plugin} changes {patches[0].name}, and `collapse` measures schemes alone.")
     return variants
 
 
