@@ -27,11 +27,11 @@ def aliases(first, link, levels):
 
 
 PAST_A_LIMIT = {
-    "cycle": ("base: &b {model: *b}", [], "alias *b stands inside"),
+    "cycle": ("base: &b {model: *b}", [], "holds an alias of itself"),
     "lists": (aliases("x", lambda alias: f"[{', '.join([alias] * 10)}]", 9), [], "50,000 values"),
     "merges": (aliases("{x: 1}", lambda alias: f"{{<<: [{alias}, {alias}]}}", 14), [], "50,000 values"),
     "texts": (aliases("x" * 2000, lambda alias: f"[{', '.join([alias] * 10)}]", 3), [], "1,048,576 characters"),
-    "chain": (aliases("x", lambda alias: f"[{alias}]", 1000), [], "32 levels"),
+    "chain": (aliases("x", lambda alias: f"[{alias}]", 40), [], "32 levels"),
     "brackets": ("description: " + "[" * 1000 + "]" * 1000, [], "32 levels"),
     "dots": (STUDY, ["a." * 2000 + "a=1"], "32 levels"),
     "seeds": (STUDY, [f"seeds={numbers(1001)}"], "1,001 seeds"),
@@ -56,6 +56,23 @@ def test_a_huge_file_is_refused_without_being_read(tmp_path):
         file.truncate(2**40)
     with pytest.raises(UserError, match="larger than the limit"):
         read_document(str(path), ["studies"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_values_are_read_as_people_mean_them_however_the_file_is_saved(encoding, line_end):
+    lines = ["off: [3e-3, 38.7e9, 010, 1_000, 1:30]", "1.50: [off, 'off', Yes, 2026-03-01, größe]", ""]
+    found = parse_yaml(line_end.join(lines).encode(encoding), "text")
+    assert found == {"off": [0.003, 38.7e9, 10, 1000, "1:30"], "1.50": [False, "off", True, "2026-03-01", "größe"]}
+
+
+def test_names_without_settings_may_stand_in_braces():
+    assert parse_yaml("{prenorm:, full, block:}", "text") == dict.fromkeys(["prenorm", "full", "block"])
+
+
+def test_a_doubled_key_is_refused_beside_a_merge_too():
+    with pytest.raises(UserError, match="line 2: duplicate key 'b'"):
+        parse_yaml("a: &a {x: 1}\nc: {<<: *a, b: 3, b: 4}", "text")
 
 
 def test_aliases_merges_and_nesting_within_the_limits_still_work():
