@@ -17,7 +17,7 @@ from sweeps.planning.runs import Run
 from sweeps.planning.study import Study
 from sweeps.planning.tuning import loss_of_outcome, reported_runs, tune
 
-# An imagined trial never beats a real one, nor one of an earlier round.
+# An imagined trial never beats a real one, nor the best of an earlier round, and is no close rival of either.
 _IMAGINED_LOSS_PER_ROUND = 1000.0
 
 
@@ -62,7 +62,7 @@ def foresee(study: Study, outcomes: Mapping[str, Outcome]) -> list[Stage]:
         best_rates = _middle_rates(trials) | best_rates
         for trial in trials:
             distance = abs(math.log(trial.config.optimizer.lr / best_rates[_cell_of(trial)]))
-            losses[trial.identity] = round_number * _IMAGINED_LOSS_PER_ROUND + distance
+            losses[trial.identity] = (round_number + distance) * _IMAGINED_LOSS_PER_ROUND
         earlier_trials += trials
     return stages
 

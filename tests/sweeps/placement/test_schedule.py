@@ -20,7 +20,8 @@ def plan(source, devices, *assignments, **options):
     return make_plan(read_document(source, ["studies", "runs"]), assignments, devices=devices, **options)
 
 
-@pytest.mark.parametrize(("study", "devices", "least"), [("paper", 256, 0.8), ("gpu", 8, 0.85)])
+# In `gpu`, two of the eight devices wait while the three winners at the checked size are confirmed.
+@pytest.mark.parametrize(("study", "devices", "least"), [("paper", 256, 0.8), ("gpu", 8, 0.83)])
 def test_the_presets_fill_their_machines(study, devices, least):
     planned = plan(study, devices)
     slots = planned.schedule.slots
