@@ -96,7 +96,9 @@ def design_of(manifest: StudyManifest) -> Design:
 def planned_columns(manifest: StudyManifest) -> list[dict[str, Any]]:
     """Returns what only the manifest knows of each reported run: its model's shape, and what tuning chose for it."""
     choices = {(choice.size, choice.variant): choice for choice in manifest.learning_rates}
-    tuned_keys = (manifest.tuning or {}).get("settings") or {}
+    listed = (manifest.tuning or {}).get("settings") or {}
+    # What a scheme declares is tuned without being listed.
+    tuned_keys = dict.fromkeys([*listed, *(key for run in manifest.runs for key in run.settings)])
     pinned = {}
     for variant, own in manifest.variants.items():
         own_keys = pd.json_normalize(own).columns if tuned_keys else ()
