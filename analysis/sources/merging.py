@@ -1,7 +1,7 @@
 """Joining several sources of one study.
 
 This checks that the sources can be read as one. Whether their rows agree is checked once the user's filters have
-applied, in `rows.repeats` and `rows.fairness`.
+applied, in `rows.repeats` and `rows.mismatches`.
 """
 
 import dataclasses

@@ -8,7 +8,7 @@ import pandas as pd
 from analysis.sources import names
 from analysis.sources.differences import Difference, find_differences, known_values
 from analysis.sources.rows import branches, cells, checkpoints, repeats, scale, trials, values
-from analysis.sources.rows.fairness import check_fairness
+from analysis.sources.rows.mismatches import check_fairness
 from analysis.sources.rows.stability import Instability, find_instability, with_collapses
 from analysis.sources.runs import Runs
 from analysis.sources.tables.filters import Filter, apply_filters

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from analysis.sources import names
-from analysis.sources.tables import numbers, refusals, roles, settings
+from analysis.sources.tables import numbers, roles, sanity_checks, settings
 from analysis.sources.tables.options import SETTING, TableOptions
 from analysis.sources.tables.raw_table import RawTable
 from attnres_jax.base.errors import UserError
@@ -152,7 +152,7 @@ def _find_losses(table: RawTable, free: Sequence[str], is_long: bool, perplexity
     if perplexities:
         return perplexities[:1]  # It is refused later, for want of --perplexity.
 
-    refusals.check_layout(table, free)
+    sanity_checks.check_layout(table, free)
     wide = [] if is_long else _columns_at_one_level(table, free, _PERPLEXITY_SPREAD if perplexity else _LOSS_SPREAD)
     if len(wide) < 2:
         raise UserError(

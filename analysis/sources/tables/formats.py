@@ -12,7 +12,7 @@ import charset_normalizer
 
 from analysis.sources.tables.json_formats import json_grid
 from analysis.sources.tables.limits import MAX_BYTES, MAX_ROWS, ROWS_OF_NOTES, too_large
-from analysis.sources.tables.raw_table import Grid
+from analysis.sources.tables.raw_table import CellGrid
 from analysis.sources.tables.workbook import workbook_grids
 from attnres_jax.base.errors import UserError
 
@@ -38,7 +38,7 @@ _LONGEST_WITH_MARKUP = 2_000
 _MOST_LINES = 4 * MAX_ROWS
 
 
-def read_grids(path: Path) -> Iterator[Grid]:
+def read_grids(path: Path) -> Iterator[CellGrid]:
     """Yields each way to read the file as a grid. The content decides the format, since people misname files."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
@@ -73,14 +73,14 @@ def _text(path: Path, content: bytes) -> str:
     return text
 
 
-def _delimited_grids(path: Path, lines: list[str], first: int = 1, name: str = "") -> Iterator[Grid]:
+def _delimited_grids(path: Path, lines: list[str], first: int = 1, name: str = "") -> Iterator[CellGrid]:
     """Yields the lines split at each possible delimiter. Which one is right shows only in the header that results."""
     text = "\n".join(lines) + "\n"
     for delimiter in _DELIMITERS:
         if delimiter in text:
-            yield Grid(_csv_rows(path, text, delimiter, first), name)
+            yield CellGrid(_csv_rows(path, text, delimiter, first), name)
     for gap in _ALIGNING_GAPS:
-        yield Grid({number: re.split(gap, line.strip()) for number, line in enumerate(lines, first)}, name)
+        yield CellGrid({number: re.split(gap, line.strip()) for number, line in enumerate(lines, first)}, name)
 
 
 def _csv_rows(path: Path, text: str, delimiter: str, first: int) -> dict[int, list[str]]:
@@ -102,7 +102,7 @@ def _csv_rows(path: Path, text: str, delimiter: str, first: int) -> dict[int, li
     return rows
 
 
-def _code_blocks(path: Path, lines: list[str]) -> Iterator[Grid]:
+def _code_blocks(path: Path, lines: list[str]) -> Iterator[CellGrid]:
     fences = [index for index, line in enumerate(lines) if _FENCE.match(line)]
     for opening, closing in zip(fences[::2], fences[1::2], strict=False):
         block = lines[opening + 1 : closing]
@@ -111,7 +111,7 @@ def _code_blocks(path: Path, lines: list[str]) -> Iterator[Grid]:
                 yield from _delimited_grids(path, block, opening + 2, f"the block at line {opening + 1}")
 
 
-def _pipe_tables(lines: list[str]) -> Iterator[Grid]:
+def _pipe_tables(lines: list[str]) -> Iterator[CellGrid]:
     """Yields each Markdown table.
 
     A Markdown parser would end a table at a blank line. People set groups of runs apart in that way, so here a table
@@ -125,7 +125,7 @@ def _pipe_tables(lines: list[str]) -> Iterator[Grid]:
             if is_prose:
                 break
             rows[index + 1] = _pipe_cells(lines[index])
-        yield Grid(rows, f"the table at line {header + 1}")
+        yield CellGrid(rows, f"the table at line {header + 1}")
 
 
 def _pipe_cells(line: str) -> list[str]:

@@ -11,7 +11,7 @@ from analysis.sources import names
 from analysis.sources.tables import roles
 from analysis.sources.tables.formats import read_grids
 from analysis.sources.tables.limits import MAX_COLUMNS, ROWS_OF_NOTES, check_shape
-from analysis.sources.tables.raw_table import FORMAT_COLUMN, Cell, Grid, RawTable, as_text, clean, find_header
+from analysis.sources.tables.raw_table import FORMAT_COLUMN, Cell, CellGrid, RawTable, as_text, clean, find_header
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import check_format
 
@@ -29,7 +29,7 @@ _CERTAIN = 1000
 class _Candidate(NamedTuple):
     """The row of a grid that looks most like a header."""
 
-    grid: Grid
+    grid: CellGrid
     number: int
     evidence: int
     fits_the_rows: bool
@@ -69,7 +69,7 @@ def find_table(path: Path, expected: Sequence[str] = ()) -> RawTable:
     return table
 
 
-def _best_row(grid: Grid, expected: Sequence[str]) -> _Candidate | None:
+def _best_row(grid: CellGrid, expected: Sequence[str]) -> _Candidate | None:
     filled = [number for number, cells in grid.rows.items() if _has_content(cells)]
     if not filled:
         return None

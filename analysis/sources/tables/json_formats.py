@@ -9,13 +9,13 @@ import pandas as pd
 
 from analysis.sources.names import fold
 from analysis.sources.tables.limits import check_shape
-from analysis.sources.tables.raw_table import Grid
+from analysis.sources.tables.raw_table import CellGrid
 from attnres_jax.base.errors import UserError
 
 _NOT_SPACE = re.compile(r"\S")
 
 
-def json_grid(path: Path, text: str) -> Grid:
+def json_grid(path: Path, text: str) -> CellGrid:
     """Reads a row from each run in the text. Rows are numbered by their position."""
     runs = []
     headers: dict[str, None] = {}
@@ -31,7 +31,7 @@ def json_grid(path: Path, text: str) -> Grid:
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a table.") from None
     rows = [[run.get(header) for header in headers] for run in runs]
-    return Grid(dict(enumerate([list(headers), *rows])))
+    return CellGrid(dict(enumerate([list(headers), *rows])))
 
 
 def _documents(path: Path, text: str) -> list[Any]:

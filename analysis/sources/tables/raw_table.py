@@ -24,7 +24,7 @@ _TEXT_FORMULA = re.compile(r'^="([^"]*)"$')
 type Cell = str | float
 
 
-class Grid(NamedTuple):
+class CellGrid(NamedTuple):
     """Rows that may hold the table, by the number under which an editor shows them."""
 
     rows: dict[int, list[Any]]

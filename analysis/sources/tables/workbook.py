@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.sources.tables.limits import MAX_BYTES, MAX_CELLS, MAX_ROWS, ROWS_OF_NOTES, check_shape, too_large
-from analysis.sources.tables.raw_table import Grid
+from analysis.sources.tables.raw_table import CellGrid
 from attnres_jax.base.errors import UserError
 
 # Cells that are merged down one column, such as B4:B7.
@@ -25,7 +25,7 @@ _LAST_ROW_OF_EXCEL = 2**20
 type _Values = dict[int, dict[int, Any]]
 
 
-def workbook_grids(path: Path, content: bytes) -> list[Grid]:
+def workbook_grids(path: Path, content: bytes) -> list[CellGrid]:
     """Reads the sheets, once it is known that they unpack to no more than a file may hold."""
     try:
         parts = zipfile.ZipFile(io.BytesIO(content)).infolist()
@@ -38,7 +38,7 @@ def workbook_grids(path: Path, content: bytes) -> list[Grid]:
         raise UserError(f"{path} is not a readable xlsx workbook ({error}).") from None
 
 
-def _visible_sheets(path: Path, content: bytes) -> Iterator[Grid]:
+def _visible_sheets(path: Path, content: bytes) -> Iterator[CellGrid]:
     from openpyxl.reader.excel import ExcelReader  # It is slow to import, and rarely needed.
 
     # In read-only mode a sheet costs what it holds. Formatting can stretch its nominal size to a million rows.
@@ -56,7 +56,7 @@ def _visible_sheets(path: Path, content: bytes) -> Iterator[Grid]:
         values = _filled_cells(path, sheet.iter_rows(values_only=True), ROWS_OF_NOTES if is_too_long else MAX_CELLS)
         _repeat_merged_cells(values, sheet_xml)
         unread_rows = filled_rows - len(values) if is_too_long else 0
-        yield Grid(_rows(path, values), f"the sheet '{sheet.title}'", unread_rows)
+        yield CellGrid(_rows(path, values), f"the sheet '{sheet.title}'", unread_rows)
 
 
 def _filled_cells(path: Path, rows: Iterable[Sequence[Any]], most_rows: int) -> _Values:

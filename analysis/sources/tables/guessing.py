@@ -9,7 +9,7 @@ import pandas as pd
 
 from analysis.sources import names
 from analysis.sources.runs import LossUnit, Runs
-from analysis.sources.tables import numbers, refusals, roles
+from analysis.sources.tables import numbers, roles, sanity_checks
 from analysis.sources.tables.columns import ColumnRoles, assign_roles
 from analysis.sources.tables.filters import filter_table
 from analysis.sources.tables.layouts import tidy
@@ -70,11 +70,13 @@ def guess_runs(table: RawTable, options: TableOptions) -> Runs:
     losses = list(found.losses.values())
     used = {**found.headers, "loss": ", ".join(losses)}
     checked = found.headers if len(losses) > 1 else used
-    refusals.check_logarithms(table, frame, {role: checked[role] for role in checked if role not in options.factors})
+    sanity_checks.check_logarithms(
+        table, frame, {role: checked[role] for role in checked if role not in options.factors}
+    )
     if options.perplexity:
         frame = _from_perplexities(table, frame, losses)
     elif "loss" not in options.factors:
-        refusals.check_is_a_loss(table, frame, losses)
+        sanity_checks.check_is_a_loss(table, frame, losses)
     return Runs(
         str(table.path),
         frame,
