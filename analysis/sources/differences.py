@@ -1,4 +1,4 @@
-"""The settings in which two arms differ. A gap between the arms may be due to any of them, and not to the scheme."""
+"""The settings in which two variants differ. A gap between them may be due to any of them, and not to the scheme."""
 
 from collections.abc import Collection, Iterable
 
@@ -17,7 +17,7 @@ class Difference(Record):
     """Its dotted key, or the header of its column."""
 
     baseline: str
-    """The baseline's values, at the sizes where the arms differ."""
+    """The baseline's values, at the sizes where the variants differ."""
 
     variant: str
     """The variant's values at those sizes."""
@@ -32,9 +32,9 @@ class Difference(Record):
 def find_differences(
     baseline: pd.DataFrame, variant: pd.DataFrame, settings: Iterable[str], tuned: Collection[str]
 ) -> list[Difference]:
-    """Compares the runs of two arms in each of `settings`.
+    """Compares the runs of two variants in each of `settings`.
 
-    Settings change along a ladder, so the arms are compared cell by cell. Arms without a cell in common are compared
+    Settings change along a ladder, so they are compared cell by cell. Variants without a common cell are compared
     as wholes. A value that is not known differs from nothing.
     """
     baseline_rows = baseline.groupby("cell", sort=False).indices

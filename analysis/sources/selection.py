@@ -42,7 +42,7 @@ class Selection:
     """How the FLOPs were counted, in words."""
 
     settings: tuple[str, ...] = ()
-    """The columns in which two arms might differ besides their scheme."""
+    """The columns in which two variants might differ besides their scheme."""
 
     swept: tuple[str, ...] = ()
     """The settings whose values were chosen from trials."""
@@ -85,7 +85,7 @@ class Selection:
         return bool(self.runs.run.duplicated().any())
 
     def differences(self, baseline: str, variant: str) -> list[Difference]:
-        """Returns every setting besides the scheme in which two arms differ."""
+        """Returns every setting besides the scheme in which two variants differ."""
         baseline_runs = self.runs[self.runs.variant == baseline]
         variant_runs = self.runs[self.runs.variant == variant]
         # A variant that sets a tuned key itself differs in it by design.

@@ -1,4 +1,4 @@
-"""The rows of a study with horizons. The branches of one model and seed share its luck, so they are not independent.
+"""The rows of a study with horizons. The branches of one model and seed share their noise, so they are not independent.
 
 At any one horizon, each row comes from a trunk of its own. So variants are compared horizon by horizon.
 """

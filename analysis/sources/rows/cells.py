@@ -103,7 +103,7 @@ def _params_of_partners(frame: pd.DataFrame) -> pd.Series:
 
 
 def _partners(models: pd.DataFrame, references: pd.DataFrame) -> dict[float, float]:
-    """Matches the parameter counts that only one of two arms has. The result is empty unless it is one to one."""
+    """Matches the parameter counts that only one of two variants has. The result is empty unless it is one to one."""
     unmatched = models[~models.params.isin(references.params)]
     unmatched_references = references[~references.params.isin(models.params)]
     pairs = set()
