@@ -26,16 +26,20 @@ class Ledger:
         self.folder = folder
         self.tuning = Tuning(trials=[], choices={})
         self._outcomes: Mapping[str, Outcome | None] = {}
+        self._is_claimed = False
         self._folder_names: dict[str, str] = {}
         self._branches: Mapping[str, list[Run]] | None = None
 
     def claim(self) -> None:
         """Makes the folder if need be, and refuses one that holds another study or something else."""
+        if self._is_claimed:
+            return
         claim_study_folder(self.folder)
         stored = StudyManifest.read(self.folder)
         if stored is not None and stored.name != self.study.config.name:
             other = f"the study '{stored.name}'" if stored.name else "another study"
             raise UserError(f"{self.folder} holds {other}. Choose a new folder.")
+        self._is_claimed = True
 
     def update(self, outcomes: Mapping[str, Outcome | None]) -> None:
         """Takes what `read_outcomes` gives, and works out where tuning stands. A group's hosts take the leader's."""

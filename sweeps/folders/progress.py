@@ -94,7 +94,7 @@ def read_progress(folder: Path, verify_all: bool = False) -> Progress:
         folder: The folder.
         verify_all: Whether to check the final weights of all reported runs, and not only as many as is quick.
     """
-    runs = []
+    runs: list[RunProgress] = []
     to_verify = []
     for kind, facts, run_folder in _runs_in(folder):
         result = Result.read_if_intact(run_folder) if run_folder else None

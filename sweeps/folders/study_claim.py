@@ -15,7 +15,7 @@ from pathlib import Path
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import delete_tree, make_folder
-from attnres_jax.records.files import LOCK, list_writable_folder
+from attnres_jax.records.files import LOCK
 from sweeps.folders import locks
 from sweeps.planning.study import Study
 
@@ -33,7 +33,6 @@ def claim_for_study(study: Study, folder: Path) -> Iterator[None]:
     Raises:
         UserError: Another study is being swept there.
     """
-    list_writable_folder(folder)
     own_prefix = f"{_PREFIX}{_study_hash(study)}-"
     for _ in range(_TRIES):
         with _locked_new_folder(folder / f"{own_prefix}{uuid.uuid4().hex}"):
@@ -70,8 +69,8 @@ def _locked_new_folder(folder: Path) -> Iterator[None]:
 
 
 def _study_hash(study: Study) -> str:
-    """Identities stand in for the runs' settings, so workers may differ in their paths, meshes and jobs."""
+    """Identities stand in for the runs' settings and code, so workers may differ in their paths, meshes and jobs."""
     design = study.config.model_dump(mode="json", exclude={"base", "sizes", "variants", "jobs", "description"})
-    runs = sorted((size, variant, run.identity) for (size, variant), run in study.cells.items())
+    runs = sorted((run.name, run.identity) for run in study.reported_runs())
     text = json.dumps([design, study.config.baseline_name, runs], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -6,6 +6,7 @@ calls for next or, if nothing is left, writes the report. It waits for the trial
 With `workers`, so many jobs each sweep the whole study instead, and share its runs through its folder.
 """
 
+import contextlib
 import dataclasses
 import shlex
 import sys
@@ -19,6 +20,7 @@ from attnres_jax.records.study import StudyManifest
 from sweeps.folders import locks, run_files
 from sweeps.folders.departures import warn_of_departures
 from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_claim import claim_for_study
 from sweeps.folders.tidying import put_in_order
 from sweeps.launchers import shell
 from sweeps.launchers.saving import seconds_to_save
@@ -76,11 +78,17 @@ class Slurm:
         Returns:
             What came of the study, or None if jobs were submitted or this is a dry run.
         """
-        with offline(self.dry_run):
-            return self._launch(source, folder, assignments, is_follow_up, earlier_jobs)
+        with offline(self.dry_run), contextlib.ExitStack() as held:
+            return self._launch(source, folder, assignments, is_follow_up, earlier_jobs, held)
 
     def _launch(
-        self, source: str, folder: Path, assignments: Sequence[str], is_follow_up: bool, earlier_jobs: Sequence[str]
+        self,
+        source: str,
+        folder: Path,
+        assignments: Sequence[str],
+        is_follow_up: bool,
+        earlier_jobs: Sequence[str],
+        held: contextlib.ExitStack,
     ) -> Conclusion | None:
         study = load_study(read_document(source, ["studies"]), assignments, need_corpus=not self.dry_run)
         warn_of_unopened_corpora(list(study.cells.values()))
@@ -97,6 +105,8 @@ class Slurm:
             warn(f"A dry run does not look into {folder}, so it also shows the runs that are done.")
         if not self.dry_run or (may_look and run_folders(folder)):
             ledger = Ledger(with_revisions(study, folder, StopRequest()), folder)
+        if not self.dry_run:
+            held.enter_context(claim_for_study(ledger.study, folder))
         ledger.update(read_outcomes(folder) if may_look else {})
         trials = _to_submit(ledger.tuning.trials, ledger, is_follow_up)
         trial_identities = {trial.identity for trial in trials}

@@ -9,9 +9,11 @@ from analysis.api import fit_study
 from analysis.fits.base import TooFewError
 from analysis.sources.study_folder import read_study, write_results
 from attnres_jax.base.messages import warn
+from attnres_jax.records.outputs import Written, write_outputs
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import REPORT
 from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_claim import claim_for_study, wait_for_lock
 from sweeps.planning.runs import warn_of_repetition
 from sweeps.planning.study import Study
 from sweeps.process.stopping import StopRequest
@@ -51,16 +53,18 @@ def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclu
 
     Raises:
         StoppedError: `stop` asked for it, and the current run is saved.
-        UserError: The folder holds something else, or a run does not fit the devices.
+        UserError: The folder holds something else or is in use by another study, or a run does not fit the devices.
     """
     warn_of_repetition(study.reported_runs())
     stop = stop or StopRequest()
     ledger = Ledger(with_revisions(study, folder, stop), folder)
-    driver = Driver(ledger, stop)
-    driver.sweep()
-    if not driver.is_leader:
-        return Conclusion(folder, _count_unfinished(ledger))
-    return conclude(ledger)
+    ledger.claim()
+    with claim_for_study(ledger.study, folder):
+        driver = Driver(ledger, stop)
+        driver.sweep()
+        if not driver.is_leader:
+            return Conclusion(folder, _count_unfinished(ledger))
+        return conclude(ledger)
 
 
 def conclude(ledger: Ledger) -> Conclusion:
@@ -68,15 +72,18 @@ def conclude(ledger: Ledger) -> Conclusion:
     folder = ledger.folder
     report_folder = folder / REPORT
     unfinished = _count_unfinished(ledger)
-    write_results(read_study(folder), folder)
-    try:
-        result = fit_study(folder)
-    except TooFewError as error:
-        warn(str(error))
-        if report_folder.exists():
-            warn(f"{report_folder} is from an earlier sweep.")
-        return Conclusion(folder, unfinished)
-    return Conclusion(folder, unfinished, result, page=result.save(report_folder))
+    with wait_for_lock(folder):  # Several sweeps of the study may end together.
+        write_results(read_study(folder), folder)
+        try:
+            result = fit_study(folder)
+        except TooFewError as error:
+            warn(str(error))
+            if Written.read_if_intact(report_folder):
+                write_outputs(report_folder, {})  # The earlier report would pass for that of these tables.
+            elif report_folder.exists():
+                warn(f"{report_folder} is from an earlier sweep.")
+            return Conclusion(folder, unfinished)
+        return Conclusion(folder, unfinished, result, page=result.save(report_folder))
 
 
 def _count_unfinished(ledger: Ledger) -> dict[Status, int]:

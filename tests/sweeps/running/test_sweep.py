@@ -5,12 +5,13 @@ import json
 import pytest
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.records.outputs import write_outputs
 from sweeps.folders.ledger import Ledger
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
 from sweeps.process.stopping import StopRequest
 from sweeps.running.driver import Driver
-from sweeps.running.sweep import sweep
+from sweeps.running.sweep import conclude, sweep
 from tests.support.helpers import SAMPLES, read_json
 
 
@@ -42,3 +43,12 @@ def test_a_folder_that_is_not_ours_is_refused_and_untouched(tmp_path, out, messa
     with pytest.raises(UserError, match=message):
         sweep(study(), tmp_path / out)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes", "mine")]
+
+
+def test_a_study_that_allows_no_fit_keeps_no_earlier_report(sample_study):
+    write_outputs(sample_study / "report", {"index.html": b"of the whole study"})
+    (sample_study / "report/notes.md").write_text("mine")
+    for result in sample_study.glob("runs/*/result.json"):
+        result.unlink()
+    assert conclude(Ledger(study(), sample_study)).result is None
+    assert [path.name for path in sample_study.glob("report/[!.]*")] == ["notes.md"]
