@@ -8,8 +8,10 @@ import pandas as pd
 
 from analysis.compare.findings import Findings
 from analysis.report import frames, latex, terminal
+from analysis.report.fit_json import fit_record
 from analysis.report.labels import DisplayNames
 from analysis.report.methods import methods
+from analysis.report.warnings import warnings_of
 from analysis.report.widths import PAGE_WIDTH
 from attnres_jax.base.paths import locate
 
@@ -64,7 +66,7 @@ class Analysis:
     @property
     def warnings(self) -> list[str]:
         """What could make the result mislead, a sentence or two each."""
-        return list(self._findings.warnings)
+        return warnings_of(self._findings)
 
     def summary(self, *, names: Mapping[str, str] | None = None) -> str:
         """Returns what `attnres fit` prints: the answer in sentences and then the tables, within 100 columns.
@@ -84,7 +86,7 @@ class Analysis:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `attnres fit --json` prints, as plain values. A number that the data cannot give is None."""
-        return self._findings.to_dict()
+        return fit_record(self._findings).to_stored_json()
 
     def to_latex(self, *, width: float = PAGE_WIDTH, names: Mapping[str, str] | None = None) -> str:
         """Returns the headline table as a `tabular` that needs the package booktabs.

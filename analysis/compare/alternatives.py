@@ -6,7 +6,6 @@ baseline's curve. The arm is charged the mean of that at every size, and the arm
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,28 +13,11 @@ from analysis.compare.comparison import Comparison
 from analysis.compare.gaps import estimate_gaps
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
 from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.record import Alternative, Interval
 from analysis.compare.tuning import Neighbour
 from analysis.compare.verdict import Verdict, decide_on_loss
 from analysis.fits.stats import Estimate
 from analysis.sources.rows.branches import model_of
-
-
-class Alternative(NamedTuple):
-    """One comparison, with one arm at a neighbour of its chosen values."""
-
-    arm: str
-    """The name of the arm that is moved."""
-
-    neighbour: Neighbour
-
-    multiplier: Estimate
-    """It is NaN if the neighbour diverged, or if the comparison has no multiplier."""
-
-    gap: float
-    """The variant's loss minus the baseline's, as a mean over the sizes."""
-
-    verdict: Verdict | None
-    """That on the multiplier, or else the one that all gaps share, if there is one."""
 
 
 def verdict_of(comparison: Comparison) -> Verdict | None:
@@ -60,7 +42,7 @@ def alternatives(
     for name, of_arm, sign in ((variant, of_variant, 1), (baseline, of_baseline, -1)):
         for neighbour in of_arm:
             if neighbour.diverged:
-                found.append(Alternative(name, neighbour, Estimate(math.nan), math.nan, None))
+                found.append(_alternative(name, neighbour, Estimate(math.nan), math.nan, None))
                 continue
             gap, verdict = _gaps_with(arms, sign * neighbour.loss_change, comparisons)
             estimate = Estimate(math.nan)
@@ -68,8 +50,26 @@ def alternatives(
                 moved = _charged(comparison.flops, sign * _worth(neighbour, comparison.flops))
                 estimate = moved.estimate
                 verdict = moved.verdict
-            found.append(Alternative(name, neighbour, estimate, gap, verdict and comparison.survivors.allow(verdict)))
+            found.append(_alternative(name, neighbour, estimate, gap, verdict and comparison.survivors.allow(verdict)))
     return found
+
+
+def _alternative(
+    name: str, neighbour: Neighbour, multiplier: Estimate, gap: float, verdict: Verdict | None
+) -> Alternative:
+    return Alternative(
+        arm=name,
+        setting=neighbour.setting,
+        step=neighbour.step,
+        values=neighbour.values,
+        loss_change=neighbour.loss_change,
+        sizes=neighbour.sizes,
+        diverged=neighbour.diverged,
+        ties=neighbour.ties,
+        multiplier=Interval.of(multiplier),
+        gap=gap,
+        verdict=verdict,
+    )
 
 
 def _gaps_with(arms: tuple[Arm, Arm], loss_change: float, comparisons: int) -> tuple[float, Verdict | None]:

@@ -2,14 +2,14 @@
 
 import pandas as pd
 
-from analysis.compare import cautions, costs
 from analysis.compare.alternatives import alternatives
 from analysis.compare.comparison import Comparison, comparable_runs, multiplier_in, paired_gaps
 from analysis.compare.depths import compare_depths
 from analysis.compare.findings import Findings
 from analysis.compare.lengths import Lengths
-from analysis.compare.outliers import Outlier, find_outliers
+from analysis.compare.outliers import find_outliers
 from analysis.compare.pairs import NO_SEED, Arm, Pairing
+from analysis.compare.record import Outlier
 from analysis.compare.timing import at_equal_load, why_untimed
 from analysis.compare.tuning import study_tuning
 from analysis.compare.verdict import Survivors
@@ -17,7 +17,6 @@ from analysis.fits.base import Fit, TooFewError, last_checkpoints
 from analysis.fits.forms import Form, Law
 from analysis.fits.isoflop import name_budgets_like
 from analysis.sources import names
-from analysis.sources.rows.scale import SIX_ND
 from analysis.sources.rows.values import NOT_A_VARIANT
 from analysis.sources.runs import Runs
 from analysis.sources.selection import BLOCKS, Selection
@@ -48,13 +47,10 @@ def assemble_findings(
     Raises:
         TooFewError: There is nothing to report, or the law that the user insists on fits no variant.
     """
-    warnings = [*source.notices, *source.warnings, *selection.warnings]
     runs = selection.runs
     variants = _variants(source, selection)
     baseline = choose_baseline(source, variants, baseline)
     variants.sort(key=lambda name: name != baseline)
-    if baseline is None and len(variants) > 1:
-        warnings.append(f"No multipliers: name the baseline with --baseline, from {names.listing(variants)}.")
     if law.floor is not None and law.floor >= selection.all_runs.loss.min():
         raise UserError(f"--floor must lie below every loss, and the least is {selection.all_runs.loss.min():g}.")
 
@@ -68,7 +64,7 @@ def assemble_findings(
     else:
         # Only L(N, D) has a place for every horizon.
         fitted_arms = _arms(selection.all_runs, variants) if law.form == Form.CHINCHILLA else arms
-        fits, refusals = _fit_each(fitted_arms, law)
+        fits, refusals = fit_each(fitted_arms, law)
 
     outliers: list[Outlier] = []
     by_horizon: dict[float | None, dict[str, Comparison]] = {}
@@ -78,21 +74,16 @@ def assemble_findings(
         by_horizon[part.horizon] = _compare_each(part, law, variants, baseline, fits, refusals, of_part)
     comparisons = by_horizon[selection.horizon]
 
-    no_law = None
-    if not fits:
-        has_gaps = any(len(comparison.gaps) for comparison in comparisons.values())
-        if insist or (source.design is None and not has_gaps):
-            raise TooFewError(_refusal(source, arms, refusals, baseline))
-        no_law = f"There is no scaling law and no multiplier: {refusals[variants[0]]}."
-        if has_gaps:
-            no_law += " The gaps in loss are given instead."
+    has_gaps = any(len(comparison.gaps) for comparison in comparisons.values())
+    if not fits and (insist or (source.design is None and not has_gaps)):
+        raise TooFewError(_refusal(source, arms, refusals, baseline))
 
     if at is None:
         has_baseline_runs = baseline is not None and len(arms[baseline]) > 0
         at = float(runs.flops[runs.variant == baseline].max() if has_baseline_runs else runs.flops.max())
-    findings = Findings(source, selection, law, variants, baseline, fits, comparisons, at, warnings, no_law, outliers)
-    if wants_a_law:
-        warnings += [no_law] if no_law else _fit_warnings(fits, refusals)
+    findings = Findings(
+        source, selection, law, variants, baseline, fits, comparisons, at, wants_a_law, refusals, outliers
+    )
     if selection.horizons:
         for name in comparisons:
             findings.lengths[name] = Lengths({horizon: by_horizon[horizon][name] for horizon in selection.horizons})
@@ -101,8 +92,6 @@ def assemble_findings(
     if selection.axis == BLOCKS and baseline is not None:
         findings.depths = compare_depths(runs, baseline, comparisons)
     _add_tuning(findings, arms)
-    warnings += _outlier_warnings(findings, arms)
-    warnings += _comparison_warnings(findings, arms)
     return findings
 
 
@@ -138,15 +127,7 @@ def _add_surfaces(findings: Findings) -> None:
         findings.surfaces = findings.fits
         return
     arms = _arms(findings.selection.branches, findings.variants)
-    findings.surfaces, refusals = _fit_each(arms, Law(Form.CHINCHILLA))
-    # Variants of one study tend to leave the same parameters open, and one sentence says so for all.
-    doubtful = [name for name, fit in findings.surfaces.items() if fit.warnings]
-    if doubtful:
-        clauses = "; ".join(findings.surfaces[doubtful[0]].warnings)
-        others = f" That of {names.listing(doubtful[1:])} is in doubt too." if doubtful[1:] else ""
-        findings.warnings.append(f"L(N, D) of {doubtful[0]}: {clauses}.{others}")
-    if refusals:
-        findings.warnings.append(f"No L(N, D) for {names.listing(refusals)}: {next(iter(refusals.values()))}.")
+    findings.surfaces, findings.surface_refusals = fit_each(arms, Law(Form.CHINCHILLA))
 
 
 def _add_tuning(findings: Findings, arms: dict[str, pd.DataFrame]) -> None:
@@ -155,8 +136,6 @@ def _add_tuning(findings: Findings, arms: dict[str, pd.DataFrame]) -> None:
     baseline = findings.baseline
     if tuning is None or not tuning.efforts or baseline is None:
         return
-    findings.warnings += cautions.about_effort(tuning.efforts, baseline)
-    findings.warnings += map(cautions.about_shortfall, tuning.shortfalls(findings.selection.all_runs))
     of_baseline = tuning.neighbours(baseline)
     for name, comparison in findings.comparisons.items():
         axis = findings.selection.axis
@@ -186,7 +165,7 @@ def choose_baseline(source: Runs, variants: list[str], wanted: str | None) -> st
     return next((name for name in candidates if name in variants), None)
 
 
-def _fit_each(arms: dict[str, pd.DataFrame], law: Law) -> tuple[dict[str, Fit], dict[str, str]]:
+def fit_each(arms: dict[str, pd.DataFrame], law: Law) -> tuple[dict[str, Fit], dict[str, str]]:
     """Returns the fits, and for each variant that has none, the reason."""
     fits = {}
     refusals = {}
@@ -236,7 +215,7 @@ class _Comparer:
             variant = variant.drop(index=labels, errors="ignore")
             fits: dict[str, Fit] = {}
             if self.law.form == Form.ISOFLOP and not refusal:
-                fits, refusals = _fit_each({self.baseline: baseline, name: variant}, self.law)
+                fits, refusals = fit_each({self.baseline: baseline, name: variant}, self.law)
                 refusal = next(iter(refusals.values()), None)
             comparison.without_outliers = self._compare_runs(baseline, variant, fits, name, refusal)
         return comparison
@@ -276,47 +255,3 @@ class _Comparer:
 
 def _sizes_and_seeds(runs: pd.DataFrame) -> set[tuple[str, str]]:
     return set(zip(runs.cell, runs.seed, strict=True))
-
-
-def _fit_warnings(fits: dict[str, Fit], refusals: dict[str, str]) -> list[str]:
-    warnings = []
-    for name, fit in fits.items():
-        warnings += [f"{name}: {warning}." for warning in fit.warnings]
-    for reason in dict.fromkeys(refusals.values()):
-        refused = [name for name in refusals if refusals[name] == reason]
-        warnings.append(f"Not fitted: {names.listing(refused)}: {reason}.")
-    return warnings
-
-
-def _outlier_warnings(findings: Findings, arms: dict[str, pd.DataFrame]) -> list[str]:
-    """Names each outlier. Where no comparison shows the result without it, the law without it is given here."""
-    warnings = [cautions.about_outlier(outlier) for outlier in findings.outliers]
-    if findings.comparisons:
-        return warnings
-    labels = [outlier.label for outlier in findings.outliers]
-    touched = dict.fromkeys(outlier.variant for outlier in findings.outliers if outlier.variant in findings.fits)
-    refits, _ = _fit_each({name: arms[name].drop(index=labels, errors="ignore") for name in touched}, findings.law)
-    for name, fit in refits.items():
-        parameters = ", ".join(f"{symbol} = {estimate.show()}" for symbol, estimate in fit.parameters.items())
-        warnings.append(f"{name}: without the outliers, {parameters}.")
-    return warnings
-
-
-def _comparison_warnings(findings: Findings, arms: dict[str, pd.DataFrame]) -> list[str]:
-    if findings.baseline is None or not findings.comparisons:
-        return []
-    warnings = []
-    if findings.selection.has_checkpoints:
-        warnings.append("The checkpoints of a run share its luck, so variants are compared at each run's last one.")
-    for name, comparison in findings.comparisons.items():
-        notes = cautions.about_comparison(comparison, findings.baseline)
-        both_arms = pd.concat([arms[findings.baseline], arms[name]])
-        if comparison.flops and findings.selection.convention != SIX_ND:
-            notes += costs.about_flop_counts(both_arms)
-        if name in findings.lengths:
-            notes += cautions.about_lengths(findings.lengths[name])
-        notes += cautions.about_ties(comparison, findings.alternatives.get(name, []))
-        if both_arms.run.nunique() == 2 and len(both_arms) > 2:
-            notes.append("the rows are checkpoints of one run per arm, so there is no interval and no verdict.")
-        warnings += [f"{name}: {note}" for note in notes]
-    return warnings

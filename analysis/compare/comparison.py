@@ -7,8 +7,8 @@ import pandas as pd
 
 from analysis.compare.gaps import estimate_gaps
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
-from analysis.compare.outliers import Outlier
 from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.record import Outlier
 from analysis.compare.timing import Untimed
 from analysis.compare.verdict import ALL_STABLE, Survivors, corrected, decide_on_loss
 from analysis.fits.base import last_checkpoints

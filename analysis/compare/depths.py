@@ -4,41 +4,15 @@ Its sizes are *shapes*, which have the same parameters and tokens and differ in 
 same batches at every shape, so they form pairs across shapes too.
 """
 
-import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import pandas as pd
 
 from analysis.compare.comparison import Comparison
 from analysis.compare.gaps import Gap, estimate_gaps
 from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.record import AgainstBest, Depths
 from analysis.compare.verdict import Survivors, Verdict, decide_on_loss
-from analysis.fits.stats import Estimate
-
-
-class AgainstBest(NamedTuple):
-    """A variant at one shape, against the baseline at the baseline's best shape."""
-
-    gap: Estimate
-    verdict: Verdict
-
-
-@dataclasses.dataclass(frozen=True)
-class Depths:
-    """The findings along the depth."""
-
-    blocks: dict[str, int]
-    """The transformer blocks of each shape, from the shallowest."""
-
-    best_shape: str
-    """The shape at which the baseline's mean loss is lowest."""
-
-    helps_from: dict[str, str | None]
-    """For each variant, the shallowest shape from which on its loss is lower than the baseline's, if there is one."""
-
-    against_best: dict[str, dict[str, AgainstBest]]
-    """By variant and shape."""
 
 
 def compare_depths(runs: pd.DataFrame, baseline: str, comparisons: Mapping[str, Comparison]) -> Depths | None:
@@ -51,12 +25,12 @@ def compare_depths(runs: pd.DataFrame, baseline: str, comparisons: Mapping[str, 
     candidates = len(comparisons) * len(blocks)
     against_best = {}
     for variant, comparison in comparisons.items():
-        against_best[variant] = {
-            shape: _against_best(of_shape, of_baseline, best_shape, candidates, comparison.survivors)
-            for shape, of_shape in _by_shape(runs, variant).items()
-        }
+        against_best[variant] = [
+            _against_best(of_shape, of_baseline, best_shape, candidates, comparison.survivors)
+            for of_shape in _by_shape(runs, variant).values()
+        ]
     helps_from = {variant: _helps_from(comparison.gaps, list(blocks)) for variant, comparison in comparisons.items()}
-    return Depths(blocks, best_shape, helps_from, against_best)
+    return Depths(blocks=blocks, best_shape=best_shape, helps_from=helps_from, against_best=against_best)
 
 
 def _by_shape(runs: pd.DataFrame, variant: str) -> dict[str, pd.DataFrame]:
@@ -83,7 +57,7 @@ def _against_best(
         verdict = Verdict.BETTER
     elif decide_on_loss(*gaps[best_shape], candidates * len(gaps)) == Verdict.WORSE:
         verdict = Verdict.WORSE
-    return AgainstBest(gaps[best_shape].estimate, survivors.allow(verdict))
+    return AgainstBest.of(gaps[best_shape].estimate, size=runs.cell.iloc[0], verdict=survivors.allow(verdict))
 
 
 def _gap(baseline: pd.DataFrame, variant: pd.DataFrame) -> Gap:

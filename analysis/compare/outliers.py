@@ -3,7 +3,6 @@
 They are only named. Whether such a run is an accident or the variant's own instability is for the user to judge.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Hashable
 
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.compare.pairs import Arm, Size, pair_up, size_positions
+from analysis.compare.record import Outlier
 from analysis.fits.stats import Vector
 from analysis.sources.runs import Runs
 
@@ -20,25 +20,6 @@ _DEVIATIONS = 8
 _LEAST_AMONG_SEEDS = 0.02
 _LEAST_AMONG_SIZES = 0.03
 _MEDIAN_OF_ABSOLUTE_NORMAL = 0.6745
-
-
-@dataclasses.dataclass(frozen=True)
-class Outlier:
-    """A run that stands out."""
-
-    variant: str
-    size: str
-    seed: str
-    loss: float
-
-    expected: float
-    """The loss that its other seeds, or the gaps at the other sizes, would lead one to expect."""
-
-    place: str
-    """Where the user finds it, such as its row."""
-
-    label: Hashable
-    """Its index in the frame of runs."""
 
 
 def find_outliers(source: Runs, runs: pd.DataFrame, baseline: str | None) -> list[Outlier]:
@@ -55,8 +36,8 @@ def find_outliers(source: Runs, runs: pd.DataFrame, baseline: str | None) -> lis
             expected_losses = _among_sizes(baseline_runs, variant_runs) | expected_losses
     outliers = []
     for label, run in runs[runs.index.isin(expected_losses)].iterrows():
-        expected = expected_losses[label]
-        outliers.append(Outlier(run.variant, run.cell, run.seed, run.loss, expected, source.place(run), label))
+        name = {"variant": run.variant, "size": run.cell, "seed": run.seed, "place": source.place(run)}
+        outliers.append(Outlier(**name, loss=run.loss, expected=expected_losses[label], label=label))
     return outliers
 
 

@@ -1,14 +1,16 @@
-"""The file fit.json, which is also what `attnres fit --json` prints."""
+"""The results of an analysis, as fit.json stores them and `attnres fit --json` prints them."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
 from analysis.compare.pairs import Pairing
 from analysis.compare.verdict import Verdict
 from analysis.fits.forms import Form
+from analysis.fits.stats import Estimate
 from analysis.sources.differences import Difference
+from analysis.sources.rows.stability import Instability
 from attnres_jax.records.files import Record, StoredRecord
 
 
@@ -18,7 +20,11 @@ def _none_unless_finite(value: Any) -> Any:
 
 
 # JSON has neither NaN nor infinity. Both become null, which stands for what the data cannot give.
-type Number = Annotated[float | None, pydantic.BeforeValidator(_none_unless_finite)]
+type Number = Annotated[
+    float,
+    pydantic.BeforeValidator(lambda value: math.nan if value is None else value),
+    pydantic.PlainSerializer(_none_unless_finite),
+]
 type Label = Annotated[int | str | None, pydantic.BeforeValidator(_none_unless_finite)]
 
 
@@ -26,21 +32,27 @@ class Interval(Record):
     """A value with its 95% interval."""
 
     value: Number
-    """The estimate."""
-
     low: Number
     """The lower end, or null if the data support no interval."""
 
     high: Number
     """The upper end, likewise."""
 
+    @classmethod
+    def of(cls, estimate: Estimate, **fields: Any) -> Self:
+        """Takes the interval from `estimate`, and a subclass's other fields as they are."""
+        return cls(value=estimate.value, low=estimate.low, high=estimate.high, **fields)
+
+    @property
+    def estimate(self) -> Estimate:
+        """The same three numbers, to compute with or to show."""
+        return Estimate(self.value, self.low, self.high)
+
 
 class HeldOutRecord(Record):
     """The largest size, predicted by a fit to the others."""
 
     size: str
-    """Its label."""
-
     predicted: Number
     """The loss that the smaller sizes lead one to expect."""
 
@@ -86,25 +98,25 @@ class ResidualRecord(Record):
 class LawRecord(Record):
     """One variant's scaling law. It has only the parameters of its form."""
 
-    E: Number = None
+    E: Number = math.nan
     """The floor: the loss that no compute removes."""
 
     A: Number
     """The prefactor of the power of compute, in PFLOP/s-days, or under `chinchilla` of the power of the parameters."""
 
-    B: Number = None
+    B: Number = math.nan
     """The prefactor of the power of the tokens."""
 
     alpha: Number
     """The exponent that goes with A."""
 
-    beta: Number = None
+    beta: Number = math.nan
     """The exponent that goes with B."""
 
-    params_exponent: Number = None
+    params_exponent: Number = math.nan
     """Under `isoflop`, the power of compute with which the best number of parameters grows."""
 
-    tokens_exponent: Number = None
+    tokens_exponent: Number = math.nan
     """The same for the best number of tokens."""
 
     intervals: dict[str, tuple[Number, Number]]
@@ -166,7 +178,7 @@ class MultiplierRecord(Interval):
     """The seeds per size that would settle an inconclusive case, if any number would."""
 
     per_size: list[SizeRecord]
-    """The multiplier at each size that the arms share."""
+    """The multiplier at each size that both variants have."""
 
     comparisons: int = 1
     """The number of variants that were compared with the baseline."""
@@ -191,10 +203,10 @@ class ComputeMultiplierRecord(MultiplierRecord):
     """The multiplier in seconds of training, or null if those cannot be compared."""
 
     lost_pairs: int
-    """The number of pairs of which a run diverged or is missing."""
+    """The number of pairs of which a run has no usable loss."""
 
     without_outliers: "ComputeMultiplierRecord | None" = None
-    """The multiplier without the outliers of both arms, if they have any and enough sizes remain."""
+    """The multiplier without the outliers of both variants, if they have any and enough sizes remain."""
 
 
 class GapRecord(Interval):
@@ -209,19 +221,19 @@ class GapRecord(Interval):
     flops: Number
     """The baseline's compute at this size, if it is known."""
 
-    loss: Number = None
+    loss: Number = math.nan
     """The variant's mean loss on those seeds."""
 
-    baseline_loss: Number = None
+    baseline_loss: Number = math.nan
     """The baseline's."""
 
     verdict: Verdict | None = None
     """Whether the variant's loss is lower, whatever it cost. It is corrected for the number of variants."""
 
-    corrected_low: Number = None
+    corrected_low: Number = math.nan
     """The lower end of the wider interval that holds for all variants at once, on which the verdict rests."""
 
-    corrected_high: Number = None
+    corrected_high: Number = math.nan
     """Its upper end."""
 
 
@@ -229,7 +241,7 @@ class RunName(Record):
     """Names one run."""
 
     variant: str
-    """The arm that it belongs to."""
+    """The name of its variant."""
 
     size: Label
     """The label of its size."""
@@ -242,10 +254,7 @@ class ScoreRecord(RunName):
     """One downstream score of one run."""
 
     score: str
-    """The score's name."""
-
     value: Number
-    """Its value."""
 
 
 class LostRunRecord(RunName):
@@ -258,30 +267,22 @@ class LostRunRecord(RunName):
     """Its row, if it comes from a table."""
 
 
-class InstabilityRecord(Record):
-    """How many of one variant's runs collapsed or diverged."""
-
-    collapsed: int
-    diverged: int
-
-    runs: int
-    """Its runs that ended in any of these ways or finished."""
-
-    sizes: list[str]
-    """The sizes at which that happened."""
-
-
-class OutlierRecord(RunName):
+class Outlier(RunName):
     """A run whose loss stands out. Every result includes it, unless its key says otherwise."""
 
+    size: str
+    seed: str
+
     loss: Number
-    """Its loss."""
 
     expected: Number
     """The loss that its peers would lead one to expect."""
 
     place: str
     """Where to find it."""
+
+    label: Any = pydantic.Field(default=None, exclude=True)
+    """Its index in the frame of runs. It is not stored."""
 
 
 class HorizonRecord(Record):
@@ -297,7 +298,7 @@ class HorizonRecord(Record):
     """The gaps in loss at those sizes."""
 
     lost_pairs: int
-    """The number of pairs of which a run diverged or is missing."""
+    """The number of pairs of which a run has no usable loss."""
 
 
 class LengthsRecord(Record):
@@ -326,7 +327,7 @@ class HorizonsRecord(Record):
     """Each variant but the baseline."""
 
 
-class AgainstBestRecord(Interval):
+class AgainstBest(Interval):
     """A variant's loss at one shape minus the baseline's at its best shape."""
 
     size: str
@@ -336,7 +337,7 @@ class AgainstBestRecord(Interval):
     """It is corrected for the number of variants and shapes, and for the choice of the best one."""
 
 
-class DepthsRecord(Record):
+class Depths(Record):
     """What a study of depth adds."""
 
     blocks: dict[str, int]
@@ -348,18 +349,18 @@ class DepthsRecord(Record):
     helps_from: dict[str, str | None]
     """For each variant, the shallowest shape from which on every gap has the verdict `better`, or null."""
 
-    against_best: dict[str, list[AgainstBestRecord]]
+    against_best: dict[str, list[AgainstBest]]
     """By variant, for all but the baseline."""
 
 
-class EffortRecord(Record):
+class Effort(Record):
     """What was spent on tuning one variant."""
 
     trials: int
     """The trials that have ended."""
 
     flops: Number
-    """Their compute. One that diverged or failed counts in full."""
+    """Their compute. One that collapsed, diverged or failed counts in full."""
 
     seconds: Number
     """Their device-seconds of steady training."""
@@ -368,8 +369,8 @@ class EffortRecord(Record):
     """The settings of which they tried several values. The learning rate is `lr`."""
 
 
-class NeighbourRecord(Record):
-    """A comparison as it would be if tuning had chosen the next value of one setting, for one arm."""
+class Alternative(Record):
+    """A comparison as it would be if tuning had chosen the next value of one setting, for one side."""
 
     arm: str
     """The variant or the baseline."""
@@ -396,7 +397,7 @@ class NeighbourRecord(Record):
     """At how many it lost by less than the seeds' noise. It is null if no run had several seeds."""
 
     multiplier: Interval
-    """The multiplier in FLOPs once the arm is charged the compute that this loss is worth."""
+    """The multiplier in FLOPs once that side is charged the compute that this loss is worth."""
 
     gap: Number
     """The variant's loss minus the baseline's then, as a mean over the sizes."""
@@ -408,10 +409,10 @@ class NeighbourRecord(Record):
 class TuningRecord(Record):
     """How a study was tuned."""
 
-    effort: dict[str, EffortRecord]
+    effort: dict[str, Effort]
     """By variant."""
 
-    neighbours: dict[str, list[NeighbourRecord]]
+    neighbours: dict[str, list[Alternative]]
     """By variant, for all but the baseline."""
 
     rate_sensitivity: dict[str, Interval] = pydantic.Field(default_factory=dict)
@@ -447,7 +448,7 @@ class FitRecord(StoredRecord):
     lost_runs: list[LostRunRecord]
     """The runs that collapsed, diverged, failed or are missing."""
 
-    unstable: dict[str, InstabilityRecord] = pydantic.Field(default_factory=dict)
+    unstable: dict[str, Instability] = pydantic.Field(default_factory=dict)
     """The variants of which some runs collapsed or diverged."""
 
     warnings: list[str]
@@ -459,7 +460,7 @@ class FitRecord(StoredRecord):
     differences: dict[str, list[Difference]] = pydantic.Field(default_factory=dict)
     """The settings besides the scheme in which each variant differs from the baseline."""
 
-    outliers: list[OutlierRecord] = pydantic.Field(default_factory=list)
+    outliers: list[Outlier] = pydantic.Field(default_factory=list)
     """The runs that stand out."""
 
     gaps_without_outliers: dict[str, list[GapRecord]] = pydantic.Field(default_factory=dict)
@@ -480,5 +481,5 @@ class FitRecord(StoredRecord):
     tuning: TuningRecord | None = None
     """The effort of tuning, and how much the verdicts depend on its choices, for a study with trials."""
 
-    depths: DepthsRecord | None = None
+    depths: Depths | None = None
     """The results along the depth, under `report: depth`."""

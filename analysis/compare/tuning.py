@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from analysis.compare.record import Effort
 from analysis.sources.rows.branches import model_of
 from analysis.sources.rows.trials import NOT_ENDED
 from analysis.sources.runs import Runs
@@ -29,18 +30,6 @@ _SHORTFALL = 1.1
 # A variant is unstable at a size if the deviation between its seeds exceeds both of these.
 _UNSTABLE_OVER_MEDIAN = 5
 _UNSTABLE_SHARE_OF_LOSS = 0.02
-
-
-class Effort(NamedTuple):
-    """What was spent on tuning one variant."""
-
-    trials: int
-    flops: float
-    """A trial that collapsed, diverged or failed counts in full."""
-
-    seconds: float
-    settings: list[str]
-    """Those of which it tried several values."""
 
 
 class Neighbour(NamedTuple):
@@ -229,7 +218,7 @@ def _noise_of_a_run(runs: pd.DataFrame, points: pd.DataFrame) -> pd.Series:
 def _effort(trials: pd.DataFrame, settings: Sequence[str]) -> Effort:
     searched = [setting for setting in settings if (trials.groupby("size")[setting].nunique() > 1).any()]
     seconds = trials.seconds.sum(min_count=1) if "seconds" in trials else math.nan
-    return Effort(len(trials), float(trials.flops.sum()), float(seconds), searched)
+    return Effort(trials=len(trials), flops=trials.flops.sum(), seconds=seconds, settings=searched)
 
 
 class _Step(NamedTuple):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from analysis.compare.comparison import Comparison
-from analysis.compare.depths import Depths
 from analysis.compare.findings import Findings
 from analysis.compare.lengths import Lengths
 from analysis.compare.multiplier import Multiplier
+from analysis.compare.record import Depths
 from analysis.compare.verdict import Verdict
 from analysis.fits.stats import Estimate
 from analysis.report.labels import DisplayNames, printable
@@ -26,6 +26,7 @@ from analysis.report.views import (
     setting_in_words,
     show_ratio,
 )
+from analysis.report.warnings import on_missing_law
 from analysis.sources.names import listing
 from analysis.sources.rows.cells import at_cell
 
@@ -64,8 +65,8 @@ def answer(findings: Findings, names: DisplayNames) -> list[Paragraph]:
     # A variant that is compared with the baseline has this in its own paragraph.
     unstable = [variant for variant in findings.selection.unstable if variant not in findings.comparisons]
     paragraphs = [*(_unstable(findings, variant, names) for variant in unstable), *paragraphs]
-    if findings.no_law:
-        paragraphs.append(Paragraph("", findings.no_law))
+    if no_law := on_missing_law(findings):
+        paragraphs.append(Paragraph("", no_law))
     paragraphs += [Paragraph("", sentence) for sentence in on_missing_times(findings, names)]
     source = findings.source
     if source.validation_set:
@@ -98,7 +99,7 @@ def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> 
         sentences = _on_gaps(comparison.gaps, findings.source.loss_unit, is_stable=not any(comparison.survivors))
         if multiplier:
             sentences.append("There is no multiplier, as the loss does not fall with compute.")
-        elif comparison.no_law and not findings.no_law:
+        elif comparison.no_law and findings.fits:
             sentences.append(f"There is no multiplier: {comparison.no_law}.")
     if findings.depths and comparison.gaps.low.notna().any():
         sentences += _on_depths(findings.depths, variant, baseline)
@@ -159,8 +160,8 @@ def _on_depths(depths: Depths, variant: str, baseline: str) -> list[str]:
     else:
         on_depth = f"It helps at every depth from {counted(depths.blocks[shallowest], 'block')} on."
     shapes_by_verdict: dict[Verdict, list[str]] = {}
-    for shape, found in depths.against_best[variant].items():
-        shapes_by_verdict.setdefault(found.verdict, []).append(printable(shape))
+    for found in depths.against_best[variant]:
+        shapes_by_verdict.setdefault(found.verdict, []).append(printable(found.size))
     clauses = [f"{verdict} at {in_words(shapes)}" for verdict, shapes in shapes_by_verdict.items()]
     return [on_depth, f"Against {baseline}'s best shape, {printable(depths.best_shape)}, it is {'; '.join(clauses)}."]
 
@@ -220,7 +221,7 @@ def _on_gaps(gaps: pd.DataFrame, unit: str, is_stable: bool) -> list[str]:
     least = gaps.pairs.min()
     most = gaps.pairs.max()
     seeds = counted(most, "seed") if least == most else f"{least} to {most} seeds"
-    sentences.append(f"This rests on {seeds} per arm, and does not charge a variant for its extra FLOPs.")
+    sentences.append(f"This rests on {seeds} per variant, and does not charge a variant for its extra FLOPs.")
     is_open = (gaps.verdict == Verdict.INCONCLUSIVE) & is_stable
     if (is_open & ((gaps.low > 0) | (gaps.high < 0))).any():
         sentences.append("An interval that excludes 0 no longer does once it allows for the number of variants.")
@@ -245,9 +246,9 @@ def _caveats(comparison: Comparison, unit: str) -> list[str]:
     fixed = [str(difference) for difference in comparison.differences if not difference.is_tuned]
     tuned = [setting_in_words(difference.setting) for difference in comparison.differences if difference.is_tuned]
     if fixed:
-        sentences.append(f"The arms also differ in {in_words(fixed)}, which may be the cause of any gap.")
+        sentences.append(f"The two also differ in {in_words(fixed)}, which may be the cause of any gap.")
     if tuned:
-        sentences.append(f"Each arm has its own tuned {in_words(tuned)}.")
+        sentences.append(f"Each has its own tuned {in_words(tuned)}.")
     if comparison.lost_pairs:
         sentences.append(f"It lost {counted(comparison.lost_pairs, 'pair')} to runs without a usable loss.")
     if comparison.outliers and comparison.without_outliers:

@@ -57,7 +57,7 @@ def horizons_frame(findings: Findings) -> pd.DataFrame:
 def effort_frame(findings: Findings) -> pd.DataFrame:
     """Returns a row for each variant of a tuned study: its trials, and what they cost."""
     efforts = findings.tuning.efforts if findings.tuning else {}
-    rows = [{"variant": name, **one._asdict(), "settings": " ".join(one.settings)} for name, one in efforts.items()]
+    rows = [{"variant": name, **dict(one), "settings": " ".join(one.settings)} for name, one in efforts.items()]
     return pd.DataFrame(rows)
 
 
@@ -65,17 +65,10 @@ def neighbours_frame(findings: Findings) -> pd.DataFrame:
     """Returns a row for each comparison at each neighbour of the values that tuning chose."""
     rows = []
     for variant, alternatives in findings.alternatives.items():
-        for arm, neighbour, multiplier, gap, verdict in alternatives:
-            row: dict[str, object] = {
-                "variant": variant,
-                "arm": arm,
-                "setting": neighbour.setting,
-                "step": neighbour.step,
-            }
-            row |= {"values": " ".join(neighbour.values), "loss_change": neighbour.loss_change}
-            row |= {"sizes": neighbour.sizes, "diverged": neighbour.diverged, "ties": neighbour.ties}
-            row |= {"value": multiplier.value, "low": multiplier.low, "high": multiplier.high}
-            rows.append(row | {"gap": gap, "verdict": verdict})
+        for one in alternatives:
+            row = {"variant": variant, **one.model_dump(exclude={"multiplier", "gap", "verdict"})}
+            row["values"] = " ".join(one.values)
+            rows.append(row | dict(one.multiplier) | {"gap": one.gap, "verdict": one.verdict})
     return pd.DataFrame(rows)
 
 

@@ -3,9 +3,18 @@
 The paragraph is written from the records of the runs that were used. What a source does not say is left out.
 """
 
+import math
+from collections.abc import Mapping
+
 import pandas as pd
 
+from analysis.compare.comparison import Comparison
 from analysis.compare.findings import Findings
+from analysis.compare.lengths import Lengths
+from analysis.compare.multiplier import Multiplier
+from analysis.compare.pairs import Pairing
+from analysis.fits import chinchilla, huber
+from analysis.fits.forms import Form, Law
 from analysis.report.labels import DisplayNames
 from analysis.report.views import counted, in_words, setting_in_words
 from analysis.sources.names import count_label, listing
@@ -42,6 +51,21 @@ _CONVENTIONS = {
     "6ND": "FLOPs counted as 6 x parameters x tokens, which leaves out attention scores and mixing over depth.",
     "as in the table": "The FLOPs are the source's own, however its authors counted them.",
 }
+_BY_LEAST_SQUARES = "by least squares in logs to the mean loss of each size"
+_HOW_FITTED = {
+    Form.POWER: _BY_LEAST_SQUARES,
+    Form.FLOOR: _BY_LEAST_SQUARES,
+    Form.ISOFLOP: "by least squares in logs to the minima of a parabola in log tokens at each budget",
+    Form.CHINCHILLA: (
+        f"by minimising the sum of Huber losses (delta {huber.DELTA:g}) of the errors in log loss, with intervals "
+        f"from {chinchilla.RESAMPLES:,} bootstrap resamples that keep a size's seeds and a run's checkpoints together"
+    ),
+}
+_ON_DEPTHS = (
+    "The depth from which a variant helps is found by testing from the deepest shape until a gap is not significant. "
+    "A variant beats the baseline's best shape only if it beats every shape of the baseline, on paired seeds and "
+    "corrected for the number of variants and shapes."
+)
 
 
 def methods(findings: Findings, names: DisplayNames) -> str:
@@ -61,7 +85,7 @@ def methods(findings: Findings, names: DisplayNames) -> str:
         *_on_untuned_rates(selection.runs, names),
         _from_records(selection, "The runs used {}.", {"device": "the device {}"}),
         _on_loss(findings),
-        findings.method,
+        _on_analysis(findings),
     ]
     return " ".join(sentence for sentence in sentences if sentence)
 
@@ -70,10 +94,9 @@ def terms(findings: Findings) -> dict[str, str]:
     """Returns a definition for each term of art that the report of these findings uses."""
     defined = {}
     if findings.comparisons:
-        defined["arm"] = "The runs of one variant."
         defined["pair"] = "A run of a variant and the baseline's run of the same size and seed."
         defined["gap"] = "A variant's loss minus the baseline's at one size. Below zero is better."
-        defined["inconclusive"] = "The data cannot tell which arm is better. It does not say that they are equal."
+        defined["inconclusive"] = "The data cannot tell which is better. It does not say that they are equal."
     if findings.multipliers:
         defined["compute multiplier"] = (
             "The compute that the baseline needs to reach a variant's loss, over the variant's own. Above 1 is "
@@ -192,6 +215,76 @@ def _on_loss(findings: Findings) -> str:
         span = _span(f"{flops.min():.2g}", f"{flops.max():.2g}")
         sentence += f", and a run's compute is {span} FLOPs ({findings.selection.convention})"
     return f"{sentence}."
+
+
+def _on_analysis(findings: Findings) -> str:
+    method = _describe_method(findings.law if findings.fits else None, findings.comparisons)
+    if findings.depths and findings.comparisons:
+        return f"{method} {_ON_DEPTHS}"
+    if findings.selection.horizon is None:
+        return method
+    return f"{method} {_describe_horizons(findings.selection.horizon, bool(findings.surfaces), findings.lengths)}"
+
+
+def _describe_method(law: Law | None, comparisons: Mapping[str, Comparison]) -> str:
+    """Returns a paragraph on the steps that were really taken. `law` is None if none was fitted."""
+    sentences = []
+    if law is not None:
+        sentences.append(f"Each variant's law ({law.formula}) was fitted {_HOW_FITTED[law.form]}.")
+    multipliers = {name: comparison.flops for name, comparison in comparisons.items() if comparison.flops}
+    if multipliers:
+        sentences += _describe_multipliers(multipliers)
+    elif any(comparison.gaps.low.notna().any() for comparison in comparisons.values()):
+        sentences.append("Losses are compared size by size, with Student's 95% intervals over the seeds.")
+    if len(comparisons) > 1:
+        sentences.append(f"Verdicts, but not intervals, are corrected for {len(comparisons)} variants (Bonferroni).")
+    return " ".join(sentences)
+
+
+def _describe_horizons(main: float, has_surfaces: bool, lengths: Mapping[str, Lengths]) -> str:
+    sentences = [
+        "The branches of a trunk are correlated, so each horizon is compared by itself, and the headline is that of "
+        f"{main:g} tokens per parameter."
+    ]
+    if any(not math.isnan(one.trend.per_doubling.value) for one in lengths.values()):
+        sentences.append("The trend over the horizons is pooled from one slope for each pair of trunks.")
+    if has_surfaces:
+        sentences.append(
+            f"L(N, D) was fitted to all branches by minimising the sum of Huber losses (delta {huber.DELTA:g}) of the "
+            "errors in log loss, with intervals from a jackknife that leaves out one size at a time."
+        )
+    return " ".join(sentences)
+
+
+def _describe_multipliers(multipliers: Mapping[str, Multiplier]) -> list[str]:
+    def scope(names: list[str]) -> str:
+        return "" if len(names) == len(multipliers) else f" for {listing(names)}"
+
+    bent = [name for name, multiplier in multipliers.items() if multiplier.local_slope]
+    straight = [name for name in multipliers if name not in bent]
+    unmatched = [name for name, multiplier in multipliers.items() if multiplier.method == Pairing.SIZES_DIFFER]
+    matched = [name for name in multipliers if name not in unmatched]
+
+    sentences = ["The multiplier is the baseline's compute for reaching a variant's loss, over the variant's compute."]
+    if bent:
+        sentences.append(f"It is read{scope(bent)} at each size's own slope, on a curve L = E + A C^-alpha.")
+    if straight:
+        sentences.append(f"It is read{scope(straight)} at the slope of one straight line in logs.")
+    if matched:
+        has_seeds = any(multipliers[name].seeds > 1 for name in matched)
+        scatter = "the scatter between sizes"
+        if has_seeds:
+            scatter = "the scatter between sizes, within sizes or between seeds, whichever gives the widest"
+        sentences.append(
+            f"The value reported{scope(matched)} is the geometric mean over the sizes. Its 95% interval is Student's, "
+            f"from {scatter}, and includes the slope's own error."
+        )
+    if unmatched:
+        sentences.append(
+            f"As the sizes{scope(unmatched)} are not the baseline's, one curve was fitted to both variants, "
+            "and the 95% interval is Student's, from the scatter about it."
+        )
+    return sentences
 
 
 def _from_records(selection: Selection, sentence: str, phrases: dict[str, str]) -> str:

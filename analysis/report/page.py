@@ -11,6 +11,7 @@ from analysis.report.answer import answer
 from analysis.report.labels import DisplayNames
 from analysis.report.methods import methods, terms
 from analysis.report.tables.catalogue import tables
+from analysis.report.warnings import warnings_of
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("analysis", "report"),
@@ -35,7 +36,9 @@ class Picture(NamedTuple):
 def render_summary(findings: Findings, names: DisplayNames) -> str:
     """Returns the answer, the warnings and the tables as a fragment of HTML."""
     template = _TEMPLATES.get_template("summary.html")
-    return template.render(answer=answer(findings, names), warnings=findings.warnings, tables=tables(findings, names))
+    return template.render(
+        answer=answer(findings, names), warnings=warnings_of(findings), tables=tables(findings, names)
+    )
 
 
 def render_page(findings: Findings, names: DisplayNames, pictures: Sequence[Picture], width: float) -> str:
@@ -46,7 +49,7 @@ def render_page(findings: Findings, names: DisplayNames, pictures: Sequence[Pict
         title=title,
         description=design.description if design else "",
         answer=answer(findings, names),
-        warnings=findings.warnings,
+        warnings=warnings_of(findings),
         pictures=pictures,
         width=width,
         tables=tables(findings, names),
@@ -54,7 +57,7 @@ def render_page(findings: Findings, names: DisplayNames, pictures: Sequence[Pict
         terms=terms(findings),
         provenance={
             **findings.source.provenance,
-            "runs": f"{len(findings.selection.all_runs)} used, {len(findings.selection.lost)} without a loss",
+            "runs": f"{len(findings.selection.all_runs)} used, {len(findings.selection.lost)} without a usable loss",
             "FLOPs": findings.selection.convention,
         },
     )

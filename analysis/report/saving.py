@@ -12,6 +12,7 @@ from analysis.report import frames, latex
 from analysis.report.figures.catalogue import caption, draw_figures, figures_of
 from analysis.report.figures.look import Look
 from analysis.report.figures.style import ignoring_missing_glyphs
+from analysis.report.fit_json import fit_record
 from analysis.report.page import Picture, render_page
 from analysis.report.widths import COLUMN_WIDTH
 from analysis.sources.study_tables import as_csv
@@ -39,7 +40,7 @@ def write_report(findings: Findings, folder: Path, look: Look) -> Path:
         pictures[0] = main._replace(narrow_png=_as_png(narrow))
     files = {
         # It comes first, so that an interrupted report is recognised.
-        FitRecord.FILE: findings.to_record().to_text().encode(),
+        FitRecord.FILE: fit_record(findings).to_text().encode(),
         **_table_files(findings),
         **latex_file(findings, look),
         **images,

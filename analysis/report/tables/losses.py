@@ -51,8 +51,9 @@ def against_best_shape(findings: Findings, names: DisplayNames) -> Table | None:
         return None
     rows = []
     for variant, by_shape in findings.depths.against_best.items():
-        for shape, (gap, verdict) in by_shape.items():
-            rows.append([names[variant], printable(shape), gap.show("+.4f"), "-" if math.isnan(gap.low) else verdict])
+        for gap in by_shape:
+            verdict = "-" if math.isnan(gap.low) else gap.verdict
+            rows.append([names[variant], printable(gap.size), gap.estimate.show("+.4f"), verdict])
     if len(rows) > MOST_ROWS_LISTED:
         return None
     title = f"Against {names[findings.baseline]} at its best shape, {printable(findings.depths.best_shape)}"

@@ -2,8 +2,8 @@
 
 import math
 
-from analysis.compare.alternatives import Alternative
 from analysis.compare.findings import Findings
+from analysis.compare.record import Alternative
 from analysis.compare.sensitivity import rate_sensitivity
 from analysis.fits.stats import Estimate
 from analysis.report.labels import DisplayNames, printable
@@ -72,9 +72,8 @@ def neighbours(findings: Findings, names: DisplayNames) -> Table | None:
     rows = []
     for variant, alternatives in findings.alternatives.items():
         for alternative in alternatives:
-            neighbour = alternative.neighbour
             whose = "" if alternative.arm == variant else "baseline's "
-            change = f"{whose}{printable(neighbour.setting)} {printable(neighbour.step)}"
+            change = f"{whose}{printable(alternative.setting)} {printable(alternative.step)}"
             rows.append([names[variant], change, *_outcome_of(alternative)])
     if len(rows) > MOST_ROWS_LISTED:
         return None
@@ -83,10 +82,9 @@ def neighbours(findings: Findings, names: DisplayNames) -> Table | None:
 
 
 def _outcome_of(alternative: Alternative) -> list[str]:
-    neighbour = alternative.neighbour
-    ties = "unknown" if neighbour.ties is None else f"at {neighbour.ties} of {counted(neighbour.sizes, 'size')}"
-    if math.isnan(neighbour.loss_change):
-        return ["-", ties, f"unstable at {counted(neighbour.diverged, 'size')}"]
-    multiplier = alternative.multiplier
+    ties = "unknown" if alternative.ties is None else f"at {alternative.ties} of {counted(alternative.sizes, 'size')}"
+    if math.isnan(alternative.loss_change):
+        return ["-", ties, f"unstable at {counted(alternative.diverged, 'size')}"]
+    multiplier = alternative.multiplier.estimate
     result = Estimate(alternative.gap).show("+.4f") if math.isnan(multiplier.value) else multiplier.show(".2f")
-    return [f"{neighbour.loss_change:+.4f}", ties, f"{result}, {alternative.verdict or 'no one verdict'}"]
+    return [f"{alternative.loss_change:+.4f}", ties, f"{result}, {alternative.verdict or 'no one verdict'}"]

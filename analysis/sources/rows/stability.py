@@ -1,13 +1,13 @@
 """The runs that collapsed or diverged. They are not fitted, and they count against their variant."""
 
 import math
-from typing import NamedTuple
 
 import pandas as pd
 
 from analysis.sources.rows.values import is_finished
 from analysis.sources.runs import Runs
 from attnres_jax.records.fairness import SHARED_BY_ALL
+from attnres_jax.records.files import Record
 from attnres_jax.records.status import Status, has_collapsed
 
 _SCALE = ("params", "tokens", "flops", "step")
@@ -15,7 +15,7 @@ _SCALE = ("params", "tokens", "flops", "step")
 _LEAST_UNIFORM_LOSS = math.log(256)
 
 
-class Instability(NamedTuple):
+class Instability(Record):
     """How many of one variant's runs collapsed or diverged."""
 
     collapsed: int

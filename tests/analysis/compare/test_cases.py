@@ -47,7 +47,7 @@ def test_checkpoints_of_one_run_per_arm_give_no_verdict():
     assert found["multipliers"] == {}
     assert [(gap["low"], gap["verdict"]) for gap in only(found["gaps"])] == [(None, "inconclusive")]
     assert found["fits"]["baseline"]["intervals"]["alpha"] == [None, None]
-    assert is_warned(found, "checkpoints of one run per arm", "no verdict")
+    assert is_warned(found, "checkpoints of one run per variant", "no verdict")
 
 
 def test_size_means_that_agree_by_luck_do_not_narrow_the_interval():

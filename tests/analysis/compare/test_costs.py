@@ -11,9 +11,12 @@ def count_mixing(folder, pattern, how, flops):
 
 def test_traced_and_declared_flops_are_named(sample_study, tmp_path):
     count_mixing(sample_study, "*-block-*", "traced", 0)
-    assert not says(analysis.fit(sample_study), "traced")
+    count_mixing(sample_study, "*-prenorm-*", "declared", 1e5)
+    assert not says(analysis.fit(sample_study), "two ways")
     count_mixing(sample_study, "*-block-*", "traced", 1e5)
-    assert says(analysis.fit(tables_of(sample_study, tmp_path / "copy")), "traced for block")
-    assert not says(analysis.fit(sample_study, convention="6nd"), "traced")
+    assert says(analysis.fit(tables_of(sample_study, tmp_path / "copy")), "own formula in runs of prenorm")
+    assert not says(analysis.fit(sample_study, convention="6nd"), "two ways")
+    count_mixing(sample_study, "*-prenorm-*", "declared", 0)
+    assert not says(analysis.fit(sample_study), "two ways")
     count_mixing(sample_study, "long-block-*", None, 0)
-    assert says(analysis.fit(sample_study), "traced in some runs of block")
+    assert says(analysis.fit(sample_study), "own formula in runs of block")

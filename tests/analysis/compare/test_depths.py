@@ -74,7 +74,7 @@ def test_equal_shapes_rarely_get_a_verdict_although_the_best_was_picked_on_the_s
         runs = runs.assign(cell=runs["size"], seed=runs.seed.astype(str))
         gaps = paired_gaps(runs[runs.variant == "prenorm"], runs[runs.variant == "block"], 1, "blocks")
         found = compare_depths(runs, "prenorm", {"block": Comparison(gaps)})
-        with_a_verdict += any(one.verdict != "inconclusive" for one in found.against_best["block"].values())
+        with_a_verdict += any(one.verdict != "inconclusive" for one in found.against_best["block"])
         helping += found.helps_from["block"] is not None
     assert with_a_verdict <= MOST_FALSE
     assert helping <= MOST_FALSE

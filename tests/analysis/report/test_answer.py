@@ -77,7 +77,7 @@ def test_the_verdict_names_the_other_settings_in_which_the_arms_differ(tmp_path)
     runs = studies.ladder(["prenorm", "block", "full"])
     runs["optimizer"] = runs.variant.map({"prenorm": "adamw", "block": "muon", "full": "adamw"})
     block, full = paragraphs(studies.fit(runs, tmp_path))[:2]
-    assert "The arms also differ in optimizer (muon against adamw)" in block
+    assert "The two also differ in optimizer (muon against adamw)" in block
     assert "differ" not in full
 
 
