@@ -98,7 +98,7 @@ def costs(findings: Findings, names: DisplayNames) -> Table | None:
 
 def _time_ratios(findings: Findings) -> dict[tuple[str, str], float]:
     runs = findings.selection.runs
-    ratios = {}
+    ratios: dict[tuple[str, str], float] = {}
     for variant, comparison in findings.comparisons.items():
         if comparison.untimed is None:
             both = at_equal_load(runs[runs.variant == findings.baseline], runs[runs.variant == variant])
