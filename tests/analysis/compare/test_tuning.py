@@ -1,11 +1,13 @@
 """The effort of tuning, ties, and the verdict at the neighbours of the chosen values."""
 
+import itertools
 import math
 
 import pandas as pd
 import pytest
 
 import analysis
+from attnres_jax.records.study import RETREAT, ChosenRate
 from tests.analysis import invented
 from tests.analysis.invented import BLOCK_SIZE, DECAY, PARAMS, QUERIES
 from tests.analysis.report.studies import draw
@@ -136,6 +138,36 @@ def test_the_tables_have_a_column_for_each_tuned_key_and_give_the_same_result(fo
     assert set(trials[QUERIES]) == {0.01, 0.1, 1}
     assert analysis.fit(tables).to_dict() == result.to_dict()
     assert analysis.fit(tables / "results.csv").to_dict()["differences"] == result.to_dict()["differences"]
+
+
+def confirmed_study(folder):
+    """PreNorm's winner at size s had a further seed, which adds 0.1. At size m a reported run of Block collapsed."""
+    study = invented.InventedStudy(folder)
+    for variant, model in itertools.product(invented.LUCK, PARAMS):
+        settings = {QUERIES: 0.1} if variant == "block" else {}
+        basis = "tuned" if model in ("s", "m") else "fitted"
+        study.choices.append(ChosenRate(size=model, variant=variant, lr=0.01, basis=basis, settings=settings))
+        for seed in range(3):
+            study.add(variant, model, seed, invented.planted_loss(variant, model, seed), settings=settings)
+    for seed, lr, loss in [(1000, 0.01, 3.0), (1000, 0.005, 3.05), (1001, 0.01, 3.1)]:
+        study.add("prenorm", "s", seed, loss, lr=lr, is_trial=True)
+    study.add("block", "m", 0, math.inf, lr=0.02, settings={QUERIES: 0.1}, is_trial=True)
+    study.trials[-1] = study.trials[-1].model_copy(update={"searched": RETREAT})
+    return study.write(tuning={"protocol": "equal", "settings": {}})
+
+
+@pytest.mark.parametrize("from_tables", [False, True])
+def test_the_answer_names_untuned_sizes_retreats_and_declared_settings(tmp_path, from_tables):
+    folder = confirmed_study(tmp_path / "study")
+    (tmp_path / "tables").mkdir()
+    result = analysis.fit(tables_of(folder, tmp_path / "tables") if from_tables else folder)
+    text = " ".join(result.summary().split())
+    assert "No trial was trained at l and xl: the values there were carried from the tuned sizes." in text
+    assert "At m, 1 run of Block AttnRes collapsed or diverged, so all its seeds" in text
+    found = result.to_dict()
+    assert [(one["setting"], one["is_tuned"]) for one in found["differences"]["block"]] == [(QUERIES, True)]
+    (lower_rate,) = found["tuning"]["neighbours"]["block"]
+    assert lower_rate["loss_change"] == pytest.approx(0.05)
 
 
 def test_a_neighbour_that_beat_the_predicted_rate_is_named(sample_study):
