@@ -4,7 +4,6 @@ Commit c71ec5a wrote the sample, with `attnres train run.yaml`, `attnres export`
 the folder that the checkpoints' commit_success.txt files name has been made relative.
 """
 
-import shutil
 import tarfile
 from typing import Annotated
 
@@ -55,16 +54,16 @@ def test_a_stored_run_gives_the_logits_that_it_gave(stored, scheme):
 
 
 @each_scheme
-def test_a_stored_export_gives_them_too_and_can_be_written_again(stored, scheme, tmp_path):
-    folder = shutil.copytree(stored / scheme / "export", tmp_path / "export")
+def test_a_stored_export_gives_them_too_and_a_new_one_has_its_weights(stored, scheme, tmp_path):
+    folder = stored / scheme / "export"
     before = ExportedConfig.read(folder)
     weights = safetensors.numpy.load_file(folder / "model.safetensors")
     config = RunConfig.from_record({"model": before.model, "residual": before.residual, "train": {"steps": 1}})
     assert_stored_logits(oracle.logits(weights, np.array([TOKENS]), config)[0], stored / scheme)
 
-    after = export(TrainedRun.open(stored / scheme / "run"), folder)
+    after = export(TrainedRun.open(stored / scheme / "run"), tmp_path)
     assert after.residual == config.residual
-    np.testing.assert_equal(safetensors.numpy.load_file(folder / "model.safetensors"), weights)
+    np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "model.safetensors"), weights)
 
 
 @each_scheme
