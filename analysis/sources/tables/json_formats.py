@@ -101,7 +101,7 @@ def _is_list_of(value: Any, kind: type) -> bool:
 
 def _flat(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns a run's values by dotted header, in lower case, as the runs of one file may spell a key differently."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in fields.items():
         header = prefix + fold(key)
         if _is_list_of(value, dict):

@@ -46,11 +46,13 @@ def could_be_setting(table: RawTable, header: str, by_role: Mapping[str, str], h
     """Tells whether a column holds what a setting would: values that repeat, and that no seed changes."""
     if _is_something_else(header):
         return False
-    rows = table.cells[table.cells[header] != ""]
-    column = rows[header]
-    nothing = pd.Series("", rows.index)
-    variant, seed = (rows[by_role[role]] if role in by_role else nothing for role in ("variant", "seed"))
-    place = [variant, *(rows[one] for one in (*map(by_role.get, _PLACE), *hyperparameters) if one)]
+    column = table.cells[header].mask(table.cells[header] == "")
+    filled = column.dropna()
+    blank = pd.Series("", table.cells.index)
+    variant, seed = (table.cells.get(by_role.get(role), blank) for role in ("variant", "seed"))
+    if filled.is_unique and len(table.cells) > variant.nunique():
+        return False
+    place = [variant, *(table.cells[one] for one in (*map(by_role.get, _PLACE), *hyperparameters) if one)]
 
     def varies_within(keys: list[pd.Series]) -> bool:
         return bool(column.groupby(keys, sort=False, dropna=False).nunique().max() > 1)
@@ -58,11 +60,11 @@ def could_be_setting(table: RawTable, header: str, by_role: Mapping[str, str], h
     tells_rows_apart = varies_within([*place, seed])
     if varies_within(place) and not tells_rows_apart:
         return False
-    if not any(numbers.parse_or_nan(cell, "setting") % 1 > 0 for cell in column.unique()):
-        return column.nunique() < len(column) or len(table.cells) == max(variant.nunique(), 1)
+    if not any(numbers.parse_or_nan(cell, "setting") % 1 > 0 for cell in filled.unique()):
+        return True
     # Rounded measurements coincide now and then, but not in all seeds of a size, nor in all runs of a variant.
     has_repeats = column.groupby(place, sort=False, dropna=False).ngroups < len(column)
-    return 2 * column.nunique() <= len(column) and (has_repeats or not varies_within([variant]))
+    return 2 * column.nunique() <= len(filled) and (has_repeats or not varies_within([variant]))
 
 
 def setting_text(cell: Cell, mark: numbers.Mark | None = None) -> str:
