@@ -130,7 +130,7 @@ def _about_comparison(comparison: Comparison, baseline: str) -> list[str]:
     if untuned:
         warnings.append(f"it also differs from {baseline} in {listing(untuned, 20)}, which may explain the gap.")
     if comparison.lost_pairs:
-        warnings.append(f"it lost {comparison.lost_pairs} pair(s), of which one run has no usable loss.")
+        warnings.append(f"it lost {comparison.lost_pairs} pair(s) to runs without a usable loss.")
     if comparison.without_outliers:
         warnings.append(_with_and_without(comparison, comparison.without_outliers))
     if comparison.flops:

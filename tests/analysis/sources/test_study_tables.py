@@ -182,6 +182,6 @@ def test_our_table_that_lost_something_is_refused_with_the_cause(depth_table, tm
 
 
 def test_a_column_added_to_our_table_gets_a_role_only_on_request(depth_table, tmp_path):
-    path = saved(depth_table.assign(val_loss=np.arange(6) + 1.5), tmp_path / "added.csv")
+    path = saved(depth_table.assign(val_loss=np.arange(6) / 4 + 1.5), tmp_path / "added.csv")
     assert sorted(select_from(path).runs.loss) == sorted(depth_table.loss.astype(float))
-    assert sorted(select_from(path, loss="val_loss").runs.loss) == [1.5, 2.5, 3.5, 4.5, 5.5, 6.5]
+    assert sorted(select_from(path, loss="val_loss").runs.loss) == [1.5, 1.75, 2, 2.25, 2.5, 2.75]
