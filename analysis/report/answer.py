@@ -65,6 +65,8 @@ def answer(findings: Findings, names: DisplayNames) -> list[Paragraph]:
     # A variant that is compared with the baseline has this in its own paragraph.
     unstable = [variant for variant in findings.selection.unstable if variant not in findings.comparisons]
     paragraphs = [*(_unstable(findings, variant, names) for variant in unstable), *paragraphs]
+    if on_tuning := _on_tuning(findings, names):
+        paragraphs.append(Paragraph("", " ".join(on_tuning)))
     if no_law := on_missing_law(findings):
         paragraphs.append(Paragraph("", no_law))
     paragraphs += [Paragraph("", sentence) for sentence in on_missing_times(findings, names)]
@@ -164,6 +166,24 @@ def _on_depths(depths: Depths, variant: str, baseline: str) -> list[str]:
         shapes_by_verdict.setdefault(found.verdict, []).append(printable(found.size))
     clauses = [f"{verdict} at {in_words(shapes)}" for verdict, shapes in shapes_by_verdict.items()]
     return [on_depth, f"Against {baseline}'s best shape, {printable(depths.best_shape)}, it is {'; '.join(clauses)}."]
+
+
+def _on_tuning(findings: Findings, names: DisplayNames) -> list[str]:
+    """Names the places where the reported values are not those that won their trials."""
+    sentences = []
+    runs = findings.selection.runs.reindex(columns=["size", "lr_basis"])
+    untuned = [printable(size) for size in runs["size"][runs.lr_basis.isin(["fitted"])].unique()]
+    if untuned:
+        sentences.append(
+            f"No trial was trained at {in_words(untuned)}: the values there were carried from the tuned sizes."
+        )
+    retreats = findings.tuning.retreats if findings.tuning else {}
+    for (variant, size), count in retreats.items():
+        sentences.append(
+            f"At {printable(size)}, {counted(count, 'run')} of {names[variant]} collapsed or diverged, so all its "
+            "seeds there were trained again at a lower rate."
+        )
+    return sentences
 
 
 def _on_effort(findings: Findings, variant: str) -> list[str]:

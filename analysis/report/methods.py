@@ -42,8 +42,8 @@ _OPTIMISER = {
     "optimizer.weight_decay": "a weight decay of {}",
 }
 _PROTOCOLS = {
-    "equal": "The variants were tuned on one grid, at a seed that is not reported.",
-    "baseline": "Only the baseline was tuned, at a seed that is not reported, and the other variants took its choice.",
+    "equal": "The variants were tuned on one grid of rates, with seeds that are not reported.",
+    "baseline": "Only the baseline was tuned, on seeds that are not reported, and the others took its choice.",
 }
 _CONVENTIONS = {
     "full count": "The FLOPs of all matrix products in training: the weights', the attention scores', the output "

@@ -63,8 +63,8 @@ def _prepare(root: Node) -> None:
             _take_keys_as_text(node)
         if isinstance(node, ScalarNode):
             _prepare_scalar(node)
-        if node.tag.removeprefix(_TAG) not in _KINDS:
-            _refuse(f"a setting cannot be of the type {node.tag.replace(_TAG, '!!')}", node.start_mark)
+        if str(node.tag).removeprefix(_TAG) not in _KINDS:
+            _refuse(f"a setting cannot be of the type {str(node.tag).replace(_TAG, '!!')}", node.start_mark)
 
 
 def _walk(node: Node, level: int = 1) -> Iterator[tuple[Node, int]]:
