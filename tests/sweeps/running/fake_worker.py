@@ -41,6 +41,10 @@ def act_exit(folder, status):
     sys.exit(int(status))
 
 
+def act_diverge(folder):
+    return {"status": "diverged", "val_loss": None}
+
+
 def act_die(folder):
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -84,13 +88,14 @@ def train(order):
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         log("start", name, cores=cores, gpus=os.environ.get("CUDA_VISIBLE_DEVICES"), order=order)
         reply(step=1, text="step 1")
+        ending = {"status": "finished", "val_loss": 2 + math.log(record["lr"] / 0.02) ** 2}
         for pattern, act in PLAN["acts"].items():
             if fnmatch.fnmatch(name, pattern):
                 verb, *arguments = act.split(":")
-                globals()[f"act_{verb}"](folder, *arguments)
+                ending |= globals()[f"act_{verb}"](folder, *arguments) or {}
 
         del record["checksum"]
-        record |= {"status": "finished", "val_loss": 2 + math.log(record["lr"] / 0.02) ** 2}
+        record |= ending
         record |= {"resumed_from_step": 0, "mesh": {}, "seconds": 1, "versions": {}, "ended": "2020-01-01"}
         (folder / "partial").write_text(json.dumps(record))
         (folder / "partial").replace(result)

@@ -102,6 +102,14 @@ def test_one_job_keeps_the_studys_order_which_leaves_whole_pairs(bench):
     assert [event["gpus"] for event in bench.events("start")] == [None] * 8
 
 
+def test_one_sweep_retreats_from_a_rate_at_which_a_reported_run_diverges(bench):
+    bench.driver({"large prenorm 1 0.02": "diverge"}, tuning=TUNING, seeds=[0, 1]).sweep()
+    manifest = StudyManifest.read(bench.out)
+    assert {(run.size, run.lr) for run in manifest.runs} == {("small", 0.02), ("large", 0.01)}
+    assert {"large prenorm 0 0.01", "large prenorm 1 0.01"} <= set(bench.started())
+    assert [(run.size, run.seed) for run in manifest.trials if run.searched == "retreat"] == [("large", 1)]
+
+
 def test_a_size_is_tuned_and_trained_while_a_trial_of_another_still_runs(bench):
     sweeper = bench.driver({"large prenorm 1000 0.005": "await:small prenorm 0 *"}, tuning=TUNING)
     sweeper.sweep()
