@@ -14,7 +14,7 @@ from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import list_forks
 from attnres_jax.records.metrics import MetricsLine, read_metrics
 from attnres_jax.records.status import Status
-from attnres_jax.training import trackers
+from attnres_jax.training import loop, trackers
 from attnres_jax.training.eval_sets import identity_entries
 from attnres_jax.training.init_from import windows_to_skip
 from attnres_jax.training.optimizer import learning_rate
@@ -55,6 +55,21 @@ def test_a_warm_up_in_steps_is_the_same_at_every_length():
 def test_settings_that_cannot_work_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
         make_config(settings).optimizer.check_length(10)
+
+
+def test_a_run_whose_weights_are_wiped_out_after_it_has_learned_is_stored_as_collapsed(tmp_path, monkeypatch):
+    settings = {"train.steps": 90, "optimizer.lr": 0.03, "checkpoint.every": 1000}
+    take_steps = loop._Loop._take_steps
+
+    def wipe_out_near_the_end(self, pause):
+        if self.step >= 86:
+            self.state = self.state._replace(weights=jax.tree.map(lambda array: 0 * array, self.state.weights))
+        return take_steps(self, pause)
+
+    monkeypatch.setattr(loop._Loop, "_take_steps", wipe_out_near_the_end)
+    result = train(tmp_path, settings)
+    assert result.val_loss == pytest.approx(math.log(result.vocabulary.size), abs=0.01)
+    assert result.status == read_json(tmp_path / "result.json")["status"] == Status.COLLAPSED
 
 
 def test_a_branch_ends_on_the_loss_of_its_horizon_trained_alone(tmp_path):
