@@ -127,7 +127,7 @@ def _optimizer_settings(config: RunConfig) -> dict[str, Any]:
 
 
 def _tiny_settings(config: RunConfig, blocks: int, width: int) -> dict[str, Any]:
-    model = _model_settings(config) | {"blocks": blocks, "width": width, "heads": 2}
+    model: dict[str, Any] = _model_settings(config) | {"blocks": blocks, "width": width, "heads": 2}
     model |= {key: size for key, size in (("kv_heads", 1), ("head_dim", 8), ("mlp_width", 24)) if key in model}
     if config.model.backbone == "kimi_linear":
         model["head_dim"] = 8

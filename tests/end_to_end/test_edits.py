@@ -58,7 +58,7 @@ def test_a_plugin_stays_out_of_the_baseline_and_an_edit_of_its_helper_renews_its
     assert after["mine", 0] != before["mine", 0]
     assert losses(out / "earlier/1") == before
     assert [len(list(out.glob(f"runs/*{variant}*"))) for variant in ("mine", "prenorm")] == [3, 2]
-    assert "rule.py that changes its model" in attnres("evaluate", old_run, expect=2).stderr
+    assert "rule.py that changes its model" in attnres("inspect", old_run, expect=2).stderr
 
     attnres("sweep", write_study(tmp_path, ["prenorm", "postnorm"]), "--out", tmp_path / "alone")
     assert losses(tmp_path / "alone")["prenorm", 0] == before["prenorm", 0] == after["prenorm", 0]
