@@ -30,7 +30,7 @@ class Fingerprint(Record):
     """The SHA-256 of each of the user's modules that the run's plugins import, by path."""
 
     numbers: dict[str, list[float]]
-    """What the tiny model computed, by part."""
+    """What the tiny model computed, by part. It is empty for a plugin that cannot run on a CPU."""
 
     def has_files(self, source: str) -> bool:
         """Tells whether our source and the helpers are as they were, so that there is no need to compute."""
@@ -39,11 +39,13 @@ class Fingerprint(Record):
     def matches(self, other: "Fingerprint") -> bool:
         """Tells whether both train the same function. Like a plugin, a helper counts as new after any edit."""
         has_same_helpers = sorted(self.helpers.values()) == sorted(other.helpers.values())
-        return has_same_helpers and self.agrees_with(other, self.numbers)
+        has_same_function = self.agrees_with(other, self.numbers) if self.numbers else self.source == other.source
+        return has_same_helpers and has_same_function
 
     def agrees_with(self, other: "Fingerprint", parts: Iterable[str]) -> bool:
         """Tells whether these parts differ by no more than rounding."""
-        return all(distance(self.numbers[part], other.numbers[part]) <= TOLERANCE for part in parts)
+        distances = [distance(self.numbers.get(part, []), other.numbers.get(part, [])) for part in parts]
+        return all(one <= TOLERANCE for one in distances)
 
 
 class CodeRecord(CheckedRecord):

@@ -10,6 +10,7 @@ are compared with these numbers (`records/code.py`), so the recipe must never ch
 """
 
 import contextlib
+import itertools
 import json
 import zlib
 from pathlib import Path
@@ -44,7 +45,7 @@ _BATCH = 2
 _CONTEXT = 12
 _STEPS = 20
 _NOISE = 0.2
-# A scheme's settings may rule out the narrower widths. The last resort is the run's own.
+# A scheme may rule out a tiny width, depth or context. The last resort is the run's own.
 _WIDTHS = (16, 64)
 _TOKEN_SIZES = (1e-3, 0.1, 1.0, 30.0)
 
@@ -64,13 +65,13 @@ class Probe(NamedTuple):
 def probe_of(config: RunConfig) -> Probe:
     """Shrinks a run to the smallest model that its scheme accepts. It needs no device."""
     blocks = config.model.blocks
-    shapes = [(depth, width) for depth in (2, blocks) for width in _WIDTHS]
+    shapes = itertools.product((2, blocks), (*_WIDTHS, config.model.width), (_CONTEXT, config.data.context))
     for shape in shapes:
+        settings = _tiny_settings(config, *shape)
         with contextlib.suppress(UserError):
-            settings = _tiny_settings(config, *shape)
             account(validate(RunConfig, settings), _VOCAB_SIZE)
-            return Probe(json.dumps(settings, sort_keys=True), blocks)
-    return Probe(json.dumps(_tiny_settings(config, blocks, config.model.width), sort_keys=True), blocks)
+            break
+    return Probe(json.dumps(settings, sort_keys=True), blocks)
 
 
 def take_fingerprints(probes: list[Probe]) -> list[Fingerprint]:
@@ -85,7 +86,10 @@ def take_fingerprints(probes: list[Probe]) -> list[Fingerprint]:
     fingerprints = []
     for probe in probes:
         config = validate(RunConfig, json.loads(probe.settings))
-        with jax.set_mesh(mesh), jax.default_device(cpu), jax.enable_x64(False):
+        numbers = {}
+        # A plugin may have a kernel that only its accelerator can run. The hashes of the files then decide alone.
+        tolerated = (Exception,) if config.active_plugins else ()
+        with contextlib.suppress(*tolerated), jax.set_mesh(mesh), jax.default_device(cpu), jax.enable_x64(False):
             if probe.settings not in of_model:
                 of_model[probe.settings] = _train_and_evaluate(Program(config, _VOCAB_SIZE, mesh))
             numbers = of_model[probe.settings] | _run_scheme_alone(config, probe.blocks)
@@ -126,7 +130,7 @@ def _optimizer_settings(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def _tiny_settings(config: RunConfig, blocks: int, width: int) -> dict[str, Any]:
+def _tiny_settings(config: RunConfig, blocks: int, width: int, context: int) -> dict[str, Any]:
     model: dict[str, Any] = _model_settings(config) | {"blocks": blocks, "width": width, "heads": 2}
     model |= {key: size for key, size in (("kv_heads", 1), ("head_dim", 8), ("mlp_width", 24)) if key in model}
     if config.model.backbone == "kimi_linear":
@@ -136,7 +140,7 @@ def _tiny_settings(config: RunConfig, blocks: int, width: int) -> dict[str, Any]
         "plugins": config.active_plugins,
         "residual": config.residual | {"scheme": config.scheme},
         "model": model,
-        "data": {"context": _CONTEXT},
+        "data": {"context": context},
         "train": {"batch": _BATCH, "steps": _STEPS},
         "optimizer": _optimizer_settings(config),
     }
@@ -144,7 +148,7 @@ def _tiny_settings(config: RunConfig, blocks: int, width: int) -> dict[str, Any]
 
 def _train_and_evaluate(program: Program) -> Numbers:
     weights = _random_weights(program.model, program.initial_weights())
-    batch = _random("batch").randint(_VOCAB_SIZE, size=(_BATCH, _CONTEXT + 1)).astype(np.int32)
+    batch = _random("batch").randint(_VOCAB_SIZE, size=(_BATCH, program.config.data.context + 1)).astype(np.int32)
 
     def with_history(keys: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         # Adam's first step is the gradient's sign, which hides its size and flips with rounding.
@@ -174,8 +178,8 @@ def _run_scheme_alone(config: RunConfig, blocks: int) -> Numbers:
     scheme = Decoder(deep, _VOCAB_SIZE).residual
     initial = {path: initial_value(path, param, seed=0) for path, param in parameters(scheme).items()}
     scheme = bind(scheme, jax.device_put(_random_weights(scheme, initial)))
-    sizes = np.array(_TOKEN_SIZES)[:, None]
-    shape = (_BATCH, len(_TOKEN_SIZES), config.model.width)
+    sizes = np.resize(_TOKEN_SIZES, (config.data.context, 1))
+    shape = (_BATCH, config.data.context, config.model.width)
 
     def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
         # It depends little on its input, so that rounding does not grow with the depth.

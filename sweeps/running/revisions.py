@@ -150,6 +150,6 @@ def _ask(probes: list[Probe], stop: StopRequest) -> dict[Probe, Fingerprint]:
 def _subject(run: Run) -> str:
     """Hashes those defining settings that a fingerprint depends on, so that runs of one identity share it."""
     settings = identity.defining_settings(run.config, run.account.steps, {})
-    prefixes = ("model.", "residual.", *(f"optimizer.{key}" for key in CHOICES_OF_OPTIMIZER))
+    prefixes = ("model.", "residual.", "data.context", *(f"optimizer.{key}" for key in CHOICES_OF_OPTIMIZER))
     chosen = {key: value for key, value in settings.items() if key.startswith(prefixes)}
     return identity.identity(chosen | run.plugin_entries)

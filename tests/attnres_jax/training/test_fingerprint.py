@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from attnres_jax import BlockAttnRes, PreNorm
@@ -13,7 +14,8 @@ from attnres_jax.records.code import FORWARD_PARTS, TOLERANCE, distance
 from attnres_jax.residuals import attnres, evaluation
 from attnres_jax.training import optimizer
 from attnres_jax.training.fingerprint import probe_of, take_fingerprints
-from tests.support.helpers import make_config
+from tests.attnres_jax.residuals.support import registered
+from tests.support.helpers import ROOT, make_config
 
 DEEP_BLOCK = {"variant": "block", "model.blocks": 8}
 # What this recipe gave when runs first stored it.
@@ -81,3 +83,20 @@ def test_sizes_seeds_and_trials_share_a_probe_which_grows_only_as_far_as_the_sch
     for heads, width in [(32, 64), (3, 192)]:
         probe = probe_of(make_config(DEEP_BLOCK, {"model.width": 192, "residual.heads": heads}))
         assert json.loads(probe.settings)["model"]["width"] == width
+
+
+def test_a_probe_keeps_a_context_that_the_scheme_needs():
+    class ByPosition(PreNorm):
+        def write(self, index, carry, output, memo):
+            return carry + output * np.arange(6)[:, None]
+
+    with registered(ByPosition) as config:
+        assert json.loads(probe_of(config).settings)["data"]["context"] == 6
+
+
+def test_a_plugin_that_cannot_run_on_a_cpu_is_known_by_the_hashes_of_the_files():
+    planted = ROOT / "tests/attnres_jax/contract/planted.py"
+    taken = fingerprint({"variant": "CannotRunHere", "plugins": [str(planted)]})
+    assert taken.numbers == {}
+    assert taken.matches(taken)
+    assert not taken.matches(taken.model_copy(update={"source": "edited"}))
