@@ -26,7 +26,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 docs: $(INSTALLED)
-	$(BIN)/python scripts/settings_reference.py > docs/settings.md
+	$(BIN)/python scripts/settings_reference.py > docs/reference/settings.md
 
 $(INSTALLED): requirements.txt pyproject.toml
 	@PYTHON="$(PYTHON)" sh scripts/make-venv.sh $(VENV)

@@ -1,4 +1,4 @@
-"""Measures what checksums add to the time of a save, for docs/training.md.
+"""Measures what checksums add to the time of a save, for docs/explanations/performance.md.
 
 python scripts/checksum_cost.py [MEGABYTES]
 """

@@ -1,4 +1,4 @@
-"""Prints docs/settings.md from the strings under the fields of the settings classes. `make docs` runs it."""
+"""Prints docs/reference/settings.md from the strings under the fields of the settings classes. `make docs` runs it."""
 
 import ast
 import inspect

@@ -1,4 +1,4 @@
-"""Measures what `optimizer.base_width` does, for the tables in docs/training.md.
+"""Measures what `optimizer.base_width` does, for the tables in docs/guides/tuning.md.
 
 python scripts/width_transfer.py coordinates    how the first steps move a model's activations, by width
 python scripts/width_transfer.py rates          the best learning rate of a short run, by width

@@ -1,4 +1,4 @@
-"""Comparing each variant with the baseline. docs/statistics.md explains the method.
+"""Comparing each variant with the baseline. docs/explanations/statistics.md explains the method.
 
 pairs.py           which runs are set against which
 gaps.py            the difference in loss at each size

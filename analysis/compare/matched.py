@@ -1,4 +1,4 @@
-"""The compute multiplier for arms that share their sizes. docs/statistics.md derives and tests it.
+"""The compute multiplier for arms that share their sizes. docs/explanations/statistics.md derives and tests it.
 
 Each size gives one log multiplier: the distance in log cost that the baseline needs to close the gap in loss, minus
 what the variant spent beyond the baseline. The pooled value is their mean.

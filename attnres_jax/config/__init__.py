@@ -1,6 +1,6 @@
 """The settings of one run.
 
-The string under each field is its documentation: `make docs` writes the table in docs/settings.md from it. A `Mark`
+The string under each field is its documentation: `make docs` writes docs/reference/settings.md from it. A `Mark`
 says how the field bears on the run's identity. A new setting needs a default that keeps today's behaviour.
 """
 

@@ -22,7 +22,7 @@ class DataConfig(Settings):
 
     corpus: Annotated[Location, Mark.RESOLVED_IN_IDENTITY] = STDLIB
     """`stdlib` (the source of Python's standard library), a token store, or a file, folder or glob of documents:
-    text, JSON, CSV, Parquet or Arrow. See [data](data.md)."""
+    text, JSON, CSV, Parquet or Arrow. See [data](../guides/data.md)."""
 
     context: Count = 64
     """Tokens in a sequence."""
@@ -32,7 +32,7 @@ class DataConfig(Settings):
 
     eval_corpora: Annotated[dict[str, Location], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=dict)
     """Further corpora by name, on whose validation splits the run is also scored. See
-    [further validation sets](training.md#further-validation-sets)."""
+    [further validation sets](../guides/data.md#further-validation-sets)."""
 
     @pydantic.model_validator(mode="after")
     def _check_evaluation(self) -> Self:
@@ -73,11 +73,11 @@ class TrainConfig(Settings):
 
     accumulate: Annotated[Count, Mark.OUTSIDE_IDENTITY] = 1
     """A step takes its batch in this many parts, which saves memory. If it is not set, an accelerator takes as many
-    [as it needs](pods.md#the-layout-of-a-run)."""
+    [as it needs](../guides/sharding.md#the-layout-of-a-run)."""
 
     init_from: Annotated[Location | None, Mark.RESOLVED_IN_IDENTITY] = None
     """The folder of a finished run or study whose weights to start from. See
-    [mid-training](studies.md#mid-training)."""
+    [mid-training](../guides/studies.md#mid-training)."""
 
     @pydantic.model_validator(mode="after")
     def _check_budget(self) -> Self:

@@ -13,11 +13,12 @@ class MeshConfig(Settings):
     """How many devices lie along each axis of the mesh."""
 
     data: Count | None = None
-    """Splits the batch. By default it takes the devices that the other axes leave. See [pods](pods.md)."""
+    """Splits the batch. By default it takes the devices that the other axes leave. See
+    [sharding](../guides/sharding.md)."""
 
     fsdp: Count = 1
     """Splits the batch, and also the weights and the optimiser's state. If no axis is set, an accelerator takes as
-    many devices for it [as it needs](pods.md#the-layout-of-a-run)."""
+    many devices for it [as it needs](../guides/sharding.md#the-layout-of-a-run)."""
 
     tensor: Count = 1
     """Splits heads and hidden widths inside a sublayer, and the sequence between sublayers."""
@@ -52,8 +53,8 @@ class CheckpointConfig(Settings):
     """How many of the newest checkpoints stay on disk."""
 
     share_trunk: bool = False
-    """Whether the run keeps a [fork](training.md#forks) where its cooldown starts, and may start from that of a
-    shorter run. A study's `horizons` sets it."""
+    """Whether the run keeps a [fork](../guides/studies.md#horizons) where its cooldown starts, and may start from
+    that of a shorter run. A study's `horizons` sets it."""
 
 
 class LoggingConfig(Settings):
@@ -66,10 +67,10 @@ class LoggingConfig(Settings):
     """Steps between validation losses. By default there is one, at the end."""
 
     diagnostics_every: Count | None = 200
-    """Steps between [diagnostics](diagnostics.md). `null` turns them off."""
+    """Steps between [diagnostics](../guides/diagnostics.md). `null` turns them off."""
 
     tensorboard: bool = False
-    """Whether to write the metrics for [TensorBoard](pods.md#monitoring) too."""
+    """Whether to write the metrics for [TensorBoard](../guides/sharding.md#monitoring) too."""
 
     wandb_project: Label | None = None
     """A project of Weights & Biases to send the metrics to."""

@@ -39,7 +39,7 @@ class ModelConfig(Settings):
     """The backbone, which is everything in the model but the residual scheme."""
 
     backbone: Literal["dense", "kimi_linear"] = "dense"
-    """A Llama-style Transformer, or the paper's mixture of experts. See [models](models.md)."""
+    """A Llama-style Transformer, or the paper's mixture of experts. See [models](../explanations/models.md)."""
 
     blocks: Count
     """Transformer blocks. Each is two sublayers."""
@@ -72,7 +72,7 @@ class ModelConfig(Settings):
     depth_backend: Annotated[Literal["auto", "direct", "xla", "pallas_tpu", "pallas_gpu"], Mark.OUTSIDE_IDENTITY] = (
         "auto"
     )
-    """How AttnRes is [evaluated](depth_attention.md#back-ends)."""
+    """How AttnRes is [evaluated](../explanations/attnres.md#back-ends)."""
 
     embedding_scale: Annotated[Positive, Mark.MAY_DIFFER_FROM_PARENT] = 1.0
     """The standard deviation of the initial embeddings. Averaging n sources multiplies the effect of `norm_eps` by

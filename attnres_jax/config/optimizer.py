@@ -35,7 +35,7 @@ class OptimizerConfig(Settings):
 
     base_width: Count | None = None
     """The width at which `lr` applies as it is. Other widths scale their rates from it (muP), so that one `lr` suits
-    them all. By default nothing is scaled. See [transfer](training.md#transfer-across-widths)."""
+    them all. By default nothing is scaled. See [transfer](../guides/tuning.md#transfer-across-widths)."""
 
     b1: BelowOne = 0.9
     """The decay of AdamW's first moment."""

@@ -1,4 +1,4 @@
-"""Writing a run's weights as safetensors, with a config that tells how to compute with them. See docs/python.md."""
+"""Writing a run's weights as safetensors, with a config. docs/reference/formats.md names them."""
 
 from pathlib import Path
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""Counting a run's parameters, FLOPs and tokens, from shapes alone. docs/models.md states the convention."""
+"""Counting a run's parameters, FLOPs and tokens, from shapes alone. See docs/explanations/models.md."""
 
 import dataclasses
 import math

@@ -1,7 +1,7 @@
 """How arrays are split over devices.
 
 Model code never names the axes of the device mesh. It gives each axis of an array a logical name, such as "batch" or
-"width", and `RULES` is the one table that says which mesh axes split it. docs/pods.md describes the mesh axes.
+"width", and `RULES` is the one table that says which mesh axes split it. See docs/guides/sharding.md.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,1 +1,1 @@
-"""The types of the files that runs and studies store. docs/formats.md lists the files. Nothing here imports JAX."""
+"""The types of the files that runs and studies store: see docs/reference/formats.md. Nothing here imports JAX."""

@@ -54,7 +54,7 @@ class RunFacts(Record):
     """The tokens that it trains on."""
 
     flops: float
-    """The FLOPs of the whole training, as docs/models.md counts them."""
+    """The FLOPs of the whole training, as docs/explanations/models.md counts them."""
 
     lr: float | None
     """The peak learning rate. In a study's manifest it is None until tuning has settled it."""

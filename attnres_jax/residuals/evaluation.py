@@ -12,7 +12,7 @@ from attnres_jax.residuals.scheme import Hidden, Scheme
 from attnres_jax.residuals.stack import Branch, DepthLoop, Observer
 from attnres_jax.residuals.two_phase import loop as two_phase
 
-# What `auto` means on each platform. docs/performance.md has the figures behind these. There are none for a GPU yet.
+# What `auto` means on each platform. docs/explanations/attnres.md gives the reasons.
 _DEFAULTS = {"cpu": "xla", "tpu": "pallas_tpu"}
 
 

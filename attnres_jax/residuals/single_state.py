@@ -1,6 +1,6 @@
 """The schemes whose carry is one hidden state, and which keep no history.
 
-In their formulas h is that state, f a sublayer and Norm an RMSNorm. docs/rivals.md says what we had to assume.
+In their formulas h is that state, f a sublayer and Norm an RMSNorm. docs/explanations/rivals.md has our assumptions.
 """
 
 import math

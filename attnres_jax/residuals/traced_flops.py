@@ -1,4 +1,4 @@
-"""Counting the FLOPs of a traced program, by the convention of docs/models.md.
+"""Counting the FLOPs of a traced program, by the convention of docs/explanations/models.md.
 
 A multiply-add is two FLOPs. So a matrix product or a convolution costs two for each of its terms, and an elementwise
 product or quotient two for each element, with the addition that usually follows. Plain additions, activation functions

@@ -67,7 +67,7 @@ def parse_document(content: bytes, source: str, folder: Path) -> Document:
     """Reads the YAML of a study or a run. Messages call it `source`, and its relative paths start at `folder`."""
     values = parse_yaml(content, source)
     if not isinstance(values, dict):
-        raise UserError(f"{source} must hold a mapping of settings. See docs/studies.md.")
+        raise UserError(f"{source} must hold a mapping of settings. See docs/guides/studies.md.")
     version = values.pop("format", FORMAT)
     if not isinstance(version, int):
         raise UserError(f"{source}: format should be a whole number, got {version!r}.")

@@ -1,6 +1,6 @@
 """The settings of a study file.
 
-The string under each field is its documentation: `make docs` writes the table in docs/settings.md from it.
+The string under each field is its documentation: `make docs` writes the table in docs/reference/settings.md from it.
 """
 
 import math
@@ -111,11 +111,12 @@ class TuningConfig(Settings):
 
     seeds: Seeds = Field(default_factory=lambda: [1000])
     """The seeds on which every point is tried. They must differ from the seeds of the reported runs. Winners are
-    [confirmed](tuning.md#confirming-the-winner) on further ones."""
+    [confirmed](../guides/tuning.md#confirming-the-winner) on further ones."""
 
     sizes: Annotated[list[Label], Field(min_length=1)] | None = None
-    """Two or more sizes to tune, by default all. Their values are [carried](tuning.md#from-small-sizes-to-large) to
-    the others. With `length_exponent` and `optimizer.base_width`, one size is enough. It cannot go with `budgets`."""
+    """Two or more sizes to tune, by default all. Their values are
+    [carried](../guides/tuning.md#from-small-sizes-to-large) to the others. With `length_exponent` and
+    `optimizer.base_width`, one size is enough. It cannot go with `budgets`."""
 
     max_extensions: Annotated[int, Field(ge=0)] = 3
     """How often each grid may grow. A best value that is still on the edge gives a warning."""
@@ -125,7 +126,8 @@ class TuningConfig(Settings):
     `settings` too, and searches only those that the other lacks."""
 
     settings: TunedSettings = Field(default_factory=dict)
-    """Maps further dotted run keys to the values to try. They are [searched one at a time](tuning.md#the-search),
+    """Maps further dotted run keys to the values to try. They are
+    [searched one at a time](../guides/tuning.md#the-search),
     for each variant that has the key and does not set it itself. What a scheme declares is tuned without being
     listed."""
 
@@ -133,8 +135,9 @@ class TuningConfig(Settings):
     """Under `equal`, a variant whose search ends early goes on until all have had as many trials."""
 
     length_exponent: Annotated[NonNegative, Field(le=2)] | None = None
-    """For the sizes that are not tuned, the rate [falls as this power](tuning.md#from-small-sizes-to-large) of the
-    run's tokens. With `optimizer.base_width` it then needs no law in the parameter count."""
+    """For the sizes that are not tuned, the rate
+    [falls as this power](../guides/tuning.md#from-small-sizes-to-large) of the run's tokens. With
+    `optimizer.base_width` it then needs no law in the parameter count."""
 
     check_size: Label | None = None
     """A size beyond `sizes` at which the predicted rate is tried against its two neighbours."""
@@ -184,22 +187,23 @@ class StudyConfig(Settings):
     """Training budgets in FLOPs. They make an isoFLOP grid, in which each size is trained at each budget."""
 
     horizons: Annotated[Numbers, Field(min_length=1)] | None = None
-    """Training lengths in tokens per parameter. Each size is trained to [each of them](studies.md#horizons) from one
-    trunk. They need `optimizer.schedule: wsd` and `optimizer.warmup_steps`."""
+    """Training lengths in tokens per parameter. Each size is trained to [each of them](../guides/studies.md#horizons)
+    from one trunk. They need `optimizer.schedule: wsd` and `optimizer.warmup_steps`."""
 
     tuning: TuningConfig | None = None
-    """How the learning rates and other settings are [tuned](tuning.md). By default they are not."""
+    """How the learning rates and other settings are [tuned](../guides/tuning.md). By default they are not."""
 
     allow_mismatch: list[Mismatch] = Field(default_factory=list)
-    """The fields in which [compared runs](statistics.md#fair-comparison) may differ."""
+    """The fields in which [compared runs](../explanations/statistics.md#fair-comparison) may differ."""
 
     report: ReportKind = "scaling"
     """`scaling` fits scaling laws. The others compare losses and fit nothing. `grid` needs size names like
-    `d45_h0.3`, which give the width and the heads, each per block. `depth` needs [shapes](studies.md#depth) of equal
-    parameters and tokens."""
+    `d45_h0.3`, which give the width and the heads, each per block. `depth` needs [shapes](../guides/studies.md#depth)
+    of equal parameters and tokens."""
 
     jobs: Jobs = 1
-    """How many runs train at once, each on its own [share of the machine](jobs.md), or `auto`. `--jobs` wins."""
+    """How many runs train at once, each on its own [share of the machine](../guides/jobs.md), or `auto`.
+    `--jobs` wins."""
 
     @property
     def baseline_name(self) -> str:

@@ -50,7 +50,7 @@ assert not {{"jax", "flax"}} & sys.modules.keys()
 
 def test_the_reference_of_settings_is_up_to_date():
     script = runpy.run_path(str(ROOT / "scripts/settings_reference.py"))
-    assert (ROOT / "docs/settings.md").read_text() == script["reference"](), "Run `make docs`."
+    assert (ROOT / "docs/reference/settings.md").read_text() == script["reference"](), "Run `make docs`."
 
 
 def test_the_table_of_limits_is_that_of_the_code():
@@ -59,7 +59,7 @@ def test_the_table_of_limits_is_that_of_the_code():
     expected += [MAX_DEVICES, study_limits.MAX_BLOCKS, study_limits.MAX_FLOPS, MAX_EVAL_CORPORA, MAX_STEPS]
     expected += [getattr(table_limits, f"MAX_{name}") for name in ("BYTES", "ROWS", "COLUMNS", "CELLS", "VARIANTS")]
     expected += [MAX_RECORD_CHARACTERS, prepare._LARGEST_VOCABULARY, corpus.MAX_TEXT_BYTES, corpus.MAX_DOCUMENTS]
-    stated = re.findall(r"\| ([\d,e+]+) \|$", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
+    stated = re.findall(r"\| ([\d,e+]+) \|$", (ROOT / "docs/reference/limits.md").read_text(), re.MULTILINE)
     assert [float(number.replace(",", "")) for number in stated] == expected
 
 

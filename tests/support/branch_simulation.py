@@ -1,4 +1,4 @@
-"""Studies with horizons and a planted multiplier. Running this module prints the table of docs/statistics.md."""
+"""Studies with horizons and a planted multiplier. Prints a table of docs/explanations/statistics.md."""
 
 import dataclasses
 import sys

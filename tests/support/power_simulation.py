@@ -1,4 +1,4 @@
-"""Do the seeds that `plan` states reach their power? Running this module prints the table of docs/statistics.md."""
+"""Do the seeds that `plan` states reach their power? Prints a table of docs/explanations/statistics.md."""
 
 import dataclasses
 import sys

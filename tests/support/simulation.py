@@ -1,4 +1,4 @@
-"""Studies with a planted multiplier. `python -m tests.support.simulation` prints the table of docs/statistics.md."""
+"""Studies with a planted multiplier. Running this module prints a table of docs/explanations/statistics.md."""
 
 import dataclasses
 import sys

@@ -1,4 +1,4 @@
-"""Tuned studies on planted surfaces. `python -m tests.support.tuning_simulation` prints the table of docs/tuning.md.
+"""Tuned studies on planted surfaces. Running this module prints a table of docs/guides/tuning.md.
 
 A formula stands in for training. The search, the carrying of rates and the verdict are the real ones.
 """

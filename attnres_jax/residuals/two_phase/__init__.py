@@ -1,7 +1,8 @@
 """A faster evaluation of plain AttnRes, which gives the same function as the direct loop.
 
 The sites form groups. In *phase 1*, one pass over the history serves every site of a group. In *phase 2*, each site
-merges its result, which it calls its *prior*, with the few sources that came since. docs/depth_attention.md has more.
+merges its result, which it calls its *prior*, with the few sources that came since. See
+docs/explanations/attnres.md.
 
     loop.py       forms the groups, and runs their sites in order
     operators.py  makes the two phases differentiable, and hands them to a back end

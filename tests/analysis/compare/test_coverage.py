@@ -1,4 +1,4 @@
-"""Do the intervals cover? This is a quick form of the table in docs/statistics.md."""
+"""Do the intervals cover? This is a quick form of the table in docs/explanations/statistics.md."""
 
 import numpy as np
 import pytest

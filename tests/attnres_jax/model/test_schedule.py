@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from attnres_jax.model.schedule import Schedule
 
 TRAFFIC_COLUMNS = ("blocks", "block_size", "ranks", "virtual_stages", "uncached", "cached")
-# The last two columns are the tensors that a tick sends without the cache and with it, as in docs/pods.md.
+# The last two columns are the tensors that a tick sends without the cache and with it, as in docs/guides/sharding.md.
 TRAFFIC = [(16, 4, 4, 1, 7, 7), (16, 4, 4, 2, 8, 4), (16, 4, 4, 4, 9, 3), (13, 3, 4, 2, 9, 5)]
 
 

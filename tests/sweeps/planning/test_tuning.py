@@ -134,7 +134,7 @@ def test_a_collapsed_run_has_no_loss_that_could_win():
 
 
 def test_on_planted_surfaces_noise_decides_nothing_and_a_real_gain_is_found():
-    """A quick form of the table in docs/tuning.md. The bounds allow for how few studies these are."""
+    """A quick form of the table in docs/guides/tuning.md. The bounds allow for how few studies these are."""
     identical = measure(SITUATIONS["Identical"], 60)
     assert identical.verdict <= 10 / 60
     assert identical.rates_agree >= 52 / 60
