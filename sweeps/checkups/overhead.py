@@ -23,7 +23,7 @@ from attnres_jax.records.run import Clock, Result, RunRecord
 from attnres_jax.records.study import RUNS
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.running import worker
+from sweeps.running import protocol
 
 # The activities outside the steps that a run's clock tells apart.
 _CLOCKED = ("compile", "evaluation", "diagnostics", "checkpoint")
@@ -133,7 +133,7 @@ def _one_pass(source: str, assignments: Sequence[str]) -> _Pass:
         alone = Path(scratch, "alone")
         alone.mkdir()
         shutil.copy(slowest / RunRecord.FILE, alone)
-        alone_seconds = _time([*worker.COMMAND, "job", str(alone)])
+        alone_seconds = _time([*protocol.COMMAND, "job", str(alone)])
         return _Pass(
             in_sweep=_seconds_per_run(sweep_seconds, list(clocks.values())),
             alone=_seconds_per_run(alone_seconds, [_clock(alone)]),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import typer
 
 from attnres_jax.base.messages import note
-from sweeps.process.stopping import StoppedError, StopRequest
+from sweeps.process.stop_request import StoppedError, StopRequest
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from attnres_jax.base.paths import locate
 from sweeps.cli.fit import show
 from sweeps.cli.options import Assignments, Out, Preset
 from sweeps.cli.signals import stop_on_signals
-from sweeps.process.terminal import outlive_terminal
+from sweeps.process.startup import outlive_terminal
 
 if TYPE_CHECKING:
     from sweeps.running.sweep import Conclusion
@@ -29,7 +29,7 @@ def sweep(
 
     from sweeps.planning.layering import read_document
     from sweeps.planning.study import load_study
-    from sweeps.process.exhaustion import naming_full_disk
+    from sweeps.process.resource_errors import naming_full_disk
     from sweeps.running.sweep import sweep
 
     assignments = list(assignments or [])

@@ -9,8 +9,8 @@ from attnres_jax.base.paths import locate
 from attnres_jax.records.status import Status
 from sweeps.cli.options import Assignments, Out, Preset
 from sweeps.cli.signals import stop_on_signals
-from sweeps.process.stopping import StoppedError
-from sweeps.process.terminal import outlive_terminal
+from sweeps.process.startup import outlive_terminal
+from sweeps.process.stop_request import StoppedError
 
 
 def train(
@@ -26,10 +26,10 @@ def train(
     from sweeps.folders.run_files import describe_ending
     from sweeps.planning.layering import read_document
     from sweeps.planning.runs import load_run
-    from sweeps.running.patience import ending_if_hung
     from sweeps.running.plugin_check import check_plugins
     from sweeps.running.revisions import Revisions
     from sweeps.running.single_run import train_run
+    from sweeps.running.watchdog import ending_if_hung
 
     loaded = load_run(read_document(run, ["runs"]), assignments or [])
     folder = locate(out)

@@ -12,7 +12,7 @@ from attnres_jax.base.messages import warn
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
 from sweeps.folders.changes import describe_change_of_python, describe_changes
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.planning.runs import Run, identity_in
 from sweeps.planning.study import Study
 
@@ -20,68 +20,68 @@ from sweeps.planning.study import Study
 type Place = tuple[str, str, int]
 
 
-def warn_of_departures(ledger: Ledger) -> None:
+def warn_of_departures(state: StudyState) -> None:
     """Names the finished runs of the last sweep that this one no longer reports, why, and how to keep them.
 
-    Call it after `Ledger.update`, and before the manifest of the last sweep is replaced.
+    Call it after `StudyState.update`, and before the manifest of the last sweep is replaced.
     """
-    previous = StudyManifest.read_if_intact(ledger.folder)
+    previous = StudyManifest.read_if_intact(state.folder)
     if previous is None:
         return
-    successors = _successors(previous.runs, ledger)
-    staying = {run.identity for run in [*ledger.settled_runs(), *successors.values()]}
-    runs = _finished_but_not_in(previous.runs, staying, ledger)
+    successors = _successors(previous.runs, state)
+    staying = {run.identity for run in [*state.settled_runs(), *successors.values()]}
+    runs = _finished_but_not_in(previous.runs, staying, state)
     if not runs:
         return
     count = "1 finished run leaves" if len(runs) == 1 else f"{len(runs)} finished runs leave"
     lines = [f"{count} results.csv and the report, as the study has changed since its last sweep:"]
     lines += _list_by_cell(runs)
-    lines += _explain_retraining(runs, successors, ledger)
-    trials = _departing_trials(previous, ledger)
+    lines += _explain_retraining(runs, successors, state)
+    trials = _departing_trials(previous, state)
     if trials:
         lines.append(f"{len(trials)} finished trial(s) leave tuning.csv too.")
     lines.append(
-        f"Nothing is deleted from {ledger.folder / RUNS}. To keep the tables whole, sweep again with "
-        f"{_what_to_restore(runs, ledger.study)}: no finished run is trained twice. To have both sets of tables, give "
+        f"Nothing is deleted from {state.folder / RUNS}. To keep the tables whole, sweep again with "
+        f"{_what_to_restore(runs, state.study)}: no finished run is trained twice. To have both sets of tables, give "
         "the changed study an --out of its own."
     )
     warn("\n".join(lines))
 
 
-def runs_awaiting_tuning(ledger: Ledger) -> list[PlannedRun]:
+def runs_awaiting_tuning(state: StudyState) -> list[PlannedRun]:
     """Returns the finished runs of the last sweep that stay only if the trials still to come choose as before.
 
     Call it when `warn_of_departures` is called, which cannot yet name them.
     """
-    previous = StudyManifest.read_if_intact(ledger.folder)
+    previous = StudyManifest.read_if_intact(state.folder)
     if previous is None:
         return []
-    settled = {run.identity for run in ledger.settled_runs()}
-    expected = {run.identity for run in _successors(previous.runs, ledger).values()}
-    unsettled = _finished_but_not_in(previous.runs, settled, ledger)
+    settled = {run.identity for run in state.settled_runs()}
+    expected = {run.identity for run in _successors(previous.runs, state).values()}
+    unsettled = _finished_but_not_in(previous.runs, settled, state)
     return [entry for entry in unsettled if entry.folder and identity_in(entry.folder) in expected]
 
 
-def warn_of_new_choices(awaiting: Sequence[PlannedRun], ledger: Ledger) -> None:
+def warn_of_new_choices(awaiting: Sequence[PlannedRun], state: StudyState) -> None:
     """Names those of `runs_awaiting_tuning` that the sweep has replaced, as their trials chose other values."""
-    successors = _successors(awaiting, ledger)
-    runs = _finished_but_not_in(awaiting, {run.identity for run in successors.values()}, ledger)
+    successors = _successors(awaiting, state)
+    runs = _finished_but_not_in(awaiting, {run.identity for run in successors.values()}, state)
     if not runs:
         return
     lines = [f"tuning now chooses other values, so {len(runs)} finished run(s) left results.csv and the report:"]
     lines += _list_by_cell(runs)
-    lines.append(f"Nothing is deleted from {ledger.folder / RUNS}.")
+    lines.append(f"Nothing is deleted from {state.folder / RUNS}.")
     warn("\n".join(lines))
 
 
-def _successors(previous_runs: Sequence[PlannedRun], ledger: Ledger) -> dict[Place, Run]:
+def _successors(previous_runs: Sequence[PlannedRun], state: StudyState) -> dict[Place, Run]:
     """Returns the run that now takes the place of each earlier one, where the study still has that place."""
     earlier = {_place(entry): entry for entry in previous_runs}
     successors = {}
-    for run, is_settled in ledger.reported():
+    for run, is_settled in state.reported():
         place = (run.config.size_name, run.config.variant, run.config.seed)
         if place in earlier:
-            successors[place] = run if is_settled else _with_earlier_choices(run, earlier[place], ledger.study)
+            successors[place] = run if is_settled else _with_earlier_choices(run, earlier[place], state.study)
     return successors
 
 
@@ -93,26 +93,26 @@ def _with_earlier_choices(untuned: Run, earlier: PlannedRun, study: Study) -> Ru
         return untuned
 
 
-def _explain_retraining(runs: Sequence[PlannedRun], successors: Mapping[Place, Run], ledger: Ledger) -> list[str]:
+def _explain_retraining(runs: Sequence[PlannedRun], successors: Mapping[Place, Run], state: StudyState) -> list[str]:
     """Says how many of the departing runs are trained anew, and for which changes."""
-    untuned = {run.identity for run, is_settled in ledger.reported() if not is_settled}
+    untuned = {run.identity for run, is_settled in state.reported() if not is_settled}
     retrained = 0
     changes: collections.Counter[str] = collections.Counter()
     for entry in runs:
         successor = successors.get(_place(entry))
         if successor is None:
             continue
-        retrained += not ledger.is_done(successor)
-        changes.update(_changes_since(entry, successor, ledger, is_untuned=successor.identity in untuned))
+        retrained += not state.is_done(successor)
+        changes.update(_changes_since(entry, successor, state, is_untuned=successor.identity in untuned))
     if not changes:
         return []
     lines = [f"This sweep trains {retrained} of them anew. What has changed, and in how many runs:"]
     return lines + [f"- {change} ({count})" for change, count in changes.most_common()]
 
 
-def _changes_since(entry: PlannedRun, successor: Run, ledger: Ledger, is_untuned: bool) -> list[str]:
+def _changes_since(entry: PlannedRun, successor: Run, state: StudyState, is_untuned: bool) -> list[str]:
     assert entry.folder is not None, "Only a run with a folder can have finished."
-    folder = ledger.folder / RUNS / entry.folder
+    folder = state.folder / RUNS / entry.folder
     record = RunRecord.read_if_intact(folder)
     result = Result.read_if_intact(folder)
     if record is None or result is None:
@@ -131,19 +131,19 @@ def _place(entry: PlannedRun) -> Place:
     return entry.size, entry.variant, entry.seed
 
 
-def _departing_trials(previous: StudyManifest, ledger: Ledger) -> list[PlannedRun]:
-    current = {trial.identity for trial in ledger.tuning.trials}
+def _departing_trials(previous: StudyManifest, state: StudyState) -> list[PlannedRun]:
+    current = {trial.identity for trial in state.tuning.trials}
     # The grid of a size that is not settled may still grow to take its old trials in.
-    open_sizes = {run.config.size_name for run, is_settled in ledger.reported() if not is_settled}
-    return [trial for trial in _finished_but_not_in(previous.trials, current, ledger) if trial.size not in open_sizes]
+    open_sizes = {run.config.size_name for run, is_settled in state.reported() if not is_settled}
+    return [trial for trial in _finished_but_not_in(previous.trials, current, state) if trial.size not in open_sizes]
 
 
-def _finished_but_not_in(entries: Iterable[PlannedRun], identities: set[str], ledger: Ledger) -> list[PlannedRun]:
+def _finished_but_not_in(entries: Iterable[PlannedRun], identities: set[str], state: StudyState) -> list[PlannedRun]:
     """Runs are compared by identity, so one whose size or variant was only renamed stays."""
     return [
         entry
         for entry in entries
-        if entry.folder and ledger.has_finished(entry.folder) and identity_in(entry.folder) not in identities
+        if entry.folder and state.has_finished(entry.folder) and identity_in(entry.folder) not in identities
     ]
 
 

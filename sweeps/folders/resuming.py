@@ -2,11 +2,11 @@
 
 There is no separate way to resume. The same command is run again, and each level keeps what it finds:
 
-1. A study finds the folder of each of its runs by the run's identity, and skips those that are done (`ledger.py`).
+1. A study finds the folder of each of its runs by the run's identity, and skips those that are done (`study_state.py`).
 2. A run's folder is entered here. It must hold this very run and be free. A result that is done is kept, and the
    traces of a failure are cleared for another try.
 3. The training loop starts from the newest whole checkpoint (`attnres_jax/training/loop.py` and `checkpoints.py`).
-   A stop that was asked for has saved one at its last step (`stopping.py`).
+   A stop that was asked for has saved one at its last step (`stop_request.py`).
 """
 
 import contextlib

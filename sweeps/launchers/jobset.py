@@ -21,7 +21,7 @@ from sweeps.launchers import shell
 from sweeps.launchers.saving import seconds_to_save
 from sweeps.launchers.shipping import Shipment, prepare_shipment
 from sweeps.placement.target import parse_slice
-from sweeps.process.stopping import exit_status_for
+from sweeps.process.stop_request import exit_status_for
 
 type Manifest = dict[str, Any]
 

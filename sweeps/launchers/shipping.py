@@ -10,7 +10,7 @@ from attnres_jax.base.paths import offline
 from sweeps.launchers import shell
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import Study, load_study
-from sweeps.process.stopping import StopRequest
+from sweeps.process.stop_request import StopRequest
 from sweeps.running.plugin_check import check_plugins
 
 

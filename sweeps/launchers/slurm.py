@@ -19,8 +19,8 @@ from attnres_jax.records.outcomes import read_outcomes, run_folders
 from attnres_jax.records.study import StudyManifest
 from sweeps.folders import locks, run_files
 from sweeps.folders.departures import warn_of_departures
-from sweeps.folders.ledger import Ledger
 from sweeps.folders.study_claim import claim_for_study
+from sweeps.folders.study_state import StudyState
 from sweeps.folders.tidying import put_in_order
 from sweeps.launchers import shell
 from sweeps.launchers.saving import seconds_to_save
@@ -29,8 +29,8 @@ from sweeps.placement.tasks import describe_run, reported_tasks
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import Run, warn_of_unopened_corpora
 from sweeps.planning.study import load_study
-from sweeps.process.stopping import StopRequest
-from sweeps.running import worker
+from sweeps.process.stop_request import StopRequest
+from sweeps.running import protocol
 from sweeps.running.plugin_check import check_plugins
 from sweeps.running.revisions import with_revisions
 from sweeps.running.sweep import Conclusion, conclude
@@ -92,38 +92,38 @@ class Slurm:
     ) -> Conclusion | None:
         study = load_study(read_document(source, ["studies"]), assignments, need_corpus=not self.dry_run)
         warn_of_unopened_corpora(list(study.cells.values()))
-        ledger = Ledger(study, folder)
+        state = StudyState(study, folder)
         if not self.dry_run:
             shell.require("sbatch")
-            ledger.claim()
+            state.claim()
         if self.workers is not None:
-            self._submit_workers(ledger, ["sweep", source, f"--out={folder}", *shell.set_options(assignments)])
+            self._submit_workers(state, ["sweep", source, f"--out={folder}", *shell.set_options(assignments)])
             return None
 
         may_look = not (self.dry_run and is_remote(folder))
         if not may_look:
             warn(f"A dry run does not look into {folder}, so it also shows the runs that are done.")
         if not self.dry_run or (may_look and run_folders(folder)):
-            ledger = Ledger(with_revisions(study, folder, StopRequest()), folder)
+            state = StudyState(with_revisions(study, folder, StopRequest()), folder)
         if not self.dry_run:
-            held.enter_context(claim_for_study(ledger.study, folder))
-        ledger.update(read_outcomes(folder) if may_look else {})
-        trials = _to_submit(ledger.tuning.trials, ledger, is_follow_up)
+            held.enter_context(claim_for_study(state.study, folder))
+        state.update(read_outcomes(folder) if may_look else {})
+        trials = _to_submit(state.tuning.trials, state, is_follow_up)
         trial_identities = {trial.identity for trial in trials}
-        runs = _to_submit(ledger.settled_runs(), ledger, is_follow_up)
+        runs = _to_submit(state.settled_runs(), state, is_follow_up)
         runs = [run for run in runs if run.identity not in trial_identities]
         check_plugins(trials + runs, StopRequest())
         if not self.dry_run:
-            put_in_order(ledger)
-            ledger.write_manifest()
+            put_in_order(state)
+            state.write_manifest()
         elif may_look:
-            warn_of_departures(ledger)
+            warn_of_departures(state)
         if not trials and not runs and not earlier_jobs:
             note("There is nothing to submit.")
-            return None if self.dry_run else conclude(ledger)
+            return None if self.dry_run else conclude(state)
 
-        trial_jobs = self._submit_runs(trials, ledger, first_number=1)
-        run_jobs = [*earlier_jobs, *self._submit_runs(runs, ledger, first_number=len(trials) + 1)]
+        trial_jobs = self._submit_runs(trials, state, first_number=1)
+        run_jobs = [*earlier_jobs, *self._submit_runs(runs, state, first_number=len(trials) + 1)]
         command = self._follow_up_command(source, folder, assignments)
         if trial_jobs:
             # The next round of tuning waits for no reported run. It hands them on to the last follow-up.
@@ -131,46 +131,46 @@ class Slurm:
         self._submit_follow_up(command, trial_jobs or run_jobs, _log_folder(folder))
         return None
 
-    def _submit_runs(self, runs: Sequence[Run], ledger: Ledger, first_number: int) -> list[str]:
+    def _submit_runs(self, runs: Sequence[Run], state: StudyState, first_number: int) -> list[str]:
         """Returns the ids of their jobs. Each run of a trunk waits for the one before it."""
         jobs = []
         last_job_by_lane: dict[str, str] = {}
         for number, task in enumerate(reported_tasks(runs), start=first_number):
             run = task.run
             # A dry run gets no ids from Slurm.
-            job = self._submit_run(run, ledger, after=last_job_by_lane.get(task.lane)) or f"JOB{number}"
+            job = self._submit_run(run, state, after=last_job_by_lane.get(task.lane)) or f"JOB{number}"
             note(f"{job}: {describe_run(run)}")
             last_job_by_lane[task.lane] = job
             jobs.append(job)
         return jobs
 
-    def _submit_run(self, run: Run, ledger: Ledger, after: str | None) -> str:
-        run_folder = ledger.folder_of(run)
+    def _submit_run(self, run: Run, state: StudyState, after: str | None) -> str:
+        run_folder = state.folder_of(run)
         if not self.dry_run and not locks.is_locked(run_folder):
             run_files.announce(run, run_folder)
-        command = [*worker.COMMAND, "job", str(run_folder), *(str(other) for other in ledger.trunk_folders(run))]
+        command = [*protocol.COMMAND, "job", str(run_folder), *(str(other) for other in state.trunk_folders(run))]
         options = [] if after is None else [f"--dependency=afterany:{after}"]
-        return self._submit_training(run_folder.name, command, [run], ledger, options)
+        return self._submit_training(run_folder.name, command, [run], state, options)
 
-    def _submit_workers(self, ledger: Ledger, arguments: Sequence[str]) -> None:
-        runs = list(ledger.study.cells.values())
+    def _submit_workers(self, state: StudyState, arguments: Sequence[str]) -> None:
+        runs = list(state.study.cells.values())
         check_plugins(runs, StopRequest())
-        if not self.dry_run and not (ledger.folder / StudyManifest.FILE).exists():
+        if not self.dry_run and not (state.folder / StudyManifest.FILE).exists():
             # Otherwise Slurm's logs would make it look like somebody else's folder.
-            ledger.update(read_outcomes(ledger.folder))
-            ledger.write_manifest()
+            state.update(read_outcomes(state.folder))
+            state.write_manifest()
         for number in range(self.workers or 0):
-            job = self._submit_training(f"attnres-worker-{number}", [*_ATTNRES, *arguments], runs, ledger)
+            job = self._submit_training(f"attnres-worker-{number}", [*_ATTNRES, *arguments], runs, state)
             note(f"{job or f'JOB{number + 1}'}: worker {number}")
 
     def _submit_training(
-        self, name: str, command: Sequence[str], runs: Sequence[Run], ledger: Ledger, options: Sequence[str] = ()
+        self, name: str, command: Sequence[str], runs: Sequence[Run], state: StudyState, options: Sequence[str] = ()
     ) -> str:
         defaults = [f"--signal=TERM@{seconds_to_save(runs)}"]
         if self._asks_for(_GPU_OPTIONS) and not self._asks_for(_CPU_OPTIONS):
             defaults.append(f"--cpus-per-gpu={_CPUS_PER_GPU}")
         options = [f"--nodes={self.nodes}", "--ntasks-per-node=1", "--requeue", *options]
-        return self._sbatch(name, _log_folder(ledger.folder), options, batch_script(command, self.nodes), defaults)
+        return self._sbatch(name, _log_folder(state.folder), options, batch_script(command, self.nodes), defaults)
 
     def _asks_for(self, beginnings: tuple[str, ...]) -> bool:
         return any(option.startswith(beginnings) for option in self.options)
@@ -198,12 +198,12 @@ class Slurm:
         return job
 
 
-def _to_submit(runs: Sequence[Run], ledger: Ledger, is_follow_up: bool) -> list[Run]:
+def _to_submit(runs: Sequence[Run], state: StudyState, is_follow_up: bool) -> list[Run]:
     by_identity = {run.identity: run for run in runs}
-    missing = [run for run in by_identity.values() if not ledger.is_done(run)]
+    missing = [run for run in by_identity.values() if not state.is_done(run)]
     if is_follow_up:
         # Only what has never had a job, or a run that always fails would come back for ever.
-        return [run for run in missing if not ledger.is_announced(run)]
+        return [run for run in missing if not state.is_announced(run)]
     return missing
 
 

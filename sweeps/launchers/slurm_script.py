@@ -5,8 +5,8 @@ import signal
 from collections.abc import Sequence
 
 from attnres_jax.parallel import hosts
-from sweeps.process.stopping import exit_status_for
-from sweeps.running import worker
+from sweeps.process.stop_request import exit_status_for
+from sweeps.running import protocol
 
 _SCRIPT = """\
 #!/bin/bash
@@ -40,4 +40,4 @@ def batch_script(command: Sequence[str], nodes: int) -> str:
         # SLURM_PROCID exists only inside each task, so a shell there has to read it.
         command = ["bash", "-c", f'{hosts.PROCESS_ID}=$SLURM_PROCID exec "$@"', "bash", *command]
     stopped = exit_status_for(signal.SIGTERM)
-    return _SCRIPT.format(group=group, command=shlex.join(command), stopped=stopped, hung=worker.HUNG)
+    return _SCRIPT.format(group=group, command=shlex.join(command), stopped=stopped, hung=protocol.HUNG)

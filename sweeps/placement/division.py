@@ -13,8 +13,8 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.training.layout import is_likely_to_fit, lay_out, least_bytes
 from sweeps.placement.machine import Machine
 from sweeps.placement.shares import Shares
+from sweeps.placement.simulate import end_of, simulate
 from sweeps.placement.tasks import Group, Task
-from sweeps.placement.timetable import end_of, simulate
 from sweeps.placement.workload import Stage
 
 _ADVICE = "Use fewer, or --jobs auto."

@@ -15,7 +15,7 @@ import psutil
 from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hardware
-from sweeps.placement.floor import Block
+from sweeps.placement.device_pool import Block
 
 # The variable that limits a process to some of the devices. HIP counts among those that ROCR_VISIBLE_DEVICES leaves.
 _VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES", "tpu": "TPU_VISIBLE_CHIPS"}

@@ -19,8 +19,8 @@ from attnres_jax.training.layout import estimated_bytes, is_likely_to_fit
 from sweeps.placement.division import divide
 from sweeps.placement.machine import Machine
 from sweeps.placement.shares import LOSS_PER_DOUBLING, Shares
+from sweeps.placement.simulate import Booking, end_of, simulate, useful_time
 from sweeps.placement.tasks import Task
-from sweeps.placement.timetable import Booking, end_of, simulate, useful_time
 from sweeps.placement.utilisation import Basis, Utilisation
 from sweeps.placement.workload import Stage, foresee
 from sweeps.planning.runs import identity_in

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from attnres_jax.config import RunConfig
 from attnres_jax.training.layout import lay_out
-from sweeps.placement.floor import Floor
+from sweeps.placement.device_pool import Floor
 from sweeps.placement.machine import Machine
 from sweeps.placement.tasks import Group, Task
 

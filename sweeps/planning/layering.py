@@ -17,7 +17,7 @@ from attnres_jax.base.paths import is_remote
 from attnres_jax.config import BUDGET_KEYS, STDLIB
 from attnres_jax.records.files import FORMAT, check_format
 from experiments.presets import presets
-from sweeps.planning.limits import MAX_FILE_BYTES, MAX_NESTING
+from sweeps.planning.study_limits import MAX_FILE_BYTES, MAX_NESTING
 from sweeps.planning.yaml_files import parse_yaml
 
 # Settings that have not been validated yet.

@@ -23,7 +23,7 @@ from attnres_jax.training.init_from import check_parent, with_parents_defaults
 from attnres_jax.training.trackers import check_installed
 from sweeps.planning import identity
 from sweeps.planning.layering import Document, Tree, merge, nest, parse_overrides, run_layer
-from sweeps.planning.limits import MAX_BLOCKS, MAX_FLOPS, check_limit
+from sweeps.planning.study_limits import MAX_BLOCKS, MAX_FLOPS, check_limit
 
 # The most characters of a folder's name that the size and the variant may take.
 _LONGEST_LABEL = 80

@@ -15,7 +15,7 @@ from attnres_jax.base.settings import Count, NonNegative, Positive, Seed, Settin
 from attnres_jax.config import BUDGET_KEYS, Label
 from attnres_jax.records.fairness import Mismatch
 from attnres_jax.records.study import GRID_SIZE, RATE, ReportKind, SettingValue
-from sweeps.planning.limits import (
+from sweeps.planning.study_limits import (
     MAX_CELLS,
     MAX_GRID_VALUES,
     MAX_RUNS,

@@ -17,11 +17,11 @@ from attnres_jax.records.status import Status
 from attnres_jax.records.study import RATE, RETREAT, ChosenRate, RateBasis
 from sweeps.planning.expansion import Cell
 from sweeps.planning.grids import Grid, log_step, middle_of, round_value
+from sweeps.planning.lr_transfer import fitted_optimum, nearest_size, transfer_rate
 from sweeps.planning.runs import Run
 from sweeps.planning.search import Point, Search, advance
 from sweeps.planning.study import Study
 from sweeps.planning.study_config import TuningConfig
-from sweeps.planning.transfer import fitted_optimum, nearest_size, transfer_rate
 
 # Gives a run's validation loss: infinite if it collapsed or diverged, and None if it has no result.
 type LossOf = Callable[[Run], float | None]

@@ -9,7 +9,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from attnres_jax.base.errors import UserError
-from sweeps.planning.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES
+from sweeps.planning.study_limits import MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES
 
 _TAG = "tag:yaml.org,2002:"
 # Settings are stored as JSON, so they may have only its types.

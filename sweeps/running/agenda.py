@@ -1,10 +1,10 @@
-"""Which of the runs that the ledger calls for a driver has taken on, and how many of them have ended."""
+"""Which of the runs that the state calls for a driver has taken on, and how many of them have ended."""
 
 import collections
 from collections.abc import Collection, Sequence
 
 from attnres_jax.base.messages import note
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.placement.tasks import Task, describe_run, model_of, reported_tasks, trial_tasks
 from sweeps.planning.runs import Run
 
@@ -12,8 +12,8 @@ from sweeps.planning.runs import Run
 class Agenda:
     """Each run is taken on once, even if it fails, and even if the study calls for it under two names."""
 
-    def __init__(self, ledger: Ledger, too_large: Collection[str]) -> None:
-        self._ledger = ledger
+    def __init__(self, state: StudyState, too_large: Collection[str]) -> None:
+        self._state = state
         self._too_large = too_large  # The models that are left to a larger machine.
         self.open_tasks: dict[str, Task] = {}
         """The tasks that have not ended, by identity."""
@@ -29,10 +29,10 @@ class Agenda:
         return bool(self._unsettled) and self._ended[True] < self._called_for[True]
 
     def new_tasks(self) -> list[Task]:
-        """Returns a task for each run that the ledger has come to call for since the last call, unless it is done."""
-        reported = self._ledger.reported()
+        """Returns a task for each run that the state has come to call for since the last call, unless it is done."""
+        reported = self._state.reported()
         self._unsettled = [run for run, is_settled in reported if not is_settled]
-        all_trials = self._ledger.tuning.trials
+        all_trials = self._state.tuning.trials
         tuned_sizes = {trial.config.size_name for trial in all_trials}
 
         trials = self._take_on(all_trials, is_trial=True)
@@ -74,7 +74,7 @@ class Agenda:
                 continue
             self._identities.add(run.identity)
             self._called_for[is_trial] += 1
-            if self._ledger.is_done(run):
+            if self._state.is_done(run):
                 self._ended[is_trial] += 1
             elif model_of(run) not in self._too_large:
                 to_train.append(run)

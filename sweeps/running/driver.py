@@ -17,27 +17,27 @@ from attnres_jax.records.outcomes import read_outcome, read_outcomes
 from attnres_jax.records.run import Outcome, Result
 from sweeps.folders import locks, run_files
 from sweeps.folders.departures import runs_awaiting_tuning, warn_of_new_choices
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.folders.tidying import put_in_order
-from sweeps.placement.backlog import Backlog
-from sweeps.placement.floor import Block
+from sweeps.placement.device_pool import Block
 from sweeps.placement.machine import Machine
+from sweeps.placement.queue import Backlog
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Task
-from sweeps.process import exhaustion
-from sweeps.process.stopping import StoppedError, StopRequest
+from sweeps.process import resource_errors
+from sweeps.process.stop_request import StoppedError, StopRequest
 from sweeps.running import worker
 from sweeps.running.agenda import Agenda
-from sweeps.running.board import Board, Forecast
 from sweeps.running.job import STOPPED_STATUSES, Attempt, Job, stop_all, wait_for_news
 from sweeps.running.plugin_check import check_plugins
 from sweeps.running.preflight import divide_machine
+from sweeps.running.progress import Board, Forecast
 from sweeps.running.survey import Survey, ask_for_survey
 
 # How long to wait before trying a busy run again. A group has to start a worker on every host to find out.
 _RETRY_SECONDS = 1
 _RETRY_SECONDS_IN_GROUP = 30
-# Asking the ledger takes time in proportion to the study. So while other trials are waiting anyway, it is asked again
+# Asking the state takes time in proportion to the study. So while other trials are waiting anyway, it is asked again
 # only when this share of all trials has ended, which in a small study is after each one.
 _SHARE_OF_TRIALS_BETWEEN_PLANS = 1 / 32
 
@@ -45,8 +45,8 @@ _SHARE_OF_TRIALS_BETWEEN_PLANS = 1 / 32
 class Driver:
     """Brings one study's folder up to date. Several drivers may share a folder, and never train the same run."""
 
-    def __init__(self, ledger: Ledger, stop: StopRequest) -> None:
-        self.ledger = ledger
+    def __init__(self, state: StudyState, stop: StopRequest) -> None:
+        self.state = state
         self.stop = stop
         self.is_leader = True
         self._survey: Survey | None = None
@@ -58,7 +58,7 @@ class Driver:
         self._retry_time = 0.0
 
     def sweep(self) -> None:
-        """Gives one try to each trial and each reported run that is not done. Afterwards the ledger has all outcomes.
+        """Gives one try to each trial and each reported run that is not done. Afterwards the state has all outcomes.
 
         However it ends, the workers have first saved their runs and exited, or have been killed.
 
@@ -67,54 +67,54 @@ class Driver:
             DiskFullError: There is no room for a record or a checkpoint.
             UserError: A run does not fit its share, or a plugin's scheme fails its check. Nothing has been trained.
         """
-        with exhaustion.naming_full_disk(self.ledger.folder):
-            self.ledger.claim()
+        with resource_errors.naming_full_disk(self.state.folder):
+            self.state.claim()
             self._read_folder()
             self._set_up_jobs()
             awaiting = []
             if self.is_leader:
-                awaiting = runs_awaiting_tuning(self.ledger)
-                put_in_order(self.ledger)
+                awaiting = runs_awaiting_tuning(self.state)
+                put_in_order(self.state)
             try:
                 self._train_all()
             except StoppedError:
                 raise StoppedError(self._stop_jobs()) from None
             except BaseException as error:
                 unsaved = self._stop_jobs()
-                if not exhaustion.is_full_disk(error):
+                if not resource_errors.is_full_disk(error):
                     for sentence in unsaved:
                         warn(sentence)
                 raise
             self._stop_jobs()
-            warn_of_new_choices(awaiting, self.ledger)
+            warn_of_new_choices(awaiting, self.state)
 
     @property
     def _attempts(self) -> list[Attempt]:
         return [job.attempt for job in self._jobs.values() if job.attempt is not None]
 
     def _read_folder(self) -> None:
-        self._outcomes = dict(self._take_survey().results) if hosts.in_group() else read_outcomes(self.ledger.folder)
-        self.ledger.update(self._outcomes)
+        self._outcomes = dict(self._take_survey().results) if hosts.in_group() else read_outcomes(self.state.folder)
+        self.state.update(self._outcomes)
 
     def _take_survey(self) -> Survey:
-        self._survey = ask_for_survey(self.ledger.folder, self.stop)
+        self._survey = ask_for_survey(self.state.folder, self.stop)
         self.is_leader = self._survey.is_leader
         return self._survey
 
     def _set_up_jobs(self) -> None:
         """Divides the machine, and refuses what cannot work before the first run trains."""
-        ledger = self.ledger
-        missing = [run for run, is_settled in ledger.reported() if not (is_settled and ledger.is_done(run))]
-        missing += [trial for trial in ledger.tuning.trials if not ledger.is_done(trial)]
+        state = self.state
+        missing = [run for run, is_settled in state.reported() if not (is_settled and state.is_done(run))]
+        missing += [trial for trial in state.tuning.trials if not state.is_done(trial)]
         if missing:
             check_plugins(missing, self.stop)
-            shares = divide_machine(ledger.study, self._survey or self._take_survey())
+            shares = divide_machine(state.study, self._survey or self._take_survey())
         else:
             # There is nothing to train, which spares a look at the devices.
             shares = Shares(Machine(platform="cpu", devices=1), units={}, most_jobs=1)
         self._machine = shares.machine
         self._floor = shares.new_floor()
-        self._agenda = Agenda(ledger, shares.too_large)
+        self._agenda = Agenda(state, shares.too_large)
         self._backlog = Backlog(shares)
         self._forecast = Forecast(shares)
 
@@ -136,10 +136,10 @@ class Driver:
                     self._plan()
 
     def _plan(self) -> None:
-        """Takes on what the ledger now calls for, and keeps the manifest up to date."""
+        """Takes on what the state now calls for, and keeps the manifest up to date."""
         self._trials_since_plan = 0
         if self.is_leader:
-            self.ledger.write_manifest()
+            self.state.write_manifest()
         self._backlog.add(self._agenda.new_tasks())
         self._forecast.expect(self._agenda.expected_tasks())
 
@@ -151,9 +151,9 @@ class Driver:
                 self._read_folder()
                 self._plan()
             return
-        enough = _SHARE_OF_TRIALS_BETWEEN_PLANS * len(self.ledger.tuning.trials)
+        enough = _SHARE_OF_TRIALS_BETWEEN_PLANS * len(self.state.tuning.trials)
         if not self._backlog.has_waiting_trial or self._trials_since_plan >= enough:
-            self.ledger.update(self._outcomes)
+            self.state.update(self._outcomes)
             self._plan()
 
     def _fill_machine(self) -> None:
@@ -170,7 +170,7 @@ class Driver:
 
     def _start(self, task: Task, block: Block) -> None:
         """Has a run trained on a free block, unless another process holds it or has done it."""
-        folder = self.ledger.folder_of(task.run)
+        folder = self.state.folder_of(task.run)
         if self.is_leader:
             # The lock is looked at first: a run that ends in between is then seen as done, and never as free.
             is_locked = locks.is_locked(folder)
@@ -189,7 +189,7 @@ class Driver:
         # Only the leader announces, but every host's worker needs to know that this user asked for the run's plugins.
         plugins.leave_receipt(folder, task.run.config.model_dump(mode="json"), task.run.defining_settings)
         self._floor.occupy(block, task.program)
-        self._job_on(block).start(task, folder, self.ledger.trunk_folders(task.run))
+        self._job_on(block).start(task, folder, self.state.trunk_folders(task.run))
 
     def _job_on(self, block: Block) -> Job:
         """Returns a block's job. The idle workers of blocks that overlap it are ended, which frees their memory."""
@@ -227,7 +227,7 @@ class Driver:
             if attempt.status in (*STOPPED_STATUSES, worker.HUNG) or (has_failed and self.stop()):
                 raise StoppedError
             if attempt.status == worker.DISK_FULL:
-                raise exhaustion.DiskFullError.under(self.ledger.folder)
+                raise resource_errors.DiskFullError.under(self.state.folder)
             job.attempt = None
             self._floor.release(block)
             if attempt.status == worker.BUSY:
@@ -272,5 +272,5 @@ def _describe_failure(attempt: Attempt) -> str:
     cause = attempt.describe_death()
     if attempt.status != -signal.SIGKILL:
         return cause
-    advice = exhaustion.memory_advice(attempt.task.run.config)
+    advice = resource_errors.memory_advice(attempt.task.run.config)
     return f"{cause}, as the system does when memory runs out. If that was why: {advice}"

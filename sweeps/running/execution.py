@@ -19,8 +19,8 @@ from attnres_jax.training.loop import train
 from sweeps.folders import run_files
 from sweeps.folders.resuming import FolderState, enter_folder
 from sweeps.planning.runs import Run
-from sweeps.process import exhaustion
-from sweeps.process.stopping import StoppedError, StopRequest
+from sweeps.process import resource_errors
+from sweeps.process.stop_request import StoppedError, StopRequest
 from sweeps.running import worker
 from sweeps.running.leader import record_from_leader
 
@@ -57,7 +57,7 @@ def execute(run: Run, folder: Path, stop: StopRequest, trunk_folders: Sequence[P
         DiskFullError: There is no room to write. The run is left as if it had been interrupted.
     """
     check_backend(run.config.model.depth_backend, jax.devices()[0])
-    with exhaustion.naming_full_disk(folder), contextlib.ExitStack() as held:
+    with resource_errors.naming_full_disk(folder), contextlib.ExitStack() as held:
         # One host decides, so that none can wait in a collective for another that saw a different folder.
         found = record_from_leader(FolderState, lambda: enter_folder(run, folder, held))
         if found.is_busy:
@@ -89,15 +89,15 @@ def _train(run: Run, folder: Path, stop: StopRequest, trunk_folders: Sequence[Pa
 
 def _fail(run: Run, folder: Path, error: Exception) -> Result:
     """Records the error, unless it is a full disk. A host of a group then exits, as the others may have none."""
-    if exhaustion.is_full_disk(error):
+    if resource_errors.is_full_disk(error):
         if not hosts.in_group():
             raise error
-        note(f"error: {exhaustion.DiskFullError.under(folder)}")
+        note(f"error: {resource_errors.DiskFullError.under(folder)}")
         os._exit(worker.DISK_FULL)
 
     message = f"{type(error).__name__}: {error}".splitlines()[0][:_LONGEST_MESSAGE]
-    if exhaustion.is_out_of_memory(error):
-        message = f"it ran out of memory. {exhaustion.memory_advice(run.config)} ({message})"
+    if resource_errors.is_out_of_memory(error):
+        message = f"it ran out of memory. {resource_errors.memory_advice(run.config)} ({message})"
     if not hosts.in_group():
         return _record_error(run, folder, error, message)
     try:

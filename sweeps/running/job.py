@@ -8,11 +8,11 @@ from pathlib import Path
 
 from sweeps.placement.machine import Share
 from sweeps.placement.tasks import Task
-from sweeps.process.stopping import exit_status_for
-from sweeps.running import patience, worker
+from sweeps.process.stop_request import exit_status_for
+from sweeps.running import watchdog, worker
 from sweeps.running.child import Child
-from sweeps.running.patience import Patience
 from sweeps.running.protocol import Order, Reply
+from sweeps.running.watchdog import Watchdog
 
 STOPPED_STATUSES = (exit_status_for(signal.SIGINT), exit_status_for(signal.SIGTERM))
 
@@ -23,7 +23,7 @@ class Attempt:
 
     task: Task
     folder: Path
-    patience: Patience
+    watchdog: Watchdog
     start_time: float
 
     first_step: int | None = None
@@ -53,7 +53,7 @@ class Attempt:
     def hear(self, reply: Reply) -> None:
         """Takes in what the worker says."""
         if reply.step is not None:
-            self.patience.saw_step()
+            self.watchdog.saw_step()
             self.step = reply.step
             self.step_time = time.monotonic()
             if self.first_step is None:
@@ -74,11 +74,11 @@ class Attempt:
     def describe_loss(self) -> str | None:
         """After a stop, says that the run did not save, or returns None if it did or had nothing to save."""
         if self.status == worker.HUNG:
-            return self.patience.describe_hang()
+            return self.watchdog.describe_hang()
         if self.status in (worker.DONE, *STOPPED_STATUSES) or self.first_step is None:
             return None
         cause = "the disk is full" if self.status == worker.DISK_FULL else self.describe_death()
-        return patience.describe_unsaved(self.task.run, self.folder, cause)
+        return watchdog.describe_unsaved(self.task.run, self.folder, cause)
 
 
 class Job:
@@ -100,7 +100,7 @@ class Job:
             self._plugins = task.run.config.active_plugins
         if self.child is None:
             self.child = Child(self.share)
-        self.attempt = Attempt(task, folder, Patience(task.run, folder), start_time=time.monotonic())
+        self.attempt = Attempt(task, folder, Watchdog(task.run, folder), start_time=time.monotonic())
         self.child.send(Order(folder=str(folder), trunk_folders=[str(other) for other in trunk_folders]))
 
     def listen(self) -> None:
@@ -134,7 +134,7 @@ def wait_for_news(jobs: Collection[Job]) -> None:
 
 def stop_all(jobs: Collection[Job]) -> None:
     """Asks all workers to save and exit, and waits for that. One that hangs is killed, as all are on an exception."""
-    idle_deadline = time.monotonic() + patience.SECONDS_OF_SILENCE
+    idle_deadline = time.monotonic() + watchdog.SECONDS_OF_SILENCE
     try:
         for job in jobs:
             if job.child is not None:
@@ -144,7 +144,7 @@ def stop_all(jobs: Collection[Job]) -> None:
             for job in jobs:
                 if job.child is None:
                     continue
-                hangs = job.attempt.patience.has_run_out() if job.attempt else time.monotonic() > idle_deadline
+                hangs = job.attempt.watchdog.has_run_out() if job.attempt else time.monotonic() > idle_deadline
                 if hangs:
                     job.kill()
     finally:

@@ -14,8 +14,8 @@ from attnres_jax.config import RunConfig
 from attnres_jax.parallel import hosts
 from attnres_jax.records.files import Record
 from sweeps.planning.runs import Run
-from sweeps.process.stopping import StopRequest
-from sweeps.running.errands import ask_worker
+from sweeps.process.stop_request import StopRequest
+from sweeps.running.probes import ask_worker
 
 
 class Verdict(Record):

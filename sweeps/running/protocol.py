@@ -1,8 +1,12 @@
 """What a driver and its worker say to each other. Each record travels as one line of JSON."""
 
 import json
+import sys
 
 from attnres_jax.records.files import Record
+
+COMMAND = (sys.executable, "-P", "-m", "sweeps.worker")
+HUNG = 76
 
 
 class Order(Record):

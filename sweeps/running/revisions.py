@@ -28,8 +28,8 @@ from attnres_jax.training.fingerprint import CHOICES_OF_OPTIMIZER, Probe, probe_
 from sweeps.planning import identity
 from sweeps.planning.runs import Run
 from sweeps.planning.study import Study
-from sweeps.process.stopping import StopRequest
-from sweeps.running.errands import ask_worker
+from sweeps.process.stop_request import StopRequest
+from sweeps.running.probes import ask_worker
 
 # The programs are tiny, so optimising them would take longer than it saves.
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", hosts.COORDINATOR: "", "XLA_FLAGS": "--xla_backend_optimization_level=0"}

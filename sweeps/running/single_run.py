@@ -7,7 +7,7 @@ import jax
 from attnres_jax.parallel import hardware
 from attnres_jax.training.layout import lay_out
 from sweeps.planning.runs import Run, warn_of_repetition
-from sweeps.process.stopping import StopRequest
+from sweeps.process.stop_request import StopRequest
 from sweeps.running.execution import Ending, execute
 
 

@@ -13,9 +13,9 @@ from attnres_jax.parallel import hardware, hosts
 from attnres_jax.records.files import Record
 from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import Outcome
-from sweeps.process.stopping import StopRequest
-from sweeps.running.errands import ask_worker
+from sweeps.process.stop_request import StopRequest
 from sweeps.running.leader import record_from_leader
+from sweeps.running.probes import ask_worker
 
 # JAX reaches an accelerator through one of these modules, or through a plugin that is announced to it.
 _ACCELERATOR_MODULES = ("jax_plugins", "libtpu")

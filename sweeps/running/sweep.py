@@ -12,11 +12,11 @@ from attnres_jax.base.messages import warn
 from attnres_jax.records.outputs import Written, write_outputs
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import REPORT
-from sweeps.folders.ledger import Ledger
 from sweeps.folders.study_claim import claim_for_study, wait_for_lock
+from sweeps.folders.study_state import StudyState
 from sweeps.planning.runs import warn_of_repetition
 from sweeps.planning.study import Study
-from sweeps.process.stopping import StopRequest
+from sweeps.process.stop_request import StopRequest
 from sweeps.running.driver import Driver
 from sweeps.running.revisions import with_revisions
 
@@ -57,21 +57,21 @@ def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclu
     """
     warn_of_repetition(study.reported_runs())
     stop = stop or StopRequest()
-    ledger = Ledger(with_revisions(study, folder, stop), folder)
-    ledger.claim()
-    with claim_for_study(ledger.study, folder):
-        driver = Driver(ledger, stop)
+    state = StudyState(with_revisions(study, folder, stop), folder)
+    state.claim()
+    with claim_for_study(state.study, folder):
+        driver = Driver(state, stop)
         driver.sweep()
         if not driver.is_leader:
-            return Conclusion(folder, _count_unfinished(ledger))
-        return conclude(ledger)
+            return Conclusion(folder, _count_unfinished(state))
+        return conclude(state)
 
 
-def conclude(ledger: Ledger) -> Conclusion:
+def conclude(state: StudyState) -> Conclusion:
     """Writes a study's tables and, if enough of its runs have finished, its report."""
-    folder = ledger.folder
+    folder = state.folder
     report_folder = folder / REPORT
-    unfinished = _count_unfinished(ledger)
+    unfinished = _count_unfinished(state)
     with wait_for_lock(folder):  # Several sweeps of the study may end together.
         write_results(read_study(folder), folder)
         try:
@@ -86,10 +86,10 @@ def conclude(ledger: Ledger) -> Conclusion:
         return Conclusion(folder, unfinished, result, page=result.save(report_folder))
 
 
-def _count_unfinished(ledger: Ledger) -> dict[Status, int]:
+def _count_unfinished(state: StudyState) -> dict[Status, int]:
     counts: collections.Counter[Status] = collections.Counter()
-    for run, is_settled in ledger.reported():
-        outcome = ledger.outcome(run) if is_settled else None
+    for run, is_settled in state.reported():
+        outcome = state.outcome(run) if is_settled else None
         if outcome is None:
             counts[Status.MISSING] += 1
         elif outcome.status != Status.FINISHED:

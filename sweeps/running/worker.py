@@ -23,9 +23,8 @@ from collections.abc import Callable, Iterator
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
 from attnres_jax.records.status import Status
-from sweeps.process.startup import spare_the_collector
-from sweeps.process.stopping import StoppedError, StopRequest
-from sweeps.process.terminal import outlive_terminal
+from sweeps.process.startup import outlive_terminal, spare_the_collector
+from sweeps.process.stop_request import StoppedError, StopRequest
 from sweeps.running.protocol import Order, Reply, as_line
 
 # -P keeps the working directory off the path, where a user's own `analysis` could shadow ours.
@@ -50,9 +49,9 @@ def main(mode: str, argument: str, *trunk_folders: str) -> int:
     from attnres_jax.parallel import runtime
     from attnres_jax.records.code import source_hash
     from attnres_jax.training.fingerprint import Probe, take_fingerprints
-    from sweeps.process.exhaustion import DiskFullError
-    from sweeps.running.errands import print_answer
+    from sweeps.process.resource_errors import DiskFullError
     from sweeps.running.plugin_check import Verdict
+    from sweeps.running.probes import print_answer
     from sweeps.running.revisions import Fingerprints
     from sweeps.running.survey import Survey
 
@@ -162,8 +161,8 @@ def _train(
     from sweeps.folders import run_files
     from sweeps.running.execution import BusyError, execute
     from sweeps.running.leader import record_from_leader
-    from sweeps.running.patience import ending_if_hung
     from sweeps.running.revisions import check_unedited
+    from sweeps.running.watchdog import ending_if_hung
 
     folder = locate(order.folder)
     record = record_from_leader(RunRecord, lambda: run_files.read_announcement(folder))

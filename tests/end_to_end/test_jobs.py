@@ -14,8 +14,8 @@ from sweeps.placement import division
 from sweeps.placement.plan import make_plan
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.process.stopping import StoppedError, StopRequest
-from sweeps.running import driver, job, patience
+from sweeps.process.stop_request import StoppedError, StopRequest
+from sweeps.running import driver, job, watchdog
 from sweeps.running.sweep import sweep
 from tests.support.helpers import ATTNRES, MICRO, SAMPLES, attnres, read_json, wait_for, write_yaml
 
@@ -73,8 +73,8 @@ def test_a_sweep_outlives_its_terminal(tmp_path):
 
 
 def test_a_stop_ends_a_worker_that_hangs_and_says_that_it_did_not_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(patience, "SECONDS_OF_SILENCE", 1.0)
-    monkeypatch.setattr(patience, "_GAPS_OF_SILENCE", 0)
+    monkeypatch.setattr(watchdog, "SECONDS_OF_SILENCE", 1.0)
+    monkeypatch.setattr(watchdog, "_GAPS_OF_SILENCE", 0)
     study = load_study(read_document(str(study_file(tmp_path, base={"train": {"steps": 10**6}})), ["studies"]), [])
     stop = StopRequest()
 

@@ -16,7 +16,7 @@ from attnres_jax.data import corpus, prepare
 from attnres_jax.data.sources.documents import MAX_RECORD_CHARACTERS
 from attnres_jax.residuals.clock import MAX_STEPS
 from sweeps.placement.schedule import MAX_DEVICES
-from sweeps.planning import limits as study_limits
+from sweeps.planning import study_limits
 from tests.support.helpers import ROOT
 
 

@@ -9,7 +9,7 @@ from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import Outcome, Result
 from sweeps.folders.changes import describe_change_of_python
 from sweeps.folders.departures import runs_awaiting_tuning, warn_of_departures, warn_of_new_choices
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.folders.tidying import put_in_order
 from sweeps.launchers.slurm import Slurm
 from sweeps.planning.layering import read_document
@@ -32,14 +32,14 @@ def warning_after(tmp_path, capsys):
     """Plays a sweep in which every run finishes, and returns what a second one with other settings is told."""
 
     def play(first, second):
-        earlier = Ledger(study(*first), tmp_path)
+        earlier = StudyState(study(*first), tmp_path)
         outcomes = {}
         for _ in ("trials", "further seeds", "reported runs"):
             earlier.update(outcomes)
             for run in earlier.tuning.trials + earlier.settled_runs():
                 outcomes[run.folder_name] = Outcome(status="finished", val_loss=abs(run.config.optimizer.lr - 0.02))
         earlier.write_manifest()
-        later = Ledger(study(*second), tmp_path)
+        later = StudyState(study(*second), tmp_path)
         later.update(outcomes)
         warn_of_departures(later)
         return capsys.readouterr().err
@@ -90,9 +90,9 @@ def test_nothing_is_said_if_no_run_leaves(warning_after, first, second):
 def test_runs_that_have_not_finished_are_not_named(sample_study, sample_run, capsys):
     (sample_run / "result.json").unlink()
     shutil.rmtree(next(sample_study.glob("runs/medium-block-*")))
-    ledger = Ledger(study("variants=[prenorm]"), sample_study)
-    ledger.update(read_outcomes(sample_study))
-    warn_of_departures(ledger)
+    state = StudyState(study("variants=[prenorm]"), sample_study)
+    state.update(read_outcomes(sample_study))
+    warn_of_departures(state)
     assert listed(capsys.readouterr().err) == ["short block: seed 0"]
 
 
@@ -117,11 +117,11 @@ def test_a_sweep_warns_before_it_starts_and_its_advice_brings_the_runs_back(samp
 
 def start_of_a_sweep(folder, *assignments):
     """Does all that a sweep does before it trains."""
-    ledger = Ledger(study(*assignments), folder)
-    ledger.claim()
-    ledger.update(read_outcomes(folder))
-    put_in_order(ledger)
-    ledger.write_manifest()
+    state = StudyState(study(*assignments), folder)
+    state.claim()
+    state.update(read_outcomes(folder))
+    put_in_order(state)
+    state.write_manifest()
 
 
 def test_it_says_what_changed_and_how_many_runs_that_retrains(sample_study, capsys):
@@ -161,13 +161,13 @@ def test_another_python_is_named_as_the_cause_of_another_built_in_corpus(sample_
     assert "Python was 3.12.0rc1, is now 3." in cause
 
 
-def finish_everything(ledger, outcomes, best_rate):
+def finish_everything(state, outcomes, best_rate):
     """Plays a sweep, in which the loss grows with the distance from `best_rate`."""
     for _ in range(4):
-        ledger.update(outcomes)
-        for run in ledger.tuning.trials + ledger.settled_runs():
+        state.update(outcomes)
+        for run in state.tuning.trials + state.settled_runs():
             outcomes[run.folder_name] = Outcome(status="finished", val_loss=abs(run.config.optimizer.lr - best_rate))
-    ledger.update(outcomes)
+    state.update(outcomes)
 
 
 @pytest.mark.parametrize(
@@ -175,11 +175,11 @@ def finish_everything(ledger, outcomes, best_rate):
 )
 def test_runs_that_further_trials_replace_are_named_afterwards(best_rate, replaced, tmp_path, capsys):
     outcomes = {}
-    earlier = Ledger(study(TUNING, "sizes=[short]"), tmp_path)
+    earlier = StudyState(study(TUNING, "sizes=[short]"), tmp_path)
     finish_everything(earlier, outcomes, best_rate)
     earlier.write_manifest()
 
-    later = Ledger(study(TUNING, "sizes=[short]", "tuning.max_extensions=1"), tmp_path)
+    later = StudyState(study(TUNING, "sizes=[short]", "tuning.max_extensions=1"), tmp_path)
     later.update(outcomes)
     awaiting = runs_awaiting_tuning(later)
     assert len(awaiting) == 2

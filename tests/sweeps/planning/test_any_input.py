@@ -18,7 +18,7 @@ from attnres_jax.base.settings import all_keys
 from attnres_jax.config import RunConfig
 from attnres_jax.records.study import StudyManifest
 from attnres_jax.residuals.attnres import BlockSettings
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.placement.plan import make_plan
 from sweeps.planning.layering import flatten, nest, parse_document
 from sweeps.planning.study import load_study
@@ -78,9 +78,9 @@ def plan_or_refuse(content, assignments=()):
     except UserError:
         return False
     with tempfile.TemporaryDirectory() as folder:
-        ledger = Ledger(study, Path(folder))
-        ledger.update({})
-        ledger.write_manifest()
+        state = StudyState(study, Path(folder))
+        state.update({})
+        state.write_manifest()
         assert len(StudyManifest.read(Path(folder)).runs) == len(study.reported_runs())
     return True
 

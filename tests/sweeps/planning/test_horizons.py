@@ -3,7 +3,7 @@ import re
 import pytest
 
 from attnres_jax.base.errors import UserError
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.placement.plan import make_plan
 from sweeps.planning.horizons import shared_flops
 from sweeps.planning.layering import Document
@@ -35,10 +35,10 @@ def test_a_trunk_belongs_to_one_model_variant_and_seed_even_past_an_epoch(tmp_pa
     owners = {(run.trunk, run.config.size[0], run.config.variant, run.config.seed) for run in runs}
     assert len(owners) == len({run.trunk for run in runs}) == 8
 
-    ledger = Ledger(study, tmp_path)
-    ledger.update({})
-    folders = ledger.trunk_folders(study.run("b@20", "block", 1))
-    assert folders == [ledger.folder_of(study.run(size, "block", 1)) for size in ("b@10", "b@40")]
+    state = StudyState(study, tmp_path)
+    state.update({})
+    folders = state.trunk_folders(study.run("b@20", "block", 1))
+    assert folders == [state.folder_of(study.run(size, "block", 1)) for size in ("b@10", "b@40")]
 
 
 def test_a_longer_horizon_joins_the_trunk_and_changes_no_run():

@@ -9,8 +9,8 @@ import pytest
 
 from attnres_jax.records.study import CONFIRM, RATE, SPARE
 from sweeps.planning.grids import Grid, middle_of
+from sweeps.planning.lr_transfer import fitted_optimum
 from sweeps.planning.search import Search, advance
-from sweeps.planning.transfer import fitted_optimum
 
 DECAY = "optimizer.weight_decay"
 QUERIES = "optimizer.queries.lr_scale"

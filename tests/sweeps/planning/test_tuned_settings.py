@@ -11,7 +11,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Outcome
 from attnres_jax.records.study import StudyManifest
 from attnres_jax.residuals import registry
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.planning.spaces import warn_of_untuned
 from sweeps.planning.tuning import fewest_trials, tune
 from tests.sweeps.planning.support import BASE, SIZES, make_study, settle
@@ -145,13 +145,13 @@ def test_the_warmup_may_be_tuned_where_all_variants_get_the_same():
 
 def test_the_manifest_and_the_reported_runs_carry_the_choice(tmp_path):
     study = tuned(BOTH)
-    ledger = Ledger(study, tmp_path)
+    state = StudyState(study, tmp_path)
     outcomes = {}
-    ledger.update(outcomes)
-    while not ledger.settled_runs():
-        outcomes |= {run.folder_name: Outcome(status="finished", val_loss=bowl(run)) for run in ledger.tuning.trials}
-        ledger.update(outcomes)
-    ledger.write_manifest()
+    state.update(outcomes)
+    while not state.settled_runs():
+        outcomes |= {run.folder_name: Outcome(status="finished", val_loss=bowl(run)) for run in state.tuning.trials}
+        state.update(outcomes)
+    state.write_manifest()
 
     manifest = StudyManifest.read(tmp_path)
     assert manifest.runs[1].settings == manifest.learning_rates[1].settings == {DECAY: 0.2, QUERIES: 0.125}

@@ -16,12 +16,12 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import Result
 from attnres_jax.records.study import StudyManifest
 from sweeps.folders import locks, run_files
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.process.exhaustion import DiskFullError
-from sweeps.process.stopping import StoppedError, StopRequest
-from sweeps.running import driver, patience, worker
+from sweeps.process.resource_errors import DiskFullError
+from sweeps.process.stop_request import StoppedError, StopRequest
+from sweeps.running import driver, watchdog, worker
 from sweeps.running.driver import Driver
 from tests.support.helpers import MICRO, SAMPLES, wait_for, write_yaml
 
@@ -52,7 +52,7 @@ class Bench:
         corpus = {"base": {"data": {"corpus": str(SAMPLES / "store")}}}
         usual = {"base": MICRO, "variants": ["prenorm"], "sizes": settings.pop("sizes", SIZES), "jobs": 2}
         path = write_yaml(self._tmp_path / "study.yaml", usual, corpus, settings)
-        return Driver(Ledger(load_study(read_document(str(path), ["studies"]), []), self.out), self.stop)
+        return Driver(StudyState(load_study(read_document(str(path), ["studies"]), []), self.out), self.stop)
 
     def events(self, *kinds):
         events = [json.loads(line) for line in self._log.read_text().splitlines()]
@@ -146,7 +146,7 @@ def test_the_folder_is_read_and_the_study_planned_hardly_more_often_for_many_mor
         monkeypatch.setattr(owner, name, counted)
 
     counting(driver, "read_outcomes")
-    counting(Ledger, "update")
+    counting(StudyState, "update")
     monkeypatch.setattr(driver, "_SHARE_OF_TRIALS_BETWEEN_PLANS", 1 / 4)
     tuning = {"protocol": "equal", "lrs": [0.01, 0.02, 0.04], "seeds": list(range(100, 120))}
     bench.driver(sizes=["a"], tuning=tuning, seeds=list(range(20))).sweep()
@@ -162,7 +162,7 @@ def test_the_folder_is_read_and_the_study_planned_hardly_more_often_for_many_mor
 def test_a_crash_fails_its_run_alone_and_the_next_sweep_retries_only_that(bench, capsys, act, error):
     sweeper = bench.driver({"large * 0 *": act}, seeds=[0, 1])
     sweeper.sweep()
-    results = [Result.read(sweeper.ledger.folder_of(run)) for run in sweeper.ledger.settled_runs()]
+    results = [Result.read(sweeper.state.folder_of(run)) for run in sweeper.state.settled_runs()]
     assert [result.status for result in results] == ["finished", "failed", "finished", "finished"]
     assert re.search(error, results[1].error)
     assert ("last words" in capsys.readouterr().err) == (act == "exit:1")
@@ -174,10 +174,10 @@ def test_a_crash_fails_its_run_alone_and_the_next_sweep_retries_only_that(bench,
 def test_a_run_that_another_process_holds_is_passed_over_and_taken_once_it_is_free(bench, monkeypatch):
     monkeypatch.setattr(driver, "_RETRY_SECONDS", 0.01)
     sweeper = bench.driver()
-    sweeper.ledger.claim()
-    sweeper.ledger.write_manifest()
-    large = sweeper.ledger.settled_runs()[1]
-    folder = sweeper.ledger.folder_of(large)
+    sweeper.state.claim()
+    sweeper.state.write_manifest()
+    large = sweeper.state.settled_runs()[1]
+    folder = sweeper.state.folder_of(large)
     run_files.announce(large, folder)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         with locks.lock(folder):
@@ -194,12 +194,12 @@ def test_two_drivers_of_two_jobs_train_each_run_of_a_tuned_study_once(bench, mon
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(Driver.sweep, sweepers))
     assert len(bench.started()) == len(set(bench.started())) == 12 + 4
-    assert all(sweeper.ledger.is_done(run) for sweeper in sweepers for run in sweeper.ledger.settled_runs())
+    assert all(sweeper.state.is_done(run) for sweeper in sweepers for run in sweeper.state.settled_runs())
     assert all(run.folder for run in StudyManifest.read(bench.out).runs)
 
 
 def test_a_stop_waits_for_a_slow_save_and_ends_only_the_worker_that_hangs(bench, monkeypatch):
-    monkeypatch.setattr(patience, "SECONDS_OF_SILENCE", 1.0)
+    monkeypatch.setattr(watchdog, "SECONDS_OF_SILENCE", 1.0)
     error = bench.stop_when_waiting(bench.driver({"large *": "save:2.5", "small *": "hang"}), workers=2)
     assert isinstance(error, StoppedError)
     assert [event["name"].split("-")[0] for event in bench.events("saved")] == ["large"]

@@ -8,7 +8,7 @@ from attnres_jax.records.run import RunRecord
 from sweeps.folders import run_files
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.process.stopping import StopRequest
+from sweeps.process.stop_request import StopRequest
 from sweeps.running import revisions
 from tests.support.helpers import MICRO, SAMPLES, write_yaml
 

@@ -6,10 +6,10 @@ import pytest
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.outputs import write_outputs
-from sweeps.folders.ledger import Ledger
+from sweeps.folders.study_state import StudyState
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.process.stopping import StopRequest
+from sweeps.process.stop_request import StopRequest
 from sweeps.running.driver import Driver
 from sweeps.running.sweep import conclude, sweep
 from tests.support.helpers import SAMPLES, read_json
@@ -21,7 +21,7 @@ def study(*assignments):
 
 def test_a_finished_study_gets_the_manifest_that_the_release_wrote(sample_study, capsys):
     (sample_study / "study.json").write_text(json.dumps(read_json(sample_study / "study.json") | {"runs": []}))
-    Driver(Ledger(study(), sample_study), StopRequest()).sweep()
+    Driver(StudyState(study(), sample_study), StopRequest()).sweep()
     assert "6 of 6 runs are already done." in capsys.readouterr().err
     released = read_json(SAMPLES / "study/study.json")
     written = read_json(sample_study / "study.json")
@@ -50,5 +50,5 @@ def test_a_study_that_allows_no_fit_keeps_no_earlier_report(sample_study):
     (sample_study / "report/notes.md").write_text("mine")
     for result in sample_study.glob("runs/*/result.json"):
         result.unlink()
-    assert conclude(Ledger(study(), sample_study)).result is None
+    assert conclude(StudyState(study(), sample_study)).result is None
     assert [path.name for path in sample_study.glob("report/[!.]*")] == ["notes.md"]

@@ -7,8 +7,8 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sweeps.placement.backlog import Backlog
-from sweeps.placement.floor import Block
+from sweeps.placement.device_pool import Block
+from sweeps.placement.queue import Backlog
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Task
 from sweeps.placement.workload import Stage

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hosts
 from attnres_jax.records.files import Record
-from sweeps.process.stopping import StoppedError, StopRequest
-from sweeps.running import patience, worker
+from sweeps.process.stop_request import StoppedError, StopRequest
+from sweeps.running import watchdog, worker
 
 # It starts the record's line, which libraries' own output may surround.
 _MARK = "answer: "
@@ -78,7 +78,7 @@ def ask_worker[R: Record](
 
 def _wait_for_output(process: subprocess.Popen[str], stop: StopRequest) -> tuple[str, str]:
     # The other hosts of a group wait for this worker, so after a stop it still gets some time.
-    grace = patience.SECONDS_OF_SILENCE if hosts.in_group() else 0.0
+    grace = watchdog.SECONDS_OF_SILENCE if hosts.in_group() else 0.0
     last_wanted_time = time.monotonic()
     while not stop() or time.monotonic() < last_wanted_time + grace:
         if not stop():

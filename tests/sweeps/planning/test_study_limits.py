@@ -3,7 +3,7 @@ import re
 import pytest
 
 from attnres_jax.base.errors import UserError
-from sweeps.planning import limits
+from sweeps.planning import study_limits as limits
 from sweeps.planning.layering import parse_document, read_document
 from sweeps.planning.study import load_study
 from sweeps.planning.yaml_files import parse_yaml

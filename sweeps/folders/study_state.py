@@ -18,7 +18,7 @@ from sweeps.planning.study import Study
 from sweeps.planning.tuning import ReportedRun, Tuning, loss_of_outcome, reported_runs, tune
 
 
-class Ledger:
+class StudyState:
     """What is known of a study's folder. It knows no results until `update` gives it some."""
 
     def __init__(self, study: Study, folder: Path) -> None:

@@ -5,13 +5,13 @@ import types
 import pytest
 from hypothesis import given, strategies
 
-from sweeps.placement import timetable
+from sweeps.placement import simulate as timetable
 from sweeps.placement.machine import Machine
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Group
 from sweeps.placement.workload import Stage
-from sweeps.running.board import Forecast
 from sweeps.running.job import Attempt
+from sweeps.running.progress import Forecast
 
 
 def task(name, length, program="", size="a"):

@@ -16,7 +16,7 @@ import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sweeps.placement.floor import Block, Floor
+from sweeps.placement.device_pool import Block, Floor
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Task
 

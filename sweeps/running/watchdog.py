@@ -15,7 +15,7 @@ from pathlib import Path
 
 from attnres_jax.records.run import last_checkpoint
 from sweeps.planning.runs import Run
-from sweeps.process.stopping import StopRequest
+from sweeps.process.stop_request import StopRequest
 
 # The silence that every run is allowed.
 SECONDS_OF_SILENCE = 30.0
@@ -29,7 +29,7 @@ _LOOKS_PER_SILENCE = 6
 _SECONDS_BETWEEN_CHECKS = 0.2
 
 
-class Patience:
+class Watchdog:
     """Watches one run for signs of life."""
 
     def __init__(self, run: Run, folder: Path) -> None:
@@ -93,17 +93,17 @@ def ending_if_hung(run: Run, folder: Path, stop: StopRequest, farewell: Callable
         stop: The request that its training loop asks.
         farewell: Is given a description of the hang, and returns the status to exit with.
     """
-    patience = Patience(run, folder)
+    watchdog = Watchdog(run, folder)
     has_ended = threading.Event()
 
     def watch() -> None:
         while not has_ended.wait(_SECONDS_BETWEEN_CHECKS):
-            if stop() and patience.has_run_out():
-                os._exit(farewell(patience.describe_hang()))
+            if stop() and watchdog.has_run_out():
+                os._exit(farewell(watchdog.describe_hang()))
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        with stop.telling(lambda _: patience.saw_step()):
+        with stop.telling(lambda _: watchdog.saw_step()):
             yield
     finally:
         has_ended.set()
