@@ -65,7 +65,7 @@ def ask(server: subprocess.Popen[str], variant: str) -> None:
 
 def main() -> None:
     """Prints each variant's time as a ratio to this checkout's PreNorm, with its quartiles."""
-    from experiments.bench.timing import compare, interleave
+    from experiments.bench.interleaving import compare, interleave
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path, help="the other checkout")

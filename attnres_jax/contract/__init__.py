@@ -4,7 +4,7 @@ suite.py      which checks there are, and which of them run before training
 plugins.py    the schemes of a file that is named on the command line
 findings.py   what a check reports
 places.py     where in the scheme's source a finding points
-rig.py        the scheme between stand-in sublayers, with random parameters
+harness.py        the scheme between stand-in sublayers, with random parameters
 programs.py   running a traced function, whole or step by step
 structure.py  what tracing alone shows: attributes, shapes, dtypes and FLOPs
 leaks.py      whether a token's result depends on other tokens

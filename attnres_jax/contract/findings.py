@@ -5,7 +5,7 @@ from typing import Literal
 from attnres_jax.records.files import Record
 
 
-class Place(Record):
+class SourceLine(Record):
     """A line of a scheme's source."""
 
     member: str
@@ -24,7 +24,7 @@ class Finding(Record):
     severity: Literal["failure", "warning"]
     """A failure breaks the contract. A warning is something that the author may not have meant."""
 
-    place: Place
+    place: SourceLine
     """Where to look."""
 
     message: str
@@ -57,11 +57,11 @@ class Report(Record):
         return [finding for found in self.findings.values() for finding in found if finding.severity == "warning"]
 
 
-def failure(place: Place, message: str) -> Finding:
+def failure(place: SourceLine, message: str) -> Finding:
     """Returns a finding that breaks the contract."""
     return Finding(severity="failure", place=place, message=message)
 
 
-def warning(place: Place, message: str) -> Finding:
+def warning(place: SourceLine, message: str) -> Finding:
     """Returns a finding that does not."""
     return Finding(severity="warning", place=place, message=message)

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from attnres_jax.contract.findings import Finding, Place, failure, warning
-from attnres_jax.contract.programs import Program
-from attnres_jax.contract.rig import Rig, Sources, Values
+from attnres_jax.contract.findings import Finding, SourceLine, failure, warning
+from attnres_jax.contract.harness import Harness, Sources, Values
+from attnres_jax.contract.traced_function import TracedFunction
 
 # The axes of `Sources`.
 _BATCH = 1
@@ -43,67 +43,67 @@ class _Change(NamedTuple):
         return _Change(self.axis, ~self.is_changed)
 
 
-def across_time(rig: Rig) -> Iterator[Finding]:
+def across_time(harness: Harness) -> Iterator[Finding]:
     """Looks for a dependence on later tokens."""
-    _, time, _ = rig.hidden_shape
+    _, time, _ = harness.hidden_shape
     # Pooling over a window shows only if the cut lies inside that window.
     cuts = sorted({cut for cut in (1, 2, 3, time // 2, time // 2 + 1, time - 1) if 0 < cut < time})
     changes = [_Change(_TIME, np.arange(time) >= cut) for cut in cuts]
-    if place := _find_dependence(rig, changes):
+    if place := _find_dependence(harness, changes):
         yield failure(place, f"It reads later tokens, so the model would see what it is to predict. {_PER_TOKEN}")
 
 
-def across_batch(rig: Rig) -> Iterator[Finding]:
+def across_batch(harness: Harness) -> Iterator[Finding]:
     """Looks for a dependence on the other rows of the batch."""
-    batch, _, _ = rig.hidden_shape
+    batch, _, _ = harness.hidden_shape
     changes = [_Change(_BATCH, np.arange(batch) != kept) for kept in sorted({0, batch - 1})]
-    if place := _find_dependence(rig, changes):
+    if place := _find_dependence(harness, changes):
         yield failure(
             place, f"It reads other rows of the batch, so a loss would depend on its neighbours. {_PER_TOKEN}"
         )
 
 
-def on_earlier_tokens(rig: Rig) -> Iterator[Finding]:
+def on_earlier_tokens(harness: Harness) -> Iterator[Finding]:
     """Looks for a dependence on earlier tokens. It compiles nothing that `across_time` has not."""
-    if place := _find_earlier(rig):
+    if place := _find_earlier(harness):
         yield warning(place, f"It reads earlier tokens. It can train, but would generate wrongly. {_PER_TOKEN}")
 
 
-def decoding(rig: Rig) -> Iterator[Finding]:
+def decoding(harness: Harness) -> Iterator[Finding]:
     """Compares the sites' inputs for one token at a time, as in decoding, with those for whole sequences."""
-    whole = rig.site_inputs(training=False)
-    one_token = rig.site_inputs(training=False, time=1)
-    _, time, _ = rig.hidden_shape
-    for weights in rig.draws:
-        by_token = [one_token(weights, token) for token in np.split(rig.sources, time, axis=_TIME)]
+    whole = harness.site_inputs(training=False)
+    one_token = harness.site_inputs(training=False, time=1)
+    _, time, _ = harness.hidden_shape
+    for weights in harness.draws:
+        by_token = [one_token(weights, token) for token in np.split(harness.sources, time, axis=_TIME)]
         decoded = jax.tree.map(lambda *tokens: np.concatenate(tokens, axis=1), *by_token)
-        pairs = zip(jax.tree.leaves(whole(weights, rig.sources)), jax.tree.leaves(decoded), strict=True)
+        pairs = zip(jax.tree.leaves(whole(weights, harness.sources)), jax.tree.leaves(decoded), strict=True)
         if any(_differs(expected, found, _DECODING_TOLERANCE).any() for expected, found in pairs):
             yield failure(
-                _find_earlier(rig) or rig.source.definition("read"),
+                _find_earlier(harness) or harness.source.definition("read"),
                 "Decoding, which shows the scheme one token at a time, differs from the full pass. Use neither other "
                 "tokens, nor a token's position, nor the sequence's length, nor random numbers from outside JAX.",
             )
             return
 
 
-def _find_earlier(rig: Rig) -> Place | None:
-    _, time, _ = rig.hidden_shape
-    return _find_dependence(rig, [_Change(_TIME, np.arange(time) < cut) for cut in (time // 2, time - 1)])
+def _find_earlier(harness: Harness) -> SourceLine | None:
+    _, time, _ = harness.hidden_shape
+    return _find_dependence(harness, [_Change(_TIME, np.arange(time) < cut) for cut in (time // 2, time - 1)])
 
 
-def _find_dependence(rig: Rig, changes: Sequence[_Change]) -> Place | None:
+def _find_dependence(harness: Harness, changes: Sequence[_Change]) -> SourceLine | None:
     """Returns the line at which one of the changes first reaches a token that it left alone, if any does."""
-    evaluation = rig.site_inputs(training=False)
-    training = rig.site_inputs(training=True)
+    evaluation = harness.site_inputs(training=False)
+    training = harness.site_inputs(training=True)
     for program in [evaluation] if training.is_same_as(evaluation) else [evaluation, training]:
-        for weights in rig.draws:
-            before = jax.tree.leaves(program(weights, rig.sources))
+        for weights in harness.draws:
+            before = jax.tree.leaves(program(weights, harness.sources))
             for change in changes:
-                after = jax.tree.leaves(program(weights, change.apply(rig.sources)))
+                after = jax.tree.leaves(program(weights, change.apply(harness.sources)))
                 for position, pair in enumerate(zip(before, after, strict=True)):
                     if _reaches_kept_tokens(_differs(*pair), change.axis - 1, change):
-                        return _locate(rig, program, weights, change, position) or rig.source.definition("read")
+                        return _locate(harness, program, weights, change, position) or harness.source.definition("read")
     return None
 
 
@@ -119,9 +119,11 @@ def _reaches_kept_tokens(differs: Bool[np.ndarray, "..."], axis: int, change: _C
     return bool(np.compress(~change.is_changed, differs, axis).any())
 
 
-def _locate(rig: Rig, program: Program, weights: Values, change: _Change, result: int) -> Place | None:
+def _locate(
+    harness: Harness, program: TracedFunction, weights: Values, change: _Change, result: int
+) -> SourceLine | None:
     """Returns the line of the first operation behind one result that mixes tokens."""
-    all_sources = (rig.sources, change.apply(rig.sources), change.opposite().apply(rig.sources))
+    all_sources = (harness.sources, change.apply(harness.sources), change.opposite().apply(harness.sources))
     passes = [program.steps(result, weights, sources) for sources in all_sources]
     for (equation, before), (_, after), (_, after_opposite) in zip(*passes, strict=True):
         differs = _differs(before, after)
@@ -132,5 +134,5 @@ def _locate(rig: Rig, program: Program, weights: Values, change: _Change, result
         else:
             mixes_tokens = bool((differs & _differs(before, after_opposite)).any())
         if mixes_tokens:
-            return rig.source.of_equation(equation)
+            return harness.source.of_equation(equation)
     return None

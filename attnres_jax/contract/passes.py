@@ -12,17 +12,17 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 from jaxtyping import Array, Float
 
-from attnres_jax.contract.findings import Finding, Place, failure, warning
-from attnres_jax.contract.programs import Program
-from attnres_jax.contract.rig import Rig, Values
+from attnres_jax.contract.findings import Finding, SourceLine, failure, warning
+from attnres_jax.contract.harness import Harness, Values
+from attnres_jax.contract.traced_function import TracedFunction
 from attnres_jax.layers.sublayer import Sublayer
 from attnres_jax.model.pipeline import make_schedule, run_pipeline
-from attnres_jax.model.schedule import Schedule
+from attnres_jax.model.pipeline_schedule import Schedule
 from attnres_jax.nn.params import bind, declare
 from attnres_jax.nn.stats import Stats
 from attnres_jax.parallel.mesh import make_mesh
-from attnres_jax.residuals import extras, survey
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals import extras, tracing
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import Hidden, SublayerInput, three_inputs
 
 # The pipeline has this many stages, if there are enough devices.
@@ -69,22 +69,22 @@ class _Outcome(NamedTuple):
 
 
 class Passes:
-    """The checks of whole passes on one rig. They share one plain pass, which the others are compared with."""
+    """The checks of whole passes on one harness. They share one plain pass, which the others are compared with."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.rig = rig
+    def __init__(self, harness: Harness) -> None:
+        self.harness = harness
 
     def gradients(self) -> Iterator[Finding]:
         """Every parameter of the scheme and every sublayer must get a finite gradient that is not zero."""
-        source = self.rig.source
-        for draw, weights in (("initial", self.rig.draws.initial), ("random", self.rig.draws.near)):
+        source = self.harness.source
+        for draw, weights in (("initial", self.harness.draws.initial), ("random", self.harness.draws.near)):
             if place := self._first_not_finite(self._plain, self._variables(weights)):
                 message = f"With {draw} parameters, the result or its gradient is not finite. {_FINITE}"
                 yield failure(place, message)
                 return
 
         # A gradient counts if any draw gives one.
-        gradients = [self._plain(self._variables(weights))[0] for weights in self.rig.draws]
+        gradients = [self._plain(self._variables(weights))[0] for weights in self.harness.draws]
         reached = jax.tree.map(lambda *draws: np.any(np.abs(draws) > 0, axis=0), *gradients)
         lost = [index for index, row in enumerate(reached.offsets) if not row.any()]
         if lost or not reached.embedding.any():
@@ -99,7 +99,7 @@ class Passes:
 
     def bfloat16(self) -> Iterator[Finding]:
         """A pass in bfloat16 must be finite, and should be near that in float32."""
-        variables = self._variables(self.rig.draws.near)
+        variables = self._variables(self.harness.draws.near)
         narrow = variables._replace(embedding=variables.embedding.astype(jnp.bfloat16))
         program = self._program(narrow)
         remedy = "Compute sums of many terms, softmaxes and norms in float32, and cast only their results."
@@ -110,22 +110,22 @@ class Passes:
         _, expected = self._expected
         error = _rms(found.hidden - expected.hidden) / _rms(expected.hidden)
         if error > _BFLOAT16_TOLERANCE:
-            place = self.rig.source.definition("read")
+            place = self.harness.source.definition("read")
             yield warning(place, f"In bfloat16 the head's input is {error:.0%} away from that in float32. {remedy}")
 
     def remat(self) -> Iterator[Finding]:
         """Recomputing each site in the backward pass must change nothing."""
-        variables = self._variables(self.rig.draws.near)
+        variables = self._variables(self.harness.draws.near)
         if _differ(self._program(variables, remat=True)(variables), self._expected):
-            yield failure(self.rig.source.definition("read"), f"With model.remat the result differs. {_PURE}")
+            yield failure(self.harness.source.definition("read"), f"With model.remat the result differs. {_PURE}")
 
     def pipeline(self) -> Iterator[Finding]:
         """Running the sites as the stages of a pipeline must change nothing."""
-        config = self.rig.config
+        config = self.harness.config
         if config.model.blocks < STAGES:
-            yield from Passes(self.rig.resized(blocks=STAGES)).pipeline()
+            yield from Passes(self.harness.resized(blocks=STAGES)).pipeline()
             return
-        variables = self._variables(self.rig.draws.near)
+        variables = self._variables(self.harness.draws.near)
         stages = min(STAGES, jax.device_count())
         layout = {
             "mesh": config.mesh.model_copy(update={"stage": stages}),
@@ -134,7 +134,7 @@ class Passes:
                 update={"virtual_stages": min(config.model.blocks // stages, 2), "microbatches": stages}
             ),
         }
-        schedule = make_schedule(config.model_copy(update=layout), self.rig.scheme)
+        schedule = make_schedule(config.model_copy(update=layout), self.harness.scheme)
 
         # What needs the whole batch is refused in a pipeline, so such a scheme can only be compared in evaluation.
         doubts = list(self.parts())
@@ -145,35 +145,35 @@ class Passes:
             found = self._program(variables, training=training, schedule=schedule)(variables)
         if _differ(found, expected):
             yield failure(
-                self.rig.source.definition("read"),
+                self.harness.source.definition("read"),
                 f"In a pipeline the result differs, as a stage gets only the carry and the sealed carries. {_PURE}",
             )
 
     def parts(self) -> Iterator[Finding]:
         """Taking the batch in parts, by accumulation or in a pipeline, must change nothing."""
         remedy = "It cannot be trained with train.accumulate or mesh.stage."
-        place = self.rig.source.definition("read")
-        if survey.survey(self.rig.scheme, self.rig.config.data.context).draws_by_row:
+        place = self.harness.source.definition("read")
+        if tracing.trace_scheme(self.harness.scheme, self.harness.config.data.context).draws_by_row:
             yield failure(place, f"It draws random numbers for each row. {remedy} Draw once for the whole batch.")
             return
 
         def given(variables: _Variables) -> extras.Extras:
             return self._forward(variables).extras
 
-        variables = self._variables(self.rig.draws.near)
+        variables = self._variables(self.harness.draws.near)
         if not jax.tree.leaves(jax.eval_shape(given, variables)):
             return
         rows = [variables._replace(embedding=row[None]) for row in variables.embedding]
-        of_row = Program(given, rows[0])
+        of_row = TracedFunction(given, rows[0])
         mean_of_rows = jax.tree.map(lambda *values: np.mean(values, axis=0), *(of_row(row) for row in rows))
-        if _differ(mean_of_rows, Program(given, variables)(variables)):
+        if _differ(mean_of_rows, TracedFunction(given, variables)(variables)):
             yield failure(
                 place,
                 f"What it logs or adds to the loss is not a mean over the rows. {remedy} "
                 "Give log and add_loss a value for each token.",
             )
 
-    def _first_not_finite(self, program: Program, variables: _Variables) -> Place | None:
+    def _first_not_finite(self, program: TracedFunction, variables: _Variables) -> SourceLine | None:
         """Returns the line from which an infinity or a NaN reaches the results, if one does."""
         leaves = jax.tree.leaves(program(variables))
         spoilt = [position for position, leaf in enumerate(leaves) if not np.isfinite(leaf).all()]
@@ -188,13 +188,13 @@ class Passes:
                 inherited = (origins[atom] for atom in equation.invars if isinstance(atom, Var) and atom in origins)
                 origin = next(inherited, equation)
                 origins |= dict.fromkeys(equation.outvars, origin)
-        place = None if origin is None else self.rig.source.of_equation(origin)
-        return place or self.rig.source.definition("read")
+        place = None if origin is None else self.harness.source.of_equation(origin)
+        return place or self.harness.source.definition("read")
 
     def _unreached_parameters(self, reached: dict[str, np.ndarray]) -> Iterator[Finding]:
         """One idle member of a list is only a doubt, as the first or the last site often has no use for its own."""
         lists = collections.defaultdict(list)
-        for path, param in self.rig.params.items():
+        for path, param in self.harness.params.items():
             if param.role != "state":
                 lists[re.sub(r"\.\d+(?=\.|$)", "", path)].append(path)
         for paths in lists.values():
@@ -202,38 +202,38 @@ class Passes:
             if idle:
                 report = failure if idle == paths else warning
                 yield report(
-                    self.rig.source.assignment(idle[0]),
+                    self.harness.source.assignment(idle[0]),
                     f"'{idle[0]}' gets no gradient, so it never learns, yet it counts as a parameter. Use it outside "
                     'stop_gradient, rounding and comparisons, or delete it, or give it the role "state".',
                 )
 
     @functools.cached_property
-    def _plain(self) -> Program:
-        return self._program(self._variables(self.rig.draws.near))
+    def _plain(self) -> TracedFunction:
+        return self._program(self._variables(self.harness.draws.near))
 
     @functools.cached_property
     def _expected(self) -> tuple[_Variables, _Outcome]:
-        return self._plain(self._variables(self.rig.draws.near))
+        return self._plain(self._variables(self.harness.draws.near))
 
     def _variables(self, weights: Values) -> _Variables:
-        embedding, *outputs = self.rig.sources
+        embedding, *outputs = self.harness.sources
         return _Variables(weights, np.stack([output[0, 0] for output in outputs]), embedding)
 
-    def _program(self, like: _Variables, **options: Any) -> Program:
+    def _program(self, like: _Variables, **options: Any) -> TracedFunction:
         """Returns the function from variables to their gradient and the outcome. `options` go to `_forward`."""
-        direction = self.rig.sources[-1] / self.rig.sources[-1].size ** 0.5
+        direction = self.harness.sources[-1] / self.harness.sources[-1].size ** 0.5
 
         def loss(variables: _Variables) -> tuple[Float[Array, ""], _Outcome]:
             outcome = self._forward(variables, **options)
             added = 0.0 if outcome.extras.loss is None else outcome.extras.loss
             return jnp.sum(outcome.hidden * direction) + added, outcome
 
-        return Program(jax.grad(loss, has_aux=True), like)
+        return TracedFunction(jax.grad(loss, has_aux=True), like)
 
     def _forward(
         self, variables: _Variables, training: bool = True, remat: bool = False, schedule: Schedule | None = None
     ) -> _Outcome:
-        scheme = bind(self.rig.scheme, variables.scheme)
+        scheme = bind(self.harness.scheme, variables.scheme)
         embedding = variables.embedding
         stand_in = _StandIn(embedding.shape[-1])
         sublayers = [bind(stand_in, {"offset": offset}) for offset in jnp.unstack(variables.offsets)]

@@ -12,11 +12,11 @@ from flax import nnx
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.contract.findings import Finding, failure, warning
-from attnres_jax.contract.rig import Rig
+from attnres_jax.contract.harness import Harness
 from attnres_jax.nn.params import Weights, bind
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals import survey
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals import tracing
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import AttentionInputs, Carry, Entry, Hidden, Scheme, SourceWeights, SublayerInput
 from attnres_jax.training import dynamics
 
@@ -35,101 +35,103 @@ class BrokenError(Exception):
         self.finding = finding
 
 
-def attributes(rig: Rig) -> Iterator[Finding]:
+def attributes(harness: Harness) -> Iterator[Finding]:
     """Looks at what the scheme holds: arrays that are not declared, an unnamed state, changes that would be lost."""
-    for keys, node in nnx.iter_graph(rig.scheme):
+    for keys, node in nnx.iter_graph(harness.scheme):
         value = node.get_raw_value() if isinstance(node, nnx.Variable) else node
         if isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating):
             path = ".".join(str(key) for key in keys)
             yield warning(
-                rig.source.assignment(path),
+                harness.source.assignment(path),
                 f"'{path}' is an array that is not declared, so it never learns and is not saved. "
                 'Make it with declare(shape, init, role). If it is meant to be constant, give it the role "state".',
             )
 
-    yield from _unnamed_state(rig)
+    yield from _unnamed_state(harness)
 
-    context = rig.config.data.context
-    found = survey.survey(rig.scheme, context)
+    context = harness.config.data.context
+    found = tracing.trace_scheme(harness.scheme, context)
     changed = [*found.written_in_pass, *found.lost_after_update]
     try:
-        survey.check_trainable(rig.scheme, context, in_parts=False)
+        tracing.check_trainable(harness.scheme, context, in_parts=False)
     except UserError as error:
-        place = rig.source.assignment(changed[0], in_init=False) if changed else rig.source.definition("read")
+        place = harness.source.assignment(changed[0], in_init=False) if changed else harness.source.definition("read")
         yield failure(place, str(error))
 
 
-def shapes(rig: Rig, dtypes: Sequence[str] = ("float32", "bfloat16")) -> Iterator[Finding]:
+def shapes(harness: Harness, dtypes: Sequence[str] = ("float32", "bfloat16")) -> Iterator[Finding]:
     """Traces a training pass and an evaluation in each dtype, and looks at what every member returns."""
     for dtype in dtypes:
-        findings = [finding for training in (True, False) for finding in _watch(rig, dtype, training)]
+        findings = [finding for training in (True, False) for finding in _watch(harness, dtype, training)]
         if findings:
             # One fault shows at every site, and in every dtype.
             yield findings[0]
             return
 
 
-def flops(rig: Rig) -> Iterator[Finding]:
+def flops(harness: Harness) -> Iterator[Finding]:
     """Compares the FLOPs that the scheme declares, if it does, with those of its traced program."""
-    context = rig.config.data.context
-    if survey.mixing_cost(rig.scheme, context)[1] == "traced":
+    context = harness.config.data.context
+    if tracing.mixing_cost(harness.scheme, context)[1] == "traced":
         return
     try:
-        scheme = rig.resized(width=_FLOPS_WIDENING * rig.config.model.width).scheme
-        traced = survey.survey(scheme, context).flops
+        scheme = harness.resized(width=_FLOPS_WIDENING * harness.config.model.width).scheme
+        traced = tracing.trace_scheme(scheme, context).flops
     except UserError:
         # Its settings tie it to one width.
-        scheme = rig.scheme
-        traced = survey.survey(scheme, context).flops
-    declared, _ = survey.mixing_cost(scheme, context)
-    allowance = _FREE_FLOPS * scheme.shape.width * (rig.sublayers + 1)
+        scheme = harness.scheme
+        traced = tracing.trace_scheme(scheme, context).flops
+    declared, _ = tracing.mixing_cost(scheme, context)
+    allowance = _FREE_FLOPS * scheme.shape.width * (harness.sublayers + 1)
     if math.isclose(declared, traced, rel_tol=_FLOPS_TOLERANCE, abs_tol=allowance):
         return
     yield failure(
-        rig.source.result("mixing_flops"),
+        harness.source.result("mixing_flops"),
         f"It declares {declared:,.0f} FLOPs per token at width {scheme.shape.width}, but it does {traced:,.0f}. "
         "Count two for each multiply-add, or delete mixing_flops to have them counted for you.",
     )
 
 
-def _unnamed_state(rig: Rig) -> Iterator[Finding]:
+def _unnamed_state(harness: Harness) -> Iterator[Finding]:
     """Warns if the default of `report_state` has to guess which part of the carry is the hidden state."""
-    if type(rig.scheme).report_state is not Scheme.report_state:
+    if type(harness.scheme).report_state is not Scheme.report_state:
         return
-    embedding = jax.ShapeDtypeStruct(rig.hidden_shape, jnp.float32)
-    carry = jax.eval_shape(lambda weights, x: bind(rig.scheme, weights).start(x), rig.abstract_weights, embedding)
+    embedding = jax.ShapeDtypeStruct(harness.hidden_shape, jnp.float32)
+    carry = jax.eval_shape(
+        lambda weights, x: bind(harness.scheme, weights).start(x), harness.abstract_weights, embedding
+    )
     is_named = "state" in carry if isinstance(carry, Mapping) else hasattr(carry, "state")
-    candidates = [leaf for leaf in jax.tree.leaves(carry) if leaf.shape == rig.hidden_shape]
+    candidates = [leaf for leaf in jax.tree.leaves(carry) if leaf.shape == harness.hidden_shape]
     if not is_named and len(candidates) != 1:
         measured = "the first of its arrays that could be" if candidates else "the sublayer's output"
         yield warning(
-            rig.source.result("start"),
+            harness.source.result("start"),
             f"It does not say which part of the carry is the hidden state, so hidden_rms measures {measured}. "
             "Define report_state, or call that part `state` in a NamedTuple.",
         )
 
 
-def _watch(rig: Rig, dtype: str, training: bool) -> list[Finding]:
+def _watch(harness: Harness, dtype: str, training: bool) -> list[Finding]:
     findings: list[Finding] = []
 
     def one_pass(weights: Weights, embedding: Hidden) -> None:
         def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
             return jnp.zeros_like(embedding), {}
 
-        watched = cast(Scheme, _Watched(bind(rig.scheme, weights), rig, dtype, findings))
+        watched = cast(Scheme, _Watched(bind(harness.scheme, weights), harness, dtype, findings))
         observe = None if training else functools.partial(dynamics.observe, watched)
         run_depth(watched, branch, embedding, observe=observe, training=training)
 
-    jax.eval_shape(one_pass, rig.abstract_weights, jax.ShapeDtypeStruct(rig.hidden_shape, dtype))
+    jax.eval_shape(one_pass, harness.abstract_weights, jax.ShapeDtypeStruct(harness.hidden_shape, dtype))
     return findings
 
 
 class _Watched:
     """Stands between the depth loop and a scheme, to see a wrong result before it causes an error somewhere else."""
 
-    def __init__(self, scheme: Scheme, rig: Rig, dtype: str, findings: list[Finding]) -> None:
+    def __init__(self, scheme: Scheme, harness: Harness, dtype: str, findings: list[Finding]) -> None:
         self._scheme = scheme
-        self._rig = rig
+        self._rig = harness
         self._dtype = dtype
         self._findings = findings
         for member in ("read", "write"):

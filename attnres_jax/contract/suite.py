@@ -11,9 +11,9 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.contract import leaks, structure
 from attnres_jax.contract.findings import Finding, Report, failure
+from attnres_jax.contract.harness import Harness
 from attnres_jax.contract.passes import Passes
-from attnres_jax.contract.places import Source
-from attnres_jax.contract.rig import Rig
+from attnres_jax.contract.source_lines import SchemeSource
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.faults import cause
@@ -53,12 +53,12 @@ def check_scheme(config: RunConfig, checks: Collection[str] = tuple(CHECKS)) -> 
         checks: The names of the checks to run, from `CHECKS`. That of the shapes always runs.
     """
     suite = _Suite(config)
-    findings = {"shapes": suite.run("shapes", lambda: structure.shapes(suite.rig))}
+    findings = {"shapes": suite.run("shapes", lambda: structure.shapes(suite.harness))}
     by_name: dict[str, Check] = {
-        "attributes": lambda: structure.attributes(suite.rig),
+        "attributes": lambda: structure.attributes(suite.harness),
         "time": lambda: leaks.across_time(suite.small),
         "batch": lambda: leaks.across_batch(suite.small),
-        "flops": lambda: structure.flops(suite.rig),
+        "flops": lambda: structure.flops(suite.harness),
         "decoding": lambda: leaks.decoding(suite.small),
         "gradients": lambda: suite.passes.gradients(),
         "bfloat16": lambda: suite.passes.bfloat16(),
@@ -93,10 +93,10 @@ def quick_check(config: RunConfig) -> list[str]:
         return findings
 
     # A carry that changes its form still trains, so of these findings only an error is fatal.
-    doubts = suite.run("shapes", lambda: structure.shapes(suite.rig, [config.model.dtype]))
+    doubts = suite.run("shapes", lambda: structure.shapes(suite.harness, [config.model.dtype]))
     if suite.raised:
         refuse_any_failure(doubts)
-    doubts += refuse_any_failure(suite.run("attributes", lambda: structure.attributes(suite.rig)))
+    doubts += refuse_any_failure(suite.run("attributes", lambda: structure.attributes(suite.harness)))
     warnings = [f"The scheme '{config.scheme}': {doubt}" for doubt in doubts]
 
     def with_numbers() -> Iterator[Finding]:
@@ -121,17 +121,17 @@ class _Suite:
         self.raised: set[str] = set()  # The checks that could not run to their end.
 
     @functools.cached_property
-    def rig(self) -> Rig:
+    def harness(self) -> Harness:
         """The scheme at the run's own sizes, which is only ever traced."""
-        return Rig(self.config)
+        return Harness(self.config)
 
     @functools.cached_property
-    def small(self) -> Rig:
+    def small(self) -> Harness:
         """The scheme at sizes that are quick to run. Where it needs the run's own context or width, it keeps those."""
         for context in (CONTEXT, self.config.data.context):
             with contextlib.suppress(Exception):
-                return _narrowed(_traceable(self.rig.resized(batch=BATCH, context=context)))
-        return self.rig
+                return _narrowed(_traceable(self.harness.resized(batch=BATCH, context=context)))
+        return self.harness
 
     @functools.cached_property
     def passes(self) -> Passes:
@@ -154,7 +154,7 @@ class _Suite:
     def _of_error(self, error: BaseException, remedy: str) -> Finding:
         if isinstance(error, structure.BrokenError):
             return error.finding
-        source = Source(registry.find(self.config.scheme, self.config.plugins))
+        source = SchemeSource(registry.find(self.config.scheme, self.config.plugins))
         # The library wraps what a scheme raises, and JAX attaches the forward line of what fails in a backward pass.
         chain = [error]
         while chain[-1].__cause__ is not None:
@@ -163,27 +163,27 @@ class _Suite:
         original = chain[1] if isinstance(error, UserError) and len(chain) > 1 else error
         # Our own messages end with their remedy.
         message = str(original) if isinstance(original, UserError) else f"{cause(original).rstrip('.')}. {remedy}"
-        is_built = "rig" in vars(self)
+        is_built = "harness" in vars(self)
         return failure(place or source.definition("read" if is_built else "__init__"), message)
 
 
-def _traceable(rig: Rig) -> Rig:
-    """Returns the rig, or raises what its scheme raises at those sizes."""
-    rig.site_inputs(training=True)
-    rig.site_inputs(training=False)
-    return rig
+def _traceable(harness: Harness) -> Harness:
+    """Returns the harness, or raises what its scheme raises at those sizes."""
+    harness.site_inputs(training=True)
+    harness.site_inputs(training=False)
+    return harness
 
 
-def _narrowed(rig: Rig) -> Rig:
+def _narrowed(harness: Harness) -> Harness:
     """Halves the width while the arrays are large and the scheme allows it. A narrower one may lack some parts."""
-    while _entries(rig) > _MOST_ENTRIES and rig.config.model.width >= 2 * _NARROWEST:
+    while _entries(harness) > _MOST_ENTRIES and harness.config.model.width >= 2 * _NARROWEST:
         try:
-            rig = _traceable(rig.resized(width=rig.config.model.width // 2))
+            harness = _traceable(harness.resized(width=harness.config.model.width // 2))
         except Exception:
             break
-    return rig
+    return harness
 
 
-def _entries(rig: Rig) -> int:
-    in_sources = (rig.sublayers + 1) * math.prod(rig.hidden_shape)
-    return in_sources + sum(math.prod(param.shape) for param in rig.params.values())
+def _entries(harness: Harness) -> int:
+    in_sources = (harness.sublayers + 1) * math.prod(harness.hidden_shape)
+    return in_sources + sum(math.prod(param.shape) for param in harness.params.values())

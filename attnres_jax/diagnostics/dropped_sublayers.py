@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import Weights, bind
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import Hidden, SublayerInput
 
 ROWS_PER_PASS = 8

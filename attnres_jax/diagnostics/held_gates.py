@@ -1,4 +1,4 @@
-"""A scheme's own program, run with its gates held fixed. mixing.py reads the mixing matrix off it.
+"""A scheme's own program, run with its gates held fixed. mixing_matrix.py reads the matrix off it.
 
 With its gates, depth weights and norm factors fixed at the values of one real pass, a scheme is linear in its sources.
 This module runs the scheme's traced program on the real sources, and beside them on *probes*, which stand in for the

@@ -11,11 +11,11 @@ from jaxtyping import Int
 
 from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.data import packing
-from attnres_jax.diagnostics import collapse, depth_weights, mixing
+from attnres_jax.diagnostics import collapse, depth_weights, mixing_matrix
 from attnres_jax.diagnostics.collapse import CollapseMeasures
 from attnres_jax.diagnostics.depth_weights import DepthWeights
 from attnres_jax.diagnostics.dropped_sublayers import losses_without_each_sublayer
-from attnres_jax.diagnostics.mixing import MixingSummary
+from attnres_jax.diagnostics.mixing_matrix import MixingSummary
 from attnres_jax.diagnostics.trace import Trace, trace_model
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.nn.params import Weights, bind
@@ -115,7 +115,7 @@ def inspect_run(run: TrainedRun, tokens: int) -> RunInspection:
         loss=loss,
         loss_without_sublayer=loss_without_sublayer,
         depth_weights=depth_weights.summarize(scheme, trained.sources),
-        mixing=mixing.summarize(scheme, trained.sources),
+        mixing=mixing_matrix.summarize(scheme, trained.sources),
         collapse=CollapseByStage(
             initial=collapse.measures(np.stack(initial.inputs)),
             trained=collapse.measures(np.stack(trained.inputs)),

@@ -6,7 +6,7 @@ from jaxtyping import Array, Int
 
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import Hidden, Scheme, SublayerInput, three_inputs
 from attnres_jax.residuals.stack import Branch
 

@@ -15,7 +15,7 @@ from attnres_jax.records.files import Record
 from attnres_jax.records.scores import Scores
 
 if TYPE_CHECKING:
-    from attnres_jax.inference.harness import Harness
+    from attnres_jax.inference.lm_eval_adapter import Harness
 
 
 class Evaluation(Record):
@@ -55,7 +55,7 @@ def evaluate(
     harness = None
     if tasks:
         import_extra("lm_eval", "evaluate")
-        from attnres_jax.inference.harness import Harness
+        from attnres_jax.inference.lm_eval_adapter import Harness
 
         harness = Harness(tasks, task_folder, num_fewshot, limit, run_code)
 
@@ -92,7 +92,7 @@ def bits_per_byte(run: TrainedRun, tokenizer: Tokenizer) -> float | None:
 
 def _add_tasks(scores: Scores, harness: "Harness", run: TrainedRun, tokenizer: Tokenizer, batch: int) -> Scores:
     """Saves after each task, so that a task that fails loses no other."""
-    from attnres_jax.inference.harness import HarnessModel
+    from attnres_jax.inference.lm_eval_adapter import HarnessModel
 
     predictor = Predictor(run.program, run.weights, run.vocabulary.size, batch)
     for task in harness.tasks:

@@ -7,10 +7,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from attnres_jax.config import ModelConfig
+from attnres_jax.layers.kernels.softmax_attention import causal_attention, causal_score_flops, clip_factor
 from attnres_jax.layers.kv_cache import cached_attention, store
 from attnres_jax.layers.multihead import merge_heads, split_heads
 from attnres_jax.layers.rope import rotate
-from attnres_jax.layers.softmax_attention import causal_attention, causal_score_flops, clip_factor
 from attnres_jax.layers.sublayer import Span, Sublayer
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.stats import Stats

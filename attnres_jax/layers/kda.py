@@ -2,7 +2,7 @@
 
 It is a linear attention: in place of all earlier keys and values, each head keeps one matrix, which every token first
 decays and then corrects. This file makes the inputs of that recurrence and gates its output. The recurrence itself is
-in delta_rule.py.
+in kernels/delta_rule.py.
 """
 
 import math
@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.delta_rule import State, delta_rule
+from attnres_jax.layers.kernels.delta_rule import State, delta_rule
 from attnres_jax.layers.multihead import merge_heads, split_heads
 from attnres_jax.layers.sublayer import Span, Sublayer
 from attnres_jax.nn.linear import WRITES, Linear

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from attnres_jax.config import KimiConfig, ModelConfig
-from attnres_jax.layers.experts import ExpertWeights, mix_sharded_experts
+from attnres_jax.layers.kernels.experts import ExpertWeights, mix_sharded_experts
 from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.sublayer import RealRows, Sublayer
 from attnres_jax.nn.linear import READS, WRITES, Linear

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from attnres_jax.config import RunConfig
-from attnres_jax.layers import flash
+from attnres_jax.layers.kernels import flash
 from attnres_jax.model.decoder import Decoder
-from attnres_jax.residuals.evaluation import resolve_backend
+from attnres_jax.residuals.dispatch import resolve_backend
 from attnres_jax.residuals.two_phase import loop as two_phase
 
 

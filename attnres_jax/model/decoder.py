@@ -34,18 +34,18 @@ from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.moe import MoE
 from attnres_jax.layers.sublayer import Cache, RealRows, Span, Sublayer
 from attnres_jax.model.pipeline import run_pipeline
-from attnres_jax.model.schedule import Schedule
+from attnres_jax.model.pipeline_schedule import Schedule
 from attnres_jax.nn.norm import true_to
 from attnres_jax.nn.params import Normal, bind, declare, parameters
 from attnres_jax.nn.sharding import constrain
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import extras, registry
 from attnres_jax.residuals.clock import clocks_of
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.faults import blaming
 from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape, SublayerInput
 from attnres_jax.residuals.stack import Observer
-from attnres_jax.residuals.survey import check_trainable, split_sites
+from attnres_jax.residuals.tracing import check_trainable, split_sites
 
 # In Kimi Linear, one block in this many has softmax attention.
 MLA_EVERY = 4

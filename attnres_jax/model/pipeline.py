@@ -1,4 +1,4 @@
-"""The depth loop as a pipeline over the mesh's `stage` axis. Read schedule.py first, which defines the words.
+"""The depth loop as a pipeline over the mesh's `stage` axis. pipeline_schedule.py defines the words.
 
 The whole pipeline is one scan over ticks, inside one fully manual `shard_map`. In each tick, a `switch` picks the
 rank's chunk and runs it as the ordinary depth loop, and a `ppermute` passes the carry and a window of the history to
@@ -20,15 +20,15 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnres_jax.config import RunConfig
 from attnres_jax.layers.sublayer import RealRows, Sublayer
-from attnres_jax.model.schedule import Schedule
+from attnres_jax.model.pipeline_schedule import Schedule
 from attnres_jax.nn.params import Weights, bind, parameters
 from attnres_jax.nn.sharding import RULES, constrain
 from attnres_jax.nn.stats import Stats, combine_parts, is_maximum, is_mean
 from attnres_jax.parallel.mesh import AXES
 from attnres_jax.residuals import extras
-from attnres_jax.residuals.evaluation import make_loop, run_depth
+from attnres_jax.residuals.dispatch import make_loop, run_depth
 from attnres_jax.residuals.scheme import Carry, Hidden, Scheme, SublayerInput
-from attnres_jax.residuals.survey import stand_in
+from attnres_jax.residuals.tracing import stand_in
 
 type Microbatches = Float[Array, "microbatches rows time width"]
 # Arrays that hold one weight of each rank along their first axis, by a name of `_stack_by_rank`'s choosing.

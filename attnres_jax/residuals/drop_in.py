@@ -11,7 +11,7 @@ from attnres_jax.nn.params import initialize
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import extras, registry
 from attnres_jax.residuals.clock import clocks_of
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import AttentionInputs, Hidden, Scheme, StackShape, SublayerInput
 
 

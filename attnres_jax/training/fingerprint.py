@@ -32,7 +32,7 @@ from attnres_jax.nn.stats import Stats
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.code import FORWARD_PARTS, CodeRecord, Fingerprint, source_hash
 from attnres_jax.residuals import registry
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import Hidden, SublayerInput, three_inputs
 from attnres_jax.training.optimizer import learning_rate
 from attnres_jax.training.program import Program, State

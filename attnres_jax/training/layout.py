@@ -13,7 +13,7 @@ from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import MeshConfig, ModelConfig, RunConfig
 from attnres_jax.layers.head import VOCAB_CHUNK
-from attnres_jax.layers.softmax_attention import QUERY_BLOCK
+from attnres_jax.layers.kernels.softmax_attention import QUERY_BLOCK
 from attnres_jax.model.accounting import Account
 from attnres_jax.parallel.mesh import mesh_shape
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from attnres_jax.config import OptimizerConfig
 from attnres_jax.nn.params import Role
-from attnres_jax.training.transfer import Scaling
+from attnres_jax.training.mup import Scaling
 
 # The RMS of Muon's update at which it can share a learning rate with AdamW (Moonlight, arXiv 2502.16982).
 MUON_RMS = 0.2

@@ -23,8 +23,8 @@ from attnres_jax.nn.sharding import constrain, sharding
 from attnres_jax.nn.stats import Stats, combine_parts
 from attnres_jax.residuals import extras
 from attnres_jax.training import dynamics
+from attnres_jax.training.mup import width_scalings
 from attnres_jax.training.optimizer import make_optimizer, rule_for
-from attnres_jax.training.transfer import width_scalings
 
 Scalar = Float[Array, ""]
 # A row holds one token more than the context, as the targets are the inputs shifted by one.

@@ -12,7 +12,7 @@ from attnres_jax.layers.sublayer import Cache
 from attnres_jax.nn.params import Weights
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.training.program import Program
-from experiments.bench.timing import StepTimes, compare, interleave, timed, without_compilation_cache
+from experiments.bench.interleaving import StepTimes, compare, interleave, timed, without_compilation_cache
 
 
 class DecodingCost(StepTimes):

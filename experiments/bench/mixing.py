@@ -17,10 +17,10 @@ from attnres_jax.model.accounting import account
 from attnres_jax.nn.params import Weights
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.records.files import Record
-from attnres_jax.residuals.evaluation import check_backend
+from attnres_jax.residuals.dispatch import check_backend
 from attnres_jax.training.program import Batch, Program
 from experiments.bench import tpu_program
-from experiments.bench.timing import (
+from experiments.bench.interleaving import (
     BASELINE,
     Clock,
     StepTimes,

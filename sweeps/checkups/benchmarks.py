@@ -15,7 +15,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.records.files import Record
 from experiments.bench import decode, mixing, stacked, traffic
-from experiments.bench.timing import BASELINE
+from experiments.bench.interleaving import BASELINE
 from experiments.bench.traffic import Traffic
 from sweeps.placement.target import slice_devices
 from sweeps.planning.layering import Document

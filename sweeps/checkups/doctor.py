@@ -22,7 +22,7 @@ from packaging.requirements import Requirement
 from attnres_jax.base.paths import delete_tree
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
-from attnres_jax.layers import flash
+from attnres_jax.layers.kernels import flash
 from attnres_jax.model.backends import attention_problem, backends_of
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.sharding import sharding

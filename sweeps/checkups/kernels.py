@@ -10,14 +10,14 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from attnres_jax.layers import flash
-from attnres_jax.layers.delta_rule import delta_rule
-from attnres_jax.layers.experts import ExpertWeights, mix_experts
+from attnres_jax.layers.kernels import flash
+from attnres_jax.layers.kernels.delta_rule import delta_rule
+from attnres_jax.layers.kernels.experts import ExpertWeights, mix_experts
 from attnres_jax.nn.norm import true_to
 from attnres_jax.nn.params import bind, parameters
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.attnres import BlockAttnRes, BlockSettings
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import StackShape, SublayerInput, three_inputs
 
 # The largest error that is allowed, as a share of the largest entry of the plain form's array.

@@ -12,8 +12,8 @@ from sweeps.cli.options import Assignments, Json, Preset
 from sweeps.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
+    from experiments.bench.interleaving import StepTimes
     from experiments.bench.mixing import CompilerEstimate
-    from experiments.bench.timing import StepTimes
     from sweeps.checkups.benchmarks import DecodeReport, MixingReport
     from sweeps.checkups.overhead import OverheadReport, Spread
 

@@ -14,7 +14,7 @@ from attnres_jax.base.messages import note
 from attnres_jax.base.paths import write_text
 from attnres_jax.parallel import hosts
 from attnres_jax.records.run import Result
-from attnres_jax.residuals.evaluation import check_backend
+from attnres_jax.residuals.dispatch import check_backend
 from attnres_jax.training.loop import train
 from sweeps.folders import run_files
 from sweeps.folders.resuming import FolderState, enter_folder

@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.nn.params import bind
 from attnres_jax.parallel import runtime
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.two_phase import operators
 from experiments.bench import decode, stacked, tpu_program, traffic
-from experiments.bench.timing import compare, interleave
+from experiments.bench.interleaving import compare, interleave
 from sweeps.checkups import benchmarks
 from sweeps.cli import app
 from tests.support import oracle

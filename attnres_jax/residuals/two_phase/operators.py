@@ -23,9 +23,6 @@ from attnres_jax.residuals.two_phase.formulas import (
     Vector,
 )
 
-# Each back end's module has a function `run(formula, vectors, rows, eps)`.
-_MODULES = {"xla": "xla", "pallas_tpu": "tpu", "pallas_gpu": "gpu", "one_token": "one_token"}
-
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def attend(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> tuple[list[Partial], list[Row]]:
@@ -115,6 +112,6 @@ def _run(formula: Formula, backend: str, eps: float, vectors: Any, rows: Any) ->
 def _jitted(backend: str, stays_a_call: bool) -> Callable[..., Any]:
     """Returns a back end's `run` under `jit`, so that sites of one shape are traced once."""
     # The import waits until here because Pallas is slow to load.
-    module = importlib.import_module(f"{__package__}.{_MODULES[backend]}")
+    module = importlib.import_module(f"{__package__}.{backend}")
     inline = jax.Inline.XLA_LATE if stays_a_call else jax.Inline.AUTO
     return jax.jit(module.run, static_argnums=(0, 3), inline=inline)

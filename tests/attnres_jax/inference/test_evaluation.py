@@ -1,4 +1,4 @@
-"""Bits per byte, and how an evaluation keeps a run's scores. test_harness.py has the harness's tasks."""
+"""Bits per byte, and how an evaluation keeps a run's scores. test_lm_eval_adapter.py has the harness's tasks."""
 
 import dataclasses
 import json

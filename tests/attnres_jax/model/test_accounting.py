@@ -4,7 +4,7 @@ import jax
 import jax.extend
 import pytest
 
-from attnres_jax.layers import experts
+from attnres_jax.layers.kernels import experts
 from attnres_jax.model.accounting import account
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import bind, parameters

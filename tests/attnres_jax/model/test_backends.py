@@ -6,7 +6,7 @@ import pytest
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from attnres_jax.layers import flash
+from attnres_jax.layers.kernels import flash
 from attnres_jax.model.backends import attention_problem, backends_of
 from attnres_jax.residuals.traced_flops import equations
 from tests.support.helpers import KIMI, make_config, make_model, make_program

@@ -9,7 +9,7 @@ import pytest
 
 from attnres_jax.layers.attention import Attention
 from attnres_jax.layers.mlp import SwiGLU
-from tests.attnres_jax.model.test_schedule import TRAFFIC, TRAFFIC_COLUMNS
+from tests.attnres_jax.model.test_pipeline_schedule import TRAFFIC, TRAFFIC_COLUMNS
 from tests.support.helpers import (
     KIMI,
     assert_trees_close,

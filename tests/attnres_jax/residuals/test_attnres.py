@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from attnres_jax.nn.params import bind
 from attnres_jax.residuals.attnres import BlockAttnRes, BlockSettings
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import StackShape
 from tests.support import oracle
 from tests.support.helpers import initial_weights, make_config, make_model, make_program, random_batch, random_weights

@@ -10,7 +10,7 @@ from attnres_jax import Clock, PreNorm, ResidualStack, UserError, declare
 from attnres_jax.model.accounting import account
 from attnres_jax.nn.params import bind, initialize
 from attnres_jax.residuals import extras
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from tests.attnres_jax.residuals.support import DECAY, Busy, declared, registered
 from tests.support.helpers import (
     VOCAB,

@@ -11,7 +11,7 @@ import pytest
 from attnres_jax import BlockAttnRes, PreNorm
 from attnres_jax.layers.head import Head
 from attnres_jax.records.code import FORWARD_PARTS, TOLERANCE, distance
-from attnres_jax.residuals import attnres, evaluation
+from attnres_jax.residuals import attnres, dispatch
 from attnres_jax.training import optimizer
 from attnres_jax.training.fingerprint import probe_of, take_fingerprints
 from tests.attnres_jax.residuals.support import registered
@@ -39,7 +39,7 @@ def changed_parts(first, second):
 def test_stored_fingerprints_still_match_with_room_to_spare_and_under_another_depth_loop(monkeypatch):
     stored = json.loads(STORED.read_text())
     fast = unedited("block")
-    monkeypatch.setattr(evaluation, "_DEFAULTS", {})
+    monkeypatch.setattr(dispatch, "_DEFAULTS", {})
     direct = fingerprint(DEEP_BLOCK)
     assert direct.numbers["step"] != fast.numbers["step"]
     for taken in (fast, direct):

@@ -3,7 +3,7 @@ import json
 import jax.numpy as jnp
 import pytest
 
-from attnres_jax.layers import experts, flash
+from attnres_jax.layers.kernels import experts, flash
 from attnres_jax.parallel import runtime
 from sweeps.checkups import doctor, kernels
 from tests.support.helpers import attnres

@@ -11,7 +11,7 @@ from attnres_jax import BlockAttnRes, FullAttnRes
 from attnres_jax.model.backends import backends_of
 from attnres_jax.nn import norm
 from attnres_jax.residuals import attnres
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.two_phase import reference
 from tests.support.helpers import make_model
 from tests.support.schemes import config_of, random_scheme, toy_branch

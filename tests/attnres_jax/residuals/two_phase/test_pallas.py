@@ -10,7 +10,7 @@ import pytest
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
-from attnres_jax.residuals.two_phase import gpu, loop
+from attnres_jax.residuals.two_phase import loop, pallas_gpu
 from attnres_jax.training.program import Program
 from sweeps.placement.target import slice_devices
 from tests.support.helpers import (
@@ -85,7 +85,7 @@ def test_kernels_work_under_sharding_and_in_the_pipeline(backend, layout, monkey
 
 @pytest.mark.parametrize("layout", [LAYOUTS[0], slow(LAYOUTS[1])])
 def test_the_gpu_kernels_lower_for_cuda(layout, monkeypatch, request):
-    monkeypatch.setattr(gpu, "platform", lambda: "cuda")
+    monkeypatch.setattr(pallas_gpu, "platform", lambda: "cuda")
     request.addfinalizer(jax.clear_caches)  # No later test may find these traces.
     program = make_program(make_config(KERNEL_MODEL, REAL_SHAPE, layout, {"model.depth_backend": "pallas_gpu"}), 4)
     with jax.set_mesh(program.mesh):

@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 _COMPILER_OPTIONS = {"xla_backend_optimization_level": 0}
 
 
-class Program:
+class TracedFunction:
     """A function that is traced at once for the shapes of some arguments, and compiled when it is first called."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -23,7 +23,7 @@ class Program:
         """Returns the function's results as NumPy arrays."""
         return jax.device_get(self._compiled(*arguments))
 
-    def is_same_as(self, other: "Program") -> bool:
+    def is_same_as(self, other: "TracedFunction") -> bool:
         """Tells whether two programs have the same text."""
         return self._lowered.as_text() == other._lowered.as_text()
 

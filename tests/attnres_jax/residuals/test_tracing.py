@@ -15,8 +15,8 @@ from attnres_jax import AttentionInputs, BlockAttnRes, PreNorm, Scheme, UserErro
 from attnres_jax.model.accounting import account
 from attnres_jax.nn.params import any_role
 from attnres_jax.residuals.registry import BUILT_IN
-from attnres_jax.residuals.survey import mixing_cost, survey
 from attnres_jax.residuals.traced_flops import count_flops
+from attnres_jax.residuals.tracing import mixing_cost, trace_scheme
 from attnres_jax.residuals.two_phase.loop import applies_to
 from tests.attnres_jax.residuals.support import ThreeWays, declared, registered
 from tests.support.helpers import KIMI, ROOT, VOCAB, make_config
@@ -85,7 +85,7 @@ def test_a_subclass_of_block_inherits_neither_its_count_nor_its_fast_path():
     class Inherits(Declares):
         pass
 
-    assert mixing_cost(declared(Gated)) == (survey(declared(BlockAttnRes)).flops + 4 * 2 * 8, "traced")
+    assert mixing_cost(declared(Gated)) == (trace_scheme(declared(BlockAttnRes)).flops + 4 * 2 * 8, "traced")
     assert mixing_cost(declared(Inherits)) == (7, "declared")
     assert applies_to(declared(BlockAttnRes))
     assert not applies_to(declared(Gated))
@@ -109,11 +109,11 @@ def test_the_second_latent_of_mla_is_charged_to_the_scheme():
 def test_counting_starts_no_backend():
     program = """
 from jax._src import xla_bridge
-from attnres_jax.residuals.survey import survey
+from attnres_jax.residuals.tracing import trace_scheme
 from attnres_jax.residuals.registry import BUILT_IN
 from tests.attnres_jax.residuals.support import Busy, declared
 for scheme in [Busy, *BUILT_IN.values()]:
-    survey(declared(scheme, sublayers=2))
+    trace_scheme(declared(scheme, sublayers=2))
 assert not xla_bridge.backends_are_initialized()
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
@@ -139,7 +139,7 @@ class WrongRole(PreNorm):
 def test_a_failure_is_named_with_its_file_line_and_member_when_planning(member, cause):
     _, first_line = inspect.getsourcelines(member)
     scheme_class = globals()[member.__qualname__.split(".")[0]]
-    expected = rf"test_survey.py:{first_line + 1}, in {member.__name__}: {cause}"
+    expected = rf"test_tracing.py:{first_line + 1}, in {member.__name__}: {cause}"
     with registered(scheme_class) as config, pytest.raises(UserError, match=expected):
         account(config, VOCAB)
 
@@ -156,7 +156,7 @@ def test_a_scheme_may_name_the_axes_of_the_mesh():
         def write(self, index, carry, output, memo):
             return jax.lax.with_sharding_constraint(carry + output, jax.P(("data", "fsdp"), "tensor"))
 
-    assert survey(declared(Pinned)).flops == 0
+    assert trace_scheme(declared(Pinned)).flops == 0
 
 
 @pytest.mark.parametrize(("site", "reader"), [(1, "the feed-forward sublayer at site 1"), (4, "the read-out")])
@@ -166,7 +166,7 @@ def test_three_inputs_are_refused_where_there_is_no_attention(site, reader):
             return (AttentionInputs(carry, carry, carry) if index == site else carry), None
 
     with pytest.raises(UserError, match=f"AttentionInputs for {reader}"):
-        survey(declared(Misplaced))
+        trace_scheme(declared(Misplaced))
 
 
 def test_the_state_of_a_carry_is_what_it_calls_so_or_else_its_first_hidden_state():

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attnres_jax.layers import softmax_attention
+from attnres_jax.layers.kernels import softmax_attention
 from tests.support import oracle
 
 

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attnres_jax.layers.flash import splash
-from attnres_jax.layers.softmax_attention import causal_attention
+from attnres_jax.layers.kernels.flash import splash
+from attnres_jax.layers.kernels.softmax_attention import causal_attention
 from tests.support.helpers import assert_trees_close
 
 

@@ -23,7 +23,7 @@ CHOICES = [
 
 
 def harness_model(run, batch=3):
-    from attnres_jax.inference.harness import HarnessModel
+    from attnres_jax.inference.lm_eval_adapter import HarnessModel
 
     return HarnessModel(Predictor(run.program, run.weights, 257, batch), ByteTokenizer())
 
@@ -61,7 +61,7 @@ def test_the_adapter_equals_a_direct_computation(sample_run):
 def test_the_papers_mgsm_is_the_set_that_reasons_in_each_language():
     import lm_eval
 
-    from attnres_jax.inference.harness import PAPER_TASKS
+    from attnres_jax.inference.lm_eval_adapter import PAPER_TASKS
 
     folder = Path(lm_eval.__file__).parent / "tasks/mgsm/native_cot"
     assert {task for task in PAPER_TASKS if "mgsm" in task} == {path.stem for path in folder.glob("*.yaml")}
@@ -128,6 +128,6 @@ def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
 
 
 def test_the_harness_knows_the_papers_benchmarks():
-    from attnres_jax.inference.harness import Harness
+    from attnres_jax.inference.lm_eval_adapter import Harness
 
     assert len(Harness(["paper"]).tasks) == 13 + 11  # MGSM has a task for each language.

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from attnres_jax.layers.flash import flash_attention
+from attnres_jax.layers.kernels.flash import flash_attention
 from attnres_jax.layers.multihead import Keys, Mixed, PerHead, Queries, Values
 from attnres_jax.nn.norm import wide_dtype
 from attnres_jax.nn.sharding import is_partitioned, platform

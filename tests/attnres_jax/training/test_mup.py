@@ -9,8 +9,8 @@ import pytest
 
 from attnres_jax.nn.params import parameters
 from attnres_jax.residuals.registry import BUILT_IN
+from attnres_jax.training.mup import Scaling, width_scalings
 from attnres_jax.training.optimizer import make_optimizer
-from attnres_jax.training.transfer import Scaling, width_scalings
 from tests.support.helpers import KIMI, ROOT, VOCAB, make_config, make_model, make_program
 from tests.support.marks import slow_except
 

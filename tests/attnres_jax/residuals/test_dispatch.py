@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import runtime
-from attnres_jax.residuals.evaluation import make_loop
+from attnres_jax.residuals.dispatch import make_loop
 from attnres_jax.residuals.two_phase.loop import TwoPhaseLoop
 from sweeps.cli import app
 from tests.support.helpers import (

@@ -10,8 +10,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float
 
 from attnres_jax.nn.sharding import platform
-from attnres_jax.residuals.two_phase import kernels
-from attnres_jax.residuals.two_phase.kernels import Job, Rows, Vectors
+from attnres_jax.residuals.two_phase import pallas
+from attnres_jax.residuals.two_phase.pallas import KernelOp, Rows, Vectors
 
 _CORES = 2  # Of a v4 or v5p chip. Each has its own sums; a chip with one core runs both halves.
 _SMALLEST_TILE = 16
@@ -20,15 +20,15 @@ _TILE_BYTES = 4 * 2**20  # All rows of a tile, in float32. With buffers and temp
 _FLOAT32_BYTES = 4
 
 
-def _kernel(job: Job, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | None]:
+def _kernel(op: KernelOp, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | None]:
     width = vectors.shape[1]
     # In the pipeline, a result must say over which mesh axes it varies.
     result_type = functools.partial(jax.ShapeDtypeStruct, manual_axis_type=jax.typeof(rows[0]).mat)
     row_widths = [row.shape[1] for row in rows]
-    result_widths = [result.width for result in job.results]
+    result_widths = [result.width for result in op.results]
     token_bytes = _FLOAT32_BYTES * (sum(row_widths) + sum(result_widths))
     tile = _tile_size(token_bytes)
-    rows = kernels.pad_tokens(rows, _CORES * tile)
+    rows = pallas.pad_tokens(rows, _CORES * tile)
     tokens = len(rows[0])
     steps = tokens // (_CORES * tile)
 
@@ -48,17 +48,17 @@ def _kernel(job: Job, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | Non
     for row, row_width in zip(rows, row_widths, strict=True):
         operands.append(row.reshape(stored_shape(row_width)))
         operand_specs.append(tile_spec(row_width))
-    results = [result_type(stored_shape(result.width), result.dtype) for result in job.results]
-    result_specs = [tile_spec(result.width) for result in job.results]
-    if job.sums:
-        results.append(result_type((_CORES, job.sums, width), vectors.dtype))
-        result_specs.append(pl.BlockSpec((None, job.sums, width), lambda core, step: (core, 0, 0)))
+    results = [result_type(stored_shape(result.width), result.dtype) for result in op.results]
+    result_specs = [tile_spec(result.width) for result in op.results]
+    if op.sums:
+        results.append(result_type((_CORES, op.sums, width), vectors.dtype))
+        result_specs.append(pl.BlockSpec((None, op.sums, width), lambda core, step: (core, 0, 0)))
 
     # Even the smallest tile can exceed the budget. It then asks for room for its buffers and temporaries too.
     tile_bytes = tile * token_bytes
     vmem_limit = 4 * tile_bytes if tile_bytes > _TILE_BYTES else None
     outputs = pl.pallas_call(
-        functools.partial(_one_tile, job, len(rows)),
+        functools.partial(_one_tile, op, len(rows)),
         results,
         grid=(_CORES, steps),
         in_specs=operand_specs,
@@ -66,12 +66,12 @@ def _kernel(job: Job, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | Non
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=vmem_limit
         ),
-        cost_estimate=kernels.cost(operands, results),
+        cost_estimate=pallas.cost(operands, results),
         interpret=platform() != "tpu",
-        name=job.name,
+        name=op.name,
     )(*operands)
-    new_rows = [row.reshape(tokens, -1) for row in outputs[: len(job.results)]]
-    sums = outputs[-1].sum(axis=0) if job.sums else None
+    new_rows = [row.reshape(tokens, -1) for row in outputs[: len(op.results)]]
+    sums = outputs[-1].sum(axis=0) if op.sums else None
     return new_rows, sums
 
 
@@ -83,13 +83,13 @@ def _tile_size(token_bytes: int) -> int:
     return tile
 
 
-def _one_tile(job: Job, row_count: int, vectors_ref: Any, *refs: Any) -> None:
-    """Runs the job on one tile. `refs` are the rows that it reads, those that it writes, and its core's sums."""
+def _one_tile(op: KernelOp, row_count: int, vectors_ref: Any, *refs: Any) -> None:
+    """Runs the op on one tile. `refs` are the rows that it reads, those that it writes, and its core's sums."""
     row_refs = refs[:row_count]
-    result_refs = refs[row_count : row_count + len(job.results)]
+    result_refs = refs[row_count : row_count + len(op.results)]
     rows = [_to_column(ref[...]) if _holds_scalars(ref) else ref[...] for ref in row_refs]
     vectors = [vectors_ref[i : i + 1] for i in range(vectors_ref.shape[0])]
-    new_rows, sums = job.body(vectors, rows)
+    new_rows, sums = op.body(vectors, rows)
     for ref, row in zip(result_refs, new_rows, strict=True):
         ref[...] = _to_lanes(row) if _holds_scalars(ref) else row.astype(ref.dtype)
     if not sums:
@@ -124,4 +124,4 @@ def _diagonal(size: int) -> Bool[Array, "size size"]:
     return row_numbers == column_numbers
 
 
-run = functools.partial(kernels.launch, _kernel)
+run = functools.partial(pallas.launch, _kernel)

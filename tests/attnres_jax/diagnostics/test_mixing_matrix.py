@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from attnres_jax import Scheme, Settings, StackShape, declare
-from attnres_jax.diagnostics import depth_weights, mixing
+from attnres_jax.diagnostics import depth_weights, mixing_matrix
 from attnres_jax.diagnostics.trace import trace_depth
 from attnres_jax.nn.params import bind
 from attnres_jax.residuals.attnres import FullAttnRes, FullSettings
@@ -38,7 +38,7 @@ def own(scheme_class, settings=None):
 
 
 def summary(scheme):
-    return mixing.summarize(scheme, traced(scheme).sources)
+    return mixing_matrix.summarize(scheme, traced(scheme).sources)
 
 
 def weight(param):
@@ -50,7 +50,7 @@ def test_m_times_the_sources_is_each_sublayers_real_input(case):
     scheme = built_in(CASES[case])
     # With one token, the mean of M is M itself.
     trace = traced(scheme, tokens=1)
-    found = mixing.summarize(scheme, trace.sources)
+    found = mixing_matrix.summarize(scheme, trace.sources)
     np.testing.assert_array_equal(np.triu(found.matrix, 1), 0)
     mixes = np.tensordot(found.matrix, np.stack(trace.sources), axes=1)
     for norm, mix, real in zip(scheme.norms, mixes, trace.inputs, strict=True):
@@ -81,7 +81,7 @@ def test_a_norm_of_the_state_itself_is_a_factor():
     first, second = (trace.inputs[site + 1] / (trace.inputs[site] + trace.sources[site + 1]) for site in range(2))
     both = (first * second).mean()
     expected = [[1, 0, 0], [first.mean(), first.mean(), 0], [both, both, second.mean()]]
-    np.testing.assert_allclose(mixing.summarize(scheme, trace.sources).matrix, expected, rtol=1e-5)
+    np.testing.assert_allclose(mixing_matrix.summarize(scheme, trace.sources).matrix, expected, rtol=1e-5)
 
 
 @pytest.mark.slow
@@ -153,7 +153,7 @@ def test_a_projection_is_a_gate_even_without_an_activation():
     scheme = own(LinearGate)
     sources = traced(scheme).sources
     gate = sources[1] @ weight(scheme.matrix)
-    assert mixing.summarize(scheme, sources).matrix[1][1] == pytest.approx(gate.mean(), abs=1e-6)
+    assert mixing_matrix.summarize(scheme, sources).matrix[1][1] == pytest.approx(gate.mean(), abs=1e-6)
 
 
 @pytest.mark.parametrize("scheme_class", slow_except([ShiftsChannels], [MixesChannels, ShiftsChannels, AddsABias]))
@@ -172,7 +172,7 @@ def test_a_subclass_has_its_own_matrix_and_its_parents_depth_weights():
     found = depth_weights.summarize(scheme, sources)
     rows = np.array([*found.pre_attention, *found.pre_mlp, found.read_out])
     np.testing.assert_allclose(rows.sum(axis=1), 1, atol=1e-6)
-    np.testing.assert_allclose(mixing.summarize(scheme, sources).matrix, rows * [1, 0.5, 0.5], atol=1e-6)
+    np.testing.assert_allclose(mixing_matrix.summarize(scheme, sources).matrix, rows * [1, 0.5, 0.5], atol=1e-6)
 
 
 def test_a_scheme_that_reports_no_depth_weights_has_none():

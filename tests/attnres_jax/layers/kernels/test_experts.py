@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnres_jax.layers.experts import ExpertWeights, ragged, tiled
+from attnres_jax.layers.kernels.experts import ExpertWeights, ragged, tiled
 from tests.support import oracle
 
 ROWS = 96

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from attnres_jax.model.schedule import Schedule
+from attnres_jax.model.pipeline_schedule import Schedule
 
 TRAFFIC_COLUMNS = ("blocks", "block_size", "ranks", "virtual_stages", "uncached", "cached")
 # The last two columns are the tensors that a tick sends without the cache and with it, as in docs/guides/sharding.md.

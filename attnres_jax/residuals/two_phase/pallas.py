@@ -1,7 +1,7 @@
 """What the TPU's and the GPU's kernels share.
 
-A kernel knows nothing of attention. It is given a `Job`, which is a formula as a function of flat lists, and runs it
-over the tokens of one device. `launch` makes the job and handles the trees and the sharding.
+A kernel knows nothing of attention. It is given a `KernelOp`, which is a formula as a function of flat lists, and runs it
+over the tokens of one device. `launch` makes the op and handles the trees and the sharding.
 """
 
 import math
@@ -31,7 +31,7 @@ class RowType(NamedTuple):
     dtype: Any
 
 
-class Job(NamedTuple):
+class KernelOp(NamedTuple):
     """A formula in the form that a kernel runs."""
 
     name: str
@@ -47,8 +47,8 @@ class Job(NamedTuple):
     """The number of vectors that `body` returns."""
 
 
-# Returns the new rows, which may end in padding, and the summed vectors if the job has any.
-type Kernel = Callable[[Job, Vectors, Rows], tuple[Rows, Vectors | None]]
+# Returns the new rows, which may end in padding, and the summed vectors if the op has any.
+type Kernel = Callable[[KernelOp, Vectors, Rows], tuple[Rows, Vectors | None]]
 
 
 def launch(kernel: Kernel, formula: Formula, vectors: Any, rows: Any, eps: float) -> Any:
@@ -65,13 +65,13 @@ def launch(kernel: Kernel, formula: Formula, vectors: Any, rows: Any, eps: float
         return jax.tree.leaves(new_rows), jax.tree.leaves(sums)
 
     row_shapes, sum_shapes = jax.eval_shape(apply, flat_vectors, flat_rows)
-    job = Job(
+    op = KernelOp(
         name=f"depth_{formula.__name__}",
         body=body,
         results=[_row_type(shape, source=flat_rows[0]) for shape in jax.tree.leaves(row_shapes)],
         sums=len(jax.tree.leaves(sum_shapes)),
     )
-    new_rows, sums = _on_each_device(kernel, job, jnp.stack(flat_vectors), flat_rows)
+    new_rows, sums = _on_each_device(kernel, op, jnp.stack(flat_vectors), flat_rows)
     result_tree = jax.tree.structure((row_shapes, sum_shapes))
     return jax.tree.unflatten(result_tree, [*new_rows, *sums])
 
@@ -98,7 +98,9 @@ def _row_type(result: jax.ShapeDtypeStruct, source: Array) -> RowType:
     return RowType(result.shape[-1], dtype)
 
 
-def _on_each_device(kernel: Kernel, job: Job, vectors: Vectors, rows: list[Array]) -> tuple[list[Array], list[Array]]:
+def _on_each_device(
+    kernel: Kernel, op: KernelOp, vectors: Vectors, rows: list[Array]
+) -> tuple[list[Array], list[Array]]:
     """Runs the kernel on rows of any token axes, and adds its sums over the devices that share the tokens."""
     token_mesh_axes = (*RULES["batch"], *RULES["sequence"]) if is_partitioned() else ()
 
@@ -106,7 +108,7 @@ def _on_each_device(kernel: Kernel, job: Job, vectors: Vectors, rows: list[Array
         token_shape = rows[0].shape[:-1]
         tokens = math.prod(token_shape)
         matrices = [row.reshape(-1, row.shape[-1]) for row in rows]
-        padded_rows, own_sums = kernel(job, vectors, matrices)
+        padded_rows, own_sums = kernel(op, vectors, matrices)
         new_rows = [row[:tokens].reshape(*token_shape, -1) for row in padded_rows]
         if own_sums is None:
             return new_rows, []

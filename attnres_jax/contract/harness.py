@@ -1,4 +1,4 @@
-"""A scheme on the test rig: in the real depth loop, between stand-in sublayers, and with random parameters.
+"""A scheme on the test harness: in the real depth loop, between stand-in sublayers, and with random parameters.
 
 The backbone is left out, as it takes far longer to compile than any scheme. A stand-in treats each token on its own,
 so whatever passes between tokens has passed through the scheme.
@@ -14,13 +14,13 @@ from flax import nnx
 from jaxtyping import Float
 
 from attnres_jax.config import RunConfig
-from attnres_jax.contract.places import Source
-from attnres_jax.contract.programs import Program
+from attnres_jax.contract.source_lines import SchemeSource
+from attnres_jax.contract.traced_function import TracedFunction
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import Weights, bind, initial_value, parameters
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.clock import Clock
-from attnres_jax.residuals.evaluation import run_depth
+from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import Hidden, SublayerInput
 
 # The embedding, and then an output for each sublayer.
@@ -50,7 +50,7 @@ class Draws(NamedTuple):
 _STEPS = (0, 100, 10_000, 10_000_000)
 
 
-class Rig:
+class Harness:
     """The scheme of a run's settings, at that run's width and depth, with its batch and context.
 
     Raises:
@@ -60,14 +60,14 @@ class Rig:
     def __init__(self, config: RunConfig) -> None:
         self.config = config
         self.scheme = Decoder(config, _NO_VOCABULARY).residual
-        self.source = Source(type(self.scheme))
+        self.source = SchemeSource(type(self.scheme))
         self.params = parameters(self.scheme)
         self.abstract_weights = {path: param.get_value() for path, param in self.params.items()}
         self.sublayers = config.model.sublayers
         self.hidden_shape = (config.train.batch, config.data.context, config.model.width)
-        self._programs: dict[tuple[Any, ...], Program] = {}
+        self._programs: dict[tuple[Any, ...], TracedFunction] = {}
 
-    def resized(self, *, batch: int | None = None, context: int | None = None, **model: int) -> "Rig":
+    def resized(self, *, batch: int | None = None, context: int | None = None, **model: int) -> "Harness":
         """Returns the same scheme with another batch, another context, or other settings of the model."""
         config = self.config
         sections = {
@@ -75,7 +75,7 @@ class Rig:
             "data": config.data.model_copy(update={"context": context or config.data.context}),
             "model": config.model.model_copy(update=model),
         }
-        return Rig(config.model_copy(update=sections))
+        return Harness(config.model_copy(update=sections))
 
     @functools.cached_property
     def draws(self) -> Draws:
@@ -94,7 +94,7 @@ class Rig:
         """A random embedding and random outputs."""
         return np.random.default_rng(1).standard_normal((self.sublayers + 1, *self.hidden_shape), np.float32)
 
-    def site_inputs(self, training: bool, time: int | None = None) -> Program:
+    def site_inputs(self, training: bool, time: int | None = None) -> TracedFunction:
         """Returns the function from weights and `Sources` to what each site reads, the read-out last.
 
         The sublayers give those outputs whatever they read, so that rounding cannot grow from one to the next.
@@ -119,7 +119,7 @@ class Rig:
 
         if (training, time) not in self._programs:
             sources = jax.ShapeDtypeStruct((self.sublayers + 1, batch, time or context, width), jnp.float32)
-            self._programs[training, time] = Program(run, self.abstract_weights, sources)
+            self._programs[training, time] = TracedFunction(run, self.abstract_weights, sources)
         return self._programs[training, time]
 
 

@@ -33,7 +33,7 @@ _BATCHES = (2, 3)
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class SchemeTrace:
     """What one training pass of a scheme does."""
 
     flops: float
@@ -58,20 +58,20 @@ class Survey:
     """The paths of what `after_update` changes and a checkpoint could not hold."""
 
 
-_surveys: dict[tuple[Any, ...], Survey] = {}
+_traced: dict[tuple[Any, ...], SchemeTrace] = {}
 
 
-def survey(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> Survey:
+def trace_scheme(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> SchemeTrace:
     """Traces a scheme, with or without weights, on sequences of `context` tokens. The result is remembered.
 
     Raises:
         UserError: A user's scheme raised an error. The message names the file and the line.
     """
     key = (type(scheme), scheme.shape, repr(getattr(scheme, "settings", None)), context)
-    if key not in _surveys:
+    if key not in _traced:
         with blaming(type(scheme)), _on_some_mesh():
             fewer, more = (_trace(scheme, rows, context) for rows in _BATCHES)
-        _surveys[key] = Survey(
+        _traced[key] = SchemeTrace(
             flops=(more.flops - fewer.flops) / context,
             split_sites=more.split_sites,
             draws_by_row=more.draws != fewer.draws,
@@ -80,7 +80,7 @@ def survey(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> Survey:
             written_in_pass=more.written_in_pass,
             lost_after_update=more.lost_after_update,
         )
-    return _surveys[key]
+    return _traced[key]
 
 
 def mixing_cost(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> tuple[float, Count]:
@@ -88,21 +88,21 @@ def mixing_cost(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> tuple[float,
     if _declares_flops(type(scheme)):
         with blaming(type(scheme)):
             return float(scheme.mixing_flops()), "declared"
-    return survey(scheme, context).flops, "traced"
+    return trace_scheme(scheme, context).flops, "traced"
 
 
 def split_sites(scheme: Scheme, context: int) -> frozenset[int]:
     """Returns the sites at which a scheme hands attention three inputs."""
     if two_phase.applies_to(scheme):  # Its code is known, and a deep one is slow to trace.
         return frozenset()
-    return survey(scheme, context).split_sites
+    return trace_scheme(scheme, context).split_sites
 
 
 def needs_whole_batch(scheme: Scheme, context: int) -> bool:
     """Tells whether padding the batch, or taking it in parts, could change what a scheme learns."""
     if not is_users(type(scheme)):
         return False
-    found = survey(scheme, context)
+    found = trace_scheme(scheme, context)
     return found.draws_by_row or found.learns_from_batch_means
 
 
@@ -116,7 +116,7 @@ def check_trainable(scheme: Scheme, context: int, in_parts: bool) -> None:
     """
     if not is_users(type(scheme)):
         return
-    found = survey(scheme, context)
+    found = trace_scheme(scheme, context)
     subject = f"The scheme {type(scheme).__name__}"
     if found.written_in_pass:
         raise UserError(

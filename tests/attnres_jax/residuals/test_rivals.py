@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from attnres_jax.nn.params import bind
-from attnres_jax.residuals.evaluation import run_depth
-from attnres_jax.residuals.survey import survey
+from attnres_jax.residuals.dispatch import run_depth
+from attnres_jax.residuals.tracing import trace_scheme
 from tests.support import oracle
 from tests.support.helpers import initial_weights, make_config, make_model, random_weights
 from tests.support.marks import slow
@@ -149,4 +149,4 @@ def test_muddformer_has_the_parameters_of_its_formulas():
 )
 def test_the_declared_flops_are_those_of_the_traced_program(name):
     scheme = make_model(make_config({"variant": name, "model": {"blocks": 2, "width": 256}})).residual
-    assert scheme.mixing_flops() == pytest.approx(survey(scheme).flops, rel=0.02)
+    assert scheme.mixing_flops() == pytest.approx(trace_scheme(scheme).flops, rel=0.02)

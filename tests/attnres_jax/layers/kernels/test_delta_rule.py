@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attnres_jax.layers.delta_rule import delta_rule
+from attnres_jax.layers.kernels.delta_rule import delta_rule
 from tests.support import oracle
 
 

@@ -20,9 +20,9 @@ from jaxtyping import Array, Float
 from pydantic import Field
 
 from attnres_jax.base.settings import Count, Settings
+from attnres_jax.nn.fusion import unfused
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Normal, declare
-from attnres_jax.residuals.rivals.fusion import unfused
 from attnres_jax.residuals.scheme import Entry, Hidden, Scheme, StackShape
 
 type Streams = tuple[Hidden, ...]

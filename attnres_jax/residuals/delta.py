@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from attnres_jax.base.settings import Settings
+from attnres_jax.nn.fusion import unfused
 from attnres_jax.nn.norm import inverse_rms, widen
 from attnres_jax.nn.params import declare
 from attnres_jax.residuals.depth_attention import depth_softmax, score, weighted_sum
-from attnres_jax.residuals.rivals.fusion import unfused
 from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights, StackShape
 
 type BySource = Float[Array, "sources batch time"]
