@@ -17,8 +17,8 @@ import numpy as np
 import optax
 
 from attnres_jax.training import checkpoints
-from attnres_jax.training.clock import NO_TIME
 from attnres_jax.training.program import State
+from attnres_jax.training.stopwatch import NO_TIME
 
 REPEATS = 5
 # A matrix of this shape has 4 MB, and AdamW keeps two more of them.

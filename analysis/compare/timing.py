@@ -1,4 +1,4 @@
-"""Whether two variants' seconds can be compared. `attnres_jax/training/pace.py` records what this rests on."""
+"""Whether two variants' seconds can be compared. `attnres_jax/training/stopwatch.py` records what this rests on."""
 
 import enum
 import math

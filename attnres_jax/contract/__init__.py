@@ -1,14 +1,13 @@
 """The contract that a residual scheme must keep, as checks that run on any scheme. docs/checking.md states it.
 
-suite.py      which checks there are, and which of them run before training
-plugins.py    the schemes of a file that is named on the command line
-findings.py   what a check reports
-places.py     where in the scheme's source a finding points
-harness.py        the scheme between stand-in sublayers, with random parameters
-programs.py   running a traced function, whole or step by step
-structure.py  what tracing alone shows: attributes, shapes, dtypes and FLOPs
-leaks.py      whether a token's result depends on other tokens
-passes.py     gradients, and whether every way to run the scheme gives the same result
+suite.py            which checks there are, and which of them run before training
+findings.py         what a check reports
+source_lines.py     where in the scheme's source a finding points
+harness.py          the scheme between stand-in sublayers, with random parameters
+traced_function.py  running a traced function, whole or step by step
+structure.py        what tracing alone shows: attributes, shapes, dtypes and FLOPs
+leaks.py            whether a token's result depends on other tokens
+passes.py           gradients, and whether every way to run the scheme gives the same result
 """
 
 from attnres_jax.contract.suite import check_scheme, quick_check

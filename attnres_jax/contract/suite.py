@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 
 import jax
 
@@ -17,6 +18,7 @@ from attnres_jax.contract.source_lines import SchemeSource
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.faults import cause
+from attnres_jax.residuals.scheme import Scheme
 
 type Check = Callable[[], Iterable[Finding]]
 
@@ -187,3 +189,16 @@ def _narrowed(harness: Harness) -> Harness:
 def _entries(harness: Harness) -> int:
     in_sources = (harness.sublayers + 1) * math.prod(harness.hidden_shape)
     return in_sources + sum(math.prod(param.shape) for param in harness.params.values())
+
+
+def schemes_of(plugin: Path) -> dict[str, type[Scheme]]:
+    """Runs a plugin file, and returns its schemes by name.
+
+    Raises:
+        UserError: The file cannot be loaded, or it registers nothing or a built-in name.
+    """
+    schemes = registry.load_plugin(plugin).schemes
+    registry.check_names(plugin)
+    if not schemes:
+        raise UserError(f'{plugin} registers no scheme. End it with register_scheme("a_name", YourScheme).')
+    return schemes

@@ -9,8 +9,8 @@ from jaxtyping import Float
 
 from attnres_jax.diagnostics.trace import replay
 from attnres_jax.records.files import Record
-from attnres_jax.residuals.reports import site_weights
 from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights
+from attnres_jax.residuals.stack import site_weights
 
 
 class DepthWeights(Record):

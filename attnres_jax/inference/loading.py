@@ -19,8 +19,8 @@ from attnres_jax.inference.generation import Generator, Sampling
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.nn.params import Weights, bind
 from attnres_jax.records.finished import latest_step_if_unfinished
-from attnres_jax.residuals.reports import site_weights
 from attnres_jax.residuals.scheme import SourceWeights
+from attnres_jax.residuals.stack import site_weights
 
 
 def load(

@@ -1,4 +1,10 @@
-"""Saving a run's state with checksums, and reading it back. `records/checkpoints.py` knows where it lies."""
+"""Saving a run's state with checksums, and reading it back. `records/checkpoints.py` knows where it lies.
+
+A checksum is computed on the devices that hold the array. Each 32-bit word is scrambled together with its position in
+the whole array, and the results are added modulo 2^32. That sum is exact in any order, so an array has one checksum on
+every mesh, and no host needs more than its own shards. The scrambling is one-to-one, so a change within one word always
+shows. Wider damage is missed about once in 2^32. Checkpoints store these numbers, so the formula must never change.
+"""
 
 import concurrent.futures
 import contextlib
@@ -9,10 +15,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from etils import epath
-from jaxtyping import Array
+from jaxtyping import Array, Shaped, UInt32
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
@@ -35,8 +43,8 @@ from attnres_jax.records.files import CheckedRecord, DamagedRecordError
 from attnres_jax.records.finished import remedy_for_lost_weights
 from attnres_jax.records.run import Clock
 from attnres_jax.training import storage_errors
-from attnres_jax.training.checksums import checksums
 from attnres_jax.training.program import State
+from attnres_jax.training.verification import scramble
 
 
 class Progress(CheckedRecord):
@@ -282,3 +290,23 @@ def _leaf_name(keys: jax.tree_util.KeyPath) -> str:
     if isinstance(keys[-1], jax.tree_util.DictKey):
         words.append(keys[-1].key)
     return ".".join(map(str, words))
+
+
+def checksums(arrays: Mapping[str, Array]) -> dict[str, int]:
+    """Returns the checksum of each array, by name. All hosts must call this together, and all get the same answer."""
+    # One array at a time: layers repeat their shapes, so a few small programs serve the whole model.
+    return {name: int(_checksum(arrays[name])) for name in sorted(arrays)}
+
+
+@jax.jit
+def _checksum(array: Shaped[Array, "..."]) -> UInt32[Array, ""]:
+    words = jax.lax.bitcast_convert_type(array, jnp.uint32)
+    return jnp.sum(scramble(words, _positions(words.shape)), dtype=jnp.uint32)
+
+
+def _positions(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
+    """Numbers the entries in row-major order. Flattening the array instead could gather it onto one device."""
+    positions = jnp.zeros(shape, jnp.uint32)
+    for axis, length in enumerate(shape):
+        positions = positions * np.uint32(length) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+    return positions

@@ -32,15 +32,14 @@ from attnres_jax.records.run import Measurements
 from attnres_jax.records.status import Status
 from attnres_jax.training import dynamics
 from attnres_jax.training.checkpoints import CheckpointWriter, Progress
-from attnres_jax.training.clock import Stopwatch
 from attnres_jax.training.eval_sets import open_eval_sets
 from attnres_jax.training.init_from import ancestors_windows, windows_to_skip
 from attnres_jax.training.layout import lay_out
 from attnres_jax.training.monitoring import Monitor
 from attnres_jax.training.optimizer import learning_rate
-from attnres_jax.training.pace import Reference, describe_setup
 from attnres_jax.training.program import LOGGED, Program
 from attnres_jax.training.starting import Start, find_start, starting_weights
+from attnres_jax.training.stopwatch import Reference, Stopwatch, describe_setup
 from attnres_jax.training.validation import Validator, explain_rise
 
 

@@ -19,9 +19,9 @@ from attnres_jax.training.checkpoints import (
     restore_optimizer,
     restore_weights,
 )
-from attnres_jax.training.clock import NO_TIME
 from attnres_jax.training.init_from import find_parent
 from attnres_jax.training.program import Program, State
+from attnres_jax.training.stopwatch import NO_TIME
 
 
 class Start(NamedTuple):

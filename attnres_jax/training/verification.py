@@ -30,7 +30,7 @@ class _Checksums(CheckedRecord):
 
 
 def scramble(words: Any, positions: Any) -> Any:
-    """Returns the terms whose sum is an array's checksum, for uint32 arrays of NumPy or of JAX. See `checksums.py`."""
+    """Returns the terms whose sum is an array's checksum, for uint32 arrays of NumPy or of JAX."""
     mixed = words + positions * _POSITION_FACTOR
     mixed = (mixed ^ (mixed >> 16)) * _SCRAMBLE_FACTOR
     return mixed ^ (mixed >> 13)

@@ -110,7 +110,7 @@ def _with_plugins(
     plugins: list[Path] | None, variants: list[str] | None, assignments: list[str] | None
 ) -> tuple[list[str], list[str]]:
     """Returns the variants with the plugins' schemes added, and the assignments with one that lists the plugins."""
-    from attnres_jax.contract.plugins import schemes_of
+    from attnres_jax.contract.suite import schemes_of
 
     if not plugins:
         return variants or [], assignments or []

@@ -52,7 +52,7 @@ def _configs(targets: Sequence[str], variants: Sequence[str], assignments: Seque
     """Returns the settings of a small run for each scheme that the arguments name."""
     from attnres_jax.base.settings import validate
     from attnres_jax.config import RunConfig
-    from attnres_jax.contract.plugins import schemes_of
+    from attnres_jax.contract.suite import schemes_of
     from sweeps.planning.layering import merge, parse_overrides
 
     layers: list[dict[str, Any]] = []

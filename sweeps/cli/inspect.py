@@ -95,7 +95,7 @@ def collapse(
 
 def _variants(names: list[str], plugins: list[Path], runs: list[str], trust_plugins: bool) -> dict[str, "Variant"]:
     """Returns the named schemes and those of the plugins at their defaults, and those of the runs as they were set."""
-    from attnres_jax.contract.plugins import schemes_of
+    from attnres_jax.contract.suite import schemes_of
     from attnres_jax.inference.trained import TrainedRun
     from attnres_jax.residuals import registry
     from experiments.rank_collapse import Variant

@@ -20,7 +20,7 @@ from attnres_jax.records.run import ModelShape, RunFacts
 from attnres_jax.residuals import registry
 from attnres_jax.training import eval_sets
 from attnres_jax.training.init_from import check_parent, with_parents_defaults
-from attnres_jax.training.trackers import check_installed
+from attnres_jax.training.monitoring import check_installed
 from sweeps.planning import identity
 from sweeps.planning.layering import Document, Tree, merge, nest, parse_overrides, run_layer
 from sweeps.planning.study_limits import MAX_BLOCKS, MAX_FLOPS, check_limit

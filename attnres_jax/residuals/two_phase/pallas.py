@@ -1,7 +1,7 @@
 """What the TPU's and the GPU's kernels share.
 
-A kernel knows nothing of attention. It is given a `KernelOp`, which is a formula as a function of flat lists, and runs it
-over the tokens of one device. `launch` makes the op and handles the trees and the sharding.
+A kernel knows nothing of attention. It is given a `KernelOp`, which is a formula as a function of flat lists, and runs
+it over the tokens of one device. `launch` makes the op and handles the trees and the sharding.
 """
 
 import math

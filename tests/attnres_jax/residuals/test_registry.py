@@ -11,7 +11,7 @@ import pytest
 
 import attnres_jax
 from attnres_jax import PreNorm, UserError, register_scheme
-from attnres_jax.contract.plugins import schemes_of
+from attnres_jax.contract.suite import schemes_of
 from attnres_jax.nn.params import bind
 from attnres_jax.records import plugins
 from attnres_jax.residuals import registry

@@ -28,12 +28,12 @@ from attnres_jax.training.checkpoints import (
     CheckpointWriter,
     DamagedCheckpointError,
     Progress,
+    checksums,
     load_weights,
     read_progress,
 )
-from attnres_jax.training.checksums import checksums
-from attnres_jax.training.clock import NO_TIME, Stopwatch
 from attnres_jax.training.program import Program, State
+from attnres_jax.training.stopwatch import NO_TIME, Stopwatch
 from attnres_jax.training.verification import verify_weights
 from sweeps.cli import app
 from tests.attnres_jax.training.runs import curve, flip_bits, plan, train, truncate
@@ -275,7 +275,7 @@ import gc, pathlib, resource, sys, time
 import jax.numpy as jnp, numpy as np, optax
 from attnres_jax.parallel import runtime
 from attnres_jax.training import checkpoints
-from attnres_jax.training.clock import NO_TIME
+from attnres_jax.training.stopwatch import NO_TIME
 from attnres_jax.training.program import State
 
 runtime.configure()
@@ -363,7 +363,7 @@ import jax
 from attnres_jax.parallel import hosts, runtime
 runtime.configure(cpu_devices=1)
 from attnres_jax.training.checkpoints import CheckpointWriter, Progress
-from attnres_jax.training.clock import NO_TIME
+from attnres_jax.training.stopwatch import NO_TIME
 from attnres_jax.training.starting import find_start
 from attnres_jax.training.verification import verify_weights
 from sweeps.cli import app

@@ -14,7 +14,7 @@ from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import list_forks
 from attnres_jax.records.metrics import MetricsLine, read_metrics
 from attnres_jax.records.status import Status
-from attnres_jax.training import loop, trackers
+from attnres_jax.training import loop, monitoring
 from attnres_jax.training.eval_sets import identity_entries
 from attnres_jax.training.init_from import windows_to_skip
 from attnres_jax.training.optimizer import learning_rate
@@ -275,7 +275,7 @@ def test_a_schemes_extras_are_trained_on_logged_and_resumed_exactly(tmp_path):
 
 def test_trackers_get_a_tag_for_each_number():
     line = MetricsLine(step=1, tokens=8, eval_losses={"code": 2.0}, scheme={"gate": [[0.5, None], [0.25, 1.0]]})
-    assert trackers._tagged(line) == {
+    assert monitoring._tagged(line) == {
         "step": 1,
         "tokens": 8,
         "eval_losses/code": 2.0,

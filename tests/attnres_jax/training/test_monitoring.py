@@ -5,7 +5,7 @@ import pytest
 
 from attnres_jax.base.paths import locate
 from attnres_jax.records.metrics import MetricsLine, read_metrics
-from attnres_jax.training import trackers
+from attnres_jax.training import monitoring
 from attnres_jax.training.monitoring import Monitor
 from tests.support.helpers import MICRO, make_config
 
@@ -63,7 +63,7 @@ def test_training_goes_on_without_wandb(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_failed_uploads_to_tensorboard_block_nothing_and_are_made_up_for(storage, monkeypatch, capsys):
-    monkeypatch.setattr(trackers, "SECONDS_BETWEEN_UPLOADS", 0)
+    monkeypatch.setattr(monitoring, "SECONDS_BETWEEN_UPLOADS", 0)
     folder = locate("gs://study/run")
 
     class Steps:

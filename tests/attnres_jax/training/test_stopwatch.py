@@ -5,8 +5,8 @@ import pytest
 
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.run import UNKNOWN_SETUP, UNOPTIMISED
-from attnres_jax.training import pace
-from attnres_jax.training.clock import NO_TIME, Stopwatch
+from attnres_jax.training import stopwatch
+from attnres_jax.training.stopwatch import NO_TIME, Stopwatch, describe_setup
 from tests.attnres_jax.training.runs import train
 
 
@@ -15,7 +15,7 @@ def test_a_setup_tells_compiler_flags_apart_but_not_their_order(monkeypatch):
 
     def setup_with(flags):
         monkeypatch.setenv("XLA_FLAGS", flags)
-        return pace.describe_setup(mesh)
+        return describe_setup(mesh)
 
     assert setup_with("--a --b") == setup_with("--b  --a") != setup_with("--a") != setup_with("")
     assert setup_with("--xla_backend_optimization_level=0") == UNOPTIMISED
@@ -23,7 +23,7 @@ def test_a_setup_tells_compiler_flags_apart_but_not_their_order(monkeypatch):
 
 def test_a_resumed_run_keeps_both_setups_and_times_the_reference_apart_from_its_steps(tmp_path, monkeypatch):
     jax.devices()  # XLA has now read its flags, so only what is recorded changes below.
-    monkeypatch.setattr(pace, "_WORK_ON_CPU", (8, 2))
+    monkeypatch.setattr(stopwatch, "_WORK_ON_CPU", (8, 2))
     settings = {"train.steps": 100, "checkpoint.every": 1000, "logging.every": 50}
     monkeypatch.setenv("XLA_FLAGS", "")
     assert train(tmp_path, settings, stop_at=40) is None
