@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 EXTRAS := $(VENV)/.extras
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
-PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal --durations 25
+PYTEST := $(BIN)/python -m pytest --dist worksteal --durations 25
 OUT ?= out/quickstart
 
 .PHONY: quickstart install test test-slow lint docs
@@ -14,10 +14,11 @@ quickstart: $(INSTALLED)
 install: $(INSTALLED)
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -n 2 -m "not slow" --junitxml build/tests-quick.xml
 
+# Many slow tests wait for Slurm, a lease or a signal, so it takes three processes to keep two cores busy.
 test-slow: $(EXTRAS)
-	$(PYTEST) -m slow -rfEs
+	$(PYTEST) -n 3 -m slow -rfEs --junitxml build/tests-slow.xml
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -33,6 +33,13 @@ jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# Single tests of these files take minutes. If one began last, the other cores would idle until it ended.
+LONGEST_FILES = ("test_slurm.py", "test_install.py", "test_soak.py", "test_notebooks.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 def pytest_unconfigure():
     _cache.cleanup()

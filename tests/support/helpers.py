@@ -128,11 +128,15 @@ def start(*arguments, **options):
 
 
 def wait_for(condition, process, timeout=240):
+    """Asks often if that is cheap, and rarely if not, so as to leave the cores to what it waits for."""
     deadline = time.monotonic() + timeout
-    while not condition():
+    while True:
+        asked = time.monotonic()
+        if condition():
+            return
         assert process is None or process.poll() is None, process.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+        assert asked < deadline
+        time.sleep(min(0.002 + 10 * (time.monotonic() - asked), 0.1))
 
 
 def free_port():
