@@ -9,7 +9,7 @@ from attnres_jax.records.files import StoredRecord
 
 
 class Heartbeat(StoredRecord):
-    """It is written when a process takes up the run, every few seconds while steps end, and at a stop."""
+    """It is written when a process takes up the run, every few seconds while it trains or validates, and at a stop."""
 
     FILE: ClassVar[str] = "heartbeat.json"
 

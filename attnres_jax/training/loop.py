@@ -134,7 +134,7 @@ class _Loop:
             self.train_step = program.compiled_steps().train
             self.reference = Reference(program.mesh, account.steps)
         self.setup = describe_setup(program.mesh)
-        self.validator = Validator(program, store)
+        self.validator = self._validator_of(store)
 
     def run(self) -> Measurements | None:
         """Trains to the end, to a divergence or to a request to stop."""
@@ -290,14 +290,16 @@ class _Loop:
             magnitudes[dynamics.GRADIENT] = self.gradient_norms
             self._log(**{key: values.tolist() for key, values in magnitudes.items() if np.isfinite(values).all()})
 
+    def _validator_of(self, store: TokenStore) -> Validator:
+        # The heartbeat goes on, or a long validation would be taken for a hang.
+        return Validator(self.program, store, on_batch=lambda: self.monitor.beat(self.step))
+
     def _validate(self) -> tuple[float, dict[str, float]]:
         """Returns the validation loss and that of each further set, and logs them if they are finite."""
         weights = self.state.weights
         with self.stopwatch.charge("evaluation"):
             val_loss = self.validator.loss(weights)
-            eval_losses = {
-                name: Validator(self.program, one.store).loss(weights) for name, one in self.eval_sets.items()
-            }
+            eval_losses = {name: self._validator_of(one.store).loss(weights) for name, one in self.eval_sets.items()}
         if _are_finite(val_loss, *eval_losses.values()):
             self._log(val_loss=val_loss, **_present(eval_losses=eval_losses))
         return val_loss, eval_losses

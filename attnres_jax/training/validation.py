@@ -1,6 +1,6 @@
 """Validation losses, and the rule by which a run that ends on a finite loss has still diverged."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -22,11 +22,12 @@ class _Evaluated(NamedTuple):
 
 
 class Validator:
-    """Evaluates weights on the validation split of one store."""
+    """Evaluates weights on the validation split of one store, and calls `on_batch` for each batch."""
 
-    def __init__(self, program: Program, store: TokenStore) -> None:
+    def __init__(self, program: Program, store: TokenStore, on_batch: Callable[[], None] = lambda: None) -> None:
         self._program = program
         self._store = store
+        self._on_batch = on_batch
         self._data = program.config.data
         self._tokens = len(packing.evaluation_windows(store, self._data)) * self._data.context
         self._eval_step = program.compiled_steps().evaluate
@@ -61,6 +62,7 @@ class Validator:
             batch = batches.load(self._store, "validation", windows, self._data.context, layout)
             mask = jax.make_array_from_callback(is_real.shape, layout, is_real.__getitem__)
             yield _Evaluated(*self._eval_step(weights, batch, mask))
+            self._on_batch()
 
 
 def explain_rise(validator: Validator, starting_weights: Weights, final_loss: float) -> str | None:
