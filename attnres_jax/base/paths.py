@@ -7,7 +7,7 @@ import itertools
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ DAMAGED_SUFFIX = ".damaged"
 _BUCKET_SCHEMES = ("gs://", "gcs://", "s3://")
 
 _is_offline = contextvars.ContextVar("is_offline", default=False)
+_fences: list[Callable[[], None]] = []
+os.register_at_fork(after_in_child=_fences.clear)  # A child does not hold its parent's leases.
 
 
 def is_remote(location: str | Path) -> bool:
@@ -58,6 +60,22 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
+@contextlib.contextmanager
+def fenced_by(fence: Callable[[], None]) -> Iterator[None]:
+    """Has `check_fences` call `fence` during a `with` block, in every thread."""
+    _fences.append(fence)
+    try:
+        yield
+    finally:
+        _fences.remove(fence)
+
+
+def check_fences() -> None:
+    """Ends a process that has lost a lease. The functions here call it, as must all else that changes a held folder."""
+    for fence in list(_fences):
+        fence()
+
+
 def write_text(path: Path, text: str) -> None:
     """Is `write_bytes` for text, which it encodes as UTF-8."""
     write_bytes(path, text.encode())
@@ -65,6 +83,12 @@ def write_text(path: Path, text: str) -> None:
 
 def write_bytes(path: Path, data: bytes) -> None:
     """Replaces `path` in one step, so that a crash or a full disk leaves the old content whole."""
+    check_fences()
+    replace_file(path, data, before_renaming=check_fences)
+
+
+def replace_file(path: Path, data: bytes, before_renaming: Callable[[], None] = lambda: None) -> None:
+    """Is `write_bytes` without the fences, for the leases themselves."""
     if is_remote(path):
         # An object appears whole or not at all, and renaming one is not atomic.
         _put_object(path, data)
@@ -75,6 +99,7 @@ def write_bytes(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        before_renaming()
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -93,6 +118,7 @@ def delete_tree(folder: Any) -> None:
     """
     if not folder.exists():
         return
+    check_fences()
     if is_remote(folder):
         folder.fs.rm(folder.path, recursive=True)
     else:
@@ -110,6 +136,7 @@ def set_aside(path: Path) -> Path:
     """Renames a damaged file to a free name beside it, so that it can be made anew and is not lost. Returns that."""
     names = (f"{path.name}{DAMAGED_SUFFIX}{number or ''}" for number in itertools.count())
     new_path = next(path.with_name(name) for name in names if not path.with_name(name).exists())
+    check_fences()
     path.rename(new_path)
     return new_path
 
