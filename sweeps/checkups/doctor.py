@@ -32,10 +32,10 @@ from attnres_jax.records.files import Record, list_writable_folder
 from attnres_jax.records.run import Measurements
 from attnres_jax.records.status import Status
 from attnres_jax.training.loop import train
-from sweeps.checkups import kernels
+from sweeps.checkups import kernel_pairs
 from sweeps.planning.runs import Run, plan_run
 
-type Verdict = Literal["ok", "warning", "failed", "skipped"]
+type CheckStatus = Literal["ok", "warning", "failed", "skipped"]
 
 _PACKAGES = ("attnres-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 _PLUGINS = ("libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
@@ -52,7 +52,7 @@ class Check(Record):
     name: str
     """What was checked."""
 
-    status: Verdict
+    status: CheckStatus
     """A warning is about speed. After a failure, do not train here."""
 
     detail: str
@@ -96,8 +96,8 @@ def examine(folder: Path | None = None) -> Iterator[Check]:
             f"Upgrade JAX. Until then, a data.context that is no multiple of {flash.LENGTH_MULTIPLE} avoids it.",
         )
     yield _guarded("depth kernel", _depth_attention, "Set model.depth_backend=direct.")
-    yield _guarded("experts", lambda: _compare(kernels.experts()), "Upgrade JAX, or use the dense backbone.")
-    yield _guarded("delta rule", lambda: _compare(kernels.kda()), "Upgrade JAX, or use the dense backbone.")
+    yield _guarded("experts", lambda: _compare(kernel_pairs.experts()), "Upgrade JAX, or use the dense backbone.")
+    yield _guarded("delta rule", lambda: _compare(kernel_pairs.kda()), "Upgrade JAX, or use the dense backbone.")
     yield _guarded("collective", _collective, "Check the links between the devices; on GPUs, set NCCL_DEBUG=WARN.")
 
     short_run = _ShortRun(folder)
@@ -157,23 +157,23 @@ def _attention(problem: flash.Problem) -> dict[str, Any]:
     choice = flash.choose(jax.default_backend(), problem, in_pipeline=False)
     if choice.name == "plain":
         return {"status": "skipped", "detail": "this machine takes the plain form"}
-    return _compare(kernels.attention(choice.name, problem), choice.name)
+    return _compare(kernel_pairs.attention(choice.name, problem), choice.name)
 
 
 def _depth_attention() -> dict[str, Any]:
     backend = "xla" if _is_on_cpu() else f"pallas_{jax.default_backend()}"
     if backend != "pallas_gpu":
-        return _compare(kernels.depth_attention(backend), backend)
+        return _compare(kernel_pairs.depth_attention(backend), backend)
     # A GPU takes this kernel only on request, so a fault in it is no reason not to train.
     found = _guarded(
-        "", lambda: _compare(kernels.depth_attention(backend), backend), "Leave model.depth_backend unset."
+        "", lambda: _compare(kernel_pairs.depth_attention(backend), backend), "Leave model.depth_backend unset."
     )
     return found.model_dump(exclude={"name"}) | {"status": "ok" if found.status == "ok" else "warning"}
 
 
-def _compare(pair: kernels.Pair, name: str = "it") -> dict[str, Any]:
+def _compare(pair: kernel_pairs.Pair, name: str = "it") -> dict[str, Any]:
     error = pair.error()
-    tolerance = kernels.TOLERANCES[pair.dtype]
+    tolerance = kernel_pairs.TOLERANCES[pair.dtype]
     detail = f"{name} differs from the plain form by {error:.1e} in {pair.dtype}, and may by {tolerance:.0e}"
     values = {"error": error if np.isfinite(error) else None, "tolerance": tolerance}
     return {"status": "ok" if error <= tolerance else "failed", "detail": detail, "values": values}

@@ -12,24 +12,7 @@ import typer
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
-from sweeps.cli import (
-    bench,
-    check,
-    clean,
-    doctor,
-    evaluate,
-    export,
-    fit,
-    generate,
-    inspect,
-    launch,
-    plan,
-    prepare,
-    publish,
-    status,
-    sweep,
-    train,
-)
+from sweeps.cli import benchmarking, fitting, inspecting, launching, planning, preparing, training
 from sweeps.process.startup import spare_the_collector
 
 app = typer.Typer(
@@ -39,32 +22,32 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(sweep.sweep)
-app.command()(train.train)
-app.command()(fit.fit)
-app.command()(publish.publish)
-app.command()(plan.plan)
-app.command()(check.check)
-app.command()(doctor.doctor)
-app.command()(status.status)
-app.command()(clean.clean)
-app.command()(prepare.prepare)
-app.command()(inspect.inspect)
-app.command()(inspect.collapse)
-app.command()(evaluate.evaluate)
-app.command()(generate.generate)
-app.command()(export.export)
+app.command()(training.sweep)
+app.command()(training.train)
+app.command()(training.status)
+app.command()(training.clean)
+app.command()(planning.plan)
+app.command()(fitting.fit)
+app.command()(fitting.publish)
+app.command()(preparing.prepare)
+app.command()(preparing.check)
+app.command()(preparing.doctor)
+app.command()(inspecting.evaluate)
+app.command()(inspecting.generate)
+app.command()(inspecting.export)
+app.command()(inspecting.inspect)
+app.command()(inspecting.collapse)
 
 bench_group = typer.Typer(help="Measure speed and memory.", no_args_is_help=True, rich_markup_mode=None)
-bench_group.command()(bench.mixing)
-bench_group.command()(bench.decode)
-bench_group.command("sweep")(bench.bench_sweep)
+bench_group.command()(benchmarking.mixing)
+bench_group.command()(benchmarking.decode)
+bench_group.command("sweep")(benchmarking.bench_sweep)
 app.add_typer(bench_group, name="bench")
 
 launch_group = typer.Typer(help="Start a sweep on a cluster.", no_args_is_help=True, rich_markup_mode=None)
-launch_group.command()(launch.slurm)
-launch_group.command()(launch.tpu)
-launch_group.command()(launch.jobset)
+launch_group.command()(launching.slurm)
+launch_group.command()(launching.tpu)
+launch_group.command()(launching.jobset)
 app.add_typer(launch_group, name="launch")
 
 

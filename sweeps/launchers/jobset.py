@@ -17,8 +17,8 @@ import yaml
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.parallel import hosts
-from sweeps.launchers import shell
-from sweeps.launchers.saving import seconds_to_save
+from sweeps.launchers import scheduler
+from sweeps.launchers.scheduler import seconds_to_save
 from sweeps.launchers.shipping import Shipment, prepare_shipment
 from sweeps.placement.target import parse_slice
 from sweeps.process.stop_request import exit_status_for
@@ -97,8 +97,8 @@ class JobSets:
         if self.dry_run:
             print(text, end="")
             return
-        shell.require("kubectl")
-        print(shell.run(["kubectl", "apply", "--filename=-"], dry_run=False, script=text), end="")
+        scheduler.require("kubectl")
+        print(scheduler.run(["kubectl", "apply", "--filename=-"], dry_run=False, script=text), end="")
 
     def _check(self, out: str) -> None:
         if not _NAME.fullmatch(self.name):

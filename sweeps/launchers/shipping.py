@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import offline
-from sweeps.launchers import shell
+from sweeps.launchers import scheduler
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import Study, load_study
 from sweeps.process.stop_request import StopRequest
@@ -48,7 +48,7 @@ def prepare_shipment(source: str, out: str, assignments: Sequence[str], dry_run:
         source_on_worker = f"./{Path(source).name}"
     if len({file.parent for file in files}) > 1:
         raise UserError("Plugins are copied beside the study file, so they must stand beside it here.")
-    return Shipment(study, files, ["sweep", source_on_worker, f"--out={out}", *shell.set_options(assignments)])
+    return Shipment(study, files, ["sweep", source_on_worker, f"--out={out}", *scheduler.set_options(assignments)])
 
 
 def parse_pairs(option: str, texts: Sequence[str], key_pattern: str) -> dict[str, str]:

@@ -9,12 +9,14 @@ With `workers`, so many jobs each sweep the whole study instead, and share its r
 import contextlib
 import dataclasses
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from attnres_jax.base.messages import note, warn
 from attnres_jax.base.paths import is_remote, offline
+from attnres_jax.parallel import hosts
 from attnres_jax.records.outcomes import read_outcomes, run_folders
 from attnres_jax.records.study import StudyManifest
 from sweeps.folders import locks, run_files
@@ -22,14 +24,13 @@ from sweeps.folders.departures import warn_of_departures
 from sweeps.folders.study_claim import claim_for_study
 from sweeps.folders.study_state import StudyState
 from sweeps.folders.tidying import put_in_order
-from sweeps.launchers import shell
-from sweeps.launchers.saving import seconds_to_save
-from sweeps.launchers.slurm_script import batch_script
+from sweeps.launchers import scheduler
+from sweeps.launchers.scheduler import seconds_to_save
 from sweeps.placement.tasks import describe_run, reported_tasks
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import Run, warn_of_unopened_corpora
 from sweeps.planning.study import load_study
-from sweeps.process.stop_request import StopRequest
+from sweeps.process.stop_request import StopRequest, exit_status_for
 from sweeps.running import protocol
 from sweeps.running.plugin_check import check_plugins
 from sweeps.running.revisions import with_revisions
@@ -40,6 +41,29 @@ _ATTNRES = (sys.executable, "-P", "-m", "sweeps")
 _CPUS_PER_GPU = 4
 _GPU_OPTIONS = ("--gpus", "-G", "--gres=gpu")
 _CPU_OPTIONS = ("--cpus-per", "-c", "--exclusive")
+
+_SCRIPT = """\
+#!/bin/bash
+# From Slurm 22.05 to 23.02, srun does not inherit this.
+if [ -n "$SLURM_CPUS_PER_TASK" ]; then export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"; fi
+{group}# If saving takes until the time limit, this shell is ended too. scancel sends the same signal.
+on_end() {{
+  if [ "$(squeue -h -j "$SLURM_JOB_ID" -o %r)" = TimeLimit ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+  wait
+  exit {stopped}
+}}
+trap on_end TERM
+srun {command} &
+wait $!
+status=$?
+case $status in {stopped}|{hung}) scontrol requeue "$SLURM_JOB_ID";; esac
+exit $status
+"""
+_GROUP = f"""\
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export {hosts.COORDINATOR}="$first_node:$((20000 + SLURM_JOB_ID % 10000))"
+export {hosts.PROCESSES}={{nodes}}
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +118,10 @@ class Slurm:
         warn_of_unopened_corpora(list(study.cells.values()))
         state = StudyState(study, folder)
         if not self.dry_run:
-            shell.require("sbatch")
+            scheduler.require("sbatch")
             state.claim()
         if self.workers is not None:
-            self._submit_workers(state, ["sweep", source, f"--out={folder}", *shell.set_options(assignments)])
+            self._submit_workers(state, ["sweep", source, f"--out={folder}", *scheduler.set_options(assignments)])
             return None
 
         may_look = not (self.dry_run and is_remote(folder))
@@ -179,7 +203,7 @@ class Slurm:
         command = [*_ATTNRES, "launch", "slurm", source, f"--out={folder}", "--follow-up"]
         command.append(f"--nodes={self.nodes}")
         command += [f"--sbatch={option}" for option in self.options]
-        return command + shell.set_options(assignments)
+        return command + scheduler.set_options(assignments)
 
     def _submit_follow_up(self, command: Sequence[str], jobs: Sequence[str], log_folder: Path) -> None:
         options = ["--nodes=1", f"--dependency=afterany:{':'.join(jobs)}"]
@@ -193,7 +217,7 @@ class Slurm:
         log = str(log_folder).replace("%", "%%") + "/slurm-%j.log"
         command = ["sbatch", "--parsable", f"--job-name={name}", f"--output={log}", "--open-mode=append"]
         # The last of an option wins.
-        answer = shell.run([*command, *defaults, *self.options, *options], self.dry_run, script)
+        answer = scheduler.run([*command, *defaults, *self.options, *options], self.dry_run, script)
         job, _, _cluster = answer.strip().partition(";")
         return job
 
@@ -209,3 +233,14 @@ def _to_submit(runs: Sequence[Run], state: StudyState, is_follow_up: bool) -> li
 
 def _log_folder(study_folder: Path) -> Path:
     return Path.cwd() if is_remote(study_folder) else study_folder
+
+
+def batch_script(command: Sequence[str], nodes: int) -> str:
+    """Returns a script that runs `command` once on each node, as one group of hosts."""
+    group = ""
+    if nodes > 1:
+        group = _GROUP.format(nodes=nodes)
+        # SLURM_PROCID exists only inside each task, so a shell there has to read it.
+        command = ["bash", "-c", f'{hosts.PROCESS_ID}=$SLURM_PROCID exec "$@"', "bash", *command]
+    stopped = exit_status_for(signal.SIGTERM)
+    return _SCRIPT.format(group=group, command=shlex.join(command), stopped=stopped, hung=protocol.HUNG)

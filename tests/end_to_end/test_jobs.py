@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from attnres_jax.records.metrics import read_metrics
-from sweeps.folders.progress import read_progress
+from sweeps.folders.study_status import read_progress
 from sweeps.placement import division
 from sweeps.placement.plan import make_plan
 from sweeps.planning.layering import read_document

@@ -5,7 +5,7 @@ import pytest
 
 from attnres_jax.layers.kernels import experts, flash
 from attnres_jax.parallel import runtime
-from sweeps.checkups import doctor, kernels
+from sweeps.checkups import doctor, kernel_pairs
 from tests.support.helpers import attnres
 
 
@@ -23,10 +23,10 @@ def test_a_cpu_is_healthy_and_the_folder_is_left_as_it_was(tmp_path):
 def test_the_tpus_kernels_pass_when_they_are_interpreted_and_a_wrong_one_fails(monkeypatch):
     splash = flash.splash
     monkeypatch.setattr(flash, "splash", lambda *inputs: splash(*inputs, interpret=True))
-    assert doctor._compare(kernels.attention("splash", flash.Problem(128, 192, 128, "bfloat16")))["status"] == "ok"
-    assert doctor._compare(kernels.depth_attention("pallas_tpu"))["status"] == "ok"
+    assert doctor._compare(kernel_pairs.attention("splash", flash.Problem(128, 192, 128, "bfloat16")))["status"] == "ok"
+    assert doctor._compare(kernel_pairs.depth_attention("pallas_tpu"))["status"] == "ok"
     monkeypatch.setattr(experts, "tiled", lambda rows, loads, weights: jnp.full_like(rows, jnp.nan))
-    assert doctor._compare(kernels.experts())["status"] == "failed"
+    assert doctor._compare(kernel_pairs.experts())["status"] == "failed"
 
 
 def test_an_accelerator_that_jax_does_not_use_is_a_failure_with_a_remedy(monkeypatch):

@@ -18,7 +18,7 @@ from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import RunRecord
 from sweeps.cli import app
 from sweeps.folders import run_files
-from sweeps.launchers.slurm_script import batch_script
+from sweeps.launchers.slurm import batch_script
 from tests.support.bucket import client_environment
 from tests.support.helpers import ATTNRES, ROOT, SAMPLES, free_port, read_json, wait_for
 from tests.sweeps.launchers.support import AWKWARD, attnres, recorder, stand_in, study_file

@@ -1,4 +1,4 @@
-"""The command `attnres fit`."""
+"""Turning losses into a report: `attnres fit` and `publish`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,8 @@ import typer
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
-from sweeps.cli.options import Colours, FigureWidth, Json, Names, split_pairs
+from attnres_jax.base.paths import locate
+from sweeps.cli.arguments import Colours, FigureWidth, Json, Names, Out, split_pairs
 from sweeps.cli.output import print_json
 
 if TYPE_CHECKING:
@@ -94,3 +95,29 @@ def _headers_by_role(texts: Sequence[str] | None) -> dict[str, list[str]]:
             raise UserError(f"--column names {role} twice.")
         headers.setdefault(role, []).append(header)
     return headers
+
+
+def publish(
+    study: Annotated[str, typer.Argument(metavar="STUDY_DIR", help="The folder of a finished study.")],
+    out: Out,
+    figure: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Write only this figure. Repeatable.")
+    ] = None,
+    figure_width: FigureWidth = 6.75,
+    name: Names = None,
+    colour: Colours = None,
+) -> None:
+    """Write a study's tables and figures, without its runs."""
+    from analysis.api import publish_study
+
+    folder = locate(out)
+    figures = publish_study(
+        locate(study),
+        folder,
+        figures=figure or [],
+        width=figure_width,
+        names=dict(split_pairs("--name", "VARIANT=TEXT", name)),
+        colours=dict(split_pairs("--colour", "VARIANT=COLOUR", colour)),
+    )
+    print(f"{folder}: the study's tables, and the figures {', '.join(figures) or '(none)'}.")
+    note("`attnres fit` opens this folder as it does the study's own.")

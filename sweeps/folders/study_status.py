@@ -71,7 +71,7 @@ class RunProgress(Record):
     """What is wrong with a reported run's final weights, and the remedy. The key is there only if something is."""
 
 
-class Progress(Record):
+class StudyProgress(Record):
     """What `attnres status --json` prints."""
 
     runs: list[RunProgress]
@@ -87,7 +87,7 @@ class Progress(Record):
         return spent / sum(run.flops for run in self.runs)
 
 
-def read_progress(folder: Path, verify_all: bool = False) -> Progress:
+def read_progress(folder: Path, verify_all: bool = False) -> StudyProgress:
     """Returns how far each run has come in the folder of a study or of a single run.
 
     Args:
@@ -111,7 +111,7 @@ def read_progress(folder: Path, verify_all: bool = False) -> Progress:
             unverified += 1
         elif damage := _damage(finished):
             runs[index] = runs[index].model_copy(update={"damage": damage})
-    return Progress(runs=runs, unverified=unverified) if unverified else Progress(runs=runs)
+    return StudyProgress(runs=runs, unverified=unverified) if unverified else StudyProgress(runs=runs)
 
 
 def _runs_in(folder: Path) -> list[tuple[RunKind, RunFacts, Path | None]]:

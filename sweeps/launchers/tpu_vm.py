@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from attnres_jax.parallel import hosts
-from sweeps.launchers import shell
+from sweeps.launchers import scheduler
 from sweeps.launchers.shipping import Shipment, prepare_shipment
 
 # Each host's log and lock, in its home folder.
@@ -73,7 +73,7 @@ class TpuVm:
         """
         shipment = prepare_shipment(source, out, assignments, self.dry_run)
         if not self.dry_run:
-            shell.require("gcloud")
+            scheduler.require("gcloud")
         if shipment.files:
             self._gcloud("ssh", self.name, f"--command=mkdir -p {_INBOX}")
             self._gcloud("scp", *(str(file) for file in shipment.files), f"{self.name}:{_INBOX}/")
@@ -108,4 +108,4 @@ class TpuVm:
             command.append("--internal-ip")
         if self.tunnel_through_iap:
             command.append("--tunnel-through-iap")
-        shell.run(command, self.dry_run)
+        scheduler.run(command, self.dry_run)

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.heartbeat import Heartbeat
 from sweeps.cli import app
-from sweeps.folders import locks, progress, run_files
-from sweeps.folders.progress import read_progress
+from sweeps.folders import locks, run_files, study_status
+from sweeps.folders.study_status import read_progress
 from tests.support.helpers import read_json
 
 
@@ -88,7 +88,7 @@ def test_without_its_manifest_a_study_shows_the_runs_in_its_folder(sample_study,
 def test_weights_that_take_too_long_to_check_are_counted_unless_all_are_asked_for(
     sample_study, sample_run, monkeypatch
 ):
-    monkeypatch.setattr(progress, "_SECONDS_TO_VERIFY", -1)
+    monkeypatch.setattr(study_status, "_SECONDS_TO_VERIFY", -1)
     (sample_run / "checkpoints/90/weights/manifest.ocdbt").write_bytes(b"")
     assert json.loads(status(sample_study, "--json"))["unverified"] == 2  # The sample keeps the weights of two.
     verified = json.loads(status(sample_study, "--json", "--verify"))

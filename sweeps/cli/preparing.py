@@ -1,4 +1,4 @@
-"""The command `attnres check`."""
+"""Getting a corpus, a scheme and a machine ready: `attnres prepare`, `check` and `doctor`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +9,15 @@ import typer
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.base.messages import note
-from sweeps.cli.options import Assignments, Json
+from attnres_jax.base.paths import locate
+from sweeps.cli.arguments import Assignments, Json, Out
 from sweeps.cli.output import print_json
 
 if TYPE_CHECKING:
     from attnres_jax.config import RunConfig
     from attnres_jax.contract.findings import Report
+
+_Patterns = list[str] | None
 
 Targets = Annotated[
     list[str], typer.Argument(metavar="PLUGIN.py...", help="Files that register schemes, or names of built-in schemes.")
@@ -25,6 +28,41 @@ Variants = Annotated[
 
 # Four blocks are the fewest that give each of two stages two chunks.
 _SHAPE = {"model": {"blocks": 4, "width": 64, "heads": 1}, "train": {"steps": 1}}
+
+
+def prepare(
+    sources: Annotated[list[str], typer.Argument(help="Files of documents or tokens, folders, globs, or tfds:NAME.")],
+    out: Out,
+    tokenizer: Annotated[str | None, typer.Option(help="bytes (the default), or a Hugging Face name or file.")] = None,
+    separator: Annotated[str | None, typer.Option(metavar="TOKEN", help="Ends each document.")] = None,
+    field: Annotated[str, typer.Option(help="The field of a record that holds its text.")] = "text",
+    validation_share: Annotated[float, typer.Option(help="Held out if no file is meant for validation.")] = 0.01,
+    dtype: Annotated[str | None, typer.Option(help="The sources are flat token files: uint16 or uint32.")] = None,
+    vocab_size: Annotated[int | None, typer.Option(min=1, help="Of token files without --tokenizer.")] = None,
+    train: Annotated[_Patterns, typer.Option(metavar="PATTERN", help="Train on these files. Repeatable.")] = None,
+    validation: Annotated[_Patterns, typer.Option(metavar="PATTERN", help="Validate on these files.")] = None,
+    exclude: Annotated[_Patterns, typer.Option(metavar="PATTERN", help="Leave these files out.")] = None,
+) -> None:
+    """Make a token store, or resume making it. A store that is both the source and --out is checked whole."""
+    from attnres_jax.data.prepare import prepare as make_store
+
+    store = make_store(
+        sources,
+        out,
+        tokenizer=tokenizer,
+        separator=separator,
+        field=field,
+        validation_share=validation_share,
+        dtype=dtype,
+        vocab_size=vocab_size,
+        train=train or (),
+        validation=validation or (),
+        exclude=exclude or (),
+    )
+    print(
+        f"{store.folder}: {store.lengths['train']:,} training and {store.lengths['validation']:,} validation tokens, "
+        f"vocabulary {store.vocabulary.size:,}."
+    )
 
 
 def check(targets: Targets, variant: Variants = None, assignments: Assignments = None, as_json: Json = False) -> None:
@@ -91,3 +129,27 @@ def _print_report(report: "Report") -> None:
     for name in report.skipped:
         print(f"  {name:<12}not run")
     print(f"{report.scheme} {'breaks' if report.failures else 'keeps'} the contract.")
+
+
+def doctor(
+    as_json: Json = False,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Try saving here, such as in a bucket.")] = None,
+    cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Show the CPU as N devices.")] = None,
+) -> None:
+    """Check that this machine trains correctly and at speed. Run it first on new hardware."""
+    from attnres_jax.parallel import runtime
+    from sweeps.checkups.doctor import Diagnosis, examine
+
+    runtime.configure(cpu_devices)
+    checks = []
+    for check in examine(None if out is None else locate(out)):
+        checks.append(check)
+        if not as_json:
+            print(f"{check.status:<8} {check.name}: {check.detail}", flush=True)
+            if check.remedy:
+                print(f"{'':<8} {check.remedy}")
+    diagnosis = Diagnosis(ok=all(check.status != "failed" for check in checks), checks=checks)
+    if as_json:
+        print_json(diagnosis.to_json())
+    if not diagnosis.ok:
+        raise typer.Exit(1)

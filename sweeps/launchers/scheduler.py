@@ -1,11 +1,17 @@
-"""Running a scheduler's command, or showing it."""
+"""What every launcher needs: running or showing a scheduler's command, and the notice to ask it for."""
 
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.training.layout import least_bytes
+from sweeps.planning.runs import Run
+
+_SECONDS_FOR_ANY_RUN = 180
+# A cautious rate for a shared file system or a bucket.
+_BYTES_PER_SECOND = 100e6
 
 
 def require(program: str) -> None:
@@ -39,3 +45,9 @@ def run(command: Sequence[str], dry_run: bool, script: str | None = None) -> str
     if done.returncode:
         raise OSError(f"{command[0]} ended with status {done.returncode}.")
     return done.stdout or ""
+
+
+def seconds_to_save(runs: Iterable[Run]) -> int:
+    """Returns the time in which the largest of these runs should be able to end its step and save."""
+    largest = max(least_bytes(run.config, run.account) for run in runs)
+    return _SECONDS_FOR_ANY_RUN + int(largest / _BYTES_PER_SECOND)

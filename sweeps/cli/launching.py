@@ -1,4 +1,4 @@
-"""The commands `attnres launch slurm`, `tpu` and `jobset`."""
+"""Training on a cluster: `attnres launch slurm`, `tpu` and `jobset`."""
 
 from typing import Annotated
 
@@ -6,8 +6,8 @@ import typer
 
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
-from sweeps.cli.options import Assignments, DryRun, Out, Preset
-from sweeps.cli.sweep import print_conclusion
+from sweeps.cli.arguments import Assignments, DryRun, Out, Preset
+from sweeps.cli.training import print_conclusion
 
 Environment = Annotated[
     list[str] | None, typer.Option("--env", metavar="KEY=VALUE", help="A variable for the sweep. Repeatable.")
@@ -53,7 +53,7 @@ def tpu(
 ) -> None:
     """Start the sweep on every host of a Cloud TPU VM."""
     from sweeps.launchers.shipping import parse_environment
-    from sweeps.launchers.tpu import LOG, TpuVm
+    from sweeps.launchers.tpu_vm import LOG, TpuVm
 
     machine = TpuVm(name, zone, project, executable, dry_run, parse_environment(environment or []), internal_ip, tunnel)
     machine.launch(study, out, assignments or [])

@@ -1,4 +1,4 @@
-"""The commands `attnres inspect` and `attnres collapse`."""
+"""Working with trained models: `attnres evaluate`, `generate`, `export`, `inspect` and `collapse`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +8,8 @@ import typer
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
-from sweeps.cli.options import Json, RunFolders, TrustPlugins
+from attnres_jax.records.files import FORMAT
+from sweeps.cli.arguments import Json, Out, RunFolders, Step, TrustPlugins
 from sweeps.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
@@ -23,6 +24,101 @@ rank of M: the semiseparable rank of the mixing matrix, which is 1 for a single 
 -: the scheme reports no depth weights, or it mixes channels and so has no mixing matrix.
 worst drop: the largest rise in loss, in nats, when one sublayer's output is set to zero.
 final relative residual: how far the head's input is from all tokens being one vector, which would give 0."""
+
+
+def evaluate(
+    runs: RunFolders,
+    tasks: Annotated[str, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness, or `paper`.")] = "",
+    include_path: Annotated[str | None, typer.Option(metavar="DIR", help="A folder of your own tasks.")] = None,
+    num_fewshot: Annotated[int | None, typer.Option(min=0, help="By default each task's own.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Examples per task.")] = None,
+    batch: Annotated[int, typer.Option(min=1)] = 8,
+    run_code: Annotated[bool, typer.Option("--run-code", help="Let tasks execute what the model writes.")] = False,
+    trust_plugins: TrustPlugins = False,
+    as_json: Json = False,
+) -> None:
+    """Bits per byte and downstream scores of finished runs."""
+    from attnres_jax.inference import evaluation
+    from attnres_jax.inference.trained import TrainedRun
+    from attnres_jax.parallel import runtime
+
+    names = [name.strip() for name in tasks.split(",") if name.strip()]
+    trained_runs = [TrainedRun.open(locate(folder), trust_plugins=trust_plugins) for folder in runs]
+    runtime.configure()
+    found = evaluation.evaluate(
+        trained_runs,
+        names,
+        task_folder=include_path,
+        num_fewshot=num_fewshot,
+        limit=limit,
+        batch=batch,
+        run_code=run_code,
+    )
+    if as_json:
+        print_json({"runs": {folder: {"format": FORMAT, **scores.to_json()} for folder, scores in found.runs.items()}})
+        return
+    for run in trained_runs:
+        scores = found.runs[str(run.folder)]
+        rows = [[name, f"{value:.4f}"] for name, value in scores.by_name().items()]
+        print_table(run.config.name, ["score", "value"], rows)
+
+
+def generate(
+    run: Annotated[str, typer.Argument(metavar="RUN_DIR", help="The folder of a finished run, or any with --step.")],
+    prompt: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="By default empty. Repeatable.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many tokens.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    batch: Annotated[int, typer.Option(min=1, help="Prompts at a time.")] = 16,
+    chunk: Annotated[int, typer.Option(min=1, help="Tokens of a prompt at a time.")] = 512,
+    devices: Annotated[int, typer.Option(min=1, help="Split the weights and a prompt's history this often.")] = 1,
+    step: Step = None,
+    trust_plugins: TrustPlugins = False,
+    as_json: Json = False,
+) -> None:
+    """Continue prompts with a finished run."""
+    from attnres_jax.inference.completion import Generations
+    from attnres_jax.inference.generation import Sampling
+    from attnres_jax.inference.loading import Model
+    from attnres_jax.inference.trained import TrainedRun
+    from attnres_jax.parallel import runtime
+
+    Sampling(temperature, top_k, seed)  # It refuses a bad combination before the weights are loaded.
+    trained = TrainedRun.open(locate(run), devices, step=step, trust_plugins=trust_plugins)
+    runtime.configure()
+    generations = Model(trained).generate(
+        prompt or [""],
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        seed=seed,
+        batch=batch,
+        chunk=chunk,
+    )
+    assert isinstance(generations, list)
+    if as_json:
+        print_json(Generations(generations=generations).to_json())
+    else:
+        print("\n---\n".join(generation.prompt + generation.text for generation in generations))
+
+
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN_DIR", help="The folder of a finished run, or any with --step.")],
+    out: Out,
+    step: Step = None,
+    trust_plugins: TrustPlugins = False,
+) -> None:
+    """Write a run's weights as safetensors, with a config."""
+    from attnres_jax.inference import export as exporting
+    from attnres_jax.inference.trained import TrainedRun
+    from attnres_jax.parallel import runtime
+
+    trained = TrainedRun.open(locate(run), step=step, trust_plugins=trust_plugins)
+    runtime.configure()
+    folder = locate(out)
+    exporting.export(trained, folder)
+    print(f"{trained.config.name}, step {trained.step}: {folder / exporting.WEIGHTS_FILE}")
 
 
 def inspect(

@@ -1,4 +1,4 @@
-"""The commands under `attnres bench`."""
+"""Measuring speed and memory: `attnres bench mixing`, `decode` and `sweep`."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from attnres_jax.base.errors import UserError
-from sweeps.cli.options import Assignments, Json, Preset
+from sweeps.cli.arguments import Assignments, Json, Preset
 from sweeps.cli.output import print_json, print_table
 
 if TYPE_CHECKING:

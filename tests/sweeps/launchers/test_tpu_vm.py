@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from sweeps.launchers import tpu
+from sweeps.launchers import tpu_vm
 from tests.support.helpers import wait_for
 from tests.sweeps.launchers.support import AWKWARD, attnres, recorder, stand_in, study_file
 
@@ -62,7 +62,7 @@ def test_a_sweep_that_dies_at_once_is_not_reported_as_started(tmp_path, launch):
 
 
 def test_a_second_launch_leaves_the_running_sweep_alone(tmp_path, launch, monkeypatch):
-    monkeypatch.setattr(tpu, "SECONDS_TO_WATCH", 0.1)
+    monkeypatch.setattr(tpu_vm, "SECONDS_TO_WATCH", 0.1)
     stand_in(tmp_path / "ours", "#!/bin/sh\necho $$ >> started; exec sleep 60")
     assert launch("--executable=~/ours").returncode == 0
     wait_for(lambda: (tmp_path / "started").exists(), None)
