@@ -2,7 +2,7 @@
 
 The names in `__all__` are the public interface. `ResidualStack` joins your own sublayers by any residual scheme, and
 `depth_attention` is the bare operator of Attention Residuals. `load` opens a trained run. The other names serve to
-write a scheme of your own, and the classes of the built-in schemes are among them as bases to build on.
+write a scheme of your own, and the built-in schemes and their settings are among them as bases to build on.
 
 They load on first use, so that reading a run's records does not import JAX.
 """
@@ -26,6 +26,17 @@ _HOMES = {
     "declare": "nn.params",
     "register_scheme": "residuals.registry",
     "depth_attention": "residuals.depth_attention",
+    "BlockSettings": "residuals.attnres",
+    "FullSettings": "residuals.attnres",
+    "HyperSettings": "residuals.hyper",
+    "LiteSettings": "residuals.hyper",
+    "LayerScaleSettings": "residuals.single_state",
+    "HighwaySettings": "residuals.single_state",
+    "DepthScaledSettings": "residuals.single_state",
+    "MRLASettings": "residuals.mrla",
+    "GatedResidualSettings": "residuals.gated_residual",
+    "MUDDFormerSettings": "residuals.muddformer",
+    "ShortcutsSettings": "residuals.shortcuts",
 }
 for _entry in BUILT_IN_SCHEMES.values():
     _module, _class_name = _entry.home.split(":")

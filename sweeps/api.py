@@ -40,6 +40,18 @@ def run(
 
     Raises:
         UserError: The study or the folder is wrong, or too few runs finished to compare anything.
+
+    Examples:
+        >>> import sweeps
+        >>> study = {
+        ...     "name": "first",
+        ...     "base": {"data": {"context": 16, "eval_tokens": 1024}, "train": {"batch": 8, "steps": 40}},
+        ...     "sizes": {"1x8": {"model": {"blocks": 1, "width": 8, "heads": 1}}},
+        ...     "variants": ["prenorm", "block"],
+        ... }
+        >>> result = sweeps.run(study, "out/first", overrides={"optimizer.lr": 0.03})
+        >>> sorted(result.runs["variant"])
+        ['block', 'prenorm']
     """
     changes = dict(overrides or {})
     if jobs is not None:

@@ -10,6 +10,14 @@ class UserError(ValueError):
     """The input is wrong in a way that the user can mend.
 
     The message names the cause. The command line prints it without a traceback and exits with status 2.
+
+    Examples:
+        >>> import attnres_jax
+        >>> try:
+        ...     attnres_jax.ResidualStack([], width=8)
+        ... except attnres_jax.UserError as error:
+        ...     print(error)
+        ResidualStack needs at least one sublayer.
     """
 
 

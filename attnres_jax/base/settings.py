@@ -38,6 +38,14 @@ class Settings(pydantic.BaseModel):
 
     A run's identity omits the settings that are at their default. So a default that changes once runs exist needs a
     `FormerDefault`, or the old runs would pass for runs with the new value.
+
+    Examples:
+        >>> import pydantic
+        >>> from attnres_jax import Settings
+        >>> class DecaySettings(Settings):
+        ...     decay: float = pydantic.Field(0.5, ge=0, lt=1)
+        >>> DecaySettings(decay=0.9)
+        DecaySettings(decay=0.9)
     """
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)

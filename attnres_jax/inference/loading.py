@@ -38,6 +38,17 @@ def load(
 
     Raises:
         UserError: The folder holds no such checkpoint or a damaged one, or it needs `trust_plugins`.
+
+    Examples:
+        >>> import attnres_jax
+        >>> model = attnres_jax.load("out/run")
+        >>> tokens = model.encode("def ")
+        >>> model.logits(tokens).shape  # The separator and four bytes, by the vocabulary size.
+        (5, 257)
+        >>> model.depth_weights(tokens).shape  # By token, site and source.
+        (5, 3, 2)
+        >>> model.generate("def ", max_new_tokens=4).prompt
+        'def '
     """
     _check_count("devices", devices)
     folder = locate(str(run_dir))

@@ -72,9 +72,6 @@ def declare(
 ) -> nnx.Param:
     """Makes a float32 parameter that has no value yet. A residual scheme must make all of its parameters this way.
 
-    For example, `self.scales = declare((shape.sublayers,), 0.0, "scalar")` in a scheme's `__init__` gives it a number
-    per sublayer that starts at zero, and its other methods read the array as `self.scales[...]`.
-
     Args:
         shape: The shape of the array.
         init: How the array starts. A number fills it, and a tuple gives the entries along its last axis. A function
@@ -103,6 +100,20 @@ def declare(
 
     Raises:
         UserError: The role is unknown.
+
+    Examples:
+        A scale for each sublayer, which starts at zero:
+
+        >>> from attnres_jax import PreNorm, Settings, StackShape, declare
+        >>> class Scaled(PreNorm):
+        ...     def __init__(self, shape, settings):
+        ...         super().__init__(shape, settings)
+        ...         self.scales = declare((shape.sublayers,), 0.0, "scalar")
+        ...
+        ...     def write(self, index, carry, output, memo):
+        ...         return (carry + self.scales[index] * output).astype(carry.dtype)
+        >>> Scaled(StackShape(width=8, sublayers=4, eps=1e-6), Settings()).scales.shape
+        (4,)
     """
     if role not in ROLES and _roles_matter.get():
         (nearest,) = difflib.get_close_matches(str(role).lower(), ROLES, n=1, cutoff=0)

@@ -88,7 +88,26 @@ class Sealed(NamedTuple):
 
 
 class BlockAttnRes(Scheme):
-    """Attention over the embedding and the sums of blocks of sublayers. Its memo is the depth weights."""
+    """Attention over the embedding and the sums of blocks of sublayers. Its memo is the depth weights.
+
+    Examples:
+        A subclass with one more setting:
+
+        >>> from attnres_jax import BlockAttnRes, BlockSettings, StackShape
+        >>> class DampedSettings(BlockSettings):
+        ...     damping: float = 0.5
+        >>> class Damped(BlockAttnRes):
+        ...     settings_class = DampedSettings
+        ...
+        ...     def write(self, index, carry, output, memo):
+        ...         return super().write(index, carry, self.settings.damping * output, memo)
+        >>> scheme = Damped(StackShape(width=8, sublayers=6, eps=1e-6), DampedSettings(sublayers_per_block=3))
+        >>> [site for site in range(6) if scheme.seals(site)]
+        [0, 3]
+
+    References:
+        Kimi Team, "Attention Residuals", arXiv 2603.15031.
+    """
 
     settings_class: ClassVar[type[Settings]] = BlockSettings
     tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"optimizer.queries.lr_scale": (0.1, 1.0, 10.0)}
@@ -248,7 +267,11 @@ class BlockAttnRes(Scheme):
 
 
 class FullAttnRes(BlockAttnRes):
-    """Attention over the embedding and every earlier sublayer's output, which is Block AttnRes with blocks of one."""
+    """Attention over the embedding and every earlier sublayer's output, which is Block AttnRes with blocks of one.
+
+    References:
+        Kimi Team, "Attention Residuals", arXiv 2603.15031.
+    """
 
     settings_class = FullSettings
 

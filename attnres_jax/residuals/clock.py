@@ -18,6 +18,21 @@ class Clock(nnx.Module):
 
     The step and the seed are parameters that the optimiser leaves alone. So they are saved with the weights: a resumed
     run draws what it would have drawn anyway, and a loaded model knows the step at which it was saved.
+
+    Examples:
+        A scheme whose outputs fade in over the first 100 steps:
+
+        >>> import jax.numpy as jnp
+        >>> from attnres_jax import Clock, PreNorm, Settings, StackShape
+        >>> class FadeIn(PreNorm):
+        ...     def __init__(self, shape, settings):
+        ...         super().__init__(shape, settings)
+        ...         self.clock = Clock()
+        ...
+        ...     def write(self, index, carry, output, memo):
+        ...         share = jnp.minimum(self.clock.step / 100, 1.0)
+        ...         return (carry + share * output).astype(carry.dtype)
+        >>> scheme = FadeIn(StackShape(width=8, sublayers=4, eps=1e-6), Settings())
     """
 
     def __init__(self) -> None:

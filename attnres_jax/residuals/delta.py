@@ -35,7 +35,11 @@ class Source(NamedTuple):
 
 
 class Delta(Scheme):
-    """PreNorm whose sublayers also read a softmax mixture of all earlier outputs. Its memo is the depth weights."""
+    """PreNorm whose sublayers also read a softmax mixture of all earlier outputs. Its memo is the depth weights.
+
+    References:
+        Luo, Cai and Hu, "Delta Attention Residuals", 2026.
+    """
 
     tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"optimizer.queries.lr_scale": (0.1, 1.0, 10.0)}
 

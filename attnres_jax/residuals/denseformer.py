@@ -17,7 +17,11 @@ from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape
 
 
 class DenseFormer(Scheme):
-    """PreNorm whose stream is replaced, after each transformer block, by a weighted sum of its states so far."""
+    """PreNorm whose stream is replaced, after each transformer block, by a weighted sum of its states so far.
+
+    References:
+        Pagliardini et al., "DenseFormer", arXiv 2402.02622.
+    """
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)

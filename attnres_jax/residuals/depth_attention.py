@@ -68,6 +68,20 @@ def depth_attention(
 
     Raises:
         UserError: There are no sources, or the shapes do not agree.
+
+    Examples:
+        A query of zeros gives the mean, and one that points at a source picks it out.
+
+        >>> import numpy as np
+        >>> from attnres_jax import depth_attention
+        >>> sources = [np.array([2.0, 0.0]), np.array([0.0, 4.0])]
+        >>> print(depth_attention(np.zeros(2), sources))
+        [1. 2.]
+        >>> print(depth_attention(np.array([10.0, 0.0]), sources).round(2))
+        [2. 0.]
+
+    References:
+        Kimi Team, "Attention Residuals", arXiv 2603.15031.
     """
     arrays = [jnp.asarray(source) for source in sources]
     _check_shapes(query, arrays, gain)

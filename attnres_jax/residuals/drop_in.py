@@ -35,6 +35,15 @@ class ResidualStack(nnx.Module):
 
     Raises:
         UserError: There are no sublayers, or the scheme or one of the settings is unknown or invalid.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from attnres_jax import ResidualStack
+        >>> sublayers = [nnx.Linear(8, 8, rngs=nnx.Rngs(seed)) for seed in range(4)]
+        >>> stack = ResidualStack(sublayers, width=8, scheme="block", sublayers_per_block=2)
+        >>> stack(jnp.ones((2, 5, 8))).shape
+        (2, 5, 8)
     """
 
     def __init__(

@@ -58,7 +58,11 @@ class _Reader(nnx.Module):
 
 
 class GatedResidual(Scheme):
-    """Several streams that never mix, read through a gate for each channel and written through one for each stream."""
+    """Several streams that never mix, read through a gate for each channel and written through one for each stream.
+
+    References:
+        Qwen Team, arXiv 2608.30320, equations 30 to 34.
+    """
 
     settings_class = GatedResidualSettings
 

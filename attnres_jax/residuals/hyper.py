@@ -138,7 +138,11 @@ class _Streams(Scheme):
 
 
 class HC(_Streams):
-    """Unconstrained coefficients. Each is scale * tanh(Norm(X_j) theta) + bias, from the stream X_j that it scales."""
+    """Unconstrained coefficients. Each is scale * tanh(Norm(X_j) theta) + bias, from the stream X_j that it scales.
+
+    References:
+        Zhu et al., "Hyper-Connections", arXiv 2409.19606.
+    """
 
     def __init__(self, shape: StackShape, settings: HyperSettings) -> None:
         super().__init__(shape, settings)
@@ -170,7 +174,11 @@ class HC(_Streams):
 
 
 class MHC(_Streams):
-    """Sigmoid gates for pre and post, and a res whose rows and columns add up to 1, by Sinkhorn's iteration."""
+    """Sigmoid gates for pre and post, and a res whose rows and columns add up to 1, by Sinkhorn's iteration.
+
+    References:
+        Xie et al., "mHC: Manifold-Constrained Hyper-Connections", arXiv 2512.24880.
+    """
 
     def res_bias(self) -> list[float]:
         """Returns the initial logits of res, which put it near the identity."""
@@ -214,7 +222,11 @@ class MHC(_Streams):
 
 
 class MHCLite(MHC):
-    """mHC whose res is a softmax mixture of the permutation matrices, and therefore exactly doubly stochastic."""
+    """mHC whose res is a softmax mixture of the permutation matrices, and therefore exactly doubly stochastic.
+
+    References:
+        "mHC-lite", arXiv 2601.05732.
+    """
 
     settings_class = LiteSettings
 

@@ -48,7 +48,11 @@ class State(NamedTuple):
 
 
 class CausalMRLA(Scheme):
-    """Gated linear attention over depth, for each token on its own."""
+    """Gated linear attention over depth, for each token on its own.
+
+    References:
+        Adapted from Fang et al., "Cross-Layer Retrospective Retrieving via Layer Attention", arXiv 2302.03985.
+    """
 
     settings_class = MRLASettings
 

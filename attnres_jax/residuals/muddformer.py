@@ -78,7 +78,11 @@ class _Mixer(nnx.Module):
 
 
 class MUDDFormer(Scheme):
-    """Each transformer block reads four sums of all block states, with weights that each token computes for itself."""
+    """Each transformer block reads four sums of all block states, with weights that each token computes for itself.
+
+    References:
+        Xiao et al., "MUDDFormer", arXiv 2502.12170.
+    """
 
     settings_class = MUDDFormerSettings
 

@@ -55,6 +55,13 @@ def register_scheme(name: str, scheme: type[Scheme]) -> None:
 
     Raises:
         UserError: The name is that of a built-in scheme, or `scheme` is not such a class.
+
+    Examples:
+        >>> from attnres_jax import PreNorm, register_scheme
+        >>> class Halved(PreNorm):
+        ...     def write(self, index, carry, output, memo):
+        ...         return carry + output / 2
+        >>> register_scheme("halved", Halved)
     """
     if not (isinstance(scheme, type) and issubclass(scheme, Scheme)):
         raise UserError(f"The scheme '{name}' must be a subclass of attnres_jax.Scheme.")

@@ -43,7 +43,18 @@ type Entry = PyTree[Array]  # One item of the history.
 
 
 class AttentionInputs(NamedTuple):
-    """What `Scheme.read` may return in place of one input, at a site that feeds attention. Those are the even sites."""
+    """What `Scheme.read` may return in place of one input, at a site that feeds attention. Those are the even sites.
+
+    Examples:
+        Queries and keys from the normed state, and values from the state as it is:
+
+        >>> import jax.numpy as jnp
+        >>> from attnres_jax import AttentionInputs
+        >>> state, normed = jnp.full((1, 3, 8), 2.0), jnp.ones((1, 3, 8))
+        >>> inputs = AttentionInputs(query=normed, key=normed, value=state)
+        >>> inputs.value is state
+        True
+    """
 
     query: Hidden
     """The input of the queries, and of KDA's output gate."""
@@ -59,7 +70,17 @@ type SublayerInput = Hidden | AttentionInputs
 
 
 class SourceWeights(NamedTuple):
-    """The weights that one site gives its sources, as `Scheme.report_weights` tells them."""
+    """The weights that one site gives its sources, as `Scheme.report_weights` tells them.
+
+    Examples:
+        A site that reads the embedding and the third output in equal parts, for 2 rows of 5 tokens:
+
+        >>> import jax.numpy as jnp
+        >>> from attnres_jax import SourceWeights
+        >>> reported = SourceWeights(jnp.full((2, 2, 5), 0.5), positions=[0, 3])
+        >>> len(reported.weights) == len(reported.positions)
+        True
+    """
 
     weights: Float[Array, "sources batch time *heads"]
     """A weight for each source and token, and for each head if there are several."""
@@ -70,7 +91,14 @@ class SourceWeights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StackShape:
-    """What a scheme knows of the model around it."""
+    """What a scheme knows of the model around it.
+
+    Examples:
+        >>> from attnres_jax import StackShape
+        >>> shape = StackShape(width=8, sublayers=4, eps=1e-6)
+        >>> len(shape.norms(shape.sublayers + 1))
+        5
+    """
 
     width: int
     """The number of channels in a hidden state."""
@@ -98,6 +126,28 @@ class Scheme(nnx.Module):
     Args:
         shape: The width and the depth of the model. It is kept as `self.shape`.
         settings: An instance of `settings_class`. It is kept as `self.settings`.
+
+    Examples:
+        The plain residual sum, written out and put around two sublayers:
+
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from attnres_jax import ResidualStack, Scheme, register_scheme
+        >>> class Sum(Scheme):
+        ...     def __init__(self, shape, settings):
+        ...         super().__init__(shape, settings)
+        ...         self.norms = shape.norms(shape.sublayers + 1)
+        ...
+        ...     def read(self, index, carry, sources):
+        ...         return self.norms[index](carry), None
+        ...
+        ...     def write(self, index, carry, output, memo):
+        ...         return carry + output
+        >>> register_scheme("sum", Sum)
+        >>> sublayers = [nnx.Linear(8, 8, rngs=nnx.Rngs(seed)) for seed in range(2)]
+        >>> x = jnp.ones((1, 3, 8))
+        >>> print(jnp.allclose(ResidualStack(sublayers, 8, "sum")(x), ResidualStack(sublayers, 8, "prenorm")(x)))
+        True
     """
 
     settings_class: ClassVar[type[Settings]] = Settings

@@ -26,7 +26,11 @@ class ShortcutsSettings(Settings):
 
 
 class Shortcuts(Scheme):
-    """PreNorm with learned shortcuts to each transformer block, from the embedding and from its mirror block."""
+    """PreNorm with learned shortcuts to each transformer block, from the embedding and from its mirror block.
+
+    References:
+        Jordan et al., modded-nanogpt, the records of 6 and 10 November 2024.
+    """
 
     settings_class = ShortcutsSettings
     tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.unet": (False, True)}

@@ -20,7 +20,11 @@ from attnres_jax.residuals.scheme import Entry, Hidden, Scheme, StackShape
 
 
 class PreNorm(Scheme):
-    """The standard residual connection, h + f(Norm(h)), and the baseline of most studies."""
+    """The standard residual connection, h + f(Norm(h)), and the baseline of most studies.
+
+    References:
+        Xiong et al., "On Layer Normalization in the Transformer Architecture", arXiv 2002.04745.
+    """
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
@@ -44,7 +48,11 @@ class LayerScaleSettings(Settings):
 
 
 class LayerScale(PreNorm):
-    """PreNorm with a learned scale for each sublayer and channel: h + scale * f(Norm(h))."""
+    """PreNorm with a learned scale for each sublayer and channel: h + scale * f(Norm(h)).
+
+    References:
+        Touvron et al., "Going deeper with Image Transformers", arXiv 2103.17239.
+    """
 
     settings_class = LayerScaleSettings
     tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.init": (0.01, 0.1, 1.0)}
@@ -67,7 +75,11 @@ class HighwaySettings(Settings):
 
 
 class Highway(PreNorm):
-    """A gate for each token and channel chooses between state and output: (1 - g) * h + g * f(Norm(h))."""
+    """A gate for each token and channel chooses between state and output: (1 - g) * h + g * f(Norm(h)).
+
+    References:
+        Srivastava, Greff and Schmidhuber, "Highway Networks", arXiv 1505.00387.
+    """
 
     settings_class = HighwaySettings
     tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.total_gate": (0.125, 0.5, 2.0)}
@@ -94,7 +106,11 @@ class Highway(PreNorm):
 
 
 class PostNorm(Scheme):
-    """The original Transformer's connection, Norm(h + f(h)). The state is always normed, so there is no final norm."""
+    """The original Transformer's connection, Norm(h + f(h)). The state is always normed, so there is no final norm.
+
+    References:
+        Vaswani et al., "Attention Is All You Need", arXiv 1706.03762.
+    """
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
@@ -112,7 +128,11 @@ class PostNorm(Scheme):
 
 
 class DeepNorm(PostNorm):
-    """PostNorm with a stronger skip, Norm(a h + f(h)) for a = (2 blocks)^(1/4), and smaller initial sublayers."""
+    """PostNorm with a stronger skip, Norm(a h + f(h)) for a = (2 blocks)^(1/4), and smaller initial sublayers.
+
+    References:
+        Wang et al., "DeepNet: Scaling Transformers to 1,000 Layers", arXiv 2203.00555.
+    """
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
@@ -125,7 +145,11 @@ class DeepNorm(PostNorm):
 
 
 class ReZero(Scheme):
-    """The connection h + a f(h), with one a for each transformer block, which starts at 0."""
+    """The connection h + a f(h), with one a for each transformer block, which starts at 0.
+
+    References:
+        Bachlechner et al., "ReZero is All You Need", arXiv 2003.04887.
+    """
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
@@ -146,7 +170,11 @@ class ReZero(Scheme):
 
 
 class Sandwich(PreNorm):
-    """PreNorm with a second norm after each sublayer, h + Norm(f(Norm(h))), as in Peri-LN (arXiv 2502.02732)."""
+    """PreNorm with a second norm after each sublayer, h + Norm(f(Norm(h))).
+
+    References:
+        Kim et al., "Peri-LN", arXiv 2502.02732.
+    """
 
     def __init__(self, shape: StackShape, settings: Settings) -> None:
         super().__init__(shape, settings)
@@ -158,7 +186,11 @@ class Sandwich(PreNorm):
 
 
 class NormScaling(PreNorm):
-    """LayerNorm Scaling (Sun et al., 2025): h + f(Norm(h) / sqrt(l)) in transformer block l, which counts from 1."""
+    """LayerNorm Scaling: h + f(Norm(h) / sqrt(l)) in transformer block l, which counts from 1.
+
+    References:
+        Sun et al., "The Curse of Depth in Large Language Models", arXiv 2502.05795.
+    """
 
     def mixing_flops(self) -> float:
         """Counts one product per channel and sublayer."""
@@ -182,7 +214,11 @@ class DepthScaledSettings(Settings):
 
 
 class DepthScaled(PreNorm):
-    """The residual rule of CompleteP (Dey et al., 2025): h + f(Norm(h)) / k, where k is the depth over a base depth."""
+    """The residual rule of CompleteP: h + f(Norm(h)) / k, where k is the depth over a base depth.
+
+    References:
+        Dey et al., "Don't be lazy: CompleteP enables compute-efficient deep transformers", arXiv 2505.01618.
+    """
 
     settings_class = DepthScaledSettings
     tunable: ClassVar[Mapping[str, tuple[Any, ...]]] = {"residual.base_blocks": (1.0, 2.0, 4.0, 8.0)}

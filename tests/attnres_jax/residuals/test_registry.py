@@ -139,3 +139,33 @@ def test_a_plugin_that_fails_to_load_is_named_with_its_line(tmp_path, line, caus
     (tmp_path / "broken.py").write_text(f"x = 1\n{line}\n")
     with pytest.raises(UserError, match=rf"failed to load at .*broken.py:2.*{cause}"):
         registry.load_plugin(tmp_path / "broken.py")
+
+
+@pytest.mark.parametrize("scheme", registry.BUILT_IN.values())
+def test_a_built_in_scheme_and_its_settings_are_public(scheme):
+    for public in (scheme, scheme.settings_class):
+        assert public.__name__ in attnres_jax.__all__
+        assert getattr(attnres_jax, public.__name__) is public
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("delta", "Delta"),
+        ("gated_residual", "GatedResidual"),
+        ("identity_hc", "IdentityHC"),
+        ("muddformer", "MUDDFormer"),
+        ("rescaled", "DepthScaled"),
+        ("shortcuts", "Shortcuts"),
+    ],
+)
+def test_a_stored_plugin_may_import_a_scheme_through_rivals(module, name, tmp_path):
+    lines = [
+        "from attnres_jax import register_scheme",
+        f"from attnres_jax.residuals.rivals.{module} import {name}",
+        f"register_scheme('mine', {name})",
+    ]
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    plugin = registry.load_plugin(tmp_path / "mine.py")
+    assert plugin.schemes == {"mine": getattr(attnres_jax, name)}
+    assert plugin.patches == []
