@@ -1,6 +1,6 @@
 """Times the loss and gradient of this checkout against those of another, in interleaved rounds.
 
-    git worktree add ../release 3f0d89a
+    git worktree add ../release c71ec5a
     taskset -c 0 python scripts/compare_speed.py ../release --width 32 --heads 2 --batch 16 --context 64
 
 Each checkout has a process of its own, which takes one step whenever it is asked to.
@@ -8,7 +8,6 @@ Each checkout has a process of its own, which takes one step whenever it is aske
 
 import argparse
 import functools
-import importlib
 import json
 import os
 import subprocess
@@ -25,13 +24,11 @@ def serve(settings: dict[str, Any]) -> None:
     import jax
     import numpy as np
 
-    import attnres_jax
     from attnres_jax.config import RunConfig
+    from attnres_jax.parallel import runtime
     from attnres_jax.parallel.mesh import make_mesh, mesh_shape
+    from attnres_jax.training.program import Program
 
-    is_first_release = Path(attnres_jax.__file__).with_name("step.py").exists()
-    runtime = importlib.import_module("attnres_jax.runtime" if is_first_release else "attnres_jax.parallel.runtime")
-    module = importlib.import_module("attnres_jax.step" if is_first_release else "attnres_jax.training.program")
     runtime.configure()
     shape = (settings["train"]["batch"], settings["data"]["context"] + 1)
     batch = jax.numpy.asarray(np.random.default_rng(0).integers(VOCAB_SIZE, size=shape, dtype=np.int32))
@@ -39,7 +36,7 @@ def serve(settings: dict[str, Any]) -> None:
     @functools.cache
     def step_of(variant: str) -> Any:
         config = RunConfig.model_validate(settings | {"variant": variant})
-        program = module.Program(config, VOCAB_SIZE, make_mesh(mesh_shape(config, 1), jax.devices()[:1]))
+        program = Program(config, VOCAB_SIZE, make_mesh(mesh_shape(config, 1), jax.devices()[:1]))
         step = jax.jit(lambda weights, batch: program.loss_and_gradient(weights, batch)[:2])
         return functools.partial(step, program.initial_weights(), batch)
 

@@ -130,7 +130,7 @@ def declare(
 
 @contextlib.contextmanager
 def any_role() -> Iterator[None]:
-    """Lets `declare` take unknown roles, for a model that will not be trained. The first release stored such runs."""
+    """Lets `declare` take unknown roles, for a model that will not be trained. A stored run's plugin may have them."""
     token = _roles_matter.set(False)
     try:
         yield

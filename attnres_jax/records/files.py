@@ -127,7 +127,7 @@ class StoredRecord(VersionedRecord):
 class CheckedRecord(StoredRecord):
     """A stored record with a checksum, since a flipped bit can turn one valid number into another.
 
-    A file without a checksum is read unchecked. The first release wrote such files.
+    A stored file may have no checksum, and is then read unchecked.
     """
 
     def to_stored_json(self) -> dict[str, Any]:

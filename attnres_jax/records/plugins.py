@@ -10,7 +10,6 @@ path and contents of each plugin. A run's plugins are then run
 A file is never run unless it has the hash that went into the run's identity. A run of a built-in scheme runs no plugin.
 """
 
-import datetime
 import hashlib
 import json
 import os
@@ -23,14 +22,11 @@ from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import cache_folder, is_remote, write_bytes
 from attnres_jax.records.files import DamagedRecordError
-from attnres_jax.records.run import Result, RunHeader, RunRecord
-from attnres_jax.records.study import RUNS
+from attnres_jax.records.run import RunHeader, RunRecord
 
 PLUGINS = "plugins"
 _RECEIPTS = "plugin_receipts"
 _SHORT_HASH = 12
-# A result is written within this many seconds of the time that it states.
-_SECONDS_TO_WRITE = 10
 
 
 class UntrustedPluginError(UserError):
@@ -122,7 +118,7 @@ def stored_settings(folder: Path, header: RunHeader, trust_plugins: bool = False
     if not plugins:
         return header.config | {"plugins": []}
     if not trust_plugins:
-        _check_trust(folder, header, plugins)
+        _check_trust(folder, plugins)
     return header.config | {"plugins": [str(_runnable(folder, plugin)) for plugin in plugins]}
 
 
@@ -162,9 +158,11 @@ def _is_texts(values: object, pattern: str) -> bool:
     return isinstance(values, list) and all(isinstance(text, str) and re.fullmatch(pattern, text) for text in values)
 
 
-def _check_trust(folder: Path, header: RunHeader, plugins: Sequence[Plugin]) -> None:
-    if not (_has_receipt(folder, plugins) or _ended_here_before_receipts(folder, header, plugins)):
-        raise _untrusted(folder, plugins, "the run was moved or copied, or was not started by you on this machine")
+def _check_trust(folder: Path, plugins: Sequence[Plugin]) -> None:
+    if not _has_receipt(folder, plugins):
+        raise _untrusted(
+            folder, plugins, "the run was moved or copied, or this machine has no receipt that you started it"
+        )
     for plugin in plugins:
         if plugin.read(plugin.original) is None:
             what_happened = "has changed" if plugin.original.exists() else "is gone"
@@ -209,30 +207,5 @@ def _receipt(folder: Path, plugins: Sequence[Plugin]) -> Path:
 
 def _has_receipt(folder: Path, plugins: Sequence[Plugin]) -> bool:
     """Several users may share one cache folder, so a receipt counts only for its owner."""
-    return _is_own_file(_receipt(folder, plugins))
-
-
-def _is_own_file(path: Path) -> bool:
-    return path.is_file() and path.stat().st_uid == os.getuid()
-
-
-def _ended_here_before_receipts(folder: Path, header: RunHeader, plugins: Sequence[Plugin]) -> bool:
-    """Recognises the user's own run from the first release, which stored no copies and left no receipts.
-
-    Its result must have been written to this disk at the time that it states. No archive or copy can set a file's time
-    of change, so it cannot imitate that. The plugins must be the user's own files, from outside the study's folder.
-    """
-    if is_remote(folder) or not isinstance(header, Result) or (folder / PLUGINS).exists():
-        return False
-    try:
-        ended = datetime.datetime.fromisoformat(header.ended).timestamp()
-    except ValueError:
-        return False
-    result_file = folder / Result.FILE
-    if not (_is_own_file(result_file) and abs(result_file.stat().st_ctime - ended) < _SECONDS_TO_WRITE):
-        return False
-
-    place = folder.resolve()
-    study = place.parent.parent if place.parent.name == RUNS else place
-    originals = [plugin.original.resolve() for plugin in plugins]
-    return all(not path.is_relative_to(study) and (_is_own_file(path) or not path.exists()) for path in originals)
+    receipt = _receipt(folder, plugins)
+    return receipt.is_file() and receipt.stat().st_uid == os.getuid()

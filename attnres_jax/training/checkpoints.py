@@ -8,8 +8,6 @@ shows. Wider damage is missed about once in 2^32. Checkpoints store these number
 
 import concurrent.futures
 import contextlib
-import json
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -48,7 +46,7 @@ from attnres_jax.training.verification import scramble
 
 
 class Progress(CheckedRecord):
-    """What a checkpoint holds beside its arrays. Those of the first release have only `clock`."""
+    """What a checkpoint holds beside its arrays. A stored one may have only `clock`."""
 
     FILE: ClassVar[str] = f"{PROGRESS}/metadata"
 
@@ -217,21 +215,7 @@ def _read_progress(checkpoint: Checkpoint) -> Progress:
         raise DamagedRecordError(path, "it is missing")
     if progress.step not in (None, checkpoint.step):
         raise DamagedRecordError(path, f"it is of step {progress.step}")
-
-    devices = _devices_that_wrote(checkpoint) if progress.clock.steady_device_seconds is None else None
-    if devices is None:
-        return progress
-    clock = progress.clock.model_copy(update={"steady_device_seconds": progress.clock.steady * devices})
-    return progress.model_copy(update={"clock": clock})
-
-
-def _devices_that_wrote(checkpoint: Checkpoint) -> int | None:
-    """The first release stored no device-seconds. But Orbax notes each array's mesh, whose size is all they lack."""
-    try:
-        layouts = json.loads((checkpoint.folder / WEIGHTS / "_sharding").read_bytes())
-        return math.prod(json.loads(next(iter(layouts.values())))["shape"])
-    except (FileNotFoundError, ValueError, KeyError, StopIteration):
-        return None
+    return progress
 
 
 def _restore_part(checkpoint: Checkpoint, progress: Progress, part: str, like: Mapping[str, Any]) -> dict[str, Array]:

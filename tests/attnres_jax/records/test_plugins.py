@@ -1,6 +1,5 @@
 """Which of a stored run's plugin files may be run. Nothing here runs one."""
 
-import datetime
 import hashlib
 import shutil
 
@@ -27,13 +26,13 @@ def original(tmp_path):
     return tmp_path / "mine.py"
 
 
-def claim_plugin(folder, path, source=SOURCE, scheme="mine", **in_result):
+def claim_plugin(folder, path, source=SOURCE, scheme="mine"):
     """Rewrites a run's records, as their writer or anybody else could."""
     record = RunRecord.read(folder)
     config = record.config | {"plugins": [str(path)], "variant": scheme, "residual": {}}
     settings = record.defining_settings | ({"plugins": [hashlib.sha256(source).hexdigest()]} if source else {})
     record.model_copy(update={"config": config, "defining_settings": settings}).write(folder)
-    Result.read(folder).model_copy(update={"config": config, **in_result}).write(folder)
+    Result.read(folder).model_copy(update={"config": config}).write(folder)
     return config, settings
 
 
@@ -50,10 +49,6 @@ def files_to_run(folder, **options):
 def copy_in(folder):
     (copy,) = folder.glob("plugins/*/mine.py")
     return copy
-
-
-def now():
-    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 def test_your_own_run_opens_from_its_unchanged_original(own_run, original):
@@ -112,14 +107,13 @@ def test_somebodys_folder_is_not_trusted_whatever_path_it_names(own_run, place, 
         announced_settings(own_run, RunRecord.read(own_run))
 
 
-def test_a_run_of_the_first_release_opens_where_it_ended_with_a_plugin_from_outside(sample_run, original):
-    claim_plugin(sample_run, original, ended=now())
-    assert files_to_run(sample_run) == [str(original)]
-
-    inside = shutil.copy(original, sample_run.parents[1])
-    claim_plugin(sample_run, inside, ended=now())
-    with pytest.raises(UntrustedPluginError):
+def test_a_run_without_copies_or_a_receipt_opens_when_trusted_or_swept_again(sample_run, original):
+    claimed = claim_plugin(sample_run, original)
+    with pytest.raises(UntrustedPluginError, match="no receipt"):
         files_to_run(sample_run)
+    assert files_to_run(sample_run, trust_plugins=True) == [str(original)]
+    plugins.leave_receipt(sample_run, *claimed)
+    assert files_to_run(sample_run) == [str(original)]
 
 
 def test_a_submitted_slurm_job_needs_no_receipt(sample_run, original, monkeypatch):

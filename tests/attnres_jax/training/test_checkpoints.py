@@ -158,8 +158,6 @@ def test_a_truncated_checkpoint_without_checksums_is_passed_over_too(run, undist
         del clock["steady_device_seconds"]
         path.write_text(json.dumps({"format": 1, "clock": clock}))
     DAMAGE["truncated weights"](run / "checkpoints/12")
-    clock = read_progress(list_checkpoints(run)[0]).clock
-    assert clock.steady_device_seconds == 8 * clock.steady
     result = train(run)
     assert (result.resumed_from_step, result.val_loss) == (8, Result.read(undisturbed).val_loss)
 
@@ -337,6 +335,9 @@ def test_device_seconds_count_each_part_by_its_own_devices():
     on_one.add_steady_steps(10, seconds=20.0)
     assert on_one.device_seconds_for(40) == 8 * 10 + 1 * 20
     assert on_one.seconds_for(40) == 30
+
+    without_device_seconds = on_eight.clock.model_copy(update={"steady_device_seconds": None})
+    assert Stopwatch(without_device_seconds, devices=8).device_seconds_for(30) == 8 * 10
 
 
 @pytest.mark.slow
