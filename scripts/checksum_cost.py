@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 from attnres_jax.training import checkpoints
-from attnres_jax.training.program import State
+from attnres_jax.training.program import TrainState
 from attnres_jax.training.stopwatch import NO_TIME
 
 REPEATS = 5
@@ -25,7 +25,7 @@ REPEATS = 5
 SHAPE = (1000, 1000)
 
 
-def random_state(megabytes: int) -> State:
+def random_state(megabytes: int) -> TrainState:
     """Returns weights and AdamW's moments of about that size together. Zeros would compress, and save faster."""
     random = np.random.default_rng(0)
 
@@ -33,7 +33,7 @@ def random_state(megabytes: int) -> State:
         return {f"w{i}": jax.numpy.asarray(random.standard_normal(SHAPE, np.float32)) for i in range(megabytes // 12)}
 
     moments = optax.ScaleByAdamState(count=jax.numpy.zeros((), np.int32), mu=arrays(), nu=arrays())
-    return State(arrays(), {"adamw": moments})
+    return TrainState(arrays(), {"adamw": moments})
 
 
 def timed(function: Callable[..., Any], log: list[tuple[float, float]]) -> Callable[..., Any]:
@@ -56,7 +56,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, checkpoints.CheckpointWriter(Path(folder), keep=1) as writer:
 
         def save(step: int) -> None:
-            writer.save(step, state, checkpoints.Progress(clock=NO_TIME))
+            writer.save(step, state, checkpoints.SavedProgress(clock=NO_TIME))
             writer.wait()
 
         for step in range(REPEATS + 1):

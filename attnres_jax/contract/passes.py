@@ -17,7 +17,7 @@ from attnres_jax.contract.harness import Harness, Values
 from attnres_jax.contract.traced_function import TracedFunction
 from attnres_jax.layers.sublayer import Sublayer
 from attnres_jax.model.pipeline import make_schedule, run_pipeline
-from attnres_jax.model.pipeline_schedule import Schedule
+from attnres_jax.model.pipeline_schedule import PipelineSchedule
 from attnres_jax.nn.params import bind, declare
 from attnres_jax.nn.stats import Stats
 from attnres_jax.parallel.mesh import make_mesh
@@ -231,7 +231,11 @@ class Passes:
         return TracedFunction(jax.grad(loss, has_aux=True), like)
 
     def _forward(
-        self, variables: _Variables, training: bool = True, remat: bool = False, schedule: Schedule | None = None
+        self,
+        variables: _Variables,
+        training: bool = True,
+        remat: bool = False,
+        schedule: PipelineSchedule | None = None,
     ) -> _Outcome:
         scheme = bind(self.harness.scheme, variables.scheme)
         embedding = variables.embedding

@@ -34,7 +34,7 @@ from attnres_jax.layers.mlp import SwiGLU
 from attnres_jax.layers.moe import MoE
 from attnres_jax.layers.sublayer import Cache, RealRows, Span, Sublayer
 from attnres_jax.model.pipeline import run_pipeline
-from attnres_jax.model.pipeline_schedule import Schedule
+from attnres_jax.model.pipeline_schedule import PipelineSchedule
 from attnres_jax.nn.norm import true_to
 from attnres_jax.nn.params import Normal, bind, declare, parameters
 from attnres_jax.nn.sharding import constrain
@@ -89,7 +89,7 @@ class Decoder(nnx.Module):
     def losses(
         self,
         batch: Int[Array | np.ndarray, "batch tokens"],
-        schedule: Schedule | None = None,
+        schedule: PipelineSchedule | None = None,
         observe: Observer | None = None,
         training: bool = False,
         is_real: RealRows | None = None,
@@ -114,7 +114,7 @@ class Decoder(nnx.Module):
     def hidden(
         self,
         tokens: Tokens,
-        schedule: Schedule | None = None,
+        schedule: PipelineSchedule | None = None,
         observe: Observer | None = None,
         training: bool = False,
         is_real: RealRows | None = None,

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnres_jax.config import RunConfig
 from attnres_jax.layers.sublayer import RealRows, Sublayer
-from attnres_jax.model.pipeline_schedule import Schedule
+from attnres_jax.model.pipeline_schedule import PipelineSchedule
 from attnres_jax.nn.params import Weights, bind, parameters
 from attnres_jax.nn.sharding import RULES, constrain
 from attnres_jax.nn.stats import Stats, combine_parts, is_maximum, is_mean
@@ -37,10 +37,10 @@ type Stacks = dict[str, Float[Array, "ranks ..."]]
 type StackNames = dict[str, str]
 
 
-def make_schedule(config: RunConfig, scheme: Scheme) -> Schedule:
+def make_schedule(config: RunConfig, scheme: Scheme) -> PipelineSchedule:
     """Returns the schedule of a run whose `mesh.stage` is above 1. The scheme tells where its history grows."""
     sublayers = config.model.sublayers
-    return Schedule(
+    return PipelineSchedule(
         sublayers=sublayers,
         sealed_at=tuple(site for site in range(sublayers) if scheme.seals(site)),
         ranks=config.mesh.stage,
@@ -51,7 +51,7 @@ def make_schedule(config: RunConfig, scheme: Scheme) -> Schedule:
 
 
 def run_pipeline(
-    schedule: Schedule,
+    schedule: PipelineSchedule,
     scheme: Scheme,
     sublayers: Sequence[Sublayer],
     embedding: Hidden,
@@ -121,7 +121,7 @@ class _Message(NamedTuple):
 
     carry: Carry
     window: list[Carry]
-    """The newest sealed carries, filled up with zeros to `Schedule.window` of them."""
+    """The newest sealed carries, filled up with zeros to `PipelineSchedule.window` of them."""
 
 
 class _Result(NamedTuple):
@@ -147,7 +147,7 @@ class _Rank:
 
     def __init__(
         self,
-        schedule: Schedule,
+        schedule: PipelineSchedule,
         scheme: Scheme,
         sublayers: Sequence[Sublayer],
         inputs: _Rows,
@@ -265,7 +265,7 @@ class _Rank:
         return [*self.blank_stats[: sites.start], *stats, *self.blank_stats[sites.stop :]]
 
 
-def _stack_by_rank(schedule: Schedule, sublayers: Sequence[Sublayer]) -> tuple[Stacks, list[StackNames]]:
+def _stack_by_rank(schedule: PipelineSchedule, sublayers: Sequence[Sublayer]) -> tuple[Stacks, list[StackNames]]:
     """Stacks weights of one shape across the ranks, so that splitting the stacks gives each rank only its own.
 
     A rank's n-th weight of some shape and layout goes into the n-th stack of that kind. This happens within the step.

@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class PipelineSchedule:
     """The interleaved pipeline of one model."""
 
     sublayers: int

@@ -14,7 +14,7 @@ from attnres_jax.records.store import Vocabulary
 
 # A shorter run's time says more about warming up than about its steps.
 LEAST_TIMED_STEPS = 100
-# Among `Clock.setups`: code that no real study would run, and time from before setups were recorded.
+# Among `Timings.setups`: code that no real study would run, and time from before setups were recorded.
 UNOPTIMISED = "unoptimised"
 UNKNOWN_SETUP = "unknown"
 
@@ -131,7 +131,7 @@ class RunRecord(RunHeader, CheckedRecord):
     """Those of `mesh` and `train.accumulate` that the user did not set, and that the worker therefore chooses."""
 
 
-class Clock(Record):
+class Timings(Record):
     """Seconds by activity, summed over restarts. Work that a crash threw away is not counted."""
 
     steady: float
@@ -240,7 +240,7 @@ class Measurements(Outcome):
     seconds: float | None
     """Device-seconds for all its steps at the steady rate. The wall-clock multiplier rests on this."""
 
-    clock: Clock | None = None
+    clock: Timings | None = None
     """Where its time went."""
 
     shares: list[str] | None = None

@@ -39,18 +39,18 @@ from attnres_jax.records.checkpoints import (
 )
 from attnres_jax.records.files import CheckedRecord, DamagedRecordError
 from attnres_jax.records.finished import remedy_for_lost_weights
-from attnres_jax.records.run import Clock
+from attnres_jax.records.run import Timings
 from attnres_jax.training import storage_errors
-from attnres_jax.training.program import State
+from attnres_jax.training.program import TrainState
 from attnres_jax.training.verification import scramble
 
 
-class Progress(CheckedRecord):
+class SavedProgress(CheckedRecord):
     """What a checkpoint holds beside its arrays. A stored one may have only `clock`."""
 
     FILE: ClassVar[str] = f"{PROGRESS}/metadata"
 
-    clock: Clock
+    clock: Timings
     """The run's time up to this checkpoint."""
 
     shares: list[str] | None = None
@@ -100,7 +100,7 @@ class CheckpointWriter:
             closing.callback(self._background.shutdown)
             self.wait()
 
-    def save(self, step: int, state: State, progress: Progress, as_fork: bool = False) -> None:
+    def save(self, step: int, state: TrainState, progress: SavedProgress, as_fork: bool = False) -> None:
         """Starts saving, and returns as soon as the arrays have left the devices."""
         self.wait()
         parts = {WEIGHTS: state.weights, OPTIMIZER: _by_name(state.optimizer)}
@@ -142,7 +142,7 @@ class CheckpointWriter:
             raise plain from None
 
 
-def read_progress(checkpoint: Checkpoint) -> Progress:
+def read_progress(checkpoint: Checkpoint) -> SavedProgress:
     """Returns what a checkpoint says of itself. The leading host reads it for all.
 
     Raises:
@@ -160,15 +160,15 @@ def read_progress(checkpoint: Checkpoint) -> Progress:
     found = hosts.from_leader(read)
     if "damage" in found:
         raise DamagedCheckpointError(checkpoint.folder, found["damage"])
-    return Progress.model_validate(found["progress"])
+    return SavedProgress.model_validate(found["progress"])
 
 
-def restore_weights(checkpoint: Checkpoint, progress: Progress, like: Weights) -> Weights:
+def restore_weights(checkpoint: Checkpoint, progress: SavedProgress, like: Weights) -> Weights:
     """Loads and verifies a checkpoint's weights onto the shardings of `like`, whichever mesh wrote them."""
     return _restore_part(checkpoint, progress, WEIGHTS, like)
 
 
-def restore_optimizer(checkpoint: Checkpoint, progress: Progress, like: optax.OptState) -> optax.OptState:
+def restore_optimizer(checkpoint: Checkpoint, progress: SavedProgress, like: optax.OptState) -> optax.OptState:
     """Loads and verifies a checkpoint's state of the optimiser onto the shardings of `like`."""
     like_by_name = _by_name(like)
     loaded = _restore_part(checkpoint, progress, OPTIMIZER, like_by_name)
@@ -206,11 +206,11 @@ def _find(run_folder: Path, step: int | None) -> Checkpoint:
     return kept[step]
 
 
-def _read_progress(checkpoint: Checkpoint) -> Progress:
-    path = checkpoint.folder / Progress.FILE
+def _read_progress(checkpoint: Checkpoint) -> SavedProgress:
+    path = checkpoint.folder / SavedProgress.FILE
     if not checkpoint.is_committed:
         raise DamagedRecordError(checkpoint.folder / COMMITTED, "it is missing")
-    progress = Progress.read(checkpoint.folder)
+    progress = SavedProgress.read(checkpoint.folder)
     if progress is None:
         raise DamagedRecordError(path, "it is missing")
     if progress.step not in (None, checkpoint.step):
@@ -218,7 +218,9 @@ def _read_progress(checkpoint: Checkpoint) -> Progress:
     return progress
 
 
-def _restore_part(checkpoint: Checkpoint, progress: Progress, part: str, like: Mapping[str, Any]) -> dict[str, Array]:
+def _restore_part(
+    checkpoint: Checkpoint, progress: SavedProgress, part: str, like: Mapping[str, Any]
+) -> dict[str, Array]:
     expected = None if progress.arrays is None else progress.arrays[part]
     if expected is not None and expected.keys() != like.keys():
         unshared = min(expected.keys() ^ like.keys())

@@ -35,7 +35,7 @@ from attnres_jax.residuals import registry
 from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import Hidden, SublayerInput, three_inputs
 from attnres_jax.training.optimizer import learning_rate
-from attnres_jax.training.program import Program, State
+from attnres_jax.training.program import Program, TrainState
 
 # The settings of the optimiser that choose its code. The others are left out, so that trials share a fingerprint.
 CHOICES_OF_OPTIMIZER = ("name", "schedule", "queries.name", "base_width", "qk_clip")
@@ -156,13 +156,13 @@ def _train_and_evaluate(program: Program) -> Numbers:
         moments = _random(f"moments {path}").uniform(0.002, 0.02, leaf.shape) if path in weights else 0
         return np.broadcast_to(moments, leaf.shape).astype(leaf.dtype)
 
-    def compute(state: State) -> tuple[Any, ...]:
+    def compute(state: TrainState) -> tuple[Any, ...]:
         losses, _ = bind(program.model, state.weights).losses(batch)
         total, _ = program.eval_step(state.weights, jnp.asarray(batch), jnp.ones(_BATCH, bool))
         after, _ = program.train_step(state, jnp.asarray(batch), program.rates(1.0))
         return losses, total / losses.size, after.weights
 
-    state = State(weights, jax.tree.map_with_path(with_history, program.abstract_state.optimizer))
+    state = TrainState(weights, jax.tree.map_with_path(with_history, program.abstract_state.optimizer))
     losses, mean_loss, after = jax.device_get(jax.jit(compute)(state))
     rates = [learning_rate(program.config.optimizer, step, _STEPS) for step in range(1, _STEPS + 1)]
     return {

@@ -31,7 +31,7 @@ from attnres_jax.records.metrics import MetricsLine
 from attnres_jax.records.run import Measurements
 from attnres_jax.records.status import Status
 from attnres_jax.training import dynamics
-from attnres_jax.training.checkpoints import CheckpointWriter, Progress
+from attnres_jax.training.checkpoints import CheckpointWriter, SavedProgress
 from attnres_jax.training.eval_sets import open_eval_sets
 from attnres_jax.training.init_from import ancestors_windows, windows_to_skip
 from attnres_jax.training.layout import lay_out
@@ -318,7 +318,7 @@ class _Loop:
     def _write(self, as_fork: bool) -> None:
         with self.stopwatch.charge("checkpoint"):
             self.monitor.flush()
-            progress = Progress(clock=self.stopwatch.clock, **_present(shares=self.shares, trunk=self.trunk))
+            progress = SavedProgress(clock=self.stopwatch.clock, **_present(shares=self.shares, trunk=self.trunk))
             self.writer.save(self.step, self.state, progress, as_fork)
 
     def _end(

@@ -35,7 +35,7 @@ Rates = dict[str, Scalar | np.float32]
 LOGGED = "scheme/"
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     """Everything that a step changes, and therefore everything that a checkpoint holds."""
 
     weights: Weights
@@ -90,16 +90,16 @@ class Program:
             weights[path] = drawn if factor == 1 else factor * drawn
         return weights
 
-    def initial_state(self, weights: Weights) -> State:
+    def initial_state(self, weights: Weights) -> TrainState:
         """Returns the state of a run that starts from `weights` with a fresh optimiser."""
         init = jax.jit(self.optimizer.init, out_shardings=self._state_shardings.optimizer)
-        return State(weights, init(weights))
+        return TrainState(weights, init(weights))
 
     def rates(self, lr: float) -> Rates:
         """Returns the rate of each group of parameters, in a step whose scheduled rate is `lr`."""
         return {group: np.float32(lr * scale) for group, scale in self._lr_scales.items()}
 
-    def train_step(self, state: State, batch: Batch, rates: Rates) -> tuple[State, Stats]:
+    def train_step(self, state: TrainState, batch: Batch, rates: Rates) -> tuple[TrainState, Stats]:
         """Makes one update.
 
         Args:
@@ -116,7 +116,7 @@ class Program:
         for path, weight in state.weights.items():
             weights[path] = weight + rates[self.rules[path].group] * updates[path]
         weights = self._adjust_without_gradients(weights, stats)
-        return State(weights, optimizer_state), _step_metrics(loss, grads, stats)
+        return TrainState(weights, optimizer_state), _step_metrics(loss, grads, stats)
 
     def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[Scalar, Weights, list[Stats]]:
         """Returns the mean loss over the batch, its gradient, and what each sublayer reported.
@@ -206,10 +206,10 @@ class Program:
         model.after_update(stats, self.config.optimizer.qk_clip)
         return {path: param[...] for path, param in parameters(model).items()}
 
-    def _abstract_state(self) -> State:
+    def _abstract_state(self) -> TrainState:
         """Returns the shape, type and layout of every array in the state."""
         weights = {path: param.get_value() for path, param in self.params.items()}
-        state = State(weights, jax.eval_shape(self.optimizer.init, weights))
+        state = TrainState(weights, jax.eval_shape(self.optimizer.init, weights))
 
         def with_layout(keys: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
             # An optimiser's moments are keyed by their parameter's path, and share its layout.

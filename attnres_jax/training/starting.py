@@ -13,22 +13,22 @@ from attnres_jax.parallel import hosts
 from attnres_jax.records.checkpoints import CHECKPOINTS, FORKS, Checkpoint, numbered_folders
 from attnres_jax.training.checkpoints import (
     DamagedCheckpointError,
-    Progress,
+    SavedProgress,
     load_weights,
     read_progress,
     restore_optimizer,
     restore_weights,
 )
 from attnres_jax.training.init_from import find_parent
-from attnres_jax.training.program import Program, State
+from attnres_jax.training.program import Program, TrainState
 from attnres_jax.training.stopwatch import NO_TIME
 
 
 class Start(NamedTuple):
     """What a process starts from."""
 
-    state: State
-    progress: Progress
+    state: TrainState
+    progress: SavedProgress
 
     source: Checkpoint | None
     """The checkpoint or fork that was restored, which may be another run's. It is None at step 0."""
@@ -59,7 +59,7 @@ def find_start(program: Program, steps: int, folder: Path, trunk: str | None, tr
                 return Start(_restore(program, checkpoint, progress), progress, checkpoint)
         except DamagedCheckpointError as error:
             _set_aside(checkpoint, error, is_own)
-    return Start(program.initial_state(starting_weights(program)), Progress(clock=NO_TIME), source=None)
+    return Start(program.initial_state(starting_weights(program)), SavedProgress(clock=NO_TIME), source=None)
 
 
 def starting_weights(program: Program) -> Weights:
@@ -87,12 +87,12 @@ def _candidates(program: Program, steps: int, folder: Path, trunk_folders: Seque
     return [str(checkpoint.folder) for checkpoint in sorted(usable, key=lambda checkpoint: -checkpoint.step)]
 
 
-def _restore(program: Program, checkpoint: Checkpoint, progress: Progress) -> State:
+def _restore(program: Program, checkpoint: Checkpoint, progress: SavedProgress) -> TrainState:
     like = program.abstract_state
     weights = restore_weights(checkpoint, progress, like.weights)
     if not hosts.from_leader(lambda: checkpoint.has_optimizer):
         return program.initial_state(weights)
-    return State(weights, restore_optimizer(checkpoint, progress, like.optimizer))
+    return TrainState(weights, restore_optimizer(checkpoint, progress, like.optimizer))
 
 
 def _set_aside(checkpoint: Checkpoint, error: DamagedCheckpointError, is_own: bool) -> None:

@@ -23,11 +23,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from attnres_jax.records.run import LEAST_TIMED_STEPS, UNKNOWN_SETUP, UNOPTIMISED, Clock
+from attnres_jax.records.run import LEAST_TIMED_STEPS, UNKNOWN_SETUP, UNOPTIMISED, Timings
 
 type Activity = Literal["steady", "compile", "evaluation", "diagnostics", "checkpoint"]
 
-NO_TIME = Clock(steady=0, steady_steps=0, compile=0, evaluation=0, diagnostics=0, checkpoint=0)
+NO_TIME = Timings(steady=0, steady_steps=0, compile=0, evaluation=0, diagnostics=0, checkpoint=0)
 
 _CALLS_PER_RUN = 20
 # The side of the matrices, and the number of products. A call has to outlast a scheduler's time slice.
@@ -46,7 +46,7 @@ class Stopwatch:
             does not tell.
     """
 
-    def __init__(self, clock: Clock, devices: int) -> None:
+    def __init__(self, clock: Timings, devices: int) -> None:
         self.clock = clock
         self._devices = devices
         self._device_seconds = clock.steady_device_seconds or clock.steady * devices

@@ -22,7 +22,7 @@ _SCRAMBLE_FACTOR = np.uint32(0x85EBCA6B)
 
 
 class _Checksums(CheckedRecord):
-    """The part of `checkpoints.Progress` that is needed here."""
+    """The part of `checkpoints.SavedProgress` that is needed here."""
 
     FILE: ClassVar[str] = f"{PROGRESS}/metadata"
 

@@ -14,7 +14,7 @@ from attnres_jax.records.files import Record
 BASELINE = "prenorm"
 
 # Returns seconds since some fixed moment.
-type Clock = Callable[[], float]
+type Timer = Callable[[], float]
 
 
 class StepTimes(Record):
@@ -30,7 +30,7 @@ class StepTimes(Record):
     """The median of its time."""
 
 
-def timed[T](call: Callable[[], T], clock: Clock = time.perf_counter) -> tuple[T, float]:
+def timed[T](call: Callable[[], T], clock: Timer = time.perf_counter) -> tuple[T, float]:
     """Returns what `call` returns, and the seconds until the devices had computed it."""
     start = clock()
     result = jax.block_until_ready(call())
@@ -38,7 +38,7 @@ def timed[T](call: Callable[[], T], clock: Clock = time.perf_counter) -> tuple[T
 
 
 def interleave(
-    calls: Mapping[str, Callable[[], object]], rounds: int, clock: Clock = time.perf_counter
+    calls: Mapping[str, Callable[[], object]], rounds: int, clock: Timer = time.perf_counter
 ) -> dict[str, list[float]]:
     """Returns the seconds of each call in each round.
 

@@ -22,8 +22,8 @@ from attnres_jax.training.program import Batch, Program
 from experiments.bench import tpu_program
 from experiments.bench.interleaving import (
     BASELINE,
-    Clock,
     StepTimes,
+    Timer,
     compare,
     interleave,
     relative,
@@ -85,7 +85,7 @@ class CompilerEstimate(Record):
     """The kind of chip, as JAX names it."""
 
 
-def measure(configs: Mapping[str, RunConfig], rounds: int, clock: Clock = time.perf_counter) -> TrainingCost:
+def measure(configs: Mapping[str, RunConfig], rounds: int, clock: Timer = time.perf_counter) -> TrainingCost:
     """Compiles and times the loss and gradient of each variant, on all of this machine's devices.
 
     Args:

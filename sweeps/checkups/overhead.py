@@ -19,7 +19,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import cache_folder
 from attnres_jax.records.files import Record
-from attnres_jax.records.run import Clock, Result, RunRecord
+from attnres_jax.records.run import Result, RunRecord, Timings
 from attnres_jax.records.study import RUNS
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
@@ -148,18 +148,18 @@ def _time(command: Sequence[str]) -> float:
     return time.perf_counter() - start
 
 
-def _clock(run_folder: Path) -> Clock:
+def _clock(run_folder: Path) -> Timings:
     result = Result.read(run_folder)
     # Only a failed run has no clock, and then its process has failed too.
     assert result is not None and result.clock is not None
     return result.clock
 
 
-def _clocked_overhead(clock: Clock) -> float:
+def _clocked_overhead(clock: Timings) -> float:
     return sum(getattr(clock, activity) for activity in _CLOCKED)
 
 
-def _seconds_per_run(wall_seconds: float, clocks: Sequence[Clock]) -> dict[str, float]:
+def _seconds_per_run(wall_seconds: float, clocks: Sequence[Timings]) -> dict[str, float]:
     """Splits the time of a process that trained these runs by activity, as the mean for one run."""
     clocked = {}
     for activity in _CLOCKED:

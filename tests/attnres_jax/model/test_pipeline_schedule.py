@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from attnres_jax.model.pipeline_schedule import Schedule
+from attnres_jax.model.pipeline_schedule import PipelineSchedule
 
 TRAFFIC_COLUMNS = ("blocks", "block_size", "ranks", "virtual_stages", "uncached", "cached")
 # The last two columns are the tensors that a tick sends without the cache and with it, as in docs/guides/sharding.md.
@@ -15,7 +15,7 @@ def schedule_of(blocks, block_size, ranks, virtual_stages, cache, groups=1):
     """Returns the schedule of Block AttnRes, which seals its carry every `block_size` sublayers."""
     sublayers = 2 * blocks
     sealed_at = tuple(range(0, sublayers, block_size))
-    return Schedule(sublayers, sealed_at, ranks, virtual_stages, microbatches=groups * ranks, cache=cache)
+    return PipelineSchedule(sublayers, sealed_at, ranks, virtual_stages, microbatches=groups * ranks, cache=cache)
 
 
 @given(st.integers(2, 20), st.integers(1, 7), st.integers(2, 4), st.integers(1, 4), st.booleans(), st.integers(1, 3))

@@ -27,12 +27,12 @@ from attnres_jax.training import checkpoints, storage_errors
 from attnres_jax.training.checkpoints import (
     CheckpointWriter,
     DamagedCheckpointError,
-    Progress,
+    SavedProgress,
     checksums,
     load_weights,
     read_progress,
 )
-from attnres_jax.training.program import Program, State
+from attnres_jax.training.program import Program, TrainState
 from attnres_jax.training.stopwatch import NO_TIME, Stopwatch
 from attnres_jax.training.verification import verify_weights
 from sweeps.cli import app
@@ -175,7 +175,9 @@ def test_a_single_flipped_bit_is_found_or_changes_nothing(tmp_path):
     random = np.random.default_rng(0)
     weights = {"w": jax.numpy.asarray(random.normal(size=(64, 64)), np.float32)}
     with CheckpointWriter(tmp_path, keep=1) as writer:
-        writer.save(1, State(weights, {"adamw": optax.scale_by_adam().init(weights)}), Progress(clock=NO_TIME))
+        writer.save(
+            1, TrainState(weights, {"adamw": optax.scale_by_adam().init(weights)}), SavedProgress(clock=NO_TIME)
+        )
 
     causes = []
     for name, content in sorted(contents(tmp_path / "checkpoints/1/weights").items()):
@@ -274,17 +276,17 @@ import jax.numpy as jnp, numpy as np, optax
 from attnres_jax.parallel import runtime
 from attnres_jax.training import checkpoints
 from attnres_jax.training.stopwatch import NO_TIME
-from attnres_jax.training.program import State
+from attnres_jax.training.program import TrainState
 
 runtime.configure()
 folder = pathlib.Path(sys.argv[1])
 weights = {f"w{i}": jnp.asarray(np.random.default_rng(i).random((100, 100)), jnp.float32) for i in range(20)}
-state = State(weights, {"adamw": optax.scale_by_adam().init(weights)})
+state = TrainState(weights, {"adamw": optax.scale_by_adam().init(weights)})
 for step, limit in enumerate([-1, 0, 100, 3000, 20000]):
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
     try:
         with checkpoints.CheckpointWriter(folder, keep=1) as writer:
-            writer.save(step, state, checkpoints.Progress(clock=NO_TIME))
+            writer.save(step, state, checkpoints.SavedProgress(clock=NO_TIME))
     except OSError as error:
         print(error.errno)
 checkpoints.load_weights(folder, weights)
@@ -363,7 +365,7 @@ import pathlib, sys
 import jax
 from attnres_jax.parallel import hosts, runtime
 runtime.configure(cpu_devices=1)
-from attnres_jax.training.checkpoints import CheckpointWriter, Progress
+from attnres_jax.training.checkpoints import CheckpointWriter, SavedProgress
 from attnres_jax.training.stopwatch import NO_TIME
 from attnres_jax.training.starting import find_start
 from attnres_jax.training.verification import verify_weights
@@ -376,7 +378,7 @@ program = make_program(make_config({"model": {"blocks": 1, "width": 64}, "mesh.f
 state = program.initial_state(program.initial_weights())
 with CheckpointWriter(folder, keep=2) as writer:
     for step, as_fork in ((1, False), (2, True), (2, False)):
-        writer.save(step, state, Progress(clock=NO_TIME), as_fork)
+        writer.save(step, state, SavedProgress(clock=NO_TIME), as_fork)
 hosts.from_leader(lambda: truncate(folder / "checkpoints/2/weights/ocdbt.process_1"))
 print(find_start(program, 10, folder, None, ()).source.folder.relative_to(folder))
 """

@@ -7,17 +7,17 @@ import pytest
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel.mesh import mesh_shape
 from attnres_jax.records.checkpoints import list_checkpoints
-from attnres_jax.records.run import Clock
+from attnres_jax.records.run import Timings
 from attnres_jax.residuals import attnres
 from attnres_jax.residuals.two_phase import loop
 from attnres_jax.training.checkpoints import (
     CheckpointWriter,
-    Progress,
+    SavedProgress,
     read_progress,
     restore_optimizer,
     restore_weights,
 )
-from attnres_jax.training.program import State
+from attnres_jax.training.program import TrainState
 from tests.support.helpers import (
     KIMI,
     assert_trees_close,
@@ -89,16 +89,16 @@ def test_a_checkpoint_from_eight_devices_loads_on_one(tmp_path):
     settings = {"variant": "block", "model.blocks": 1, "optimizer.name": "muon"}
     config = make_config(BASE, settings, {"mesh.fsdp": 4})
     state, _ = train_steps(make_program(config, 8), counting_batches(config, 2), 0.01)
-    clock = Clock(
+    clock = Timings(
         steady=1.5, steady_steps=1, compile=2.5, evaluation=0, diagnostics=0, checkpoint=0.5, steady_device_seconds=12.0
     )
     with CheckpointWriter(tmp_path, keep=1) as writer:
-        writer.save(2, state, Progress(clock=clock))
+        writer.save(2, state, SavedProgress(clock=clock))
     (checkpoint,) = list_checkpoints(tmp_path)
     progress = read_progress(checkpoint)
     like = make_program(make_config(BASE, settings)).abstract_state
     weights = restore_weights(checkpoint, progress, like.weights)
-    loaded = State(weights, restore_optimizer(checkpoint, progress, like.optimizer))
+    loaded = TrainState(weights, restore_optimizer(checkpoint, progress, like.optimizer))
     jax.tree.map(np.testing.assert_array_equal, loaded, state)
     assert progress.clock == clock
     assert len(loaded.weights["embedding"].devices()) == 1
