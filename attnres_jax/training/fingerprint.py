@@ -4,6 +4,7 @@
     depth      the scheme alone at the run's own depth, on tokens of very different sizes
     step       how one training step moves each weight
     schedule   the learning rates of a short run
+    batches    the tokens that the loader gives it, for training and for validation
 
 Every weight is moved off its initial value, since a query or a gate at zero would hide the code behind it. Stored runs
 are compared with these numbers (`records/code.py`), so the recipe must never change. Add a part instead.
@@ -14,17 +15,19 @@ import itertools
 import json
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import Mark, dump_without, validate
 from attnres_jax.config import RunConfig
+from attnres_jax.data import batches
+from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import account
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import Weights, bind, initial_value, parameters
@@ -44,6 +47,7 @@ _VOCAB_SIZE = 17
 _BATCH = 2
 _CONTEXT = 12
 _STEPS = 20
+_WINDOWS = 23  # The short run goes on into a second epoch.
 _NOISE = 0.2
 # A scheme may rule out a tiny width, depth or context. The last resort is the run's own.
 _WIDTHS = (16, 64)
@@ -91,7 +95,8 @@ def take_fingerprints(probes: list[Probe]) -> list[Fingerprint]:
         tolerated = (Exception,) if config.active_plugins else ()
         with contextlib.suppress(*tolerated), jax.set_mesh(mesh), jax.default_device(cpu), jax.enable_x64(False):
             if probe.settings not in of_model:
-                of_model[probe.settings] = _train_and_evaluate(Program(config, _VOCAB_SIZE, mesh))
+                program = Program(config, _VOCAB_SIZE, mesh)
+                of_model[probe.settings] = _train_and_evaluate(program) | _load_batches(program)
             numbers = of_model[probe.settings] | _run_scheme_alone(config, probe.blocks)
         plugins = [registry.loaded(path) for path in config.active_plugins]
         helpers = {str(path): str(sha256) for plugin in plugins for path, sha256 in plugin.helpers.items()}
@@ -170,6 +175,27 @@ def _train_and_evaluate(program: Program) -> Numbers:
         "step": _plain([_project(path, after[path] - weights[path]) for path in sorted(weights)]),
         "schedule": _plain(rates),
     }
+
+
+class _CountingCorpus:
+    """Stands in for a token store. Each token is its own position, so a batch shows where it was read."""
+
+    def __init__(self, tokens: int) -> None:
+        self.lengths = {"train": tokens, "validation": tokens}
+
+    def read(self, split: str, starts: Int[np.ndarray, " rows"], length: int) -> Int[np.ndarray, "rows length"]:
+        return starts[:, None] + np.arange(length)
+
+
+def _load_batches(program: Program) -> Numbers:
+    data = program.config.data
+    store = cast(TokenStore, _CountingCorpus(_WINDOWS * data.context + 1))
+    training = batches.training_windows(store, data.context, _BATCH, seed=1)
+    windows = [training[step] for step in range(_STEPS)]
+    half_of_the_split = data.model_copy(update={"eval_tokens": _WINDOWS // 2 * data.context})
+    windows += [padded[is_real] for padded, is_real in batches.validation_windows(store, half_of_the_split, _BATCH)]
+    rows = batches.load(store, "train", np.concatenate(windows), data.context, program.batch_sharding)
+    return {"batches": _plain([_project("row", row) for row in np.asarray(rows)])}
 
 
 def _run_scheme_alone(config: RunConfig, blocks: int) -> Numbers:
