@@ -1,5 +1,6 @@
 """Writes a finished study's tables and figures into a folder that can be committed, and fitted again without runs."""
 
+import math
 from collections.abc import Collection
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from analysis.sources.study_tables import RESULTS, table_files
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.records.files import contents_of_writable_folder
-from attnres_jax.records.outcomes import run_folders
+from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.outputs import write_outputs
 from attnres_jax.records.status import UNSTABLE, Status
 from attnres_jax.records.study import RUNS, StudyManifest
@@ -28,7 +29,8 @@ def publish(findings: Findings, folder: Path, look: Look, wanted: Collection[str
 
     Args:
         findings: Those of a study, from the records of its runs.
-        folder: It must be new, empty, or hold what was published of this study before.
+        folder: It must be new, empty, or hold what was published of this study before. If that has the study's name
+            but runs that its folder lacks, it is kept in `replaced/`.
         look: The width of the figures, and the variants' names and colours.
         wanted: The figures to write. By default they are all that the data allow.
 
@@ -41,9 +43,9 @@ def publish(findings: Findings, folder: Path, look: Look, wanted: Collection[str
     if lacking:
         possible = listing(draw_figures(findings, look), 30)
         raise UserError(f"--figure: this study has no figure '{lacking[0]}'. Choose from: {possible}.")
-    _check_may_write(findings.source, folder)
+    is_of_other_runs = _check_may_write(findings.source, folder)
     files = {**table_files(findings.source), **latex_file(findings, look)}
-    write_outputs(folder, {**files, **figure_files(figures, possible=figures_of(findings))})
+    write_outputs(folder, {**files, **figure_files(figures, possible=figures_of(findings))}, keep_old=is_of_other_runs)
     return list(figures)
 
 
@@ -58,28 +60,43 @@ def _check_is_done(study: Runs) -> None:
         )
 
 
-def _check_may_write(study: Runs, folder: Path) -> None:
+def _check_may_write(study: Runs, folder: Path) -> bool:
+    """Refuses a folder that holds something else, and tells whether it holds results that `study` cannot give again."""
     others = contents_of_writable_folder(folder)
     if StudyManifest.FILE in others or RUNS in others:
         raise UserError(f"{folder} is a study's own folder. Choose a new or empty one.")
-    if others and not _holds_tables_of(study, folder):
+    if not others:
+        return False
+    name = study.design.name if study.design else None
+    published = _published_runs(folder, name)
+    # A study is known by its name. One without a name must have every run that was published, reported now or not.
+    if published is None or not (name or _has_all_runs(study, published)):
         raise UserError(
             f"{folder} holds something else than this study's earlier publication ({listing(others, 3)}). "
             "Choose a new or empty folder."
         )
+    return not _has_all_runs(study, published)
 
 
-def _holds_tables_of(study: Runs, folder: Path) -> bool:
-    """A study is known by its name. One without a name must have every run that was published, reported now or not."""
+def _published_runs(folder: Path, name: str | None) -> pd.DataFrame | None:
+    """Returns the table in `folder`, as text, if it is that of a study with this name."""
     try:
         with (folder / RESULTS).open("rb") as file:
             published = pd.read_csv(file, dtype=str, keep_default_na=False)
     except (FileNotFoundError, ValueError):
-        return False
-    if not {_NAME_COLUMN, "folder"} <= set(published.columns):
-        return False
-    name = study.design.name if study.design else None
-    if set(published[_NAME_COLUMN]) != {spreadsheet_safe(name or "")}:
-        return False
-    own_runs = {spreadsheet_safe(run.name) for run in run_folders(locate(study.source))}
-    return bool(name) or set(published.folder) <= own_runs
+        return None
+    if not {_NAME_COLUMN, "folder", "loss"} <= set(published.columns):
+        return None
+    return published if set(published[_NAME_COLUMN]) == {spreadsheet_safe(name or "")} else None
+
+
+def _has_all_runs(study: Runs, published: pd.DataFrame) -> bool:
+    """The losses count too, since the same runs on other hardware are other measurements."""
+    outcomes = {spreadsheet_safe(name): outcome for name, outcome in read_outcomes(locate(study.source)).items()}
+    for name, loss in zip(published.folder, pd.to_numeric(published.loss, errors="coerce"), strict=True):
+        outcome = outcomes.get(name)
+        if outcome is None:
+            return False
+        if math.isfinite(loss) and not math.isclose(loss, outcome.val_loss or math.nan, rel_tol=1e-12):
+            return False
+    return True

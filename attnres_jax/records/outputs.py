@@ -38,10 +38,11 @@ class Written(CheckedRecord):
     """The SHA-256 of each file by name. While a file is being replaced, both the old and the new one count."""
 
 
-def write_outputs(folder: Path, files: Files) -> None:
+def write_outputs(folder: Path, files: Files, keep_old: bool = False) -> None:
     """Replaces what we last wrote into `folder` with `files`, so that no earlier file passes for a part of this result.
 
-    A file of ours that may have been edited since is moved to `replaced/`. The user's own files stay.
+    A file of ours that may have been edited since is moved to `replaced/`, and with `keep_old` all of ours are. The
+    user's own files stay.
 
     Raises:
         UserError: One of the user's files has the name of one in `files`. Nothing has been written.
@@ -59,8 +60,10 @@ def write_outputs(folder: Path, files: Files) -> None:
     for name in changed:
         if name not in old:
             raise UserError(f"{folder / name} is in the way, and attnres did not write it. Move it, and try again.")
-    if changed:
-        _keep(folder, changed)
+    if keep_old:
+        _keep(folder, sorted(name for name in present if name in old), "are from other runs")
+    elif changed:
+        _keep(folder, changed, "may have been edited since attnres wrote them")
 
     Written(files=allowed).write(folder)
     for name, content in new.items():
@@ -70,13 +73,13 @@ def write_outputs(folder: Path, files: Files) -> None:
     Written(files=new_hashes).write(folder)
 
 
-def _keep(folder: Path, names: list[str]) -> None:
+def _keep(folder: Path, names: list[str], reason: str) -> None:
     places = (folder / REPLACED / str(number) for number in itertools.count(1))
     place = next(place for place in places if not place.exists())
     make_folder(place)
     for name in names:
         write_bytes(place / name, (folder / name).read_bytes())
-    warn(f"These files may have been edited since attnres wrote them, and are kept in {place}: {', '.join(names)}.")
+    warn(f"These files {reason}, and are kept in {place}: {', '.join(names)}.")
 
 
 def _has_our_mark(path: Path) -> bool:

@@ -70,6 +70,25 @@ def test_a_study_without_a_name_is_known_by_its_runs(tmp_path):
     assert len(analysis.fit(out).runs) == 4
 
 
+@pytest.mark.parametrize("other", [{"lr": 0.003}, {"loss": 2.0}], ids=["other runs", "the same runs, other losses"])
+def test_another_study_of_the_same_name_keeps_the_earlier_publication(other, tmp_path):
+    def study(folder, lr=0.05, loss=2.1):
+        made = invented.InventedStudy(tmp_path / folder)
+        for seed in range(3):
+            made.add("prenorm", "s", seed, 2.2 + seed / 100)
+            made.add("block", "s", seed, loss - seed / 300, lr=lr)
+        return made.write(name="same")
+
+    out = tmp_path / "out"
+    first = study("a")
+    for _ in range(2):
+        publish(first, out, "ablation")
+    before = content(out)
+    assert not (out / "replaced").exists()
+    assert "from other runs" in publish(study("b", **other), out, "ablation").stderr
+    assert content(out / "replaced/1") == before != content(out)
+
+
 def test_a_publication_from_before_there_were_lists_is_replaced_and_nothing_is_lost(study, tmp_path):
     out = shutil.copytree(ROOT / "experiments/results/league_muddformer", tmp_path / "out")
     (out / ".written.json").unlink(missing_ok=True)
