@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import check_fences
 from attnres_jax.data import preparation
 from attnres_jax.data.holdout import fingerprint_of, held_out_tokens
 from attnres_jax.data.preparation import Preparation, TokenFileSettings
@@ -118,6 +119,7 @@ def _write_splits(
         for number, file in enumerate(files):
             for tokens in file.read(vocabulary.size):
                 is_held_out = _mask(held_out, position, len(tokens))
+                check_fences()
                 for split, output in outputs.items():
                     part = tokens[is_held_out == (split == "validation")]
                     output.write(part.astype(vocabulary.numpy_dtype).data)

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
-import filelock
-
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
-from attnres_jax.base.paths import set_aside
+from attnres_jax.base.paths import check_fences, set_aside
 from attnres_jax.data.store import DamagedStoreError, TokenStore, checksums_path, has_manifest, split_path, verify
-from attnres_jax.records.files import LOCK, CheckedRecord, DamagedRecordError, Record
+from attnres_jax.records import leases
+from attnres_jax.records.files import CheckedRecord, DamagedRecordError, Record
 from attnres_jax.records.store import SPLITS, Split, StoreManifest, Vocabulary
 
 _BYTES_AT_A_TIME = 2**20
@@ -168,15 +167,13 @@ def claim(folder: Path) -> Iterator[Preparation | None]:
         raise UserError(f"{finding}{usable} To prepare anew, delete {folder} or choose a new folder.")
 
     Preparation.claim(folder)
-    lock = filelock.FileLock(folder / LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"Another `attnres prepare` is writing {folder}. Wait for it to end.") from None
-    try:
+    with leases.hold(folder) as is_ours:
+        if not is_ours:
+            raise UserError(
+                f"Another `attnres prepare` is writing {folder}. Wait for it to end. One that was killed on another "
+                f"host can count for up to {leases.LEASE_SECONDS:.0f} s more."
+            )
         yield Preparation.read(folder)
-    finally:
-        lock.release()
 
 
 def finished_store(folder: Path, saved: Preparation | None, wanted: Preparation) -> TokenStore | None:
@@ -195,6 +192,7 @@ def finished_store(folder: Path, saved: Preparation | None, wanted: Preparation)
         warn(f"{error.finding} The store is made again from its sources as they are now.")
     if saved.tally is None:  # Then nothing tells which tokens are still sound.
         wanted.write(folder)
+    check_fences()
     (folder / StoreManifest.FILE).unlink(missing_ok=True)
     return None
 
@@ -235,6 +233,7 @@ def abandon(folder: Path) -> None:
 
 
 def _remove_splits(folder: Path) -> None:
+    check_fences()
     for split in SPLITS:
         split_path(folder, split).unlink(missing_ok=True)
         checksums_path(folder, split).unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import check_fences
 from attnres_jax.data import preparation
 from attnres_jax.data.holdout import TOO_LITTLE, Holdout
 from attnres_jax.data.preparation import Preparation, TextSettings, Totals
@@ -128,6 +129,7 @@ class _Writer:
         for (name, text), tokens in zip(parts, self._tokenizer.encode([text for _, text in parts]), strict=True):
             encoded[name].append(tokens.tobytes())
             self._unsaved_bytes += len(text)
+        check_fences()
         for name, output in self._outputs.items():
             output.writelines(encoded[name])
         changes = {
@@ -146,6 +148,7 @@ class _Writer:
 
     def save(self) -> None:
         """The tokens reach the disk first, so that the record never counts more than is there."""
+        check_fences()
         for output in self._outputs.values():
             output.flush()
             os.fsync(output.fileno())
@@ -179,7 +182,10 @@ def _open_splits(folder: Path, progress: Preparation) -> Iterator[dict[Split, Bi
             for split, output in outputs.items():
                 output.truncate(progress.bytes[split])
                 output.seek(0, os.SEEK_END)
-            yield outputs
+            try:
+                yield outputs
+            finally:
+                check_fences()  # Closing the files writes what they have buffered.
     finally:
         saved = Preparation.read(folder) or progress
         for split in SPLITS:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import PARTIAL_SUFFIX, delete_tree, is_remote, write_text
+from attnres_jax.base.paths import PARTIAL_SUFFIX, check_fences, delete_tree, is_remote, write_text
 
 CHECKPOINTS = "checkpoints"
 FORKS = "forks"
@@ -78,6 +78,7 @@ class Checkpoint:
 
     def remove(self) -> None:
         """Deletes it. If that is interrupted, what is left is not taken for a checkpoint."""
+        check_fences()
         if is_remote(self.folder):
             (self.folder / COMMITTED).unlink(missing_ok=True)
             delete_tree(self.folder)
@@ -93,6 +94,7 @@ class Checkpoint:
         names = itertools.chain([label], (f"{label}.{number}" for number in itertools.count(2)))
         places = (self.run_folder / DAMAGED / name for name in names)
         place = next(place for place in places if not place.exists())
+        check_fences()
         if is_remote(self.folder):
             _copy_objects(self.folder, place)
             self.remove()

@@ -13,7 +13,7 @@ from typing import Any
 import pydantic
 
 from attnres_jax.base.messages import warn
-from attnres_jax.base.paths import is_remote, write_bytes
+from attnres_jax.base.paths import check_fences, is_remote, write_bytes
 from attnres_jax.records.files import VersionedRecord, with_checksum
 
 METRICS = "metrics.jsonl"
@@ -99,6 +99,7 @@ def append_metrics(run_folder: Path, lines: Sequence[MetricsLine]) -> None:
         # An object cannot be appended to.
         write_bytes(path, _content(path) + _as_text(lines).encode())
         return
+    check_fences()
     with path.open("a", encoding="utf-8") as file:
         file.write(_as_text(lines))
 

@@ -21,7 +21,7 @@ from etils import epath
 from jaxtyping import Array, Shaped, UInt32
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import locate
+from attnres_jax.base.paths import check_fences, locate
 from attnres_jax.nn.params import Weights
 from attnres_jax.parallel import hosts
 from attnres_jax.records.checkpoints import (
@@ -66,6 +66,14 @@ class SavedProgress(CheckedRecord):
     """The checksum of each array of the weights and of the optimiser's state."""
 
 
+class _FencedHandler(ocp.CompositeCheckpointHandler):
+    """Keeps a process that lost its lease in mid-save from committing. Orbax calls `finalize` just before that."""
+
+    def finalize(self, directory: epath.Path) -> None:
+        check_fences()
+        super().finalize(directory)
+
+
 class CheckpointWriter:
     """Saves one run, in the background while training goes on.
 
@@ -84,7 +92,7 @@ class CheckpointWriter:
         hosts.from_leader(lambda: delete_unfinished(self._run_folder))
         # If making a folder failed in the background, the writers would wait for it until they time out.
         options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-        handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(async_options=options))
+        handler = _FencedHandler(composite_options=ocp.CompositeOptions(async_options=options))
         self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
         self._background = concurrent.futures.ThreadPoolExecutor(max_workers=1)
         self._saving: concurrent.futures.Future[None] | None = None
@@ -110,6 +118,7 @@ class CheckpointWriter:
         items[PROGRESS] = ocp.args.JsonSave(progress.to_stored_json())
 
         folder = self._run_folder / (FORKS if as_fork else CHECKPOINTS) / str(step)
+        check_fences()
         with self._plain_errors(folder):
             self._checkpointer.save(str(folder), args=ocp.args.Composite(**items))
         self._saving = self._background.submit(self._finish, folder)

@@ -15,7 +15,7 @@ import numpy as np
 
 from attnres_jax.base.errors import import_extra
 from attnres_jax.base.messages import warn
-from attnres_jax.base.paths import cache_folder, is_remote, make_folder, write_bytes
+from attnres_jax.base.paths import cache_folder, check_fences, is_remote, make_folder, write_bytes
 from attnres_jax.config import RunConfig
 from attnres_jax.records.heartbeat import Heartbeat
 from attnres_jax.records.metrics import MetricsLine, append_metrics, rewind_metrics
@@ -96,6 +96,7 @@ class Monitor:
     def end_heartbeat(self) -> None:
         """Deletes the heartbeat of a run that has ended, whose result will say when."""
         if self._active:
+            check_fences()
             (self.folder / Heartbeat.FILE).unlink(missing_ok=True)
 
     def flush(self) -> None:

@@ -4,17 +4,19 @@ What stays is every record, the last weights of each run, the forks that longer 
 aside as damaged, and all of a run that could still be resumed.
 """
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
+from attnres_jax.records import leases
 from attnres_jax.records.checkpoints import OPTIMIZER, Checkpoint, list_checkpoints
 from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import RUNS
 from attnres_jax.training.verification import verify_weights
-from sweeps.folders import locks
+from sweeps.process.resource_errors import is_full_disk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,6 @@ class Removal:
 
     @property
     def run_folder(self) -> Path:
-        """The folder of the run."""
         return self.last.run_folder
 
     def sizes(self) -> dict[Path, int]:
@@ -52,7 +53,14 @@ def plan_cleaning(folder: Path) -> list[Removal]:
 
 def carry_out(removal: Removal) -> bool:
     """Removes what `removal` lists, and tells whether it did. A run is left alone if it is in use or damaged."""
-    with locks.lock(removal.run_folder) as is_ours:
+    with contextlib.ExitStack() as held:
+        try:
+            is_ours = held.enter_context(leases.hold(removal.run_folder))
+        except OSError as error:
+            if not is_full_disk(error):
+                raise
+            # This is when cleaning is needed most, and nobody else can take a lease either.
+            is_ours = not leases.is_held(removal.run_folder)
         if not is_ours or _removal(removal.run_folder) != removal:
             warn(f"{removal.run_folder} is in use, and was left as it is.")
             return False

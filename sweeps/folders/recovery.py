@@ -12,6 +12,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import set_aside
 from attnres_jax.records.checkpoints import CHECKPOINTS
+from attnres_jax.records.code import CodeRecord
 from attnres_jax.records.files import DamagedRecordError, StoredRecord, list_writable_folder
 from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunRecord
@@ -52,6 +53,14 @@ def rebuild_announcement(run: Run, folder: Path) -> None:
             f"{path} is missing or damaged, so nothing tells which run the checkpoints beside it belong to. If they "
             f"are this run's, rename the folder to end in -{run.identity} and give that as --out."
         )
+
+
+def rebuild_records(run: Run, folder: Path) -> None:
+    """Writes again whatever a run that is done has lost of its `run.json`, its plugins and its `code.json`."""
+    rebuild_announcement(run, folder)
+    run_files.store_plugins(run, folder)
+    if run.code is not None and CodeRecord.read_if_intact(folder) is None:
+        run.code.write(folder)
 
 
 def set_aside_if_damaged(kind: type[StoredRecord], folder: Path) -> bool:

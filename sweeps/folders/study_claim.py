@@ -1,7 +1,8 @@
-"""Keeping a folder to one study at a time. Any number of sweeps of that study may share it.
+"""Taking a study's folder for a sweep: keeping other studies out, and putting it in order.
 
-Each sweep locks a folder of its own, whose name has a hash of its study, and only then looks for those of other
-studies. So of two that start together, at least one sees the other.
+Any number of sweeps of one study may share a folder. Each holds a lease on a small folder of its own, whose name has a
+hash of its study, and only then looks for those of other studies. So of two that start together, at least one sees the
+other.
 """
 
 import contextlib
@@ -15,15 +16,17 @@ from pathlib import Path
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import delete_tree, make_folder
+from attnres_jax.records import leases
 from attnres_jax.records.files import LOCK
-from sweeps.folders import locks
+from sweeps.folders.recovery import rebuild_records
+from sweeps.folders.study_diff import keep_earlier_results
+from sweeps.folders.study_state import StudyState
 from sweeps.planning.study import Study
 
 _PREFIX = f"{LOCK}-sweep-"
 # Two sweeps that see each other both step back for a random time, after which one is alone.
 _TRIES = 4
 _LONGEST_PAUSE = 1.0
-_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 @contextlib.contextmanager
@@ -35,37 +38,52 @@ def claim_for_study(study: Study, folder: Path) -> Iterator[None]:
     """
     own_prefix = f"{_PREFIX}{_study_hash(study)}-"
     for _ in range(_TRIES):
-        with _locked_new_folder(folder / f"{own_prefix}{uuid.uuid4().hex}"):
-            claims = [path for path in folder.iterdir() if path.name.startswith(_PREFIX)]
-            if not any(locks.is_locked(claim) for claim in claims if not claim.name.startswith(own_prefix)):
+        with _new_claim(folder / f"{own_prefix}{uuid.uuid4().hex}"):
+            if all(claim.name.startswith(own_prefix) for claim in _live_claims(folder)):
                 yield
                 return
         time.sleep(random.uniform(0, _LONGEST_PAUSE))
     raise UserError(
         f"Another study, or this one with other settings, is being swept into {folder}. Let that sweep end or stop "
-        f"it, or choose a new folder. One that was killed can count for up to {locks.LEASE_SECONDS:.0f} s more."
+        "it, or choose a new folder. One that was killed on another host can count for up to "
+        f"{leases.LEASE_SECONDS:.0f} s more."
     )
 
 
-@contextlib.contextmanager
-def wait_for_lock(folder: Path) -> Iterator[None]:
-    """Holds the lock of `folder` for a `with` block, as soon as it is free."""
-    while True:
-        with locks.lock(folder) as is_ours:
-            if is_ours:
-                yield
-                return
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+def put_in_order(state: StudyState) -> None:
+    """Mends the records of runs that are done, and keeps the earlier results if the study has changed.
+
+    One host calls it, once `state` knows the results and before the manifest of the last sweep is replaced. A run that
+    is not done is mended by the worker that takes it up.
+    """
+    for run in state.tuning.trials + state.settled_runs():
+        if state.is_done(run):
+            rebuild_records(run, state.folder_of(run))
+    keep_earlier_results(state)
 
 
 @contextlib.contextmanager
-def _locked_new_folder(folder: Path) -> Iterator[None]:
-    make_folder(folder)
+def _new_claim(claim: Path) -> Iterator[None]:
+    make_folder(claim)
     try:
-        with wait_for_lock(folder):
+        with leases.wait_for(claim):
             yield
     finally:
-        delete_tree(folder)
+        with contextlib.suppress(FileNotFoundError):  # Another sweep may be deleting it too.
+            delete_tree(claim)
+
+
+def _live_claims(folder: Path) -> list[Path]:
+    """Returns the claims that are held, and deletes those that killed sweeps have left."""
+    claims = [path for path in folder.iterdir() if path.name.startswith(_PREFIX)]
+    for claim in claims:
+        # An empty one is just being made. Taking the lease of any other tells a frozen owner that it has lost it.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if any(claim.iterdir()):
+                with leases.hold(claim) as is_abandoned:
+                    if is_abandoned:
+                        delete_tree(claim)
+    return [claim for claim in claims if leases.is_held(claim)]
 
 
 def _study_hash(study: Study) -> str:
@@ -74,3 +92,6 @@ def _study_hash(study: Study) -> str:
     runs = sorted((run.name, run.identity) for run in study.reported_runs())
     text = json.dumps([design, study.config.baseline_name, runs], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+wait_for_lock = leases.wait_for

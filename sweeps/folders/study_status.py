@@ -7,6 +7,7 @@ from typing import Literal
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
+from attnres_jax.records import leases
 from attnres_jax.records.checkpoints import CHECKPOINTS, Checkpoint, DamagedCheckpointError
 from attnres_jax.records.files import Record
 from attnres_jax.records.finished import FinishedRun, remedy_for_lost_weights
@@ -18,7 +19,6 @@ from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
 from attnres_jax.training import storage_errors
 from attnres_jax.training.verification import verify_weights
-from sweeps.folders import locks
 
 RunKind = Literal["trial", "run"]
 
@@ -162,7 +162,7 @@ def _progress(kind: RunKind, facts: RunFacts, folder: Path | None, result: Resul
         step = max((line.step for line in read_metrics(folder)), default=0)
         if result is not None:
             status = result.status
-        elif locks.is_locked(folder):
+        elif leases.is_held(folder):
             status = Status.RUNNING
         elif step > 0:
             status = Status.INTERRUPTED

@@ -17,13 +17,13 @@ from pathlib import Path
 from attnres_jax.base.messages import note, warn
 from attnres_jax.base.paths import is_remote, offline
 from attnres_jax.parallel import hosts
+from attnres_jax.records import leases
 from attnres_jax.records.outcomes import read_outcomes, run_folders
 from attnres_jax.records.study import StudyManifest
-from sweeps.folders import locks, run_files
-from sweeps.folders.departures import warn_of_departures
-from sweeps.folders.study_claim import claim_for_study
+from sweeps.folders import run_files
+from sweeps.folders.study_claim import claim_for_study, put_in_order
+from sweeps.folders.study_diff import keep_earlier_results
 from sweeps.folders.study_state import StudyState
-from sweeps.folders.tidying import put_in_order
 from sweeps.launchers import scheduler
 from sweeps.launchers.scheduler import seconds_to_save
 from sweeps.placement.tasks import describe_run, reported_tasks
@@ -141,7 +141,7 @@ class Slurm:
             put_in_order(state)
             state.write_manifest()
         elif may_look:
-            warn_of_departures(state)
+            keep_earlier_results(state, dry_run=True)
         if not trials and not runs and not earlier_jobs:
             note("There is nothing to submit.")
             return None if self.dry_run else conclude(state)
@@ -170,7 +170,7 @@ class Slurm:
 
     def _submit_run(self, run: Run, state: StudyState, after: str | None) -> str:
         run_folder = state.folder_of(run)
-        if not self.dry_run and not locks.is_locked(run_folder):
+        if not self.dry_run and not leases.is_held(run_folder):
             run_files.announce(run, run_folder)
         command = [*protocol.COMMAND, "job", str(run_folder), *(str(other) for other in state.trunk_folders(run))]
         options = [] if after is None else [f"--dependency=afterany:{after}"]

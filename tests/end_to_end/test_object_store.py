@@ -18,13 +18,13 @@ from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.nn.sharding import sharding
 from attnres_jax.parallel.mesh import make_mesh
+from attnres_jax.records import leases
 from attnres_jax.records.metrics import MetricsLine, read_metrics
 from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import RunRecord
 from attnres_jax.records.study import StudyManifest
 from attnres_jax.training.monitoring import Monitor
 from sweeps.cli import app
-from sweeps.folders import locks
 from tests.support.helpers import MICRO, SAMPLES, make_config, read_json, wait_for
 
 
@@ -56,68 +56,77 @@ def test_a_mistyped_bucket_is_named_and_not_created(storage):
     assert list(storage.buckets) == ["study"]
 
 
+def last_lease(folder):
+    return leases.Lease.read_file(leases._path(folder, leases._last_number(folder)))
+
+
+def test_a_lease_without_a_process_or_a_checksum_holds(bucket):
+    (bucket / ".lock").write_text(f'{{"format": 1, "owner": "another", "until": {time.time() + 60}}}')
+    assert leases.is_held(bucket)
+
+
 def test_a_lease_keeps_its_released_form(bucket):
-    with locks.lock(bucket):
-        assert list(read_json(bucket / ".lock")) == ["format", "owner", "until"]
+    with leases.hold(bucket):
+        assert list(read_json(bucket / ".lock")) == ["format", "owner", "until", "process", "checksum"]
 
 
 @pytest.mark.parametrize("content", [b"", b'{"format": 1, "owner": "somebody"}'])
 def test_a_copied_local_lock_or_a_damaged_lease_blocks_nothing(bucket, content):
     (bucket / ".lock").write_bytes(content)
-    assert not locks.is_locked(bucket)
-    with locks.lock(bucket) as held:
-        assert held and locks.is_locked(bucket)
+    assert not leases.is_held(bucket)
+    with leases.hold(bucket) as held:
+        assert held and leases.is_held(bucket)
 
 
 def test_a_lease_excludes_others_is_renewed_despite_errors_and_runs_out(bucket, storage, monkeypatch):
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.5)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 1.5)
 
     def uploads():
         return sum(verb == "POST" for verb, _ in storage.requests)
 
-    with locks.lock(bucket) as first:
-        first_lease = locks.Lease.read(bucket)
+    with leases.hold(bucket) as first:
+        first_end = last_lease(bucket).until
         storage.refused_uploads = "lock"
         before = uploads()
         wait_for(lambda: uploads() > before + 2, None)
         storage.refused_uploads = None
-        wait_for(lambda: locks.Lease.read(bucket).until > first_lease.until + 1.5, None, timeout=30)
-        with locks.lock(bucket) as second:
+        wait_for(lambda: last_lease(bucket).until > first_end + 1.5, None, timeout=30)
+        with leases.hold(bucket) as second:
             assert (first, second) == (True, False)
-    assert not locks.is_locked(bucket)
-    locks.Lease(owner="a dead host", until=time.time() - 1).write(bucket)
-    with locks.lock(bucket) as third:
+    assert not leases.is_held(bucket)
+    (bucket / ".lock.99").write_text(leases.Lease(owner="a dead host", until=time.time() - 1).to_text())
+    with leases.hold(bucket) as third:
         assert third
 
 
 def test_of_many_that_find_a_run_free_at_once_one_gets_it(bucket, monkeypatch):
     rivals = 4
     all_here = threading.Barrier(rivals, timeout=30)
-    create = locks._create_lease
+    create = leases._create_file
 
     def create_together(*arguments):
         all_here.wait()
         return create(*arguments)
 
     def contend(_):
-        with locks.lock(bucket) as held:
+        with leases.hold(bucket) as held:
             all_here.wait()
             return held
 
-    monkeypatch.setattr(locks, "_create_lease", create_together)
+    monkeypatch.setattr(leases, "_create_file", create_together)
     for _ in range(2):  # The second time, they take over a lease that has ended.
         with concurrent.futures.ThreadPoolExecutor(rivals) as pool:
             assert sum(pool.map(contend, range(rivals))) == 1
 
 
 def test_a_holder_whose_lease_was_taken_over_ends_itself(bucket, monkeypatch):
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.3)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.3)
     statuses = []
-    monkeypatch.setattr(locks.os, "_exit", statuses.append)
-    with locks.lock(bucket):
-        (bucket / ".lock.1").write_text(locks.Lease(owner="successor", until=time.time() + 60).to_text())
+    monkeypatch.setattr(leases.os, "_exit", statuses.append)
+    with leases.hold(bucket):
+        (bucket / ".lock.1").write_text(leases.Lease(owner="successor", until=time.time() + 60).to_text())
         wait_for(lambda: statuses, None, timeout=30)
-    assert statuses == [75] and locks.is_locked(bucket)
+    assert set(statuses) == {75} and leases.is_held(bucket)
 
 
 def test_a_batch_is_read_from_a_bucket_in_one_go_and_each_row_once(bucket, storage, monkeypatch):

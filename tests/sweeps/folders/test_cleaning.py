@@ -1,3 +1,4 @@
+import errno
 import shutil
 
 import numpy as np
@@ -6,8 +7,8 @@ from typer.testing import CliRunner
 
 import analysis
 import attnres_jax
+from attnres_jax.records import leases
 from sweeps.cli import app
-from sweeps.folders import locks
 
 
 def clean(*arguments):
@@ -20,7 +21,9 @@ def with_the_devices_of_the_tests(monkeypatch):
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".lock")
+    }
 
 
 @pytest.fixture
@@ -82,9 +85,17 @@ def test_a_run_that_may_need_its_checkpoints_keeps_them(run, mishap):
 
 def test_a_run_that_is_in_use_keeps_them(run):
     before = files(run)
-    with locks.lock(run):
+    with leases.hold(run):
         assert "is in use" in clean(run, "--yes").stderr
     assert files(run) == before
+
+
+def test_a_disk_too_full_for_a_lease_is_cleaned(run, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(leases, "_create_file", no_room)
+    assert "Freed" in clean(run, "--yes").stdout
 
 
 def test_another_folder_is_refused(tmp_path):

@@ -4,20 +4,23 @@ import dataclasses
 import pytest
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.records import leases
 from attnres_jax.records.run import Measurements, Result, last_checkpoint
-from sweeps.folders import locks, run_files
+from sweeps.folders import run_files
 from sweeps.folders.resuming import FolderState, enter_folder
 
 
 def enter(run, folder):
     with contextlib.ExitStack() as held:
         found = enter_folder(run, folder, held)
-        assert locks.is_locked(folder)
+        assert leases.is_held(folder)
     return found
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".lock")
+    }
 
 
 @pytest.mark.parametrize("has_diverged", [False, True])
@@ -41,7 +44,7 @@ def test_a_failed_run_loses_its_failure_and_keeps_its_checkpoint(planned_run, sa
 def test_a_run_that_another_process_holds_is_not_touched(planned_run, sample_run):
     run_files.write_failure(planned_run, sample_run, "out of luck")
     before = contents(sample_run)
-    with locks.lock(sample_run):
+    with leases.hold(sample_run):
         assert enter(planned_run, sample_run).is_busy
     assert contents(sample_run) == before
 

@@ -4,8 +4,9 @@ import threading
 import pytest
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import locate
-from sweeps.folders import locks, study_claim
+from attnres_jax.base.paths import locate, make_folder
+from attnres_jax.records import leases
+from sweeps.folders import study_claim
 from sweeps.folders.study_claim import claim_for_study
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
@@ -37,20 +38,19 @@ def test_workers_of_one_study_share_a_folder_and_a_changed_study_must_wait_for_a
         assert len(list(folder.iterdir())) == 1
 
 
-def test_the_claim_of_a_killed_sweep_blocks_nothing(tmp_path):
-    (tmp_path / ".lock-sweep-0-0").mkdir()
-    with locks.lock(tmp_path / ".lock-sweep-0-0"):
+def test_the_claim_of_a_killed_sweep_blocks_nothing_and_is_deleted(folder):
+    make_folder(folder / ".lock-sweep-0-0")
+    with leases.hold(folder / ".lock-sweep-0-0"):
         pass
-    with claim_for_study(study(), tmp_path):
-        assert len(list(tmp_path.iterdir())) == 2
+    with claim_for_study(study(), folder):
+        assert len(list(folder.iterdir())) == 1
+    assert not list(folder.glob(".lock-sweep-*"))
 
 
 def test_of_two_studies_that_see_each_other_one_goes_on(tmp_path, monkeypatch):
     both_are_looking = threading.Barrier(2, timeout=30)
     one_is_refused = threading.Event()
     looked = set()
-    is_locked = locks.is_locked
-    make_folder = study_claim.make_folder
 
     def at_first_together(function):
         def call(path):
@@ -71,7 +71,7 @@ def test_of_two_studies_that_see_each_other_one_goes_on(tmp_path, monkeypatch):
             return False
 
     monkeypatch.setattr(study_claim, "make_folder", at_first_together(make_folder))
-    monkeypatch.setattr(locks, "is_locked", at_first_together(is_locked))
+    monkeypatch.setattr(study_claim, "_live_claims", at_first_together(study_claim._live_claims))
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert sum(pool.map(goes_on, [study(), study("optimizer.lr=0.003")])) == 1
 

@@ -6,9 +6,10 @@ import pytest
 from typer.testing import CliRunner
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.records import leases
 from attnres_jax.records.heartbeat import Heartbeat
 from sweeps.cli import app
-from sweeps.folders import locks, run_files, study_status
+from sweeps.folders import run_files, study_status
 from sweeps.folders.study_status import read_progress
 from tests.support.helpers import read_json
 
@@ -26,7 +27,7 @@ def test_each_state_is_told_apart_and_nothing_is_written(planned_run, sample_stu
         (folder / "result.json").unlink()
     run_files.write_failure(planned_run, failed, "out of luck")
 
-    with locks.lock(running):
+    with leases.hold(running):
         before = {path: path.stat().st_mtime_ns for path in sample_study.rglob("*")}
         runs = json.loads(status(sample_study, "--json"))["runs"]
         text = status(sample_study)
@@ -57,7 +58,7 @@ def test_a_hung_run_shows_the_time_since_its_last_step(sample_run):
     (sample_run / "result.json").unlink()
     (sample_run / "metrics.jsonl").unlink()
     Heartbeat(step=41, time=time.time() - 2 * 3600).write(sample_run)
-    with locks.lock(sample_run):
+    with leases.hold(sample_run):
         (run,) = read_progress(sample_run).runs
         text = status(sample_run)
     assert (run.status, run.step) == ("running", 41)

@@ -178,9 +178,9 @@ def test_a_job_has_its_cpus_and_is_requeued_at_its_time_limit_but_not_after_scan
 SITE = """
 import os
 from attnres_jax.records.run import Result
-from sweeps.folders import locks
+from attnres_jax.records import leases
 
-locks.LEASE_SECONDS = 12
+leases.LEASE_SECONDS = 12
 
 def write(result, folder, write=Result.write):
     write(result, folder)
