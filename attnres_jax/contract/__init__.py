@@ -1,7 +1,7 @@
 """The contract that a residual scheme must keep, as checks that run on any scheme. docs/checking.md states it.
 
 suite.py            which checks there are, and which of them run before training
-findings.py         what a check reports
+report.py           what a check reports
 source_lines.py     where in the scheme's source a finding points
 harness.py          the scheme between stand-in sublayers, with random parameters
 traced_function.py  running a traced function, whole or step by step

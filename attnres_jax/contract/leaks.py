@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from attnres_jax.contract.findings import Finding, SourceLine, failure, warning
 from attnres_jax.contract.harness import Harness, Sources, Values
+from attnres_jax.contract.report import Finding, SourceLine, failure, warning
 from attnres_jax.contract.traced_function import TracedFunction
 
 # The axes of `Sources`.

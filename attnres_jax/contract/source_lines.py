@@ -9,7 +9,7 @@ from types import FunctionType
 
 from jax.extend.core import JaxprEqn
 
-from attnres_jax.contract.findings import SourceLine
+from attnres_jax.contract.report import SourceLine
 from attnres_jax.residuals.faults import is_users
 from attnres_jax.residuals.scheme import Scheme
 

@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.contract.findings import Finding, failure, warning
 from attnres_jax.contract.harness import Harness
+from attnres_jax.contract.report import Finding, failure, warning
 from attnres_jax.nn.params import Weights, bind
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import tracing

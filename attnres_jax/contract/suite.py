@@ -11,9 +11,9 @@ import jax
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.contract import leaks, structure
-from attnres_jax.contract.findings import Finding, Report, failure
 from attnres_jax.contract.harness import Harness
 from attnres_jax.contract.passes import Passes
+from attnres_jax.contract.report import Finding, Report, failure
 from attnres_jax.contract.source_lines import SchemeSource
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.residuals import registry

@@ -23,9 +23,9 @@ from attnres_jax.config import STDLIB, DataConfig
 from attnres_jax.data import packing, summary
 from attnres_jax.data.holdout import TOO_LITTLE, Holdout
 from attnres_jax.data.preparation import Preparation
+from attnres_jax.data.sources.corpus_files import CorpusFiles, SourceOptions, select
 from attnres_jax.data.sources.documents import TEXT_PIECE_CHARACTERS, Skipped, read_documents
-from attnres_jax.data.sources.files import Format, NoSuchSourceError, SourceFile, format_of, list_files
-from attnres_jax.data.sources.selection import CorpusFiles, SourceOptions, select
+from attnres_jax.data.sources.file_formats import Format, NoSuchSourceError, SourceFile, format_of, list_files
 from attnres_jax.data.store import (
     DamagedStoreError,
     TokenStore,

@@ -14,7 +14,7 @@ from attnres_jax.base.paths import check_fences
 from attnres_jax.data import preparation
 from attnres_jax.data.holdout import fingerprint_of, held_out_tokens
 from attnres_jax.data.preparation import Preparation, TokenFileSettings
-from attnres_jax.data.sources.selection import CorpusFiles
+from attnres_jax.data.sources.corpus_files import CorpusFiles
 from attnres_jax.data.sources.token_files import TokenFile
 from attnres_jax.data.store import TokenStore, split_path, write_manifest
 from attnres_jax.data.tokenizers import BYTES

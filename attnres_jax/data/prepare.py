@@ -12,7 +12,7 @@ from attnres_jax.base.progress import Bar
 from attnres_jax.data import summary
 from attnres_jax.data.importing import import_token_files
 from attnres_jax.data.preparation import Preparation
-from attnres_jax.data.sources.selection import CorpusFiles, SourceOptions, select
+from attnres_jax.data.sources.corpus_files import CorpusFiles, SourceOptions, select
 from attnres_jax.data.store import TokenStore, has_manifest, verify
 from attnres_jax.data.tokenizers import BYTES, Tokenizer, load_tokenizer, unknown_vocabulary
 from attnres_jax.data.tokenizing import tokenize_files

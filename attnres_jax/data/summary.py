@@ -6,8 +6,8 @@ import numpy as np
 
 from attnres_jax.base.messages import note, warn
 from attnres_jax.data.overlap import count_overlap
-from attnres_jax.data.sources.files import printable, some_of
-from attnres_jax.data.sources.selection import CorpusFiles, describe_left_out
+from attnres_jax.data.sources.corpus_files import CorpusFiles, describe_left_out
+from attnres_jax.data.sources.file_formats import printable, some_of
 from attnres_jax.data.store import TokenStore
 from attnres_jax.data.tokenizers import Tokenizer
 from attnres_jax.records.store import SPLITS, Split

@@ -13,8 +13,8 @@ from attnres_jax.base.paths import check_fences
 from attnres_jax.data import preparation
 from attnres_jax.data.holdout import TOO_LITTLE, Holdout
 from attnres_jax.data.preparation import Preparation, TextSettings, Totals
+from attnres_jax.data.sources.corpus_files import CorpusFiles
 from attnres_jax.data.sources.documents import Skipped, read_documents
-from attnres_jax.data.sources.selection import CorpusFiles
 from attnres_jax.data.store import TokenStore, split_path, write_manifest
 from attnres_jax.data.tokenizers import Tokenizer
 from attnres_jax.records.store import SPLITS, Split

@@ -15,7 +15,7 @@ from sweeps.cli.output import print_json
 
 if TYPE_CHECKING:
     from attnres_jax.config import RunConfig
-    from attnres_jax.contract.findings import Report
+    from attnres_jax.contract.report import Report
 
 _Patterns = list[str] | None
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnres_jax.base.errors import UserError, import_extra
-from attnres_jax.data.sources.files import Format, open_text
+from attnres_jax.data.sources.file_formats import Format, open_text
 
 TEXT_PIECE_CHARACTERS = 2**18
 # Some twenty times the longest novels. A record is held in memory whole, and so are its tokens.

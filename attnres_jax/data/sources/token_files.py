@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Integer
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data.sources.files import COMPRESSIONS, first_bytes
+from attnres_jax.data.sources.file_formats import COMPRESSIONS, first_bytes
 
 _TOKENS_AT_A_TIME = 2**19
 # An llm.c shard starts with 256 int32: a magic number, a version, and the count of its tokens.

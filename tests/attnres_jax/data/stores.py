@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data.sources.selection import SourceOptions, select
+from attnres_jax.data.sources.corpus_files import SourceOptions, select
 from attnres_jax.data.store import TokenStore, write_manifest
 from attnres_jax.data.tokenizers import ByteTokenizer
 from attnres_jax.data.tokenizing import tokenize_files

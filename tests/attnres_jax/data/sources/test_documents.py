@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from attnres_jax.base.errors import UserError
 from attnres_jax.data.sources import documents as reader
 from attnres_jax.data.sources.documents import Skipped, read_documents
-from attnres_jax.data.sources.files import Format, format_of
+from attnres_jax.data.sources.file_formats import Format, format_of
 from tests.attnres_jax.data.stores import (
     DOCUMENTS,
     LINES,

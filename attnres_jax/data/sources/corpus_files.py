@@ -16,7 +16,7 @@ from typing import Literal
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.data.sources import token_files
-from attnres_jax.data.sources.files import (
+from attnres_jax.data.sources.file_formats import (
     COMPRESSIONS,
     RECORDS,
     Format,

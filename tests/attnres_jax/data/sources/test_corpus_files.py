@@ -7,7 +7,7 @@ from pathlib import PurePath
 import pytest
 
 from attnres_jax.data.prepare import prepare
-from attnres_jax.data.sources.selection import SourceOptions, select, split_named
+from attnres_jax.data.sources.corpus_files import SourceOptions, select, split_named
 from tests.attnres_jax.data.stores import (
     arrow,
     documents,
