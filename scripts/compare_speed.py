@@ -46,7 +46,6 @@ def serve(settings: dict[str, Any]) -> None:
 
 
 def start_server(checkout: Path, settings: dict[str, Any]) -> subprocess.Popen[str]:
-    """Starts `serve` with the packages of a checkout."""
     command = [sys.executable, __file__, "--serve", json.dumps(settings)]
     environment = {**os.environ, "PYTHONPATH": str(checkout.absolute())}
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -243,7 +243,6 @@ def read_losses(folder: Path) -> Losses:
 
 
 def read_log(folder: Path) -> str:
-    """Returns what the last sweep in `folder` printed."""
     return (folder / "log").read_text(errors="replace")
 
 

@@ -120,7 +120,7 @@ def _rms(array: np.ndarray) -> float:
 
 
 def main() -> None:
-    """Prints a line for each optimiser, with and without the scaling, at each width. The first width is the base."""
+    """Prints a line for each optimizer, with and without the scaling, at each width. The first width is the base."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["coordinates", "rates"])
     parser.add_argument("--widths", type=int, nargs="+", default=[32, 64, 128, 256, 512])

@@ -14,7 +14,6 @@ class CatalogueEntry(NamedTuple):
     """Its module in `attnres_jax.residuals` and its class, as `module:Class`."""
 
     display_name: str
-    """How papers write its name."""
 
 
 BUILT_IN_SCHEMES = {

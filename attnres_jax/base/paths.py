@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import errno
+import hashlib
 import itertools
 import os
 import shutil
@@ -153,3 +154,8 @@ def cache_folder(name: str) -> Path:
             f"Cannot create the cache folder {folder}: {error.strerror}. Set ATTNRES_CACHE to a writable one."
         ) from None
     return folder
+
+
+def file_hash(path: Path) -> str | None:
+    """Returns a file's SHA-256, or None if there is no such file."""
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None

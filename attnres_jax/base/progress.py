@@ -74,7 +74,6 @@ class Bar(Bars):
             self.show(0, "starting")
 
     def show(self, done: int, text: str) -> None:
-        """Moves the bar to `done`."""
         if Bar.listener is not None:
             Bar.listener(done, text)
         self.draw([Row(self.name, done, self._total, text)])

@@ -17,7 +17,7 @@ class MeshConfig(Settings):
     [sharding](../guides/sharding.md)."""
 
     fsdp: Count = 1
-    """Splits the batch, and also the weights and the optimiser's state. If no axis is set, an accelerator takes as
+    """Splits the batch, and also the weights and the optimizer's state. If no axis is set, an accelerator takes as
     many devices for it [as it needs](../guides/sharding.md#the-layout-of-a-run)."""
 
     tensor: Count = 1

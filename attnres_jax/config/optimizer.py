@@ -15,7 +15,7 @@ class QueryOptimizerConfig(Settings):
     """How the depth queries of AttnRes are trained. The paper does not say how it trains them."""
 
     name: Literal["adamw", "muon"] = "adamw"
-    """The optimiser of the depth queries."""
+    """The optimizer of the depth queries."""
 
     lr_scale: NonNegative = 1.0
     """Their learning rate, as a multiple of `optimizer.lr`."""
@@ -25,7 +25,7 @@ class QueryOptimizerConfig(Settings):
 
 
 class OptimizerConfig(Settings):
-    """The optimiser and its schedule. `training/optimizer.py` builds them from these settings."""
+    """The optimizer and its schedule. `training/optimizer.py` builds them from these settings."""
 
     name: Literal["adamw", "muon"] = "adamw"
     """Muon takes the matrices of the sublayers and leaves the rest to AdamW."""

@@ -22,7 +22,7 @@ class RunConfig(Settings):
     """Everything that can be set for one run."""
 
     variant: Annotated[Label, Mark.RESOLVED_IN_IDENTITY] = "prenorm"
-    """The name of the run's arm, which is also its scheme unless `residual.scheme` is set. A study sets it."""
+    """The name of the run's variant, which is also its scheme unless `residual.scheme` is set. A study sets it."""
 
     size: Annotated[Label | None, Mark.OUTSIDE_IDENTITY] = None
     """The name of the run's size, by default blocks x width. A study sets it."""
@@ -46,7 +46,7 @@ class RunConfig(Settings):
     """The batch and the length."""
 
     optimizer: OptimizerConfig = OptimizerConfig()
-    """The optimiser and its schedule."""
+    """The optimizer and its schedule."""
 
     mesh: Annotated[MeshConfig, Mark.OUTSIDE_IDENTITY] = MeshConfig()
     """The layout of the devices."""
@@ -67,7 +67,6 @@ class RunConfig(Settings):
 
     @property
     def name(self) -> str:
-        """How messages refer to the run."""
         return f"{self.size_name} {self.variant} seed {self.seed}"
 
     @property
@@ -77,12 +76,10 @@ class RunConfig(Settings):
 
     @property
     def scheme(self) -> str:
-        """The name of the residual scheme."""
         return self.residual.get("scheme", self.variant)
 
     @property
     def scheme_class(self) -> type[Scheme]:
-        """The class of the residual scheme."""
         return registry.find(self.scheme, self.plugins)
 
     @property

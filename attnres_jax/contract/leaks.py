@@ -54,7 +54,6 @@ def across_time(harness: Harness) -> Iterator[Finding]:
 
 
 def across_batch(harness: Harness) -> Iterator[Finding]:
-    """Looks for a dependence on the other rows of the batch."""
     batch, _, _ = harness.hidden_shape
     changes = [_Change(_BATCH, np.arange(batch) != kept) for kept in sorted({0, batch - 1})]
     if place := _find_dependence(harness, changes):

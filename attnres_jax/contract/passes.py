@@ -50,7 +50,6 @@ class _Variables(NamedTuple):
     """All that a pass is differentiated by."""
 
     scheme: Any
-    """The scheme's weights."""
 
     offsets: Any
     """A row for each stand-in."""
@@ -59,8 +58,6 @@ class _Variables(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """What a pass gives."""
-
     hidden: Any
     """The head's input."""
 

@@ -15,17 +15,14 @@ class SourceLine(Record):
     """The file, or the cell of a notebook."""
 
     line: int
-    """The line's number, from 1."""
+    """It counts from 1."""
 
 
 class Finding(Record):
-    """One fault or doubt."""
-
     severity: Literal["failure", "warning"]
     """A failure breaks the contract. A warning is something that the author may not have meant."""
 
     place: SourceLine
-    """Where to look."""
 
     message: str
     """What is wrong, and then the remedy."""
@@ -38,7 +35,6 @@ class Report(Record):
     """What the checks found in one scheme."""
 
     scheme: str
-    """The scheme's name."""
 
     findings: dict[str, list[Finding]]
     """The findings of each check that ran, by its name. A check that had nothing to say has an empty list."""

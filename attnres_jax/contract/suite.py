@@ -137,7 +137,6 @@ class _Suite:
 
     @functools.cached_property
     def passes(self) -> Passes:
-        """The checks of whole passes."""
         return Passes(self.small)
 
     def run(self, name: str, check: Check) -> list[Finding]:

@@ -24,7 +24,7 @@ class TracedFunction:
         return jax.device_get(self._compiled(*arguments))
 
     def is_same_as(self, other: "TracedFunction") -> bool:
-        """Tells whether two programs have the same text."""
+        """Tells whether the two lower to the same text."""
         return self._lowered.as_text() == other._lowered.as_text()
 
     def steps(self, result: int, *arguments: Any) -> Iterator[tuple[JaxprEqn, np.ndarray]]:

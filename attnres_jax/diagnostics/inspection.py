@@ -37,16 +37,11 @@ class CollapseByStage(Record):
 
 
 class RunInspection(Record):
-    """What was measured on one run."""
-
     variant: str
-    """The name of the run's variant."""
 
     size: str
-    """The name of its size."""
 
     seed: int
-    """Its seed."""
 
     identity: str
     """The hash of everything that decides its result."""

@@ -28,8 +28,6 @@ _LARGEST_ERROR = 1e-4
 
 
 class MixingSummary(Record):
-    """What is reported of a model's mixing matrix."""
-
     matrix: list[list[float]]
     """M averaged over tokens and channels, with a row for each site and a column for each source."""
 

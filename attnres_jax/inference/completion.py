@@ -14,7 +14,6 @@ class Generation(Record):
     """What a model wrote after one prompt."""
 
     prompt: str
-    """The prompt as it was given."""
 
     tokens: list[int]
     """The new tokens, without a separator."""

@@ -87,7 +87,6 @@ class Harness:
     """The names of the tasks. The name `paper` is replaced by `PAPER_TASKS`."""
 
     task_folder: str | None = None
-    """A folder of the user's own tasks."""
 
     num_fewshot: int | None = None
     """The number of examples in each prompt, or None for each task's own."""

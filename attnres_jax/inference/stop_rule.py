@@ -28,7 +28,6 @@ class StopRule:
     """The limits of one text. A separator ends it in any case."""
 
     max_new_tokens: int
-    """The most tokens to generate."""
 
     context: int | None = None
     """The most tokens that the model may read. It is None if the caller slides the context along the text."""

@@ -93,7 +93,6 @@ class TrainedRun:
 
     @functools.cached_property
     def weights(self) -> Weights:
-        """The weights after `step`."""
         check_same_model(self.config, self.folder)
         return load_weights(self.folder, self.program.abstract_state.weights, self.step)
 

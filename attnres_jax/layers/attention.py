@@ -28,7 +28,6 @@ class Attention(Sublayer):
     """Causal attention with rotary positions, in which several query heads may share a key and value head.
 
     Args:
-        config: The model's settings.
         init_scale: A factor on the initial value and output matrices.
     """
 

@@ -10,7 +10,7 @@ from attnres_jax.base.arithmetic import ceil_div, round_up
 from attnres_jax.nn.norm import true_to, wide_dtype
 from attnres_jax.nn.params import Normal, declare
 
-# The loss holds the logits of at most this many words at a time.
+# The loss holds the logits of at most this many ids of the vocabulary at a time.
 VOCAB_CHUNK = 8192
 # Accelerators multiply matrices in tiles of this size, so a chunk is a whole number of them.
 _TILE = 128
@@ -20,13 +20,13 @@ type PerToken = Float[Array, "batch time"]
 
 
 class Head(nnx.Module):
-    """A matrix with a row for each word of the vocabulary. It is not tied to the embedding."""
+    """A matrix with a row for each token of the vocabulary. It is not tied to the embedding."""
 
     def __init__(self, width: int, vocab_size: int) -> None:
         self.weight = declare((vocab_size, width), Normal(width**-0.5), "head", axes=("vocab", "width"))
 
     def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time vocab"]:
-        """Returns the logits of every word, in at least float32."""
+        """Returns the logits, in at least float32."""
         return _logits(x, self.weight[...])
 
     def cross_entropy(self, x: Float[Array, "batch time width"], targets: Tokens) -> PerToken:
@@ -38,13 +38,13 @@ class Head(nnx.Module):
         weight = self.weight[...]
         vocab_size, width = weight.shape
 
-        def score(chunk: tuple[Int[Array, " words"], Float[Array, "words width"]]) -> tuple[PerToken, PerToken]:
-            """Returns the log-sum-exp over a chunk's words, and the target's logit, or 0 if it is not among them."""
-            words, rows = chunk
-            is_word = words < vocab_size  # The last chunk ends in padding.
-            logits = jnp.where(is_word, _logits(x, rows), -jnp.inf)
+        def score(chunk: tuple[Int[Array, " vocab"], Float[Array, "vocab width"]]) -> tuple[PerToken, PerToken]:
+            """Returns the log-sum-exp over a chunk's ids, and the target's logit, or 0 if it is not among them."""
+            ids, rows = chunk
+            is_real = ids < vocab_size  # The last chunk ends in padding.
+            logits = jnp.where(is_real, _logits(x, rows), -jnp.inf)
             normalizer = jax.nn.logsumexp(logits, axis=-1)
-            target_logit = jnp.sum(logits, axis=-1, where=words == targets[..., None])
+            target_logit = jnp.sum(logits, axis=-1, where=ids == targets[..., None])
             return normalizer, target_logit
 
         chunks = ceil_div(vocab_size, VOCAB_CHUNK)
@@ -54,12 +54,12 @@ class Head(nnx.Module):
 
         chunk_size = round_up(ceil_div(vocab_size, chunks), _TILE)
         padded_size = chunks * chunk_size
-        words = jnp.arange(padded_size).reshape(chunks, chunk_size)
+        ids = jnp.arange(padded_size).reshape(chunks, chunk_size)
         rows = jnp.pad(weight, ((0, padded_size - vocab_size), (0, 0))).reshape(chunks, chunk_size, width)
-        normalizers, target_logits = jax.lax.map(jax.checkpoint(score), (words, rows))
+        normalizers, target_logits = jax.lax.map(jax.checkpoint(score), (ids, rows))
         return jax.nn.logsumexp(normalizers, axis=0) - target_logits.sum(axis=0)
 
 
-def _logits(x: Float[Array, "batch time width"], rows: Float[Array, "words width"]) -> Float[Array, "batch time words"]:
+def _logits(x: Float[Array, "batch time width"], rows: Float[Array, "vocab width"]) -> Float[Array, "batch time vocab"]:
     with true_to(x.dtype):
         return jnp.einsum("...d,vd->...v", x, rows.astype(x.dtype), preferred_element_type=wide_dtype(x.dtype))

@@ -66,7 +66,6 @@ class KDA(Sublayer):
     """The linear attention sublayer of the Kimi Linear backbone.
 
     Args:
-        config: The model's settings.
         init_scale: A factor on the initial value and output matrices.
     """
 

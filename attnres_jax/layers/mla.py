@@ -33,7 +33,6 @@ class MLA(Sublayer):
     """The softmax attention sublayer of the Kimi Linear backbone.
 
     Args:
-        config: The model's settings.
         init_scale: A factor on the initial value and output matrices.
     """
 

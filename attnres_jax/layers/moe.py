@@ -26,7 +26,6 @@ class MoE(Sublayer):
     """A feed-forward sublayer of many small SwiGLU experts, of which each token uses a few.
 
     Args:
-        config: The model's settings.
         init_scale: A factor on the initial matrices of all experts.
     """
 

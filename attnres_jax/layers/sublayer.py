@@ -82,7 +82,7 @@ class Sublayer(nnx.Module):
         return 0.0
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
-        """Changes the sublayer's weights in place after each optimiser step, by a rule other than the gradient.
+        """Changes the sublayer's weights in place after each optimizer step, by a rule other than the gradient.
 
         Args:
             stats: What `__call__` reported on that step's batch.

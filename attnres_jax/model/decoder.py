@@ -157,7 +157,7 @@ class Decoder(nnx.Module):
         check_trainable(self.residual, self.context, self.takes_batch_in_parts)
 
     def after_update(self, stats: list[Stats], max_logit: float | None) -> None:
-        """Lets the sublayers and the scheme change their own weights in place, after a step of the optimiser.
+        """Lets the sublayers and the scheme change their own weights in place, after a step of the optimizer.
 
         Args:
             stats: Those of that step's training pass, over its whole batch.
@@ -257,7 +257,7 @@ def _feed_forward(model: ModelConfig, block: int, init_scale: float) -> Sublayer
 
 
 def _check_declared(scheme: Scheme, name: str) -> None:
-    """Refuses a plain `nnx.Param` in a scheme, as it has no role for the optimiser and no initializer."""
+    """Refuses a plain `nnx.Param` in a scheme, as it has no role for the optimizer and no initializer."""
     for path, param in parameters(scheme).items():
         if not param.has_metadata("role"):
             raise UserError(f"The scheme '{name}' must make '{path}' with attnres_jax.declare.")

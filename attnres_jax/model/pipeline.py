@@ -269,7 +269,7 @@ def _stack_by_rank(schedule: PipelineSchedule, sublayers: Sequence[Sublayer]) ->
     """Stacks weights of one shape across the ranks, so that splitting the stacks gives each rank only its own.
 
     A rank's n-th weight of some shape and layout goes into the n-th stack of that kind. This happens within the step.
-    Between steps the weights stay in the ordinary tree, so the optimiser and the checkpoints do not see the pipeline.
+    Between steps the weights stay in the ordinary tree, so the optimizer and the checkpoints do not see the pipeline.
     """
     members: dict[str, dict[int, Array]] = collections.defaultdict(dict)
     stack_names: list[StackNames] = [{} for _ in sublayers]

@@ -27,7 +27,6 @@ class Place(NamedTuple):
     """Whether it has any work. If not, the other fields may be out of range."""
 
     chunk: Any
-    """The chunk that it runs."""
 
     microbatch: Any
     """The microbatch that it runs the chunk on."""
@@ -41,7 +40,6 @@ class PipelineSchedule:
     """The interleaved pipeline of one model."""
 
     sublayers: int
-    """The depth of the model."""
 
     sealed_at: tuple[int, ...]
     """The sublayers before which the history grows by one entry."""

@@ -76,7 +76,7 @@ def declare(
         shape: The shape of the array.
         init: How the array starts. A number fills it, and a tuple gives the entries along its last axis. A function
             is called with a random key and the shape; it must be hashable, and JAX must be able to trace it.
-        role: What the parameter is for, which decides its optimiser and its weight decay.
+        role: What the parameter is for, which decides its optimizer and its weight decay.
 
             - "matrix": a linear map, or a stack of them. It is decayed, and Muon trains it if the run uses Muon.
             - "embedding", "head": the two tables of the vocabulary. AdamW trains them, with decay.
@@ -84,7 +84,7 @@ def declare(
             - "gain": the gain of a norm. AdamW, with decay only if the run uses Muon.
             - "scalar": a gate, a bias or a rate. AdamW, without decay.
             - "query": a depth query. It follows the settings in `optimizer.queries`.
-            - "state": a value that the optimiser leaves alone, such as the routing bias of the experts. A scheme may
+            - "state": a value that the optimizer leaves alone, such as the routing bias of the experts. A scheme may
               change it in `after_update`.
         axes: A logical name, or None, for each axis. `attnres_jax.nn.sharding.RULES` lists the names, such as "width",
             and the mesh axes that each is split over. By default every device holds the whole array.

@@ -122,7 +122,6 @@ def _slurm_options() -> dict[str, Any]:
 
 
 def _broadcast(data: bytes) -> bytes:
-    """Returns the leader's `data` on every host."""
     # A broadcast needs an array of the same shape on every host, so the length goes first.
     length = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
     buffer = np.resize(np.frombuffer(data, np.uint8), length)

@@ -28,7 +28,7 @@ PROGRESS = "progress"
 COMMITTED = "commit_success.txt"
 # On a local disk, Orbax writes under a name with this ending and then renames.
 _BEING_WRITTEN = ".orbax-checkpoint-tmp"
-# This file tells an optimiser's state that was dropped on purpose from one that was lost.
+# This file tells an optimizer's state that was dropped on purpose from one that was lost.
 _WEIGHTS_ONLY = "weights_only.txt"
 
 
@@ -53,7 +53,6 @@ class Checkpoint:
 
     @property
     def run_folder(self) -> Path:
-        """The folder of the run that wrote it."""
         return self.folder.parent.parent
 
     @property
@@ -72,8 +71,8 @@ class Checkpoint:
         return not (self.folder / _WEIGHTS_ONLY).exists()
 
     def drop_optimizer(self) -> None:
-        """Deletes the optimiser's state, and leaves weights that still load and verify. It is safe to repeat."""
-        write_text(self.folder / _WEIGHTS_ONLY, "The optimiser's state was deleted to save space.\n")
+        """Deletes the optimizer's state, and leaves weights that still load and verify. It is safe to repeat."""
+        write_text(self.folder / _WEIGHTS_ONLY, "The optimizer's state was deleted to save space.\n")
         delete_tree(self.folder / OPTIMIZER)
 
     def remove(self) -> None:

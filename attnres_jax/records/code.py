@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import ClassVar
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import file_hash
 from attnres_jax.records.files import CheckedRecord, Record
 
 # As a share of the largest number in a part of a fingerprint. Float32's rounding stays well below it.
 TOLERANCE = 1e-4
-# The parts of a fingerprint that do not depend on the optimiser.
+# The parts of a fingerprint that do not depend on the optimizer.
 FORWARD_PARTS = ("losses", "depth")
 
 
@@ -82,8 +83,3 @@ def source_hash() -> str:
     """Returns a hash of the library's source, as it is on the disk now."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(" ".join(str(file_hash(path)) for path in files).encode()).hexdigest()
-
-
-def file_hash(path: Path) -> str | None:
-    """Returns a file's SHA-256, or None if there is no such file."""
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None

@@ -105,7 +105,6 @@ class StoredRecord(VersionedRecord):
         write_text(folder / self.FILE, self.to_text())
 
     def to_text(self) -> str:
-        """Returns the content of the record's file."""
         return json.dumps(self.to_stored_json(), indent=2, allow_nan=False) + "\n"
 
     @classmethod

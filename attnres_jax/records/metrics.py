@@ -43,7 +43,6 @@ class MetricsLine(VersionedRecord):
     """The mean training loss since the last such line, in nats per token."""
 
     lr: float | None = None
-    """The learning rate of this step."""
 
     mfu: float | None = None
     """The share of the devices' peak FLOP/s that was used, where that peak is known."""
@@ -93,7 +92,6 @@ def read_metrics(run_folder: Path, on_damage: Callable[[str], None] = _warn_once
 
 
 def append_metrics(run_folder: Path, lines: Sequence[MetricsLine]) -> None:
-    """Adds lines at the end of the file."""
     path = run_folder / METRICS
     if is_remote(path):
         # An object cannot be appended to.

@@ -26,10 +26,8 @@ class ModelShape(Record):
     """Transformer blocks, of two sublayers each."""
 
     width: int
-    """The width of the residual stream."""
 
     heads: int
-    """Attention heads."""
 
     sublayers_per_block: int | None
     """The block size of an AttnRes scheme, with its default resolved. Other schemes have None."""
@@ -39,10 +37,8 @@ class RunFacts(Record):
     """What is known of a run before it trains. Plans, a study's manifest and the run's own records share it."""
 
     variant: str
-    """The name of its arm in the study."""
 
     size: str
-    """The name of its rung on the ladder."""
 
     seed: int
     """The seed of its initial weights and of the order of its batches."""
@@ -75,7 +71,6 @@ class RunFacts(Record):
     """A hash for each of `fairness.SHARED_BY_ALL`. It is empty in a plan that was made without the corpus."""
 
     shape: ModelShape
-    """The model's dimensions."""
 
     total_params: int
     """All parameters, with the embedding, the head and every expert."""
@@ -138,7 +133,6 @@ class Timings(Record):
     """In training steps, apart from each process's first and from profiled ones."""
 
     steady_steps: int
-    """How many steps that was."""
 
     compile: float
     """In compiling, and in each process's first step."""

@@ -31,7 +31,6 @@ class Scores(CheckedRecord):
     """The validation loss per byte of text. It is None if the corpus was not at hand."""
 
     tasks: dict[str, TaskScore]
-    """The scores by the name of the task."""
 
     def by_name(self) -> dict[str, float]:
         """Returns each score under a name that tells how it was taken, so that unlike scores never share a row."""

@@ -42,7 +42,6 @@ class StoreManifest(CheckedRecord):
     FILE: ClassVar[str] = "store.json"
 
     vocabulary: Vocabulary
-    """What the ids stand for."""
 
     tokens: dict[Split, int]
     """The number of tokens in each split."""

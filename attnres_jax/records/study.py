@@ -46,10 +46,8 @@ class ChosenRate(Record):
     """The learning rate and the other settings that tuning chose for one size and variant."""
 
     size: str
-    """The name of the size."""
 
     variant: str
-    """The name of the variant."""
 
     lr: float
     """The peak learning rate."""
@@ -82,7 +80,6 @@ class StudyManifest(CheckedRecord):
     """The study's name. A sweep refuses a folder that holds another."""
 
     description: str
-    """Free text from the study file."""
 
     base: dict[str, Any]
     """The settings that all runs share."""

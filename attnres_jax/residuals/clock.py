@@ -16,7 +16,7 @@ MAX_STEPS = 2**24
 class Clock(nnx.Module):
     """Tells a scheme the training step, and gives it random keys. Make one in `__init__`: `self.clock = Clock()`.
 
-    The step and the seed are parameters that the optimiser leaves alone. So they are saved with the weights: a resumed
+    The step and the seed are parameters that the optimizer leaves alone. So they are saved with the weights: a resumed
     run draws what it would have drawn anyway, and a loaded model knows the step at which it was saved.
 
     Examples:
@@ -64,7 +64,6 @@ class Clock(nnx.Module):
 
 
 def clocks_of(module: nnx.Module) -> list[Clock]:
-    """Returns every clock inside a module, each once."""
     return [node for _, node in nnx.iter_modules(module) if isinstance(node, Clock)]
 
 

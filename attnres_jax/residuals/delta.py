@@ -56,7 +56,6 @@ class Delta(Scheme):
         return 2.0 * 2 * self.shape.width * sources
 
     def seals(self, index: int) -> bool:
-        """Tells that every output becomes a source."""
         return True
 
     def seal(self, index: int, carry: Hidden) -> Source:
@@ -83,7 +82,6 @@ class Delta(Scheme):
         return unfused(output)
 
     def read_out(self, carry: Hidden, sources: Sequence[Source]) -> Hidden:
-        """Returns the normed sum of all sources."""
         total = jnp.asarray(sum(widen(source.value) for source in sources))
         return self.norms[self.shape.sublayers](total).astype(carry.dtype)
 

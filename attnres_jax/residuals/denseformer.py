@@ -52,7 +52,6 @@ class DenseFormer(Scheme):
         return self.norms[index](state), state
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
-        """Adds the output to the state that the sublayer read."""
         return memo + output
 
 

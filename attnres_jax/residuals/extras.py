@@ -86,12 +86,10 @@ def in_users_model() -> Iterator[None]:
 
 
 def is_in_users_model() -> bool:
-    """Tells whether the running pass is one of `ResidualStack`."""
     return _in_users_model.get()
 
 
 def is_training() -> bool:
-    """Tells whether a training pass is recording."""
     return _recorded.get() is not None
 
 

@@ -84,7 +84,6 @@ class GatedResidual(Scheme):
         return 2.0 * ((self.shape.sublayers + 1) * per_read + self.shape.sublayers * per_write)
 
     def start(self, embedding: Hidden) -> Streams:
-        """Starts every stream as the embedding."""
         return (embedding,) * self.settings.streams
 
     def read(self, index: int, carry: Streams, sources: Sequence[Entry]) -> tuple[Hidden, WriteGates]:
@@ -94,7 +93,6 @@ class GatedResidual(Scheme):
         return mix, write_gates
 
     def write(self, index: int, carry: Streams, output: Hidden, memo: WriteGates) -> Streams:
-        """Adds the gated output to each stream."""
         gates = jnp.split(memo, len(carry), axis=-1)
         return tuple((stream + gate * output).astype(stream.dtype) for stream, gate in zip(carry, gates, strict=True))
 
@@ -104,7 +102,6 @@ class GatedResidual(Scheme):
         return mix
 
     def report_state(self, carry: Streams) -> Sequence[Hidden]:
-        """Returns all the streams."""
         return carry
 
 

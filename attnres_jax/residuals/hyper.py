@@ -110,7 +110,6 @@ class _Streams(Scheme):
         return 2.0 * self.shape.sublayers * per_site
 
     def start(self, embedding: Hidden) -> Streams:
-        """Starts every stream as the embedding."""
         return (embedding,) * self.settings.streams
 
     def read(self, index: int, carry: Streams, sources: Sequence[Entry]) -> tuple[Hidden, Coefficients]:
@@ -126,14 +125,12 @@ class _Streams(Scheme):
         return tuple(weighted_sum(weights, terms) for weights in jnp.unstack(weights_by_stream))
 
     def read_out(self, carry: Streams, sources: Sequence[Entry]) -> Hidden:
-        """Returns the normed sum of the streams."""
         total = widen(carry[0])
         for stream in carry[1:]:
             total = total + widen(stream)
         return self.norms[self.shape.sublayers](total).astype(carry[0].dtype)
 
     def report_state(self, carry: Streams) -> Sequence[Hidden]:
-        """Returns all the streams."""
         return carry
 
 

@@ -79,7 +79,6 @@ class IdentityHC(Scheme):
         return 2.0 * gate_count * (n + 1) * self.shape.width
 
     def start(self, embedding: Hidden) -> Streams:
-        """Starts every stream as the embedding."""
         return (embedding,) * self.settings.streams
 
     def read(self, index: int, carry: Streams, sources: Sequence[Entry]) -> tuple[Hidden, ByStream]:
@@ -88,7 +87,6 @@ class IdentityHC(Scheme):
         return self.norms[index](weighted_sum(read_gates, carry)), 2 * write_gates
 
     def write(self, index: int, carry: Streams, output: Hidden, memo: ByStream) -> Streams:
-        """Adds the gated output to each stream."""
         gates = jnp.unstack(memo[..., None])
         return tuple((stream + gate * output).astype(stream.dtype) for stream, gate in zip(carry, gates, strict=True))
 
@@ -98,5 +96,4 @@ class IdentityHC(Scheme):
         return self.norms[self.shape.sublayers](weighted_sum(read_gates, carry))
 
     def report_state(self, carry: Streams) -> Sequence[Hidden]:
-        """Returns all the streams."""
         return carry

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.paths import file_hash
 from attnres_jax.residuals import patches
 from attnres_jax.residuals.faults import cause, last_place
 from attnres_jax.residuals.scheme import Scheme
@@ -182,4 +183,4 @@ def _users_file(module_name: str) -> Path | None:
 
 
 def _hashes(files: Iterable[Path]) -> dict[Path, str | None]:
-    return {file: hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None for file in files}
+    return {file: file_hash(file) for file in files}

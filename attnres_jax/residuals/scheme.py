@@ -250,7 +250,7 @@ class Scheme(nnx.Module):
         return one_input(hidden, "the read-out")
 
     def after_update(self, logged: Mapping[str, Array]) -> None:
-        """Changes the scheme's state after each step of the optimiser. No other method may change the scheme.
+        """Changes the scheme's state after each step of the optimizer. No other method may change the scheme.
 
         State is a parameter with the role "state", and is changed as in `self.mean[...] = new_mean`.
 

@@ -74,7 +74,6 @@ class Shortcuts(Scheme):
         return self.norms[index](state), state
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
-        """Adds the output to the state that the sublayer read."""
         return memo + output
 
     def _with_shortcuts(self, index: int, carry: Hidden, sources: Sequence[Hidden]) -> Hidden:

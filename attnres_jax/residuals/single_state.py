@@ -36,7 +36,6 @@ class PreNorm(Scheme):
         return normed, normed
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
-        """Adds the output to the state."""
         return carry + output
 
 
@@ -62,7 +61,6 @@ class LayerScale(PreNorm):
         self.scales = declare((shape.sublayers, shape.width), settings.init, "scalar")
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
-        """Adds the scaled output to the state."""
         return (carry + self.scales[index] * output).astype(carry.dtype)
 
 
@@ -122,7 +120,6 @@ class PostNorm(Scheme):
         return carry, None
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: None) -> Hidden:
-        """Adds the output to the state, and norms the sum."""
         summed = self.skip_scale * widen(carry) + output
         return self.norms[index](summed).astype(carry.dtype)
 
@@ -164,7 +161,6 @@ class ReZero(Scheme):
         return carry, None
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: None) -> Hidden:
-        """Adds the scaled output to the state."""
         scale = self.scales[index // 2]
         return (carry + scale * output).astype(carry.dtype)
 
@@ -181,7 +177,6 @@ class Sandwich(PreNorm):
         self.output_norms = shape.norms(shape.sublayers)
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
-        """Adds the normed output to the state."""
         return carry + self.output_norms[index](output)
 
 
@@ -228,7 +223,6 @@ class DepthScaled(PreNorm):
         return 2.0 * self.shape.sublayers * self.shape.width
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: Hidden) -> Hidden:
-        """Adds the scaled output to the state."""
         blocks = self.shape.sublayers / 2
         scale = self.settings.base_blocks / blocks
         return (carry + scale * widen(output)).astype(carry.dtype)

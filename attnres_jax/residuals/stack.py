@@ -24,13 +24,11 @@ class Site(NamedTuple):
     """The carry that arrived."""
 
     input: SublayerInput
-    """What the sublayer read."""
 
     memo: Any
     """What the scheme handed from `read` to `write`. For AttnRes it is the depth weights."""
 
     output: Hidden
-    """What the sublayer computed."""
 
     after: Carry
     """The carry that left."""
@@ -65,7 +63,6 @@ class DepthLoop:
         self._between_sites: Stats = {}  # The extras of `start`, `seal` and `read_out`, until a sublayer reports them.
 
     def start(self, embedding: Hidden) -> Carry:
-        """Returns the carry that arrives at site 0."""
         with self._recording_between_sites():
             return self.scheme.start(embedding)
 

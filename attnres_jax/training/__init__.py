@@ -1,1 +1,1 @@
-"""Training one run: the loop, the compiled step, the optimiser and checkpoints."""
+"""Training one run: the loop, the compiled step, the optimizer and checkpoints."""

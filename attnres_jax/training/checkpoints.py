@@ -63,7 +63,7 @@ class SavedProgress(CheckedRecord):
     """The number of updates, which is also the name of the checkpoint's folder."""
 
     arrays: dict[str, dict[str, int]] | None = None
-    """The checksum of each array of the weights and of the optimiser's state."""
+    """The checksum of each array of the weights and of the optimizer's state."""
 
 
 class _FencedHandler(ocp.CompositeCheckpointHandler):
@@ -178,7 +178,7 @@ def restore_weights(checkpoint: Checkpoint, progress: SavedProgress, like: Weigh
 
 
 def restore_optimizer(checkpoint: Checkpoint, progress: SavedProgress, like: optax.OptState) -> optax.OptState:
-    """Loads and verifies a checkpoint's state of the optimiser onto the shardings of `like`."""
+    """Loads and verifies a checkpoint's state of the optimizer onto the shardings of `like`."""
     like_by_name = _by_name(like)
     loaded = _restore_part(checkpoint, progress, OPTIMIZER, like_by_name)
     return jax.tree.unflatten(jax.tree.structure(like), [loaded[name] for name in like_by_name])
@@ -271,9 +271,9 @@ def _reading(checkpoint: Checkpoint, part: str) -> Iterator[tuple[ocp.StandardCh
 
 
 def _by_name(optimizer: optax.OptState) -> dict[str, Array]:
-    """Flattens an optimiser's state under names that outlast changes in Optax's nesting."""
+    """Flattens an optimizer's state under names that outlast changes in Optax's nesting."""
     named = {_leaf_name(keys): leaf for keys, leaf in jax.tree.leaves_with_path(optimizer)}
-    assert len(named) == len(jax.tree.leaves(optimizer)), "Two arrays of the optimiser's state share a name."
+    assert len(named) == len(jax.tree.leaves(optimizer)), "Two arrays of the optimizer's state share a name."
     return named
 
 

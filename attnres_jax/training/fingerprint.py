@@ -40,7 +40,7 @@ from attnres_jax.residuals.scheme import Hidden, SublayerInput, three_inputs
 from attnres_jax.training.optimizer import learning_rate
 from attnres_jax.training.program import Program, TrainState
 
-# The settings of the optimiser that choose its code. The others are left out, so that trials share a fingerprint.
+# The settings of the optimizer that choose its code. The others are left out, so that trials share a fingerprint.
 CHOICES_OF_OPTIMIZER = ("name", "schedule", "queries.name", "base_width", "qk_clip")
 
 _VOCAB_SIZE = 17

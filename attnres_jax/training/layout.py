@@ -78,7 +78,7 @@ def is_likely_to_fit(config: RunConfig, account: Account, memory: float | None) 
 
 
 def least_bytes(config: RunConfig, account: Account) -> int:
-    """Returns what all of a run's devices together need in any layout, for the weights and the optimiser's state."""
+    """Returns what all of a run's devices together need in any layout, for the weights and the optimizer's state."""
     arrays = 2 if config.optimizer.name == "muon" else 3
     return arrays * _FLOAT32 * account.total_params
 
@@ -114,7 +114,7 @@ def _rows_per_device(config: RunConfig) -> int:
 
 
 def _weight_bytes(config: RunConfig, account: Account) -> float:
-    """Counts the weights, the optimiser's state, two gradients, and a copy of the weights in the activations' type.
+    """Counts the weights, the optimizer's state, two gradients, and a copy of the weights in the activations' type.
 
     `fsdp` does not split that copy, since the compiler gathers the weights of all layers ahead of time.
     """

@@ -100,7 +100,6 @@ class Monitor:
             (self.folder / Heartbeat.FILE).unlink(missing_ok=True)
 
     def flush(self) -> None:
-        """Writes the lines that are still waiting."""
         lines = self._unwritten
         self._unwritten = []
         self._last_flush = time.monotonic()
@@ -118,7 +117,6 @@ def check_installed(config: RunConfig) -> None:
 
 @contextlib.contextmanager
 def open_trackers(config: RunConfig, folder: Path, identity: str, resumed_from: int) -> Iterator[list[Tracker]]:
-    """Yields the trackers that a run asks for."""
     wanted = {}
     if config.logging.tensorboard:
         wanted["TensorBoard"] = _tensorboard(folder / "tensorboard", resumed_from)

@@ -1,4 +1,4 @@
-"""The optimiser and the learning-rate schedule, as `OptimizerConfig` sets them.
+"""The optimizer and the learning-rate schedule, as `OptimizerConfig` sets them.
 
 A parameter's declared role decides its `Rule`, and the parameters of one rule share an Optax transformation.
 """
@@ -77,7 +77,7 @@ def make_optimizer(
     The training step multiplies the updates by their group's scheduled rate, which includes the rule's `lr_scale`.
 
     Args:
-        config: The optimiser's settings.
+        config: The optimizer's settings.
         params: The declared parameters by path.
         scalings: Their factors under `base_width`, from `width_scalings`. By default nothing is scaled.
     """

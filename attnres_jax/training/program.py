@@ -61,7 +61,7 @@ _compiled: dict[tuple[Any, ...], CompiledSteps] = {}
 
 
 class Program:
-    """One run's model and optimiser on one mesh. Making it allocates nothing and compiles nothing."""
+    """One run's model and optimizer on one mesh. Making it allocates nothing and compiles nothing."""
 
     def __init__(self, config: RunConfig, vocab_size: int, mesh: Mesh) -> None:
         self.config = config
@@ -91,7 +91,7 @@ class Program:
         return weights
 
     def initial_state(self, weights: Weights) -> TrainState:
-        """Returns the state of a run that starts from `weights` with a fresh optimiser."""
+        """Returns the state of a run that starts from `weights` with a fresh optimizer."""
         init = jax.jit(self.optimizer.init, out_shardings=self._state_shardings.optimizer)
         return TrainState(weights, init(weights))
 
@@ -103,7 +103,7 @@ class Program:
         """Makes one update.
 
         Args:
-            state: The weights and the optimiser's state before the update.
+            state: The weights and the optimizer's state before the update.
             batch: Token ids, with one more in each row than the context.
             rates: This step's learning rates. As they are an argument, runs that differ only in them share one program.
 
@@ -212,7 +212,7 @@ class Program:
         state = TrainState(weights, jax.eval_shape(self.optimizer.init, weights))
 
         def with_layout(keys: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
-            # An optimiser's moments are keyed by their parameter's path, and share its layout.
+            # An optimizer's moments are keyed by their parameter's path, and share its layout.
             param = self.params.get(getattr(keys[-1], "key", ""))
             axes = () if param is None else param.axes
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes, leaf.shape))

@@ -25,8 +25,6 @@ from attnres_jax.training.stopwatch import NO_TIME
 
 
 class Start(NamedTuple):
-    """What a process starts from."""
-
     state: TrainState
     progress: SavedProgress
 
@@ -43,7 +41,7 @@ def find_start(program: Program, steps: int, folder: Path, trunk: str | None, tr
     """Restores the latest state that the run has passed through. What is damaged is set aside on the way.
 
     Args:
-        program: The run's model and optimiser.
+        program: The run's model and optimizer.
         steps: The run's length.
         folder: The run's folder.
         trunk: The run's trunk, if it has one.
@@ -82,7 +80,7 @@ def _candidates(program: Program, steps: int, folder: Path, trunk_folders: Seque
         forks = [fork for sibling in siblings for fork in numbered_folders(sibling / FORKS)]
         found += [fork for fork in forks if fork.step <= config.optimizer.fork_step(steps)]
 
-    # At the last step only the validation is left to do, which needs no optimiser.
+    # At the last step only the validation is left to do, which needs no optimizer.
     usable = [one for one in found if one.has_optimizer or (one.step == steps and one.run_folder == folder)]
     return [str(checkpoint.folder) for checkpoint in sorted(usable, key=lambda checkpoint: -checkpoint.step)]
 

@@ -52,7 +52,6 @@ class Stopwatch:
         self._device_seconds = clock.steady_device_seconds or clock.steady * devices
 
     def add(self, activity: Activity, seconds: float) -> None:
-        """Charges `seconds` to one activity."""
         total = getattr(self.clock, activity) + seconds
         self.clock = self.clock.model_copy(update={activity: total})
 
@@ -64,12 +63,10 @@ class Stopwatch:
         self.clock = self.clock.model_copy(update=totals)
 
     def note_setup(self, setup: str) -> None:
-        """Records what the next steady steps ran under."""
         earlier = self.clock.setups or ([UNKNOWN_SETUP] if self.clock.steady_steps else [])
         self.clock = self.clock.model_copy(update={"setups": list(dict.fromkeys([*earlier, setup]))})
 
     def add_reference_call(self, seconds: float) -> None:
-        """Counts one call of the reference program."""
         totals = {
             "reference": (self.clock.reference or 0) + seconds,
             "reference_calls": (self.clock.reference_calls or 0) + 1,
@@ -124,7 +121,6 @@ class Reference:
         self.seconds()  # This call compiles.
 
     def is_due(self, step: int) -> bool:
-        """Tells whether to time it after this step."""
         return self._is_used and step % self._every == 0
 
     def seconds(self) -> float:

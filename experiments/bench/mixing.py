@@ -45,7 +45,6 @@ class TrainingCost(StepTimes):
     """The memory that its compiled program needs besides its arguments and results."""
 
     compile_seconds: dict[str, float]
-    """The time to trace and compile it."""
 
     compile_ratio: dict[str, float]
     """Its `compile_seconds` divided by the baseline's."""

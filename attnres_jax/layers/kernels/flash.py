@@ -32,8 +32,6 @@ class Problem(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """How attention is computed."""
-
     name: Literal["splash", "cudnn", "plain"]
 
     obstacle: str | None = None

@@ -47,8 +47,6 @@ class AttendBackwardRows(NamedTuple):
 
 
 class MergeRows(NamedTuple):
-    """The rows that phase 2 reads."""
-
     sources: Sequence[Row]
     """The sources that phase 1 did not see."""
 

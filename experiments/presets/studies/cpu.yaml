@@ -1,7 +1,7 @@
 name: cpu
 description: |
   Five sizes of PreNorm, Block, Full and mHC-lite on the bytes of Python's standard library, with three paired seeds.
-  Every variant's learning rate is tuned at every size, on one grid. A fifth arm gives Block the baseline's rate.
+  Every variant's learning rate is tuned at every size, on one grid. A fifth variant gives Block the baseline's rate.
   Hardware and cost: 2 CPU cores, about an hour.
 base:
   model: {blocks: 4, heads: 2}
