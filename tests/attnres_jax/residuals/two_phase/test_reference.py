@@ -49,7 +49,7 @@ def test_the_hash_covers_every_function_that_the_direct_loop_calls():
         sys.setprofile(None)
     functions = map(inspect.unwrap, reference.replaced_functions(BlockAttnRes))
     hashed = {(function.__module__, function.__qualname__) for function in functions}
-    of_scheme = {name for module, name in called - hashed if not module.endswith((".extras", ".evaluation"))}
+    of_scheme = {name for module, name in called - hashed if not module.endswith((".extras", ".dispatch"))}
     assert hashed <= called
     assert of_scheme == {"one_input", "DepthLoop.__init__", "DepthLoop.start", *BOOKKEEPING}
 
