@@ -1,3 +1,4 @@
+import fcntl
 import gc
 import os
 import shutil
@@ -45,10 +46,44 @@ def pytest_unconfigure():
     _cache.cleanup()
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """Gives a function that returns the folder `name`, which `fill` has filled once for all test processes.
+
+    A test that would change such a folder copies it first.
+    """
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def get(name, fill):
+        folder, done = root / name, root / f"{name}.done"
+        with (root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                done.touch()
+        return folder
+
+    return get
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def toy_sublayers(monkeypatch):
+    """Gives the dense backbone stand-ins that compile much faster, for tests of what joins its sublayers."""
+    from attnres_jax.layers.attention import Attention
+    from attnres_jax.layers.mlp import SwiGLU
+    from tests.support.schemes import toy_branch
+
+    monkeypatch.setattr(Attention, "__call__", lambda self, x: (self.query(toy_branch(0, x)[0]), {}))
+    monkeypatch.setattr(SwiGLU, "__call__", lambda self, x: toy_branch(1, x))
 
 
 @pytest.fixture

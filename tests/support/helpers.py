@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,7 +18,9 @@ from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import initial_value, parameters
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.training.program import Program
-from sweeps.planning.layering import merge, nest
+from sweeps.planning.layering import merge, nest, read_document
+from sweeps.planning.study import load_study
+from sweeps.running.sweep import sweep
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests/samples/format_1"
@@ -119,6 +122,13 @@ def attnres(*arguments, expect=0, **options):
     assert done.returncode == expect, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def sweep_here(study, out, *assignments):
+    """Sweeps with the driver in this process, and draws no report. Both spare seconds. The workers are real."""
+    loaded = load_study(read_document(str(study), ["studies"]), list(assignments))
+    with mock.patch("analysis.Analysis.save"):
+        assert not sweep(loaded, out).unfinished
 
 
 def start(*arguments, **options):
