@@ -6,7 +6,7 @@ import shutil
 import pandas as pd
 import pytest
 
-from tests.support.helpers import MICRO, ROOT, SAMPLES, attnres, read_json, write_yaml
+from tests.support.helpers import MICRO, ROOT, SAMPLES, attnres, read_json, sweep_here, write_yaml
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ def test_a_plugin_stays_out_of_the_baseline_and_an_edit_of_its_helper_renews_its
     assert [len(list(out.glob(f"runs/*{variant}*"))) for variant in ("mine", "prenorm")] == [3, 2]
     assert "rule.py that changes its model" in attnres("inspect", old_run, expect=2).stderr
 
-    attnres("sweep", write_study(tmp_path, ["prenorm", "postnorm"]), "--out", tmp_path / "alone")
+    sweep_here(write_study(tmp_path, ["prenorm"]), tmp_path / "alone")
     assert losses(tmp_path / "alone")["prenorm", 0] == before["prenorm", 0] == after["prenorm", 0]
 
 

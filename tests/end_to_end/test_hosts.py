@@ -8,7 +8,7 @@ import pytest
 
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import last_checkpoint
-from tests.support.helpers import MICRO, attnres, free_port, read_json, start, wait_for, write_yaml
+from tests.support.helpers import MICRO, free_port, read_json, start, sweep_here, wait_for, write_yaml
 
 pytestmark = pytest.mark.slow
 RUN = {"variant": "block", "train": {"steps": 120}, "checkpoint": {"every": 30}, "optimizer": {"lr": 0.003}}
@@ -26,15 +26,17 @@ def finish(group, expect):
     return outputs
 
 
-@pytest.fixture(scope="module")
-def study(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hosts")
+def sweep_undisturbed(folder):
     base = {key: value for key, value in RUN.items() if key != "variant"}
     path = write_yaml(
         folder / "study.yaml", {"base": MICRO}, {"base": base, "sizes": ["a"], "variants": ["prenorm", "block"]}
     )
-    attnres("sweep", path, "--out", folder / "undisturbed")
-    return path
+    sweep_here(path, folder / "undisturbed")
+
+
+@pytest.fixture
+def study(shared_folder):
+    return shared_folder("hosts", sweep_undisturbed) / "study.yaml"
 
 
 def test_a_host_killed_during_a_save_loses_nothing_and_one_host_finishes(study, tmp_path):
@@ -52,7 +54,7 @@ def test_a_host_killed_during_a_save_loses_nothing_and_one_host_finishes(study, 
     os.killpg(group[0].pid, signal.SIGKILL)
     group[0].communicate()
 
-    attnres("sweep", study, "--out", tmp_path)
+    sweep_here(study, tmp_path)
     found, expected = (pd.read_csv(folder / "results.csv") for folder in (tmp_path, study.parent / "undisturbed"))
     assert found.folder.tolist() == expected.folder.tolist()
     assert found.loss.tolist() == pytest.approx(expected.loss.tolist(), abs=1e-4)

@@ -73,18 +73,19 @@ class Environment:
     def install(self, *requirements):
         run(*UV, "pip", "install", "--python", self.bin / "python", *requirements, cwd=self.work)
 
-    def assert_smoke_ends_with_its_report(self):
+    def sweep_smoke(self, *options):
+        """Returns the report's numbers."""
         assert str(self.bin.parent) in self.run("python", "-c", "import sweeps; print(sweeps.__file__)")
-        self.run("attnres", "sweep", "smoke", "--out", "out")
-        assert read_json(self.work / "out/report/fit.json")["multipliers"]["block"]["value"] > 0
+        self.run("attnres", "sweep", "smoke", "--out", "out", *options)
         assert (self.work / "out/report/index.html").exists()
+        return read_json(self.work / "out/report/fit.json")
 
 
 @pytest.mark.slow
 def test_smoke_runs_from_the_wheel_with_the_newest_dependencies(wheel, tmp_path):
     environment = Environment(tmp_path)
     environment.install(wheel)
-    environment.assert_smoke_ends_with_its_report()
+    assert environment.sweep_smoke()["multipliers"]["block"]["value"] > 0
     assert "paper" in environment.run("attnres", "fit", "paper", "--json")
 
 
@@ -93,7 +94,7 @@ def test_the_jax_of_accelerator_images_is_kept_and_trains(wheel, tmp_path):
     environment = Environment(tmp_path)
     environment.install(f"jax=={OLDEST_JAX}")
     environment.install(wheel, "beartype", "hypothesis", "pytest")
-    environment.assert_smoke_ends_with_its_report()
+    assert list(environment.sweep_smoke("--set=sizes=[1x8]", "--set=seeds=[0, 1]")["gaps"]) == ["block"]
     for result in environment.work.glob("out/runs/*/result.json"):
         assert read_json(result)["versions"]["jax"] == OLDEST_JAX
     run(environment.bin / "pytest", "-p", "no:cacheprovider", "-m", "not slow", *ON_THE_OLDEST_JAX, cwd=ROOT)

@@ -11,7 +11,7 @@ from attnres_jax import UserError
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.records.metrics import read_metrics
 from tests.support import oracle
-from tests.support.helpers import MICRO, ROOT, SAMPLES, attnres, read_json, write_yaml
+from tests.support.helpers import MICRO, ROOT, SAMPLES, attnres, read_json, sweep_here, write_yaml
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def test_a_plugins_run_resumes_exactly_and_stands_alone(tmp_path):
     }
     values = {"base": base, "sizes": {"one": {}}, "variants": ["prenorm", "sublayer_dropout"], "report": "ablation"}
     study = write_yaml(tmp_path / "study.yaml", values)
-    attnres("sweep", study, "--out", tmp_path / "out")
+    sweep_here(study, tmp_path / "out")
     (run,) = tmp_path.glob("out/runs/*sublayer_dropout*")
     (prenorm_run,) = tmp_path.glob("out/runs/*prenorm*")
 
@@ -50,7 +50,7 @@ def test_a_plugins_run_resumes_exactly_and_stands_alone(tmp_path):
 
     (run / "result.json").unlink()
     shutil.rmtree(run / "checkpoints/40")
-    attnres("sweep", study, "--out", tmp_path / "out")
+    sweep_here(study, tmp_path / "out")
     assert read_json(run / "result.json")["resumed_from_step"] == 20
     np.testing.assert_equal(attnres_jax.load(run).weights, model.weights)
 

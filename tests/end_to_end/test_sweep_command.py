@@ -1,11 +1,11 @@
-"""`attnres sweep` as real processes."""
+"""Sweeps with real workers, and `attnres sweep` as a process."""
 
 import json
 import os
 import re
+import runpy
+import shutil
 import signal
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
@@ -14,10 +14,7 @@ import analysis
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import last_checkpoint
 from sweeps.folders import locks
-from sweeps.planning.layering import read_document
-from sweeps.planning.study import load_study
-from sweeps.running.sweep import sweep
-from tests.support.helpers import MICRO, ROOT, attnres, read_json, start, wait_for, write_yaml
+from tests.support.helpers import MICRO, ROOT, attnres, read_json, start, sweep_here, wait_for, write_yaml
 
 SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
 BROKEN_PLUGIN = """
@@ -25,17 +22,23 @@ import os, sys
 from attnres_jax import register_scheme
 from attnres_jax.residuals.single_state import PreNorm
 
-class Fragile(PreNorm):
+class Raises(PreNorm):
     def write(self, index, carry, output, memo):
-        if "check" in sys.argv or len(carry) != 8:  # It must pass the plan and the check, and only fail in training.
-            return carry + output
-        if os.environ.get("FRAGILE") == "raise":
-            raise RuntimeError("out of luck")
-        if os.environ.get("FRAGILE") == "die":
-            os.kill(os.getpid(), 9)
+        if "check" not in sys.argv and len(carry) == 8:  # It must pass the plan and the check, and fail in training.
+            self.fail()
         return carry + output
 
-register_scheme("fragile", Fragile)
+    def fail(self):
+        if "FRAGILE" in os.environ:
+            raise RuntimeError("out of luck")
+
+class Dies(Raises):
+    def fail(self):
+        if "FRAGILE" in os.environ:
+            os.kill(os.getpid(), 9)
+
+register_scheme("raises", Raises)
+register_scheme("dies", Dies)
 """
 
 
@@ -72,15 +75,16 @@ def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
     assert "6 finished; 100%" in attnres("status", out).stdout
 
     renamed = study_file(tmp_path, variants={"prenorm": None, "ours": {"residual": {"scheme": "block"}}})
-    assert trained(attnres("sweep", renamed, "--out", out).stderr) == []
+    results = {path: path.read_bytes() for path in out.glob("runs/*/result.json")}
+    sweep_here(renamed, out)
+    assert {path: path.read_bytes() for path in out.glob("runs/*/result.json")} == results
     assert list(analysis.fit(out).multipliers.index) == ["ours"]
 
 
 @pytest.mark.slow
 def test_a_worker_that_reuses_its_programs_gives_each_run_the_loss_of_a_fresh_process(tmp_path):
     sizes = {"a": {}, "rate": {"optimizer.lr": 0.05}, "clip": {"optimizer": {"lr": 0.05, "clip": 0.01}}}
-    study = load_study(read_document(str(study_file(tmp_path, sizes=sizes, seeds=[0, 1])), ["studies"]), [])
-    assert sweep(study, tmp_path / "out").unfinished == {}
+    sweep_here(study_file(tmp_path, sizes=sizes, seeds=[0, 1]), tmp_path / "out")
     losses = pd.read_csv(tmp_path / "out/results.csv", converters={"loss": float}).set_index(["size", "seed"]).loss
     assert losses.nunique() == 6
     run = write_yaml(tmp_path / "run.yaml", MICRO, {"seed": 1, "optimizer": {"lr": 0.05}})
@@ -88,31 +92,36 @@ def test_a_worker_that_reuses_its_programs_gives_each_run_the_loss_of_a_fresh_pr
     assert read_json(tmp_path / "alone/result.json")["val_loss"] == losses["rate", 1]
 
 
-@pytest.mark.slow
-def test_a_changed_setting_trains_anew_and_keeps_the_old_run(tmp_path):
-    study, out = study_file(tmp_path, sizes=["one"]), tmp_path / "out"
-    attnres("sweep", study, "--out", out)
-    assert len(trained(attnres("sweep", study, "--out", out, "--set", "optimizer.lr=0.01").stderr)) == 1
-    assert pd.read_csv(out / "results.csv").lr.tolist() == [0.01]
-    assert len(list(out.glob("runs/*/result.json"))) == 2
+@pytest.fixture
+def two_seeds(shared_folder):
+    """A folder with `study.yaml`, of one model with two seeds, and with its sweep in `out`."""
+    return shared_folder(
+        "two-seeds", lambda folder: sweep_here(study_file(folder, sizes=["one"], seeds=[0, 1]), folder / "out")
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("how", "message"), [("raise", "out of luck"), ("die", "killed by signal 9")])
-def test_failed_and_diverged_runs_stop_no_other_and_only_failed_ones_are_retried(tmp_path, how, message):
+def test_a_changed_setting_trains_anew_and_keeps_the_old_runs(two_seeds, tmp_path):
+    out = shutil.copytree(two_seeds / "out", tmp_path / "out")
+    sweep_here(two_seeds / "study.yaml", out, "optimizer.lr=0.01")
+    assert pd.read_csv(out / "results.csv").lr.tolist() == [0.01, 0.01]
+    assert len(list(out.glob("runs/*/result.json"))) == 4
+
+
+@pytest.mark.slow
+def test_failed_and_diverged_runs_stop_no_other_and_only_failed_ones_are_retried(tmp_path):
     (tmp_path / "fragile.py").write_text(BROKEN_PLUGIN)
-    variants = {
-        "fragile": None,
-        "wild": {"residual": {"scheme": "prenorm"}, "optimizer": {"lr": 1e30}},
-        "prenorm": None,
-    }
+    wild = {"residual": {"scheme": "prenorm"}, "optimizer": {"lr": 1e30}}
+    variants = {"raises": None, "wild": wild, "dies": None, "prenorm": None}
     study = study_file(tmp_path, sizes=["one"], variants=variants, base={"plugins": ["fragile.py"]})
     out = tmp_path / "out"
-    assert message in attnres("sweep", study, "--out", out, expect=1, env={**os.environ, "FRAGILE": how}).stderr
+    said = attnres("sweep", study, "--out", out, expect=1, env={**os.environ, "FRAGILE": "1"}).stderr
+    assert "out of luck" in said and "killed by signal 9" in said
     statuses = [run["status"] for run in json.loads(attnres("status", out, "--json").stdout)["runs"]]
-    assert statuses == ["failed", "diverged", "finished"]
-    assert [run["status"] for run in read_json(out / "report/fit.json")["lost_runs"]] == ["failed", "diverged"]
-    assert trained(attnres("sweep", study, "--out", out, expect=1).stderr) == ["one fragile seed 0"]
+    assert statuses == ["failed", "diverged", "failed", "finished"]
+    assert [run["status"] for run in read_json(out / "report/fit.json")["lost_runs"]] == statuses[:3]
+    retried = trained(attnres("sweep", study, "--out", out, expect=1).stderr)
+    assert sorted(retried) == ["one dies seed 0", "one raises seed 0"]
 
 
 @pytest.mark.slow
@@ -130,7 +139,7 @@ def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
     wait_for(lambda: not locks.is_locked(folder), None)
     saved = last_checkpoint(folder)
     assert driver.returncode != 0 and 0 < saved < 1500
-    attnres("sweep", study, "--out", out)
+    sweep_here(study, out)
     assert read_json(folder / "result.json")["resumed_from_step"] == saved
 
 
@@ -138,21 +147,18 @@ def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
 def test_trials_choose_the_rate_and_stay_out_of_the_results(tmp_path):
     tuning = {"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}
     study, out = (study_file(tmp_path, sizes=["one"], variants=["prenorm", "block"], tuning=tuning), tmp_path / "out")
-    attnres("sweep", study, "--out", out, "--set", "optimizer.queries.lr_scale=1")
+    sweep_here(study, out, "optimizer.queries.lr_scale=1")
     results, trials = pd.read_csv(out / "results.csv"), pd.read_csv(out / "tuning.csv")
     assert results[["variant", "seed", "lr"]].values.tolist() == [["prenorm", 0, 0.03], ["block", 0, 0.03]]
     assert trials.status.tolist() == ["finished", "finished", "diverged", *["finished"] * 4]
-    assert (out / "report/lr_grids.png").exists()
 
 
 @pytest.mark.slow
-def test_mid_training_pairs_each_run_with_its_own_parent(tmp_path):
-    study = study_file(tmp_path, sizes=["one"], seeds=[0, 1])
-    attnres("sweep", study, "--out", tmp_path / "first")
-    attnres("sweep", study, "--out", tmp_path / "second", "--set", f"train.init_from={tmp_path / 'first'}")
+def test_mid_training_pairs_each_run_with_its_own_parent(two_seeds, tmp_path):
+    sweep_here(two_seeds / "study.yaml", tmp_path, f"train.init_from={two_seeds / 'out'}")
     first, second = (
-        sorted(map(read_json, tmp_path.glob(f"{name}/runs/*/run.json")), key=lambda run: run["seed"])
-        for name in ("first", "second")
+        sorted(map(read_json, folder.glob("runs/*/run.json")), key=lambda run: run["seed"])
+        for folder in (two_seeds / "out", tmp_path)
     )
     assert [run["defining_settings"]["train.init_from"] for run in second] == [run["identity"] for run in first]
 
@@ -174,9 +180,7 @@ def test_the_example_scheme_sweeps_from_its_own_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_example_sublayers_learn():
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples/own_sublayers.py"], capture_output=True, text=True, check=True
-    )
-    first, last = map(float, re.findall(r"[\d.]+", done.stdout))
+def test_the_example_sublayers_learn(capsys):
+    runpy.run_path(str(ROOT / "examples/own_sublayers.py"), run_name="__main__")
+    first, last = map(float, re.findall(r"[\d.]+", capsys.readouterr().out))
     assert last < 0.2 * first

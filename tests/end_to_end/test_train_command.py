@@ -23,16 +23,19 @@ from tests.support.helpers import ATTNRES, MICRO, attnres, make_config, read_jso
 RUN = {"variant": "block", "train": {"steps": 600}, "checkpoint": {"every": 100}, "data": {"eval_tokens": 16 * 21}}
 
 
-@pytest.fixture(scope="module")
+def train_undisturbed(folder):
+    done = attnres("train", write_yaml(folder / "run.yaml", MICRO, RUN), "--out", folder / "out")
+    assert "tokens/s" in done.stderr and "left" in done.stderr and "\x1b" not in done.stderr
+
+
+@pytest.fixture
 def run_file(tmp_path_factory):
     return write_yaml(tmp_path_factory.mktemp("run") / "run.yaml", MICRO, RUN)
 
 
-@pytest.fixture(scope="module")
-def undisturbed(run_file):
-    done = attnres("train", run_file, "--out", run_file.parent / "out")
-    assert "tokens/s" in done.stderr and "left" in done.stderr and "\x1b" not in done.stderr
-    return run_file.parent / "out"
+@pytest.fixture
+def undisturbed(shared_folder):
+    return shared_folder("undisturbed-run", train_undisturbed) / "out"
 
 
 def curve(folder):
@@ -113,10 +116,10 @@ def test_four_devices_agree_with_one(run_file, tmp_path):
     assert four["val_loss"] == pytest.approx(one["val_loss"], abs=1e-4)
 
 
-def test_a_run_that_is_done_is_left_as_it_is(run_file, undisturbed):
-    before = (undisturbed / "result.json").read_bytes()
-    assert "already done" in attnres("train", run_file, "--out", undisturbed).stderr
-    assert (undisturbed / "result.json").read_bytes() == before
+def test_a_run_that_is_done_is_left_as_it_is(run_file, undisturbed, tmp_path):
+    copy = shutil.copytree(undisturbed, tmp_path / "copy")
+    assert "already done" in attnres("train", run_file, "--out", copy).stderr
+    assert (copy / "result.json").read_bytes() == (undisturbed / "result.json").read_bytes()
 
 
 @pytest.mark.slow

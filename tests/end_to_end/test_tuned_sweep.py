@@ -1,4 +1,4 @@
-"""Sweeps that tune several settings or share a trunk, as real processes."""
+"""Sweeps that tune several settings or share a trunk, with real workers."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import pytest
 
 from attnres_jax.records.run import Result
 from attnres_jax.records.study import StudyManifest
-from tests.support.helpers import MICRO, attnres, start, wait_for, write_yaml
+from tests.support.helpers import MICRO, attnres, start, sweep_here, wait_for, write_yaml
 
 DECAY = "optimizer.weight_decay"
 QUERIES = "optimizer.queries.lr_scale"
@@ -30,7 +30,7 @@ STUDY = {
 def test_a_sweep_that_is_killed_while_it_tunes_resumes_to_the_same_choices(tmp_path):
     study = write_yaml(tmp_path / "study.yaml", STUDY)
     whole, killed = tmp_path / "whole", tmp_path / "killed"
-    attnres("sweep", study, "--out", whole)
+    sweep_here(study, whole)
     expected = StudyManifest.read(whole)
 
     sweep = start("sweep", study, "--out", killed, start_new_session=True)
@@ -39,7 +39,7 @@ def test_a_sweep_that_is_killed_while_it_tunes_resumes_to_the_same_choices(tmp_p
     os.killpg(sweep.pid, signal.SIGKILL)
     sweep.communicate()
     assert StudyManifest.read(killed).learning_rates == []
-    attnres("sweep", study, "--out", killed)
+    sweep_here(study, killed)
 
     assert StudyManifest.read(killed).learning_rates == expected.learning_rates
     assert [list(choice.settings) for choice in expected.learning_rates] == [[DECAY], [DECAY, QUERIES]]
@@ -63,7 +63,7 @@ def test_a_horizon_added_later_starts_from_the_trunk(tmp_path):
     base = MICRO | {"train": {"batch": 8}, "optimizer": {"lr": 0.02, "schedule": "wsd", "warmup_steps": 3}}
     study = write_yaml(tmp_path / "study.yaml", {"base": base, "sizes": ["a"], "variants": ["block"]})
     shared = tmp_path / "shared"
-    attnres("sweep", study, "--out", shared, "--set=horizons=[3,6]")
+    sweep_here(study, shared, "horizons=[3,6]")
     attnres("sweep", study, "--out", shared, "--set=horizons=[3,6,12]")
 
     table = pd.read_csv(shared / "results.csv")

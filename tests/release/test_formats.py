@@ -13,7 +13,7 @@ from attnres_jax.residuals.registry import BUILT_IN
 from sweeps.planning.layering import flatten, read_document
 from sweeps.planning.study import load_study
 from tests.support import oracle
-from tests.support.helpers import SAMPLES, attnres, read_json
+from tests.support.helpers import SAMPLES, attnres, read_json, sweep_here
 
 
 def test_the_study_file_still_names_the_same_runs():
@@ -45,7 +45,7 @@ def test_the_checkpoint_and_the_token_store_give_the_recorded_loss(sample_run):
 def test_a_sweep_resumes_from_the_stored_checkpoint(sample_run, tmp_path):
     before = read_json(sample_run / "result.json")
     (sample_run / "result.json").unlink()
-    attnres("sweep", SAMPLES / "study.yaml", "--out", sample_run.parent.parent)
+    sweep_here(SAMPLES / "study.yaml", sample_run.parent.parent)
     after = read_json(sample_run / "result.json")
     assert after["resumed_from_step"] == before["steps"]
     assert after["val_loss"] == pytest.approx(before["val_loss"], abs=1e-5)

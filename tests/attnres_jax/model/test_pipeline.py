@@ -3,12 +3,9 @@ import math
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attnres_jax.layers.attention import Attention
-from attnres_jax.layers.mlp import SwiGLU
 from tests.attnres_jax.model.test_pipeline_schedule import TRAFFIC, TRAFFIC_COLUMNS
 from tests.support.helpers import (
     KIMI,
@@ -45,14 +42,14 @@ def test_uneven_interleaved_stages_give_every_gradient_of_one_device(cache):
 
 
 @pytest.mark.slow
-def test_four_ranks_with_remat_and_accumulation():
+def test_four_ranks_with_remat_and_accumulation(toy_sublayers):
     model = {"variant": "block", "model.blocks": 9, "model.remat": True, "train.batch": 32, "train.accumulate": 2}
     assert_same_as_one_device(model, {"stage": 4}, {"virtual_stages": 2, "microbatches": 8})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", [name for name in ONE_OF_EACH_KIND if name != "block"])
-def test_every_kind_of_scheme_runs_in_the_pipeline(variant):
+def test_every_kind_of_scheme_runs_in_the_pipeline(variant, toy_sublayers):
     virtual_stages = 2 if variant in WITH_HISTORY else 1
     model = {"variant": variant, "model.blocks": 2 * virtual_stages}
     assert_same_as_one_device(model, {"stage": 2}, {"virtual_stages": virtual_stages, "microbatches": 4})
@@ -81,11 +78,8 @@ def numbers_sent(compiled_text):
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize(TRAFFIC_COLUMNS, TRAFFIC)
 def test_the_compiled_program_sends_what_the_schedule_says(
-    blocks, block_size, ranks, virtual_stages, uncached, cached, cache, monkeypatch
+    blocks, block_size, ranks, virtual_stages, uncached, cached, cache, toy_sublayers
 ):
-    # Traffic does not depend on what the sublayers compute, and these stand-ins compile much faster.
-    monkeypatch.setattr(Attention, "__call__", lambda self, x: (self.query(x), {}))
-    monkeypatch.setattr(SwiGLU, "__call__", lambda self, x: (jnp.sin(x), {}))
     model = {"variant": "block", "model.blocks": blocks, "residual.sublayers_per_block": block_size, "train.batch": 4}
     config = make_config(model, {"mesh.stage": ranks, "pipeline": {"virtual_stages": virtual_stages, "cache": cache}})
     program = make_program(config, ranks)

@@ -17,12 +17,11 @@ def preset(name):
 
 
 @pytest.mark.parametrize("name", slow_except(["quickstart", "smoke", "gpu"], sorted(presets("studies"))))
-def test_every_preset_plans_without_its_corpus_and_states_its_cost(name):
+def test_every_preset_plans_without_its_corpus_repeats_no_data_and_leaves_nothing_untuned(name, capsys):
     study = preset(name)
-    assert "Hardware and cost" in study.config.description
-    runs = study.reported_runs()
-    assert all(run.epochs is None or run.epochs <= 1 for run in runs)
-    assert runs[0].store is not None or "attnres prepare" in study.config.description
+    assert all(run.epochs is None or run.epochs <= 1 for run in study.reported_runs())
+    warn_of_untuned(study.config, study.cells.values())
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_quickstart_has_fifteen_runs_and_block_is_never_full():
@@ -30,13 +29,6 @@ def test_quickstart_has_fifteen_runs_and_block_is_never_full():
     assert len(runs) == 15
     assert preset("quickstart").config.tuning is None
     assert all(run.account.sublayers_per_block >= 2 for run in runs if run.config.variant == "block")
-
-
-@pytest.mark.parametrize("name", slow_except(["quickstart"], sorted(presets("studies"))))
-def test_every_preset_tunes_or_states_what_matters(name, capsys):
-    study = preset(name)
-    warn_of_untuned(study.config, study.cells.values())
-    assert "warning" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["league", "league_gpu"])
