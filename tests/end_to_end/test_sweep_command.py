@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 
 import analysis
+from attnres_jax.records import leases
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import last_checkpoint
-from sweeps.folders import locks
 from tests.support.helpers import MICRO, ROOT, attnres, read_json, start, sweep_here, wait_for, write_yaml
 
 SIZES = {f"{steps}steps": {"train": {"steps": steps}} for steps in (5, 15, 45)}
@@ -136,7 +136,7 @@ def test_a_stopped_driver_takes_its_run_along_and_resumes_it(tmp_path, how):
     else:
         driver.send_signal(signal.SIGTERM if how == "sigterm" else signal.SIGKILL)
     assert "Traceback" not in driver.communicate()[1]
-    wait_for(lambda: not locks.is_locked(folder), None)
+    wait_for(lambda: not leases.is_held(folder), None)
     saved = last_checkpoint(folder)
     assert driver.returncode != 0 and 0 < saved < 1500
     sweep_here(study, out)
