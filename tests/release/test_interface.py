@@ -18,10 +18,11 @@ from typer.testing import CliRunner
 import analysis
 import attnres_jax
 import sweeps
+from attnres_jax.contract import check_scheme
 from attnres_jax.data.prepare import prepare
 from attnres_jax.parallel import runtime
 from sweeps.cli import app
-from tests.support.helpers import MICRO, ROOT, read_json, write_yaml
+from tests.support.helpers import MICRO, ROOT, make_config, read_json, write_yaml
 
 EXAMPLES = ROOT / "tests/samples/release_2/examples"
 NAMES = """
@@ -161,8 +162,8 @@ def test_installed_scripts_and_queued_jobs_find_their_entry_points(tmp_path):
     script = "import sys; from sweeps.cli import main; sys.exit(main())"
     done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, check=True)
     assert "sweep" in done.stdout
-    command = [sys.executable, "-P", "-m", "sweeps.worker", "survey", tmp_path]
-    assert '"devices": 1' in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    command = [sys.executable, "-P", "-m", "sweeps.worker", "job", tmp_path]
+    assert "has no run.json" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_the_version_is_that_of_the_package():
@@ -236,8 +237,10 @@ def test_the_documented_program_restyles_a_figure(tmp_path):
 
 @pytest.mark.slow
 def test_the_examples_work_as_they_were(command, capsys):
-    for plugin in ("own_scheme.py", "sublayer_dropout.py"):
-        assert "keeps the contract" in command(f"check {EXAMPLES / plugin} --set model.blocks=1")
+    for scheme, plugin in (("embedding_skip", "own_scheme.py"), ("sublayer_dropout", "sublayer_dropout.py")):
+        config = make_config({"variant": scheme, "plugins": [str(EXAMPLES / plugin)], "model.blocks": 1})
+        report = check_scheme(config, checks=["attributes", "gradients"])
+        assert not report.failures and not report.skipped
     for study, runs in (("own_scheme.yaml", 2), ("own_scheme_tuned.yaml", 12)):
         assert len(json.loads(command(f"plan {EXAMPLES / study} --json"))["runs"]) == runs
     runpy.run_path(str(EXAMPLES / "own_sublayers.py"), run_name="__main__")
