@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from analysis.compare.findings import Findings
-from analysis.report import frames, latex, terminal
+from analysis.report import frames, latex, plain_text
 from analysis.report.fit_json import fit_record
 from analysis.report.labels import DisplayNames
 from analysis.report.methods import methods
@@ -74,7 +74,7 @@ class Analysis:
         Args:
             names: What to call variants, such as `{"gate": "Gated residual"}`.
         """
-        return terminal.render(self._findings, self._names(names))
+        return plain_text.render(self._findings, self._names(names))
 
     def methods(self, *, names: Mapping[str, str] | None = None) -> str:
         """Returns the report's paragraph on what was trained and how it was fitted.
@@ -123,7 +123,7 @@ class Analysis:
             attnres_jax.UserError: The width, a colour or a variant's name is not valid.
         """
         # Matplotlib is slow to import, and the text needs none of it.
-        from analysis.report.figures.catalogue import draw_figures
+        from analysis.report.figures.gallery import draw_figures
         from analysis.report.figures.look import Look
 
         return draw_figures(self._findings, Look(self._findings.variants, width, names, colours))
@@ -151,7 +151,7 @@ class Analysis:
             attnres_jax.UserError: The folder holds something else, or an argument is not valid.
         """
         from analysis.report.figures.look import Look
-        from analysis.report.saving import write_report
+        from analysis.report.report_folder import write_report
 
         look = Look(self._findings.variants, width, names, colours)
         return write_report(self._findings, locate(folder), look)
@@ -165,5 +165,5 @@ class Analysis:
         return render_summary(self._findings, self._names())
 
     def __repr__(self) -> str:
-        warnings = [terminal.wrap(f"warning: {warning}") for warning in self.warnings]
+        warnings = [plain_text.wrap(f"warning: {warning}") for warning in self.warnings]
         return "\n\n".join([self.summary(), *warnings])

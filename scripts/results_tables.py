@@ -14,8 +14,8 @@ from pathlib import Path
 import pandas as pd
 
 import analysis
-from analysis.fits.stats import Estimate
-from analysis.report.tables.catalogue import tables
+from analysis.fits.estimates import Estimate
+from analysis.report.text_tables import tables
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 
 ROOT = Path(__file__).parents[1]

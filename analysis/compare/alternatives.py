@@ -14,9 +14,9 @@ from analysis.compare.gaps import estimate_gaps
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
 from analysis.compare.pairs import Arm, pair_up
 from analysis.compare.record import Alternative, Interval
-from analysis.compare.tuning import Neighbour
+from analysis.compare.trial_summary import Neighbour
 from analysis.compare.verdict import Verdict, decide_on_loss
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 from analysis.sources.rows.branches import model_of
 
 

@@ -6,19 +6,19 @@ from analysis.compare.alternatives import alternatives
 from analysis.compare.comparison import Comparison, comparable_runs, multiplier_in, paired_gaps
 from analysis.compare.depths import compare_depths
 from analysis.compare.findings import Findings
-from analysis.compare.lengths import Lengths
+from analysis.compare.horizons import Lengths
 from analysis.compare.outliers import find_outliers
 from analysis.compare.pairs import NO_SEED, Arm, Pairing
 from analysis.compare.record import Outlier
-from analysis.compare.timing import at_equal_load, why_untimed
-from analysis.compare.tuning import study_tuning
+from analysis.compare.trial_summary import study_tuning
 from analysis.compare.verdict import Survivors
+from analysis.compare.wall_clock import at_equal_load, why_untimed
 from analysis.fits.base import Fit, TooFewError, last_checkpoints
 from analysis.fits.forms import Form, Law
 from analysis.fits.isoflop import name_budgets_like
 from analysis.sources import names
 from analysis.sources.rows.values import NOT_A_VARIANT
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from analysis.sources.selection import BLOCKS, Selection
 from attnres_jax.base.errors import UserError
 

@@ -18,7 +18,7 @@ from jaxtyping import Float
 from scipy import special
 
 from analysis.fits.base import count_distinct
-from analysis.fits.stats import ROUNDING, Line, Vector
+from analysis.fits.estimates import ROUNDING, Line, Vector
 
 type Terms = Float[np.ndarray, "3"]
 

@@ -9,8 +9,8 @@ from analysis.compare.gaps import estimate_gaps
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
 from analysis.compare.pairs import Arm, pair_up
 from analysis.compare.record import Outlier
-from analysis.compare.timing import Untimed
 from analysis.compare.verdict import ALL_STABLE, Survivors, corrected, decide_on_loss
+from analysis.compare.wall_clock import Untimed
 from analysis.fits.base import last_checkpoints
 from analysis.sources.differences import Difference
 

@@ -17,7 +17,7 @@ from analysis.compare.matched import LEAST_SEED_DOF
 from analysis.compare.multiplier import LEAST_SIZES
 from analysis.compare.verdict import POWER
 from analysis.fits.base import count_distinct
-from analysis.fits.stats import SIGNIFICANCE, Vector, t_quantile
+from analysis.fits.estimates import SIGNIFICANCE, Vector, t_quantile
 from attnres_jax.base.errors import UserError
 
 type PerDraw = Float[np.ndarray, " _draws"]

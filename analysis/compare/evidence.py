@@ -6,7 +6,7 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 
 
 @dataclasses.dataclass(frozen=True)

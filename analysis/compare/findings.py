@@ -7,13 +7,13 @@ import numpy.typing as npt
 import pandas as pd
 
 from analysis.compare.comparison import Comparison
-from analysis.compare.lengths import Lengths
+from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.record import Alternative, Depths, Outlier
-from analysis.compare.tuning import Tuning
+from analysis.compare.trial_summary import Tuning
 from analysis.fits.base import Fit, last_checkpoints
 from analysis.fits.forms import Form, Law
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from analysis.sources.selection import Selection
 
 

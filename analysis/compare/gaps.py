@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.compare.pairs import Size, size_positions
-from analysis.fits.stats import Estimate, Vector
+from analysis.fits.estimates import Estimate, Vector
 
 _LEAST_SIZES_FOR_A_TREND = 4
 # The candidates for the log of how much the variance changes from the smallest size to the largest.

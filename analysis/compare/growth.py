@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 
 _SUBLAYERS_PER_BLOCK = 2
 

@@ -24,7 +24,7 @@ from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND, Distances, meas
 from analysis.compare.evidence import Evidence, Trend
 from analysis.compare.gaps import estimate_gaps
 from analysis.compare.pairs import Size
-from analysis.fits.stats import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, t_quantile
+from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, t_quantile
 
 # A trend must be this clear before the scatter is measured about it. At 5%, chance trends cost coverage.
 _CLEAR_TREND = 0.01

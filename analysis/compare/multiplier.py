@@ -22,7 +22,7 @@ from analysis.compare.pairs import Arm, Pairing, pair_up, weakest_pairing
 from analysis.compare.unmatched import Ladder, estimate_unmatched
 from analysis.compare.verdict import ALL_STABLE, Survivors, Verdict
 from analysis.fits.base import count_distinct
-from analysis.fits.stats import ROUNDING, Estimate, Vector
+from analysis.fits.estimates import ROUNDING, Estimate, Vector
 
 LEAST_SIZES = 3
 _UNKNOWN = Estimate(math.nan)

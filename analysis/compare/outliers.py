@@ -11,8 +11,8 @@ import pandas as pd
 
 from analysis.compare.pairs import Arm, Size, pair_up, size_positions
 from analysis.compare.record import Outlier
-from analysis.fits.stats import Vector
-from analysis.sources.runs import Runs
+from analysis.fits.estimates import Vector
+from analysis.sources.run_table import Runs
 
 # An outlier lies this many standard deviations away. The deviation comes from a median, so that it hides no outlier.
 _DEVIATIONS = 8

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from analysis.fits.stats import Vector
+from analysis.fits.estimates import Vector
 
 NO_SEED = ""
 

@@ -12,7 +12,7 @@ from analysis.compare.baseline_curve import measure_distances
 from analysis.compare.detection import PAPERS_EXPONENT, PAPERS_MISFIT, Noise
 from analysis.compare.pairs import Arm, pair_up
 from analysis.compare.unmatched import Ladder
-from analysis.fits.stats import ROUNDING, SIGNIFICANCE, Line
+from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Line
 
 
 class _Squares(NamedTuple):

@@ -7,8 +7,8 @@ import pydantic
 
 from analysis.compare.pairs import Pairing
 from analysis.compare.verdict import Verdict
+from analysis.fits.estimates import Estimate
 from analysis.fits.forms import Form
-from analysis.fits.stats import Estimate
 from analysis.sources.differences import Difference
 from analysis.sources.rows.stability import Instability
 from attnres_jax.records.files import Record, StoredRecord

@@ -9,8 +9,8 @@ import math
 import numpy as np
 import pandas as pd
 
-from analysis.compare.tuning import Tuning
-from analysis.fits.stats import Estimate
+from analysis.compare.trial_summary import Tuning
+from analysis.fits.estimates import Estimate
 
 # Further from the chosen rate, in factors of 2, the loss is no longer close to a parabola.
 _REACH = 1.5

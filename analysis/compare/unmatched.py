@@ -13,7 +13,7 @@ from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND, Solution, loss_
 from analysis.compare.evidence import Evidence, Trend
 from analysis.compare.pairs import Arm
 from analysis.fits.base import count_distinct
-from analysis.fits.stats import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, t_quantile
+from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, t_quantile
 
 
 class Ladder(NamedTuple):

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from analysis.compare.evidence import Evidence
-from analysis.fits.stats import SIGNIFICANCE, Estimate, t_quantile
+from analysis.fits.estimates import SIGNIFICANCE, Estimate, t_quantile
 
 POWER = 0.8  # The chance of a verdict that `seeds_needed` aims at.
 MAX_SEEDS = 1000

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from analysis.fits.stats import Estimate, Vector
+from analysis.fits.estimates import Estimate, Vector
 from analysis.sources.tables.numbers import PFLOPS_DAY
 from attnres_jax.base.errors import UserError
 

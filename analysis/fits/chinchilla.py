@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from analysis.fits import base, huber
 from analysis.fits.base import MAX_EXPONENT, MIN_EXPONENT, Allocation, Curve, Fit, HeldOut, PowerLaw, TooFewError
-from analysis.fits.stats import SIGNIFICANCE, Estimate, Vector
+from analysis.fits.estimates import SIGNIFICANCE, Estimate, Vector
 from analysis.sources.rows.branches import has_branches
 from analysis.sources.tables.numbers import PFLOPS_DAY
 

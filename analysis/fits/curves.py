@@ -9,7 +9,7 @@ import pandas as pd
 
 from analysis.fits import base
 from analysis.fits.base import MAX_EXPONENT, MIN_EXPONENT, Curve, Fit, HeldOut
-from analysis.fits.stats import Estimate, Line, Vector
+from analysis.fits.estimates import Estimate, Line, Vector
 from analysis.sources.tables.numbers import PFLOPS_DAY
 
 type _Solver = Callable[[Vector, Vector], Curve]

@@ -8,8 +8,8 @@ import pandas as pd
 from analysis.fits.base import Fit, TooFewError, last_checkpoints
 from analysis.fits.chinchilla import fit_chinchilla
 from analysis.fits.curves import fit_floor, fit_power
+from analysis.fits.estimates import Estimate
 from analysis.fits.isoflop import fit_isoflop
-from analysis.fits.stats import Estimate
 from attnres_jax.base.errors import UserError
 
 

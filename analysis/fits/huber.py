@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
-from analysis.fits.stats import Vector
+from analysis.fits.estimates import Vector
 
 DELTA = 1e-3  # Errors beyond this count by their size, not by their square.
 

@@ -10,7 +10,7 @@ from numpy.polynomial import Polynomial
 from analysis.fits import base
 from analysis.fits.base import Allocation, Fit, PowerLaw, TooFewError
 from analysis.fits.curves import fit_power
-from analysis.fits.stats import Line
+from analysis.fits.estimates import Line
 from analysis.sources.names import listing
 
 SAME_BUDGET = 0.1  # A step in ln C below this does not start a new budget.

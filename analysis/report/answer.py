@@ -10,11 +10,11 @@ import pandas as pd
 
 from analysis.compare.comparison import Comparison
 from analysis.compare.findings import Findings
-from analysis.compare.lengths import Lengths
+from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.record import Depths
 from analysis.compare.verdict import Verdict
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 from analysis.report.labels import DisplayNames, printable
 from analysis.report.views import (
     counted,

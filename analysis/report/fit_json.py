@@ -5,7 +5,7 @@ import numpy as np
 from analysis.compare import record
 from analysis.compare.comparison import Comparison
 from analysis.compare.findings import Findings
-from analysis.compare.lengths import Lengths
+from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.record import Interval
 from analysis.compare.sensitivity import rate_sensitivity

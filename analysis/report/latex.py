@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from analysis.compare.comparison import Comparison
 from analysis.compare.findings import Findings
 from analysis.compare.multiplier import Multiplier
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 from analysis.report.labels import DisplayNames, escape_latex, printable
 from analysis.report.views import estimates_in, on_instability, paired_gaps_of, ratio_format
 from attnres_jax.base.errors import UserError

@@ -10,7 +10,7 @@ import pandas as pd
 
 from analysis.compare.comparison import Comparison
 from analysis.compare.findings import Findings
-from analysis.compare.lengths import Lengths
+from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.pairs import Pairing
 from analysis.fits import chinchilla, huber

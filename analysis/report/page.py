@@ -10,7 +10,7 @@ from analysis.compare.findings import Findings
 from analysis.report.answer import answer
 from analysis.report.labels import DisplayNames
 from analysis.report.methods import methods, terms
-from analysis.report.tables.catalogue import tables
+from analysis.report.text_tables import tables
 from analysis.report.warnings import warnings_of
 
 _TEMPLATES = jinja2.Environment(

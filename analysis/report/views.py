@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from analysis.compare.findings import Findings
-from analysis.compare.timing import MOST_LOAD, Untimed
-from analysis.fits.stats import Estimate
+from analysis.compare.wall_clock import MOST_LOAD, Untimed
+from analysis.fits.estimates import Estimate
 from analysis.report.labels import DisplayNames, printable
 from analysis.sources.names import listing
 from attnres_jax.records.run import LEAST_TIMED_STEPS

@@ -10,14 +10,14 @@ from analysis.compare.assemble import fit_each
 from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND
 from analysis.compare.comparison import Comparison
 from analysis.compare.findings import Findings
-from analysis.compare.lengths import Lengths
+from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.pairs import Pairing
 from analysis.compare.record import Alternative, Effort, Outlier
-from analysis.compare.tuning import Shortfall
+from analysis.compare.trial_summary import Shortfall
 from analysis.compare.verdict import Verdict
+from analysis.fits.estimates import Estimate
 from analysis.fits.forms import Form
-from analysis.fits.stats import Estimate
 from analysis.sources.names import listing
 from analysis.sources.rows.scale import SIX_ND
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from analysis.sources import names
-from analysis.sources.runs import Design, Runs
+from analysis.sources.run_table import Design, Runs
 from analysis.sources.tables.roles import SCALE
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.fairness import MISMATCHES

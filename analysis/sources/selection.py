@@ -7,10 +7,10 @@ import pandas as pd
 
 from analysis.sources import names
 from analysis.sources.differences import Difference, find_differences, known_values
-from analysis.sources.rows import branches, cells, checkpoints, repeats, scale, trials, values
+from analysis.sources.rows import branches, cells, repeats, scale, steps, trials, values
 from analysis.sources.rows.mismatches import check_fairness
 from analysis.sources.rows.stability import Instability, find_instability, with_collapses
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from analysis.sources.tables.filters import Filter, apply_filters
 from attnres_jax.base.errors import UserError
 
@@ -123,10 +123,10 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
 
     frame = cells.with_cells(source, frame)
     frame = repeats.once_across_sources(source, frame, warnings)
-    frame = checkpoints.without_earlier_steps(source, frame, warnings)
+    frame = steps.without_earlier_steps(source, frame, warnings)
     hyperparameters = [column for column in ("lr", *source.settings) if column in frame]
     tuning = trials.keep_best_trials(frame, hyperparameters, warnings)
-    frame = checkpoints.with_runs(source, tuning.kept, warnings)
+    frame = steps.with_runs(source, tuning.kept, warnings)
     frame = with_collapses(source, frame)
 
     is_finished = values.is_finished(frame)

@@ -3,11 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from analysis.sources.study_records import read_records
 from analysis.sources.study_tables import RESULTS, read_tables, write_results
 from analysis.sources.tables.filters import apply_filters
-from analysis.sources.tables.options import TableOptions
+from analysis.sources.tables.table_options import TableOptions
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import DamagedRecordError
 from attnres_jax.records.outcomes import EARLIER, earlier_versions

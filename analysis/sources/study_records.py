@@ -11,8 +11,8 @@ import pandas as pd
 from analysis.sources import validation_sets
 from analysis.sources.names import listing
 from analysis.sources.run_folder import RunFolder
-from analysis.sources.runs import Design, Runs
-from analysis.sources.tables.settings import setting_text
+from analysis.sources.run_table import Design, Runs
+from analysis.sources.tables.hyperparameters import setting_text
 from attnres_jax.records.metrics import MAGNITUDES, MetricsLine
 from attnres_jax.records.run import Result
 from attnres_jax.records.scores import Scores

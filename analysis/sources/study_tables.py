@@ -12,11 +12,11 @@ import pandas as pd
 
 from analysis.sources import study_records, study_schema
 from analysis.sources.names import spreadsheet_safe
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from analysis.sources.tables.guessing import guess_runs
 from analysis.sources.tables.header import find_table
-from analysis.sources.tables.options import TableOptions
 from analysis.sources.tables.raw_table import FORMAT_COLUMN
+from analysis.sources.tables.table_options import TableOptions
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import FORMAT
 from attnres_jax.records.metrics import MAGNITUDES

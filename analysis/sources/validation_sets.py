@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from analysis.sources.names import listing
-from analysis.sources.runs import LossUnit, Runs
+from analysis.sources.run_table import LossUnit, Runs
 from analysis.sources.tables.raw_table import find_header
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import EvalScore

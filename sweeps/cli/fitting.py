@@ -66,7 +66,7 @@ def fit(
 
 def show(result: "Analysis", page: Path | None, as_json: bool = False, names: dict[str, str] | None = None) -> None:
     """Prints an analysis: the answer first, then the warnings, then where its report lies."""
-    from analysis.report.terminal import wrap
+    from analysis.report.plain_text import wrap
 
     if as_json:
         print_json(result.to_dict())

@@ -129,8 +129,8 @@ def inspect(
     trust_plugins: TrustPlugins = False,
 ) -> None:
     """Depth weights, the mixing matrix, dropped sublayers and rank collapse, from finished runs."""
-    from analysis.report.figures.inspection import of_runs
-    from analysis.report.saving import save_figures
+    from analysis.report.figures.inspection_plots import of_runs
+    from analysis.report.report_folder import save_figures
     from attnres_jax.diagnostics.inspection import inspect_runs
     from attnres_jax.inference.trained import TrainedRun
     from attnres_jax.parallel import runtime
@@ -166,8 +166,8 @@ def collapse(
     trust_plugins: TrustPlugins = False,
 ) -> None:
     """The rank-collapse experiment of Dong et al. on random networks, and on the real schemes."""
-    from analysis.report.figures.collapse import of_collapse
-    from analysis.report.saving import save_figures
+    from analysis.report.figures.collapse_plots import of_collapse
+    from analysis.report.report_folder import save_figures
     from attnres_jax.parallel import runtime
     from experiments import rank_collapse
 

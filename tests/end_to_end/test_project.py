@@ -10,7 +10,7 @@ import pytest
 
 import analysis
 import attnres_jax
-from analysis.sources.tables import limits as table_limits
+from analysis.sources.tables import size_limits as table_limits
 from attnres_jax.config.data import MAX_EVAL_CORPORA
 from attnres_jax.data import corpus, prepare
 from attnres_jax.data.sources.documents import MAX_RECORD_CHARACTERS

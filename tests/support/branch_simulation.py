@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 
-from analysis.compare.lengths import estimate_length_trend
+from analysis.compare.horizons import estimate_length_trend
 from analysis.compare.multiplier import estimate_multiplier
 from analysis.compare.pairs import Arm
 from analysis.fits.chinchilla import fit_chinchilla

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
 from analysis.report.figures import intervals, ticks
-from analysis.report.figures.comparison import gap_label
+from analysis.report.figures.comparison_plots import gap_label
 from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet
 from analysis.report.views import estimates_in, paired_gaps_of

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 from analysis.report.figures import ticks
 from analysis.report.figures.look import ink
 from analysis.report.figures.sheet import Sheet

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import pandas as pd
 
 from analysis.compare.findings import Findings
-from analysis.compare.timing import at_equal_load
-from analysis.fits.stats import Estimate
+from analysis.compare.wall_clock import at_equal_load
+from analysis.fits.estimates import Estimate
 from analysis.report.labels import DisplayNames, printable
 from analysis.report.tables.table import MOST_ROWS_LISTED, MOST_SIZES_LISTED, Table
 from analysis.report.views import estimates_in, gaps_at_all_horizons, paired_gaps_of

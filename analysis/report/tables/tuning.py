@@ -5,7 +5,7 @@ import math
 from analysis.compare.findings import Findings
 from analysis.compare.record import Alternative
 from analysis.compare.sensitivity import rate_sensitivity
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 from analysis.report.labels import DisplayNames, printable
 from analysis.report.tables.table import MOST_ROWS_LISTED, Table
 from analysis.report.views import counted

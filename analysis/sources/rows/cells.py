@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.sources import names
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 
 # Budgets within this relative distance are the same, as logs often differ by a step.
 SAME_BUDGET = 1e-3

@@ -8,7 +8,7 @@ import pandas as pd
 from analysis.sources.differences import known_values
 from analysis.sources.names import listing
 from analysis.sources.rows.cells import SAME_BUDGET
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.fairness import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch
 

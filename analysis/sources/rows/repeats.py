@@ -7,7 +7,7 @@ from analysis.sources.differences import known_values
 from analysis.sources.names import listing
 from analysis.sources.rows.trials import varying_within
 from analysis.sources.rows.values import is_finished
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.fairness import SHARED_BY_ALL
 from attnres_jax.records.status import Status

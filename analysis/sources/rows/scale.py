@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from analysis.sources.tables.roles import SCALE
 from attnres_jax.base.errors import UserError
 

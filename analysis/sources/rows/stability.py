@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from analysis.sources.rows.values import is_finished
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from attnres_jax.records.fairness import SHARED_BY_ALL
 from attnres_jax.records.files import Record
 from attnres_jax.records.status import Status, has_collapsed

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis.sources.names import listing
 from analysis.sources.rows.values import is_finished
-from analysis.sources.runs import BLANK
+from analysis.sources.run_table import BLANK
 from attnres_jax.records.status import Status
 
 _CELL = ["variant", "cell"]

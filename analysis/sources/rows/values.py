@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from analysis.sources.runs import Runs
-from analysis.sources.tables.limits import MAX_VARIANTS
+from analysis.sources.run_table import Runs
 from analysis.sources.tables.roles import SCALE
+from analysis.sources.tables.size_limits import MAX_VARIANTS
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.status import Status
 

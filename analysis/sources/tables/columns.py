@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from analysis.sources import names
-from analysis.sources.tables import numbers, roles, sanity_checks, settings
-from analysis.sources.tables.options import SETTING, TableOptions
+from analysis.sources.tables import hyperparameters, numbers, roles, sanity_checks
 from analysis.sources.tables.raw_table import RawTable
+from analysis.sources.tables.table_options import SETTING, TableOptions
 from attnres_jax.base.errors import UserError
 
 # A wrong guess at one of these would change the result, so a tie is refused.
@@ -64,9 +64,11 @@ def assign_roles(table: RawTable, options: TableOptions) -> ColumnRoles:
 
     # `--column setting=none` switches the search for settings off.
     others = [] if chosen.get(SETTING) == [] else [header for header in free if header not in loss_headers]
-    hyperparameters = [*chosen.get(SETTING, []), *filter(settings.is_hyperparameter, others)]
+    hyperparameters = [*chosen.get(SETTING, []), *filter(hyperparameters.is_hyperparameter, others)]
     unknown = [header for header in others if header not in hyperparameters]
-    possible = [header for header in unknown if settings.could_be_setting(table, header, headers, hyperparameters)]
+    possible = [
+        header for header in unknown if hyperparameters.could_be_setting(table, header, headers, hyperparameters)
+    ]
     return ColumnRoles(headers, losses, hyperparameters, possible)
 
 

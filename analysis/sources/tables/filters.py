@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from analysis.sources.names import fold, listing, variant_name
-from analysis.sources.runs import BLANK
+from analysis.sources.run_table import BLANK
 from analysis.sources.tables import numbers
 from analysis.sources.tables.raw_table import Cell, RawTable, as_text
 from attnres_jax.base.errors import UserError

@@ -11,8 +11,8 @@ from pathlib import Path
 import charset_normalizer
 
 from analysis.sources.tables.json_formats import json_grid
-from analysis.sources.tables.limits import MAX_BYTES, MAX_ROWS, ROWS_OF_NOTES, too_large
 from analysis.sources.tables.raw_table import CellGrid
+from analysis.sources.tables.size_limits import MAX_BYTES, MAX_ROWS, ROWS_OF_NOTES, too_large
 from analysis.sources.tables.workbook import workbook_grids
 from attnres_jax.base.errors import UserError
 

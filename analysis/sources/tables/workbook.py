@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from analysis.sources.tables.limits import MAX_BYTES, MAX_CELLS, MAX_ROWS, ROWS_OF_NOTES, check_shape, too_large
 from analysis.sources.tables.raw_table import CellGrid
+from analysis.sources.tables.size_limits import MAX_BYTES, MAX_CELLS, MAX_ROWS, ROWS_OF_NOTES, check_shape, too_large
 from attnres_jax.base.errors import UserError
 
 # Cells that are merged down one column, such as B4:B7.

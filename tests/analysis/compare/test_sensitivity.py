@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import analysis
 from analysis.compare.sensitivity import rate_sensitivity
-from analysis.compare.tuning import Tuning
+from analysis.compare.trial_summary import Tuning
 from tests.analysis import invented
 from tests.analysis.report.printed import read_tables
 

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 import analysis
-from analysis.compare.tuning import study_tuning
-from analysis.report.figures.catalogue import draw_figures
+from analysis.compare.trial_summary import study_tuning
+from analysis.report.figures.gallery import draw_figures
 from analysis.report.figures.look import Look
-from analysis.sources.runs import Design
+from analysis.sources.run_table import Design
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from tests.analysis import invented
 from tests.support.helpers import ROOT

@@ -8,7 +8,7 @@ import pytest
 
 import analysis
 from analysis.sources.reading import read_source
-from analysis.sources.runs import LossUnit
+from analysis.sources.run_table import LossUnit
 from attnres_jax import UserError
 from tests.analysis.sources.support import CASES, saved, says, tables_of
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import softmax
 from typer.testing import CliRunner
 
-from analysis.report import saving
+from analysis.report import report_folder
 from attnres_jax.base.errors import UserError
 from attnres_jax.diagnostics.inspection import Inspection
 from attnres_jax.inference.trained import TrainedRun
@@ -31,7 +31,7 @@ register_scheme("mine", Mine)
 def inspect(monkeypatch):
     """Runs the command in this process. Returns what it printed, and the figures that it saved, by name."""
     figures = {}
-    save_figures = saving.save_figures
+    save_figures = report_folder.save_figures
 
     def keep_and_save(drawn, *arguments):
         figures.update(drawn)
@@ -41,7 +41,7 @@ def inspect(monkeypatch):
         done = CliRunner().invoke(app, ["inspect", *map(str, arguments)], catch_exceptions=False)
         return done.stdout, figures
 
-    monkeypatch.setattr(saving, "save_figures", keep_and_save)
+    monkeypatch.setattr(report_folder, "save_figures", keep_and_save)
     monkeypatch.setattr(runtime, "configure", lambda: None)  # It would change JAX for the later tests.
     return invoke
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from matplotlib.colors import rgb_to_hsv, to_hex, to_rgb
 
-from analysis.report.figures.collapse import of_collapse
-from analysis.report.figures.inspection import of_runs
+from analysis.report.figures.collapse_plots import of_collapse
+from analysis.report.figures.inspection_plots import of_runs
 from analysis.report.figures.look import Look
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from tests.analysis.report import studies

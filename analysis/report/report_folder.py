@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from analysis.compare.findings import Findings
 from analysis.compare.record import FitRecord
 from analysis.report import frames, latex
-from analysis.report.figures.catalogue import caption, draw_figures, figures_of
+from analysis.report.figures.gallery import caption, draw_figures, figures_of
 from analysis.report.figures.look import Look
 from analysis.report.figures.style import ignoring_missing_glyphs
 from analysis.report.fit_json import fit_record

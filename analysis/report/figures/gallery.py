@@ -8,7 +8,15 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
-from analysis.report.figures import comparison, depths, design, lengths, scaling, training, trials
+from analysis.report.figures import (
+    comparison_plots,
+    depths,
+    design_plots,
+    horizon_plots,
+    scaling_plots,
+    training_plots,
+    trial_plots,
+)
 from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN
 from analysis.report.figures.style import print_style
@@ -31,15 +39,16 @@ _ON_TRIALS = (
 
 FIGURES = {
     "ablation": Entry(
-        comparison.ablation,
+        comparison_plots.ablation,
         "Each variant's loss minus the baseline's, the best first. Bars are 95% intervals over paired seeds, "
         "where there are several.",
     ),
     "block_size": Entry(
-        design.block_size, "Loss against block size. Dots are single seeds; dashed lines are schemes without blocks."
+        design_plots.block_size,
+        "Loss against block size. Dots are single seeds; dashed lines are schemes without blocks.",
     ),
     "architecture_grid": Entry(
-        design.architecture_grid, "Loss by depth, width and heads. The best cell of each variant is boxed."
+        design_plots.architecture_grid, "Loss by depth, width and heads. The best cell of each variant is boxed."
     ),
     "loss_vs_depth": Entry(
         depths.loss_vs_depth,
@@ -47,47 +56,50 @@ FIGURES = {
         "intervals over paired seeds.",
     ),
     "loss_vs_compute": Entry(
-        scaling.loss_vs_compute,
+        scaling_plots.loss_vs_compute,
         "A point for each run, and the fitted curves. A second panel compares the variants with the baseline at "
         "equal compute: by their loss, where below zero is better, or for many variants by their multiplier. "
         "Bars are 95% intervals. A bracket at equal loss spans the multiplier at that compute.",
     ),
     "ranking": Entry(
-        comparison.ranking, "The pooled multipliers with their 95% intervals. Above 1 is better than the baseline."
+        comparison_plots.ranking,
+        "The pooled multipliers with their 95% intervals. Above 1 is better than the baseline.",
     ),
     "isoflop_profiles": Entry(
-        scaling.isoflop_profiles, "A parabola for each compute budget. Stars are the fitted minima."
+        scaling_plots.isoflop_profiles, "A parabola for each compute budget. Stars are the fitted minima."
     ),
     "paired_gaps": Entry(
-        comparison.paired_gaps,
+        comparison_plots.paired_gaps,
         "Differences in loss between runs of one size and seed; below zero is better than the baseline. Bars are 95% "
         "intervals over seeds, where there are several. A gap does not charge a variant for its extra FLOPs and a "
         "multiplier does, so the two can disagree about a size.",
     ),
     "multiplier_vs_compute": Entry(
-        comparison.multiplier_vs_compute,
+        comparison_plots.multiplier_vs_compute,
         "The multiplier along compute, with its pointwise 95% band. The dashed, paler part is extrapolated. "
         "Points are the multipliers by size, where they have an interval.",
     ),
     "multiplier_vs_length": Entry(
-        lengths.multiplier_vs_length,
+        horizon_plots.multiplier_vs_length,
         "The pooled multiplier at each horizon, with its 95% interval. The horizons share their trunks, so their "
         "errors go together, and the trend is known better than these bars suggest.",
     ),
     "loss_vs_tokens": Entry(
-        lengths.loss_vs_tokens, "A point for each branch, and the fitted L(N, D) as a line for each size."
+        horizon_plots.loss_vs_tokens, "A point for each branch, and the fitted L(N, D) as a line for each size."
     ),
     "residuals": Entry(
-        scaling.residuals,
+        scaling_plots.residuals,
         "What the fit misses at each size. A bend that all variants share means that the form is off.",
     ),
-    "training_curves": Entry(training.training_curves, "Training loss by size, a line for each run, lightly smoothed."),
+    "training_curves": Entry(
+        training_plots.training_curves, "Training loss by size, a line for each run, lightly smoothed."
+    ),
     "dynamics": Entry(
-        training.dynamics,
+        training_plots.dynamics,
         "Magnitudes by sublayer at the end of training the largest size, as means over seeds. The gradient is that of "
         "the sublayer's own weights, and the entropy is that of its weights over depth.",
     ),
-    "lr_grids": Entry(trials.lr_grids, f"Learning-rate trials. {_ON_TRIALS}"),
+    "lr_grids": Entry(trial_plots.lr_grids, f"Learning-rate trials. {_ON_TRIALS}"),
 }
 
 
@@ -96,7 +108,7 @@ def figures_of(findings: Findings) -> dict[str, Entry]:
     entries = dict(FIGURES)
     if findings.tuning and findings.tuning.efforts:
         for setting in findings.tuning.settings[1:]:
-            draw = functools.partial(trials.along_setting, setting=setting)
+            draw = functools.partial(trial_plots.along_setting, setting=setting)
             name = OF_A_SETTING + re.sub(r"\W", "_", setting, flags=re.ASCII)[:_LONGEST_KEY]
             entries[name] = Entry(draw, f"Trials of {setting}. {_ON_TRIALS}")
     return entries

@@ -17,7 +17,7 @@ import pandas as pd
 from analysis.compare.record import Effort
 from analysis.sources.rows.branches import model_of
 from analysis.sources.rows.trials import NOT_ENDED
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from analysis.sources.selection import Selection
 from attnres_jax.records.status import UNSTABLE, Status
 from attnres_jax.records.study import RETREAT

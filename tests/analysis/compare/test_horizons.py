@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import analysis
-from analysis.compare.lengths import estimate_length_trend
+from analysis.compare.horizons import estimate_length_trend
 from analysis.compare.multiplier import estimate_multiplier
 from tests.analysis import invented
 from tests.analysis.sources.support import saved, says, tables_of, without_places

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from analysis.compare.findings import Findings
 from analysis.fits.chinchilla import predict
 from analysis.report.figures import intervals, ticks
-from analysis.report.figures.comparison import multiplier_label
+from analysis.report.figures.comparison_plots import multiplier_label
 from analysis.report.figures.intervals import MOST_OVERLAID
 from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from analysis.report.figures import ticks
-from analysis.report.figures.collapse import MEASURES, measure_panels
+from analysis.report.figures.collapse_plots import MEASURES, measure_panels
 from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet
 from analysis.report.figures.style import print_style, small_marker

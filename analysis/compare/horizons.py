@@ -17,7 +17,7 @@ from analysis.compare.comparison import Comparison
 from analysis.compare.matched import margin_of_mean_gap
 from analysis.compare.multiplier import LEAST_SIZES, Multiplier
 from analysis.compare.pairs import Arm, pair_up
-from analysis.fits.stats import Estimate, Line, Vector
+from analysis.fits.estimates import Estimate, Line, Vector
 from analysis.sources.rows.branches import model_of
 
 _UNKNOWN = Estimate(math.nan)

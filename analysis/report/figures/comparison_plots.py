@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 from analysis.report.figures import intervals, ticks
 from analysis.report.figures.intervals import MOST_OVERLAID, Row
 from analysis.report.figures.look import Look

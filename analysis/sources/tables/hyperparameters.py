@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from analysis.sources import names
-from analysis.sources.runs import BLANK
+from analysis.sources.run_table import BLANK
 from analysis.sources.tables import numbers, roles
 from analysis.sources.tables.raw_table import Cell, RawTable, as_text
 

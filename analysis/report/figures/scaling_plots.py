@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
 from analysis.fits.base import Curve
-from analysis.fits.stats import Estimate
+from analysis.fits.estimates import Estimate
 from analysis.report.figures import intervals, ticks
-from analysis.report.figures.comparison import compute_label, multiplier_label, ranked_multipliers
+from analysis.report.figures.comparison_plots import compute_label, multiplier_label, ranked_multipliers
 from analysis.report.figures.intervals import MOST_OVERLAID
 from analysis.report.figures.look import Look, ink
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet, em

@@ -3,8 +3,8 @@
 from analysis.compare.findings import Findings
 from analysis.compare.growth import growth_with_depth
 from analysis.fits.base import Fit
+from analysis.fits.estimates import Estimate
 from analysis.fits.forms import FORMULAS, Form
-from analysis.fits.stats import Estimate
 from analysis.report.labels import DisplayNames, printable
 from analysis.report.tables import losses, tuning
 from analysis.report.tables.table import MOST_SIZES_LISTED, Table

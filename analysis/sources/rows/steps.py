@@ -6,7 +6,7 @@ import pandas as pd
 
 from analysis.sources.rows.cells import snap
 from analysis.sources.rows.trials import varying_within
-from analysis.sources.runs import Runs
+from analysis.sources.run_table import Runs
 from attnres_jax.records.status import Status
 
 # Runs whose last steps lie this close together ended together.

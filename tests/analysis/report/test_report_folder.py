@@ -6,7 +6,7 @@ import os
 import pytest
 from matplotlib.figure import Figure
 
-from analysis.report import saving
+from analysis.report import report_folder
 from attnres_jax import UserError
 from tests.analysis.report.studies import AWKWARD_NAMES
 
@@ -105,7 +105,7 @@ def test_a_bad_option_is_refused_before_anything_is_written(paper, tmp_path, opt
 
 def test_saving_again_removes_only_the_files_that_we_wrote(paper, tmp_path, monkeypatch):
     def save(figure):
-        monkeypatch.setattr(saving, "draw_figures", lambda *_: {figure: Figure(figsize=(1, 1))})
+        monkeypatch.setattr(report_folder, "draw_figures", lambda *_: {figure: Figure(figsize=(1, 1))})
         paper.save(tmp_path)
 
     save("ranking")
