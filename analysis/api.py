@@ -13,10 +13,9 @@ from analysis.result import Analysis
 from analysis.sources.reading import read_source
 from analysis.sources.selection import select
 from analysis.sources.study_folder import read_study
-from analysis.sources.tables.filters import parse_filters
 from analysis.sources.tables.header import find_table
 from analysis.sources.tables.layouts import as_data_frame
-from analysis.sources.tables.table_options import ColumnMap
+from analysis.sources.tables.table_options import ColumnMap, parse_filters
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.records.fairness import MISMATCHES

@@ -11,8 +11,8 @@ from analysis.report import frames, latex, plain_text
 from analysis.report.fit_json import fit_record
 from analysis.report.labels import DisplayNames
 from analysis.report.methods import methods
+from analysis.report.views import PAGE_WIDTH
 from analysis.report.warnings import warnings_of
-from analysis.report.widths import PAGE_WIDTH
 from attnres_jax.base.paths import locate
 
 if TYPE_CHECKING:

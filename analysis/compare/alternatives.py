@@ -10,9 +10,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from analysis.compare.comparison import Comparison
-from analysis.compare.gaps import estimate_gaps
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
-from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.pairs import Arm, estimate_gaps, pair_up
 from analysis.compare.record import Alternative, Interval
 from analysis.compare.trial_summary import Neighbour
 from analysis.compare.verdict import Verdict, decide_on_loss

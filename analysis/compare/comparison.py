@@ -5,9 +5,8 @@ import math
 
 import pandas as pd
 
-from analysis.compare.gaps import estimate_gaps
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
-from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.pairs import Arm, estimate_gaps, pair_up
 from analysis.compare.record import Outlier
 from analysis.compare.verdict import ALL_STABLE, Survivors, corrected, decide_on_loss
 from analysis.compare.wall_clock import Untimed

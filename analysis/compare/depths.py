@@ -1,18 +1,24 @@
-"""What a study of depth adds: from which depth a variant helps, and whether it beats the baseline's best shape.
+"""Comparisons along the depth: from which depth a variant helps, and whether it beats the baseline's best shape.
 
-Its sizes are *shapes*, which have the same parameters and tokens and differ in depth. The runs of one seed see the
-same batches at every shape, so they form pairs across shapes too.
+The sizes of a study of depth are *shapes*, which have the same parameters and tokens and differ in depth. The
+runs of one seed see the same batches at every shape, so they form pairs across shapes too.
+
+Within one model, `growth_with_depth` tests the paper's claim that PreNorm's states grow and its gradients fall.
 """
 
+import math
 from collections.abc import Mapping
 
+import numpy as np
 import pandas as pd
 
 from analysis.compare.comparison import Comparison
-from analysis.compare.gaps import Gap, estimate_gaps
-from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.pairs import Arm, Gap, estimate_gaps, pair_up
 from analysis.compare.record import AgainstBest, Depths
 from analysis.compare.verdict import Survivors, Verdict, decide_on_loss
+from analysis.fits.estimates import Estimate
+
+_SUBLAYERS_PER_BLOCK = 2
 
 
 def compare_depths(runs: pd.DataFrame, baseline: str, comparisons: Mapping[str, Comparison]) -> Depths | None:
@@ -66,3 +72,20 @@ def _gap(baseline: pd.DataFrame, variant: pd.DataFrame) -> Gap:
     variant_arm = Arm.of(variant.assign(cell=""), "flops")
     (gap,) = estimate_gaps(pair_up(baseline_arm, variant_arm))
     return gap
+
+
+def growth_with_depth(arm: pd.DataFrame, magnitude: str) -> Estimate:
+    """Returns a magnitude in the last transformer block over that in the first, as a geometric mean over seeds.
+
+    Args:
+        arm: One variant's magnitudes at one size, a row for each seed and sublayer.
+        magnitude: The column to compare. The estimate is NaN if there is none.
+    """
+    if magnitude not in arm:
+        return Estimate(math.nan)
+    first_block = arm[arm.sublayer <= _SUBLAYERS_PER_BLOCK]
+    last_block = arm[arm.sublayer > arm.sublayer.max() - _SUBLAYERS_PER_BLOCK]
+    first = first_block.groupby("seed")[magnitude].mean()
+    last = last_block.groupby("seed")[magnitude].mean()
+    log_ratios = np.log((last / first).where((last > 0) & (first > 0)))
+    return Estimate.student(log_ratios.mean(), log_ratios.sem(), log_ratios.count() - 1).exp()

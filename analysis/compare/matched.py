@@ -21,9 +21,8 @@ import numpy as np
 from scipy import special
 
 from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND, Distances, measure_distances
-from analysis.compare.evidence import Evidence, Trend
-from analysis.compare.gaps import estimate_gaps
-from analysis.compare.pairs import Size
+from analysis.compare.pairs import Size, estimate_gaps
+from analysis.compare.verdict import Evidence, Trend
 from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, t_quantile
 
 # A trend must be this clear before the scatter is measured about it. At 5%, chance trends cost coverage.

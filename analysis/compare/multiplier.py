@@ -16,11 +16,10 @@ import numpy as np
 import pandas as pd
 
 from analysis.compare import verdict
-from analysis.compare.evidence import Evidence
 from analysis.compare.matched import estimate_matched
 from analysis.compare.pairs import Arm, Pairing, pair_up, weakest_pairing
 from analysis.compare.unmatched import Ladder, estimate_unmatched
-from analysis.compare.verdict import ALL_STABLE, Survivors, Verdict
+from analysis.compare.verdict import ALL_STABLE, Evidence, Survivors, Verdict
 from analysis.fits.base import count_distinct
 from analysis.fits.estimates import ROUNDING, Estimate, Vector
 

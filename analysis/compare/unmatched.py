@@ -10,8 +10,8 @@ import numpy as np
 from scipy import special
 
 from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND, Solution, loss_on_curve, power_law_terms, solve
-from analysis.compare.evidence import Evidence, Trend
 from analysis.compare.pairs import Arm
+from analysis.compare.verdict import Evidence, Trend
 from analysis.fits.base import count_distinct
 from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, t_quantile
 

@@ -8,7 +8,7 @@ from analysis.compare.findings import Findings
 from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.record import Interval
-from analysis.compare.sensitivity import rate_sensitivity
+from analysis.compare.trial_summary import rate_sensitivity
 from analysis.fits.base import Fit
 from analysis.report.warnings import on_missing_law, warnings_of
 

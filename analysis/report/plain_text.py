@@ -11,8 +11,7 @@ from rich.text import Text
 from analysis.compare.findings import Findings
 from analysis.report.answer import answer
 from analysis.report.labels import DisplayNames, printable
-from analysis.report.tables.table import Table
-from analysis.report.text_tables import tables
+from analysis.report.text_tables import Table, tables
 
 COLUMNS = 100
 _INDENT = "  "

@@ -14,8 +14,8 @@ from analysis.report.figures.look import Look
 from analysis.report.figures.style import ignoring_missing_glyphs
 from analysis.report.fit_json import fit_record
 from analysis.report.page import Picture, render_page
-from analysis.report.widths import COLUMN_WIDTH
-from analysis.sources.study_tables import as_csv
+from analysis.report.views import COLUMN_WIDTH
+from analysis.sources.study_folder import as_csv
 from attnres_jax.records.files import StoredRecord, list_writable_folder
 from attnres_jax.records.outputs import PAGE_MARK, Files, write_outputs
 from attnres_jax.records.study import REPORT, StudyManifest

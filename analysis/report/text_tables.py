@@ -1,26 +1,55 @@
-"""The report's tables in order, and those of multipliers, laws and diagnostics."""
+"""The findings as tables of text, for the terminal, the page and notebooks."""
 
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pandas as pd
+
+from analysis.compare.depths import growth_with_depth
 from analysis.compare.findings import Findings
-from analysis.compare.growth import growth_with_depth
+from analysis.compare.record import Alternative
+from analysis.compare.trial_summary import rate_sensitivity
+from analysis.compare.wall_clock import at_equal_load
 from analysis.fits.base import Fit
 from analysis.fits.estimates import Estimate
 from analysis.fits.forms import FORMULAS, Form
 from analysis.report.labels import DisplayNames, printable
-from analysis.report.tables import losses, tuning
-from analysis.report.tables.table import MOST_SIZES_LISTED, Table
-from analysis.report.views import estimates_in, show_ratio
-from analysis.sources.names import count_label
+from analysis.report.views import counted, estimates_in, gaps_at_all_horizons, paired_gaps_of, show_ratio
+from analysis.sources.names import count_label, listing
+from analysis.sources.rows.trials import keys_in
+from attnres_jax.records.status import UNSTABLE
 
+# A table is left out beyond these. The report's CSV files hold every row.
+MOST_SIZES_LISTED = 30
+MOST_ROWS_LISTED = 200
 _GROWTH = {"hidden state": "hidden_rms", "outputs": "output_rms", "gradients": "sublayer_grad_norm"}
+_COUNTS: dict[str, Callable[[float], str]] = {"params": count_label, "flops": "{:.3g}".format}
+_SOURCE_OF_RATE = {
+    "tuned": "trials",
+    "edge": "trials, on the grid's edge",
+    "fitted": "other sizes",
+    "borrowed": "another variant",
+}
+
+
+class Table(NamedTuple):
+    """A table whose cells are plain text."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    keys: int = 1
+    """How many of the first columns say what a row is about."""
 
 
 def tables(findings: Findings, names: DisplayNames) -> list[Table]:
     """Returns the tables that have rows, the most telling first."""
     makers = (
         *(_multipliers, _wall_clock, _by_horizon, _by_size),
-        *(losses.gaps, losses.verdicts, losses.against_best_shape, losses.means, losses.costs),
+        *(_gaps, _verdicts, _against_best_shape, _means, _costs),
         *(_fits, _surfaces, _allocation),
-        *(tuning.choices, tuning.effort, tuning.sensitivity, tuning.neighbours),
+        *(_choices, _effort, _sensitivity, _neighbours),
         *(_growth, _scores),
     )
     every = [make(findings, names) for make in makers]
@@ -127,3 +156,168 @@ def _scores(findings: Findings, names: DisplayNames) -> Table | None:
     ]
     title = "Downstream scores, averaged over the seeds that were evaluated"
     return Table(title, ["size", "score", *(names[variant] for variant in means)], rows, keys=2)
+
+
+def _gaps(findings: Findings, names: DisplayNames) -> Table | None:
+    """Lists each variant's loss beside the baseline's, size by size."""
+    rows = []
+    for variant, by_size in gaps_at_all_horizons(findings).items():
+        for row, gap in zip(by_size.itertuples(), estimates_in(by_size), strict=True):
+            losses = [f"{row.loss:.4f}", f"{row.baseline_loss:.4f}"]
+            rows.append([names[variant], printable(row.Index), str(row.pairs), *losses, gap.show("+.4f")])
+    if len(rows) > MOST_ROWS_LISTED:
+        return None
+    title = f"Loss against {names[findings.baseline]}, in {findings.source.loss_unit}, on the seeds that both have"
+    return Table(title, ["variant", "size", "pairs", "loss", "baseline", "gap (95% over seeds)"], rows, keys=2)
+
+
+def _verdicts(findings: Findings, names: DisplayNames) -> Table | None:
+    """Where there is no multiplier, ranks the variants by their gaps, with the intervals that the verdicts rest on."""
+    if findings.multipliers or len(findings.comparisons) < 2:
+        return None
+    by_variant = paired_gaps_of(findings)
+    rows = []
+    for variant in sorted(by_variant, key=lambda variant: by_variant[variant].value.mean()):
+        for row in by_variant[variant].dropna(subset="low").itertuples():
+            gap = Estimate(row.value, row.corrected_low, row.corrected_high)
+            rows.append([names[variant], printable(row.Index), gap.show("+.4f"), str(row.verdict)])
+    if len(rows) > MOST_ROWS_LISTED:
+        return None
+    title = f"Ranking by the gap in loss (95% intervals that hold for all {len(findings.comparisons)} variants at once)"
+    return Table(title, ["variant", "size", "corrected gap", "verdict"], rows, keys=2)
+
+
+def _against_best_shape(findings: Findings, names: DisplayNames) -> Table | None:
+    """For a study of depth, sets each variant and shape against the baseline's best shape."""
+    if findings.depths is None:
+        return None
+    rows = []
+    for variant, by_shape in findings.depths.against_best.items():
+        for gap in by_shape:
+            verdict = "-" if math.isnan(gap.low) else gap.verdict
+            rows.append([names[variant], printable(gap.size), gap.estimate.show("+.4f"), verdict])
+    if len(rows) > MOST_ROWS_LISTED:
+        return None
+    title = f"Against {names[findings.baseline]} at its best shape, {printable(findings.depths.best_shape)}"
+    return Table(title, ["variant", "size", "gap (95% over seeds)", "verdict"], rows, keys=2)
+
+
+def _means(findings: Findings, names: DisplayNames) -> Table | None:
+    """Lists the losses at the sizes that have no gap. The table of gaps has the others."""
+    runs = findings.selection.runs
+    with_gaps = {size for by_size in paired_gaps_of(findings).values() for size in by_size.index}
+    losses = findings.losses.drop(index=list(with_gaps), errors="ignore").dropna(axis="columns", how="all")
+    if runs.cell.nunique() > MOST_SIZES_LISTED:
+        return None
+    rows = [[printable(size), *(Estimate(loss).show(".4f") for loss in row)] for size, row in losses.iterrows()]
+    title = f"Loss in {findings.source.loss_unit}, averaged over seeds"
+    return Table(title, ["size", *(names[variant] for variant in losses)], rows)
+
+
+def _costs(findings: Findings, names: DisplayNames) -> Table | None:
+    """At one size or at equal sizes there is no multiplier to weigh what a variant costs, so this lists the costs."""
+    runs = findings.selection.runs
+    counts = [column for column in _COUNTS if column in runs and (runs[column] > 0).all()]
+    if runs.cell.nunique() > 1 and findings.depths is None:
+        return None
+    medians = runs.groupby(["variant", "cell"], sort=False)[counts].median()
+    ratios = {}
+    if "flops" in counts and findings.baseline is not None:
+        ratios["FLOPs ratio"] = _over_baseline(runs, "flops", findings.baseline)
+    if in_time := _time_ratios(findings):
+        ratios["time ratio"] = in_time
+    rows = []
+    for variant in findings.variants:
+        for size in runs.cell[runs.variant == variant].unique():
+            cells = [_COUNTS[column](medians.loc[(variant, size), column]) for column in counts]
+            cells += [Estimate(by_run.get((variant, size), math.nan)).show(".2f") for by_run in ratios.values()]
+            rows.append([names[variant], printable(size), *cells])
+    if len(rows) > MOST_ROWS_LISTED or not (counts or ratios):
+        return None
+    title = "Cost of a run" + (f", and its ratios to {names[findings.baseline]}'s at that size" if ratios else "")
+    return Table(title, ["variant", "size", *counts, *ratios], rows, keys=2)
+
+
+def _time_ratios(findings: Findings) -> dict[tuple[str, str], float]:
+    runs = findings.selection.runs
+    ratios: dict[tuple[str, str], float] = {}
+    for variant, comparison in findings.comparisons.items():
+        if comparison.untimed is None:
+            both = at_equal_load(runs[runs.variant == findings.baseline], runs[runs.variant == variant])
+            ratios |= _over_baseline(pd.concat(both), "seconds", findings.baseline)
+    return ratios
+
+
+def _over_baseline(runs: pd.DataFrame, cost: str, baseline: str | None) -> dict[tuple[str, str], float]:
+    """Returns the median cost over the baseline's, by variant and size. One disturbed run does not move it."""
+    of_baseline = runs[runs.variant == baseline].groupby("cell")[cost].median()
+    return (runs[cost] / runs.cell.map(of_baseline)).groupby([runs.variant, runs.cell]).median().to_dict()
+
+
+def _choices(findings: Findings, names: DisplayNames) -> Table | None:
+    """Lists the values at which the reported runs were trained, and where each rate comes from."""
+    runs = findings.selection.runs
+    if findings.tuning is None or not findings.tuning.efforts or "lr_basis" not in runs:
+        return None
+    settings = [setting for setting in keys_in(runs, "tuned") if setting in runs]
+    rows = []
+    for variant in findings.variants:
+        for size, of_size in runs[runs.variant == variant].groupby("cell", sort=False):
+            run = of_size.iloc[0]
+            source = _SOURCE_OF_RATE.get(run.lr_basis, "-")
+            own = keys_in(of_size, "tuned")
+            values = [printable(run[setting]) if setting in own else "-" for setting in settings]
+            rows.append([names[variant], printable(size), f"{run.lr:.3g}", source, *values])
+    if len(rows) > MOST_ROWS_LISTED:
+        return None
+    header = ["variant", "size", "lr", "lr from", *map(printable, settings)]
+    return Table("Values that tuning chose", header, rows, keys=2)
+
+
+def _effort(findings: Findings, names: DisplayNames) -> Table | None:
+    """Lists what was spent on tuning each variant."""
+    if findings.tuning is None:
+        return None
+    rows = []
+    for variant, spent in findings.tuning.efforts.items():
+        settings = listing(map(printable, spent.settings), 20) or "-"
+        seconds = Estimate(spent.seconds).show(",.0f")
+        rows.append([names[variant], settings, str(spent.trials), f"{spent.flops:.3g}", seconds])
+    return Table("Tuning effort", ["variant", "settings searched", "trials", "FLOPs", "device-seconds"], rows, keys=2)
+
+
+def _sensitivity(findings: Findings, names: DisplayNames) -> Table | None:
+    """Lists what a wrong rate costs each variant, and how many of its trials collapsed or diverged."""
+    if findings.tuning is None or not findings.tuning.efforts:
+        return None
+    trials = findings.selection.trials
+    rows = []
+    for variant in findings.variants:
+        cost = rate_sensitivity(findings.tuning, variant)
+        diverged = ((trials.variant == variant) & trials.status.isin(UNSTABLE)).sum()
+        rows.append([names[variant], "unstable" if math.isinf(cost.value) else cost.show("+.3f"), str(diverged)])
+    title = "Sensitivity to the rate: the loss that it costs to be off by a factor of 2 (rough 95% intervals)"
+    return Table(title, ["variant", "loss", "collapsed or diverged trials"], rows)
+
+
+def _neighbours(findings: Findings, names: DisplayNames) -> Table | None:
+    """Lists each comparison as it would be at the next value of each tuned setting."""
+    rows = []
+    for variant, alternatives in findings.alternatives.items():
+        for alternative in alternatives:
+            whose = "" if alternative.arm == variant else "baseline's "
+            change = f"{whose}{printable(alternative.setting)} {printable(alternative.step)}"
+            rows.append([names[variant], change, *_outcome_of(alternative)])
+    if len(rows) > MOST_ROWS_LISTED:
+        return None
+    title = "If tuning had chosen the next value: the change in loss, and the multiplier or else the mean gap"
+    return Table(title, ["variant", "change", "loss", "within noise", "result"], rows, keys=2)
+
+
+def _outcome_of(alternative: Alternative) -> list[str]:
+    ties = "unknown" if alternative.ties is None else f"at {alternative.ties} of {counted(alternative.sizes, 'size')}"
+    if math.isnan(alternative.loss_change):
+        return ["-", ties, f"unstable at {counted(alternative.diverged, 'size')}"]
+    multiplier = alternative.multiplier.estimate
+    result = Estimate(alternative.gap).show("+.4f") if math.isnan(multiplier.value) else multiplier.show(".2f")
+    return [f"{alternative.loss_change:+.4f}", ties, f"{result}, {alternative.verdict or 'no one verdict'}"]

@@ -1,4 +1,4 @@
-"""Small views of the findings, and turns of phrase, that the sentences, the tables and the figures share."""
+"""Small views of the findings, turns of phrase and widths that the sentences, the tables and the figures share."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from analysis.compare.wall_clock import MOST_LOAD, Untimed
 from analysis.fits.estimates import Estimate
 from analysis.report.labels import DisplayNames, printable
 from analysis.sources.names import listing
+from attnres_jax.base.errors import UserError
 from attnres_jax.records.run import LEAST_TIMED_STEPS
 from attnres_jax.records.study import ReportKind
 
@@ -19,6 +20,11 @@ _WHY_UNTIMED = {
     Untimed.OTHER_SETUP: "the runs were not all timed on the same hardware with the same compiler settings",
     Untimed.OTHER_LOAD: f"the machine's speed differed by over {MOST_LOAD - 1:.0%} from that in the baseline's runs",
 }
+# In inches: one column and both columns of a two-column paper.
+COLUMN_WIDTH = 3.25
+PAGE_WIDTH = 6.75
+_NARROWEST = 2.5
+_WIDEST = 30
 
 
 def report_kind(findings: Findings) -> ReportKind:
@@ -98,3 +104,12 @@ def in_words(items: Sequence[str]) -> str:
     if len(items) < 2:
         return "".join(items)
     return f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def check_width(width: float) -> None:
+    """Refuses a width at which no figure is legible, or one that was given in millimetres or points."""
+    if not _NARROWEST <= width <= _WIDEST:
+        raise UserError(
+            f"--figure-width must be {_NARROWEST} to {_WIDEST} inches, got {width:g}. "
+            f"A paper's column has about {COLUMN_WIDTH}, and its page {PAGE_WIDTH}."
+        )

@@ -19,7 +19,7 @@ from analysis.compare.verdict import Verdict
 from analysis.fits.estimates import Estimate
 from analysis.fits.forms import Form
 from analysis.sources.names import listing
-from analysis.sources.rows.scale import SIX_ND
+from analysis.sources.rows.values import SIX_ND
 
 _SEEDS_TO_MEASURE_VARIANCE = 3
 _TRACED = "traced"

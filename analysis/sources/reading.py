@@ -7,11 +7,9 @@ from pathlib import Path
 
 from analysis.sources.merging import merge
 from analysis.sources.run_table import Runs
-from analysis.sources.study_folder import is_study_folder, read_folder
-from analysis.sources.study_tables import read_file
-from analysis.sources.tables.filters import Filter
+from analysis.sources.study_folder import is_study_folder, read_file, read_folder
 from analysis.sources.tables.raw_table import find_header
-from analysis.sources.tables.table_options import ColumnMap, TableOptions
+from analysis.sources.tables.table_options import ColumnMap, Filter, TableOptions
 from analysis.sources.validation_sets import score_columns, with_loss
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate

@@ -7,11 +7,11 @@ import pandas as pd
 
 from analysis.sources import names
 from analysis.sources.differences import Difference, find_differences, known_values
-from analysis.sources.rows import branches, cells, repeats, scale, steps, trials, values
+from analysis.sources.rows import branches, cells, repeats, steps, trials, values
 from analysis.sources.rows.mismatches import check_fairness
 from analysis.sources.rows.stability import Instability, find_instability, with_collapses
 from analysis.sources.run_table import Runs
-from analysis.sources.tables.filters import Filter, apply_filters
+from analysis.sources.tables.table_options import Filter, apply_filters
 from attnres_jax.base.errors import UserError
 
 FLOPS = "flops"
@@ -117,7 +117,7 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     frame = apply_filters(source.frame, early_filters, source.source)
     frame = values.with_status(frame)
     values.check_values(source, frame)
-    frame = scale.with_scale(source, frame, convention, warnings)
+    frame = values.with_scale(source, frame, convention, warnings)
     frame = apply_filters(frame, late_filters, source.source)
     values.check_variant_count(source, frame)
 
@@ -143,7 +143,7 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
         lost=lost,
         trials=tuning.trials if source.trials.empty else source.trials,
         warnings=warnings,
-        convention=scale.describe_convention(source, convention),
+        convention=values.describe_convention(source, convention),
         settings=(*mismatches, *hyperparameters, *source.possible_settings),
         swept=tuple(dict.fromkeys([*tuning.swept, *tuned_by_study])),
         axis=axis,

@@ -4,17 +4,17 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from analysis.sources import validation_sets
 from analysis.sources.names import listing
-from analysis.sources.run_folder import RunFolder
 from analysis.sources.run_table import Design, Runs
 from analysis.sources.tables.hyperparameters import setting_text
-from attnres_jax.records.metrics import MAGNITUDES, MetricsLine
-from attnres_jax.records.run import Result
+from attnres_jax.records.files import DamagedRecordError, StoredRecord
+from attnres_jax.records.metrics import MAGNITUDES, METRICS, MetricsLine, read_metrics
+from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.scores import Scores
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import RUNS, ChosenRate, PlannedRun, StudyManifest
@@ -37,6 +37,44 @@ _FACTS = {"seed", "params", "tokens", "flops", "lr", "schedule", "warmup", "epoc
 # A table has these columns only if some run has a value for them.
 _OPTIONAL_FACTS = {"warmup_steps", "mixing_count", "held_out_tokens", "held_out_share"}
 _BRANCH = {"horizon", "trunk"}
+
+
+class RunFolder(NamedTuple):
+    """One run's folder, and the list that gains a sentence for each damaged file in it."""
+
+    path: Path
+    damage: list[str]
+
+    def result(self) -> Result | None:
+        """Returns how the run ended. It is None if it has not, or if that cannot be read."""
+        self._read(RunRecord, "No result depends on it.")
+        consequence = "The run counts as missing, until a sweep rebuilds it."
+        result = self._read(Result, consequence)
+        if result is not None and not self.path.name.endswith(result.identity):
+            self.damage.append(f"{self.path / Result.FILE} is the result of another run. {consequence}")
+            return None
+        return result
+
+    def scores(self) -> Scores | None:
+        """Returns what `attnres evaluate` found, if anything."""
+        return self._read(Scores, "Its scores are left out.")
+
+    def metrics(self) -> list[MetricsLine]:
+        """Returns the lines of the run's log that are intact."""
+        try:
+            return read_metrics(self.path, self.damage.append)
+        except OSError as error:
+            self.damage.append(f"{self.path / METRICS} cannot be read ({error.strerror}). Its curves are left out.")
+            return []
+
+    def _read[R: StoredRecord](self, kind: type[R], consequence: str) -> R | None:
+        try:
+            return kind.read(self.path)
+        except DamagedRecordError as error:
+            self.damage.append(f"{error.finding} {consequence}")
+        except OSError as error:
+            self.damage.append(f"{self.path / kind.FILE} cannot be read ({error.strerror}). {consequence}")
+        return None
 
 
 def read_records(folder: Path, manifest: StudyManifest) -> Runs:

@@ -13,11 +13,10 @@ import pydantic
 from analysis.sources import names, study_records, validation_sets
 from analysis.sources.run_table import Design, Runs
 from analysis.sources.tables import numbers
-from analysis.sources.tables.filters import filter_table
 from analysis.sources.tables.hyperparameters import setting_text
 from analysis.sources.tables.raw_table import FORMAT_COLUMN, RawTable, as_text, find_header
 from analysis.sources.tables.roles import ROLES
-from analysis.sources.tables.table_options import SETTING, TableOptions
+from analysis.sources.tables.table_options import SETTING, TableOptions, filter_table
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.fairness import SHARED_BY_ALL
 from attnres_jax.records.metrics import MAGNITUDES

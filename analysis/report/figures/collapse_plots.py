@@ -11,7 +11,7 @@ from analysis.report.figures import ticks
 from analysis.report.figures.look import Look, ink, marks_by_place
 from analysis.report.figures.sheet import Sheet
 from analysis.report.figures.style import literal, print_style, small_marker
-from analysis.report.widths import PAGE_WIDTH
+from analysis.report.views import PAGE_WIDTH
 
 # A list with an entry per layer, for each key of `MEASURES`.
 type Measures = Mapping[str, list[float | None]]

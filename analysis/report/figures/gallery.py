@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from analysis.compare.findings import Findings
 from analysis.report.figures import (
     comparison_plots,
-    depths,
     design_plots,
     horizon_plots,
     scaling_plots,
@@ -51,7 +50,7 @@ FIGURES = {
         design_plots.architecture_grid, "Loss by depth, width and heads. The best cell of each variant is boxed."
     ),
     "loss_vs_depth": Entry(
-        depths.loss_vs_depth,
+        comparison_plots.loss_vs_depth,
         "The mean loss of each shape, and each variant's loss minus the baseline's at the same shape. Bars are 95% "
         "intervals over paired seeds.",
     ),

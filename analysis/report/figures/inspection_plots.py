@@ -14,7 +14,7 @@ from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet
 from analysis.report.figures.style import print_style, small_marker
 from analysis.report.labels import printable
-from analysis.report.widths import PAGE_WIDTH
+from analysis.report.views import PAGE_WIDTH
 
 # What `attnres inspect` found in one run. Its typed form needs JAX, which the analysis never loads.
 type Inspection = Mapping[str, Any]

@@ -10,7 +10,7 @@ import matplotlib
 import matplotlib.colors
 
 from analysis.report.labels import DisplayNames, check_variants
-from analysis.report.widths import PAGE_WIDTH, check_width
+from analysis.report.views import PAGE_WIDTH, check_width
 from analysis.sources.names import BASELINES
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError

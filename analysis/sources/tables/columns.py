@@ -64,12 +64,10 @@ def assign_roles(table: RawTable, options: TableOptions) -> ColumnRoles:
 
     # `--column setting=none` switches the search for settings off.
     others = [] if chosen.get(SETTING) == [] else [header for header in free if header not in loss_headers]
-    hyperparameters = [*chosen.get(SETTING, []), *filter(hyperparameters.is_hyperparameter, others)]
-    unknown = [header for header in others if header not in hyperparameters]
-    possible = [
-        header for header in unknown if hyperparameters.could_be_setting(table, header, headers, hyperparameters)
-    ]
-    return ColumnRoles(headers, losses, hyperparameters, possible)
+    settings = [*chosen.get(SETTING, []), *filter(hyperparameters.is_hyperparameter, others)]
+    unknown = [header for header in others if header not in settings]
+    possible = [header for header in unknown if hyperparameters.could_be_setting(table, header, headers, settings)]
+    return ColumnRoles(headers, losses, settings, possible)
 
 
 def _could_have_role(table: RawTable, header: str) -> bool:

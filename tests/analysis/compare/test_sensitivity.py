@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import analysis
-from analysis.compare.sensitivity import rate_sensitivity
-from analysis.compare.trial_summary import Tuning
+from analysis.compare.trial_summary import Tuning, rate_sensitivity
 from tests.analysis import invented
 from tests.analysis.report.printed import read_tables
 

@@ -5,7 +5,7 @@ import json
 from analysis.sources.reading import read_source
 from analysis.sources.selection import select
 from analysis.sources.study_folder import read_study, write_results
-from analysis.sources.tables.filters import parse_filters
+from analysis.sources.tables.table_options import parse_filters
 from tests.support.helpers import ROOT
 
 CASES = ROOT / "tests/analysis/cases"

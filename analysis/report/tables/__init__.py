@@ -1,1 +1,0 @@
-"""The findings as tables of text, for the terminal, the page and notebooks."""
