@@ -128,11 +128,11 @@ def pilot_noise(source: str | Path) -> Noise:
     if selection.unstable:
         warn(f"The noise leaves out {listing(selection.unstable)}, of which some runs collapsed or diverged.")
     runs = last_checkpoints(selection.runs[~selection.runs.variant.isin(list(selection.unstable))])
-    arms = dict(list(runs.groupby("variant", sort=False)))
+    by_variant = dict(list(runs.groupby("variant", sort=False)))
     noise = None
-    if arms:
-        baseline = arms.pop(choose_baseline(pilot, list(arms), None) or next(iter(arms)))
-        noise = measure_noise(baseline, list(arms.values()))
+    if by_variant:
+        baseline = by_variant.pop(choose_baseline(pilot, list(by_variant), None) or next(iter(by_variant)))
+        noise = measure_noise(baseline, list(by_variant.values()))
     if noise is None:
         raise UserError(
             f"{source} is too small a pilot to show any noise. It needs finished runs of two seeds, "

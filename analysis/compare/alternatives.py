@@ -1,7 +1,7 @@
 """How a verdict would move if tuning had chosen a neighbouring value, for the variant or for the baseline.
 
 No reported run was trained there. What the neighbour lost in the trials is turned into compute, at the slope of the
-baseline's curve. The arm is charged the mean of that at every size, and the arms are compared again.
+baseline's curve. The variant is charged the mean of that at every size, and the variants are compared again.
 """
 
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 from analysis.compare.comparison import Comparison
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
-from analysis.compare.pairs import Arm, estimate_gaps, pair_up
+from analysis.compare.pairs import VariantRuns, estimate_gaps, pair_up
 from analysis.compare.record import Alternative, Interval
 from analysis.compare.trial_summary import Neighbour
 from analysis.compare.verdict import Verdict, decide_on_loss
@@ -25,25 +25,28 @@ def verdict_of(comparison: Comparison) -> Verdict | None:
 
 
 def alternatives(
-    comparison: Comparison, arms: tuple[Arm, Arm], neighbours: Mapping[str, Sequence[Neighbour]], comparisons: int
+    comparison: Comparison,
+    sides: tuple[VariantRuns, VariantRuns],
+    neighbours: Mapping[str, Sequence[Neighbour]],
+    comparisons: int,
 ) -> list[Alternative]:
-    """Compares the arms again at each neighbour.
+    """Compares the variants again at each neighbour.
 
     Args:
         comparison: What was found at the chosen values.
-        arms: The baseline's runs and the variant's.
+        variants: The baseline's runs and the variant's.
         neighbours: Those of the baseline and those of the variant, by name and in that order.
         comparisons: The number of variants that verdicts are corrected for.
     """
     (baseline, of_baseline), (variant, of_variant) = neighbours.items()
     found = []
     # What the baseline loses, the variant gains.
-    for name, of_arm, sign in ((variant, of_variant, 1), (baseline, of_baseline, -1)):
-        for neighbour in of_arm:
+    for name, of_side, sign in ((variant, of_variant, 1), (baseline, of_baseline, -1)):
+        for neighbour in of_side:
             if neighbour.diverged:
                 found.append(_alternative(name, neighbour, Estimate(math.nan), math.nan, None))
                 continue
-            gap, verdict = _gaps_with(arms, sign * neighbour.loss_change, comparisons)
+            gap, verdict = _gaps_with(sides, sign * neighbour.loss_change, comparisons)
             estimate = Estimate(math.nan)
             if comparison.flops and comparison.flops.evidence.slopes:
                 moved = _charged(comparison.flops, sign * _worth(neighbour, comparison.flops))
@@ -71,8 +74,10 @@ def _alternative(
     )
 
 
-def _gaps_with(arms: tuple[Arm, Arm], loss_change: float, comparisons: int) -> tuple[float, Verdict | None]:
-    baseline, variant = arms
+def _gaps_with(
+    sides: tuple[VariantRuns, VariantRuns], loss_change: float, comparisons: int
+) -> tuple[float, Verdict | None]:
+    baseline, variant = sides
     gaps = estimate_gaps(pair_up(baseline, variant._replace(loss=variant.loss + loss_change)))
     mean_gap = float(np.mean([gap.estimate.value for gap in gaps])) if gaps else math.nan
     return mean_gap, _shared([decide_on_loss(gap.estimate, gap.dof, comparisons) for gap in gaps])
@@ -81,7 +86,7 @@ def _gaps_with(arms: tuple[Arm, Arm], loss_change: float, comparisons: int) -> t
 def _worth(neighbour: Neighbour, multiplier: Multiplier) -> float:
     """Returns the log compute that the neighbour's loss is worth on the baseline's curve, as a mean over its sizes."""
     rates = {}
-    for size in pair_up(*multiplier.arms):
+    for size in pair_up(*multiplier.sides):
         rates[model_of(size.name)] = multiplier.evidence.slopes[size.name] * size.baseline.loss.mean()
     mean_rate = np.mean(list(rates.values()))
     worths = [change / rates.get(model_of(size), mean_rate) for size, change in neighbour.loss_changes.items()]
@@ -90,7 +95,7 @@ def _worth(neighbour: Neighbour, multiplier: Multiplier) -> float:
 
 def _charged(multiplier: Multiplier, log_cost: float) -> Multiplier:
     """Returns the multiplier of a variant that spent more by `log_cost` for the same losses."""
-    baseline, variant = multiplier.arms
+    baseline, variant = multiplier.sides
     charged = variant._replace(log_cost=variant.log_cost + log_cost)
     moved = estimate_multiplier(baseline, charged, multiplier.comparisons)
     assert moved is not None  # It has the same sizes.

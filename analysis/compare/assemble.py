@@ -8,9 +8,9 @@ from analysis.compare.depths import compare_depths
 from analysis.compare.findings import Findings
 from analysis.compare.horizons import Lengths
 from analysis.compare.outliers import find_outliers
-from analysis.compare.pairs import NO_SEED, Arm, Pairing
+from analysis.compare.pairs import NO_SEED, Pairing, VariantRuns
 from analysis.compare.record import Outlier
-from analysis.compare.trial_summary import study_tuning
+from analysis.compare.trial_summary import summarise_trials
 from analysis.compare.verdict import Survivors
 from analysis.compare.wall_clock import at_equal_load, why_untimed
 from analysis.fits.base import Fit, TooFewError, last_checkpoints
@@ -54,7 +54,7 @@ def assemble_findings(
     if law.floor is not None and law.floor >= selection.all_runs.loss.min():
         raise UserError(f"--floor must lie below every loss, and the least is {selection.all_runs.loss.min():g}.")
 
-    arms = _arms(runs, variants)
+    by_variant = _by_variant(runs, variants)
     wants_a_law = insist or source.design is None or source.design.report == "scaling"
     fits: dict[str, Fit] = {}
     if not wants_a_law:
@@ -63,8 +63,8 @@ def assemble_findings(
         refusals = dict.fromkeys(variants, _NO_COMPUTE)
     else:
         # Only L(N, D) has a place for every horizon.
-        fitted_arms = _arms(selection.all_runs, variants) if law.form == Form.CHINCHILLA else arms
-        fits, refusals = fit_each(fitted_arms, law)
+        to_fit = _by_variant(selection.all_runs, variants) if law.form == Form.CHINCHILLA else by_variant
+        fits, refusals = fit_each(to_fit, law)
 
     outliers: list[Outlier] = []
     by_horizon: dict[float | None, dict[str, Comparison]] = {}
@@ -76,10 +76,10 @@ def assemble_findings(
 
     has_gaps = any(len(comparison.gaps) for comparison in comparisons.values())
     if not fits and (insist or (source.design is None and not has_gaps)):
-        raise TooFewError(_refusal(source, arms, refusals, baseline))
+        raise TooFewError(_refusal(source, by_variant, refusals, baseline))
 
     if at is None:
-        has_baseline_runs = baseline is not None and len(arms[baseline]) > 0
+        has_baseline_runs = baseline is not None and len(by_variant[baseline]) > 0
         at = float(runs.flops[runs.variant == baseline].max() if has_baseline_runs else runs.flops.max())
     findings = Findings(
         source, selection, law, variants, baseline, fits, comparisons, at, wants_a_law, refusals, outliers
@@ -91,11 +91,11 @@ def assemble_findings(
             _add_surfaces(findings)
     if selection.axis == BLOCKS and baseline is not None:
         findings.depths = compare_depths(runs, baseline, comparisons)
-    _add_tuning(findings, arms)
+    _add_tuning(findings, by_variant)
     return findings
 
 
-def _arms(runs: pd.DataFrame, variants: list[str]) -> dict[str, pd.DataFrame]:
+def _by_variant(runs: pd.DataFrame, variants: list[str]) -> dict[str, pd.DataFrame]:
     return {name: runs[runs.variant == name] for name in variants}
 
 
@@ -117,21 +117,21 @@ def _compare_each(
 ) -> dict[str, Comparison]:
     if baseline is None:
         return {}
-    arms = _arms(selection.runs, variants)
+    by_variant = _by_variant(selection.runs, variants)
     comparer = _Comparer(selection, law, baseline, len(variants) - 1, fits, refusals)
-    return {name: comparer.compare(arms[baseline], arms[name], name, outliers) for name in variants[1:]}
+    return {name: comparer.compare(by_variant[baseline], by_variant[name], name, outliers) for name in variants[1:]}
 
 
 def _add_surfaces(findings: Findings) -> None:
     if findings.form == Form.CHINCHILLA:
         findings.surfaces = findings.fits
         return
-    arms = _arms(findings.selection.branches, findings.variants)
-    findings.surfaces, findings.surface_refusals = fit_each(arms, Law(Form.CHINCHILLA))
+    by_variant = _by_variant(findings.selection.branches, findings.variants)
+    findings.surfaces, findings.surface_refusals = fit_each(by_variant, Law(Form.CHINCHILLA))
 
 
-def _add_tuning(findings: Findings, arms: dict[str, pd.DataFrame]) -> None:
-    tuning = study_tuning(findings.source, findings.selection, findings.variants)
+def _add_tuning(findings: Findings, by_variant: dict[str, pd.DataFrame]) -> None:
+    tuning = summarise_trials(findings.source, findings.selection, findings.variants)
     findings.tuning = tuning
     baseline = findings.baseline
     if tuning is None or not tuning.efforts or baseline is None:
@@ -139,7 +139,7 @@ def _add_tuning(findings: Findings, arms: dict[str, pd.DataFrame]) -> None:
     of_baseline = tuning.neighbours(baseline)
     for name, comparison in findings.comparisons.items():
         axis = findings.selection.axis
-        runs = (Arm.of(arms[baseline], axis), Arm.of(arms[name], axis))
+        runs = (VariantRuns.of(by_variant[baseline], axis), VariantRuns.of(by_variant[name], axis))
         neighbours = {baseline: of_baseline, name: tuning.neighbours(name)}
         findings.alternatives[name] = alternatives(comparison, runs, neighbours, len(findings.comparisons))
 
@@ -165,25 +165,25 @@ def choose_baseline(source: Runs, variants: list[str], wanted: str | None) -> st
     return next((name for name in candidates if name in variants), None)
 
 
-def fit_each(arms: dict[str, pd.DataFrame], law: Law) -> tuple[dict[str, Fit], dict[str, str]]:
+def fit_each(by_variant: dict[str, pd.DataFrame], law: Law) -> tuple[dict[str, Fit], dict[str, str]]:
     """Returns the fits, and for each variant that has none, the reason."""
     fits = {}
     refusals = {}
-    for name, arm in arms.items():
+    for name, of_variant in by_variant.items():
         try:
-            fits[name] = law.fit(arm)
+            fits[name] = law.fit(of_variant)
         except TooFewError as error:
             refusals[name] = str(error)
     return fits, refusals
 
 
-def _refusal(source: Runs, arms: dict[str, pd.DataFrame], refusals: dict[str, str], baseline: str | None) -> str:
+def _refusal(source: Runs, by_variant: dict[str, pd.DataFrame], refusals: dict[str, str], baseline: str | None) -> str:
     name, reason = next(iter(refusals.items()))
     message = f"{source.source}, variant {name}: {reason}."
-    if len(arms) > 3 and all(len(arm) == 1 for arm in arms.values()):
+    if len(by_variant) > 3 and all(len(of_variant) == 1 for of_variant in by_variant.values()):
         message += f" {NOT_A_VARIANT}"
-    if baseline is None and len(arms) > 1:
-        message += f" To compare the losses, name the baseline with --baseline, from {names.listing(arms)}."
+    if baseline is None and len(by_variant) > 1:
+        message += f" To compare the losses, name the baseline with --baseline, from {names.listing(by_variant)}."
     return message
 
 
@@ -229,19 +229,19 @@ class _Comparer:
         if refusal:
             return comparison
         if self.law.form == Form.ISOFLOP:
-            # Each arm is free to choose its own best size for a budget, so the minima are what is compared.
+            # Each variant is free to choose its own best size for a budget, so the minima are what is compared.
             name_budgets_like(fits[name], fits[self.baseline])
             baseline = fits[self.baseline].ladder.reset_index().assign(seed=NO_SEED)
             variant = fits[name].ladder.reset_index().assign(seed=NO_SEED)
         comparison.flops = multiplier_in("flops", baseline, variant, self.count, survivors)
         if comparison.flops is None:
-            comparison.no_law = "a multiplier needs runs of three sizes in each arm"
+            comparison.no_law = "a multiplier needs runs of three sizes in each variant"
         elif comparison.untimed is None and self.law.form != Form.ISOFLOP:  # No run was timed at a minimum.
             comparison.seconds = multiplier_in("seconds", *at_equal_load(baseline, variant), self.count, survivors)
         return comparison
 
     def _count_lost_pairs(self, baseline: pd.DataFrame, variant: pd.DataFrame, name: str, found: Comparison) -> int:
-        """Counts the pairs with a run that has no loss, and the runs whose partner is absent from matching arms."""
+        """Counts the pairs with a run that has no loss, and the runs whose partner is absent from matching variants."""
         lost_runs = self.selection.lost
         lost = _sizes_and_seeds(lost_runs[lost_runs.variant.isin([self.baseline, name])])
         of_baseline = _sizes_and_seeds(baseline)

@@ -1,8 +1,8 @@
 """The baseline's loss against its cost, which says how much compute a gap in loss is worth.
 
 A gap is worth more where the curve is flat. Curves flatten as they near their floor, so one slope for all sizes
-overrates the gaps of small models and underrates those of large ones. That alone can make two arms on one curve seem
-to cross. So the curve here is L = E + A C^-alpha, with E of either sign, and each size is read at its own slope.
+overrates the gaps of small models and underrates those of large ones. That alone can make two variants on one curve
+seem to cross. So the curve here is L = E + A C^-alpha, with E of either sign, and each size is read at its own slope.
 
 It is written by three terms that stay well behaved when there is no floor: the loss in the middle of the data, its
 fall per unit of log cost there, and the rate at which that fall decays, which is alpha.
@@ -49,7 +49,7 @@ def measure_distances(
     """Turns each size's gap into a distance along the baseline's curve. All arguments are logs.
 
     Three sizes cannot tell a bend from noise, and more sizes may fail to. A straight line through the mean of both
-    arms is used then. The result is None if even that does not fall.
+    variants is used then. The result is None if even that does not fall.
     """
     gaps = baseline_loss - variant_loss
     if count_distinct(np.exp(baseline_cost)) >= LEAST_SIZES_TO_BEND:

@@ -6,7 +6,7 @@ import math
 import pandas as pd
 
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
-from analysis.compare.pairs import Arm, estimate_gaps, pair_up
+from analysis.compare.pairs import VariantRuns, estimate_gaps, pair_up
 from analysis.compare.record import Outlier
 from analysis.compare.verdict import ALL_STABLE, Survivors, corrected, decide_on_loss
 from analysis.compare.wall_clock import Untimed
@@ -45,26 +45,26 @@ class Comparison:
     """The number of pairs of which a run has no usable loss."""
 
     differences: list[Difference] = dataclasses.field(default_factory=list)
-    """The settings besides the scheme in which the arms differ."""
+    """The settings besides the scheme in which the variants differ."""
 
     outliers: list[Outlier] = dataclasses.field(default_factory=list)
-    """The runs of either arm that stand out. Everything above includes them."""
+    """The runs of either variant that stand out. Everything above includes them."""
 
     without_outliers: "Comparison | None" = None
     """The same comparison without those runs, if there are any."""
 
 
 def comparable_runs(baseline: pd.DataFrame, variant: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Keeps one row of each training run: its last checkpoint that the other arm has too, or else its very last."""
+    """Keeps one row of each training run: its last checkpoint that the other variant has too, or else its very last."""
     return _last_shared_checkpoints(baseline, variant), _last_shared_checkpoints(variant, baseline)
 
 
-def _last_shared_checkpoints(arm: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
-    if arm.run.is_unique:
-        return arm
-    is_shared = arm.cell.isin(other.cell)
-    run_has_a_shared_one = is_shared.groupby(arm.run).transform("any")
-    return last_checkpoints(arm[is_shared | ~run_has_a_shared_one])
+def _last_shared_checkpoints(runs: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
+    if runs.run.is_unique:
+        return runs
+    is_shared = runs.cell.isin(other.cell)
+    run_has_a_shared_one = is_shared.groupby(runs.run).transform("any")
+    return last_checkpoints(runs[is_shared | ~run_has_a_shared_one])
 
 
 def paired_gaps(
@@ -79,8 +79,8 @@ def paired_gaps(
         axis: The column along which the sizes lie, and along which their noise may change.
         survivors: Whether either lost runs to instability.
     """
-    sizes = pair_up(Arm.of(baseline, "flops"), Arm.of(variant, "flops"))
-    gaps = estimate_gaps(pair_up(Arm.of(baseline, axis), Arm.of(variant, axis)))
+    sizes = pair_up(VariantRuns.of(baseline, "flops"), VariantRuns.of(variant, "flops"))
+    gaps = estimate_gaps(pair_up(VariantRuns.of(baseline, axis), VariantRuns.of(variant, axis)))
     rows = []
     for size, gap in zip(sizes, gaps, strict=True):
         for_all_variants = corrected(gap.estimate, gap.dof, comparisons)
@@ -104,7 +104,7 @@ def multiplier_in(
     """Returns the multiplier in the column `cost`, from the runs that have one. None if those are too few."""
     if cost not in baseline:
         return None
-    baseline_arm = Arm.of(baseline[baseline[cost] > 0], cost)
-    variant_arm = Arm.of(variant[variant[cost] > 0], cost)
-    multiplier = estimate_multiplier(baseline_arm, variant_arm, comparisons)
+    baseline_runs = VariantRuns.of(baseline[baseline[cost] > 0], cost)
+    variant_runs = VariantRuns.of(variant[variant[cost] > 0], cost)
+    multiplier = estimate_multiplier(baseline_runs, variant_runs, comparisons)
     return multiplier and dataclasses.replace(multiplier, survivors=survivors)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.compare.comparison import Comparison
-from analysis.compare.pairs import Arm, Gap, estimate_gaps, pair_up
+from analysis.compare.pairs import Gap, VariantRuns, estimate_gaps, pair_up
 from analysis.compare.record import AgainstBest, Depths
 from analysis.compare.verdict import Survivors, Verdict, decide_on_loss
 from analysis.fits.estimates import Estimate
@@ -56,7 +56,7 @@ def _helps_from(gaps: pd.DataFrame, shapes: list[str]) -> str | None:
 def _against_best(
     runs: pd.DataFrame, of_baseline: Mapping[str, pd.DataFrame], best_shape: str, candidates: int, survivors: Survivors
 ) -> AgainstBest:
-    """The best shape was picked on these same seeds, and may be best by luck. Both verdicts allow for that."""
+    """The best shape was picked on these same seeds, and may be best by chance. Both verdicts allow for that."""
     gaps = {shape: _gap(of_shape, runs) for shape, of_shape in of_baseline.items()}
     verdict = Verdict.INCONCLUSIVE
     if all(decide_on_loss(*gap, candidates) == Verdict.BETTER for gap in gaps.values()):
@@ -68,23 +68,23 @@ def _against_best(
 
 def _gap(baseline: pd.DataFrame, variant: pd.DataFrame) -> Gap:
     """Pairs the runs of two shapes by seed, as if they were of one."""
-    baseline_arm = Arm.of(baseline.assign(cell=""), "flops")
-    variant_arm = Arm.of(variant.assign(cell=""), "flops")
-    (gap,) = estimate_gaps(pair_up(baseline_arm, variant_arm))
+    baseline_runs = VariantRuns.of(baseline.assign(cell=""), "flops")
+    variant_runs = VariantRuns.of(variant.assign(cell=""), "flops")
+    (gap,) = estimate_gaps(pair_up(baseline_runs, variant_runs))
     return gap
 
 
-def growth_with_depth(arm: pd.DataFrame, magnitude: str) -> Estimate:
+def growth_with_depth(magnitudes: pd.DataFrame, magnitude: str) -> Estimate:
     """Returns a magnitude in the last transformer block over that in the first, as a geometric mean over seeds.
 
     Args:
-        arm: One variant's magnitudes at one size, a row for each seed and sublayer.
+        magnitudes: One variant's magnitudes at one size, a row for each seed and sublayer.
         magnitude: The column to compare. The estimate is NaN if there is none.
     """
-    if magnitude not in arm:
+    if magnitude not in magnitudes:
         return Estimate(math.nan)
-    first_block = arm[arm.sublayer <= _SUBLAYERS_PER_BLOCK]
-    last_block = arm[arm.sublayer > arm.sublayer.max() - _SUBLAYERS_PER_BLOCK]
+    first_block = magnitudes[magnitudes.sublayer <= _SUBLAYERS_PER_BLOCK]
+    last_block = magnitudes[magnitudes.sublayer > magnitudes.sublayer.max() - _SUBLAYERS_PER_BLOCK]
     first = first_block.groupby("seed")[magnitude].mean()
     last = last_block.groupby("seed")[magnitude].mean()
     log_ratios = np.log((last / first).where((last > 0) & (first > 0)))

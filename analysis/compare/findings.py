@@ -10,7 +10,7 @@ from analysis.compare.comparison import Comparison
 from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.record import Alternative, Depths, Outlier
-from analysis.compare.trial_summary import Tuning
+from analysis.compare.trial_summary import TrialSummary
 from analysis.fits.base import Fit, last_checkpoints
 from analysis.fits.forms import Form, Law
 from analysis.sources.run_table import Runs
@@ -63,7 +63,7 @@ class Findings:
     surface_refusals: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each variant whose branches are not, the cause."""
 
-    tuning: Tuning | None = None
+    tuning: TrialSummary | None = None
     """The trials, if there are any."""
 
     alternatives: dict[str, list[Alternative]] = dataclasses.field(default_factory=dict)

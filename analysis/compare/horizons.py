@@ -16,7 +16,7 @@ from analysis.compare import verdict
 from analysis.compare.comparison import Comparison
 from analysis.compare.matched import margin_of_mean_gap
 from analysis.compare.multiplier import LEAST_SIZES, Multiplier
-from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.pairs import VariantRuns, pair_up
 from analysis.fits.estimates import Estimate, Line, Vector
 from analysis.sources.rows.branches import model_of
 
@@ -72,8 +72,8 @@ def estimate_length_trend(multipliers: Mapping[float, Multiplier]) -> LengthTren
     return LengthTrend(estimate.exp(), verdict.corrected(estimate, dof, ladders[0].comparisons).sign)
 
 
-def _slopes_of_trunks(ladders: Sequence[Multiplier], side: int, weights: Vector) -> Arm:
-    """Returns an entry for each whole trunk of one arm, with the slope of its handicap in place of a loss.
+def _slopes_of_trunks(ladders: Sequence[Multiplier], side: int, weights: Vector) -> VariantRuns:
+    """Returns an entry for each whole trunk of one variant, with the slope of its handicap in place of a loss.
 
     A run's *handicap* is its log cost, plus the log cost that its loss is worth. The baseline's minus the variant's is
     the log multiplier of that pair.
@@ -81,11 +81,11 @@ def _slopes_of_trunks(ladders: Sequence[Multiplier], side: int, weights: Vector)
     handicaps: dict[tuple[str, str], dict[int, float]] = collections.defaultdict(dict)
     for index, ladder in enumerate(ladders):
         slopes = ladder.evidence.slopes
-        for size, seed, log_cost, loss in zip(*ladder.arms[side], strict=True):
+        for size, seed, log_cost, loss in zip(*ladder.sides[side], strict=True):
             if size in slopes:
                 handicaps[model_of(size), seed][index] = log_cost + math.log(loss) / slopes[size]
     whole = {trunk: list(of_trunk.values()) for trunk, of_trunk in handicaps.items() if len(of_trunk) == len(ladders)}
-    return Arm(
+    return VariantRuns(
         size=[model for model, _ in whole],
         seed=[seed for _, seed in whole],
         log_cost=np.zeros(len(whole)),

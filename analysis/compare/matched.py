@@ -1,4 +1,4 @@
-"""The compute multiplier for arms that share their sizes. docs/explanations/statistics.md derives and tests it.
+"""The compute multiplier for variants that share their sizes. docs/explanations/statistics.md derives and tests it.
 
 Each size gives one log multiplier: the distance in log cost that the baseline needs to close the gap in loss, minus
 what the variant spent beyond the baseline. The pooled value is their mean.
@@ -6,8 +6,8 @@ what the variant spent beyond the baseline. The pooled value is their mean.
 Its interval is the widest of three, since each guards against a case that fools the others:
 
 - The scatter between sizes. It alone sees what the seeds of a size share, such as a slightly wrong learning rate.
-- The scatter between the seeds of a size. A few sizes can agree by luck, more closely than their seeds allow.
-- The scatter between the seeds' means over all sizes. A seed's luck can carry over from one size to the next.
+- The scatter between the seeds of a size. A few sizes can agree by chance, more closely than their seeds allow.
+- The scatter between the seeds' means over all sizes. A seed's effect can carry over from one size to the next.
 
 The uncertainty of the baseline's slope is added to that. A *margin* is half the width of a 95% interval.
 """
@@ -27,7 +27,7 @@ from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Estimate, Line, Vect
 
 # A trend must be this clear before the scatter is measured about it. At 5%, chance trends cost coverage.
 _CLEAR_TREND = 0.01
-# On one degree of freedom, an interval that allows for shared luck would seldom say anything. A warning says so.
+# On one degree of freedom, an interval that allows for a shared seed effect would seldom say anything.
 LEAST_SEED_DOF = 2
 
 
@@ -69,7 +69,7 @@ def margin_of_mean_gap(sizes: Sequence[Size]) -> float:
 
 
 def _typical_loss(size: Size) -> float:
-    """Returns the loss that turns a size's gap into its gap in log loss: the logarithmic mean of the two arms."""
+    """Returns the loss that turns a size's gap into its gap in log loss: the logarithmic mean of the two variants."""
     baseline = size.baseline.loss.mean()
     return float(baseline * special.exprel(np.log(size.variant.loss.mean() / baseline)))
 
@@ -84,10 +84,10 @@ class _SeedNoise(NamedTuple):
     """The degrees of freedom of those variances, together."""
 
     shared_margin: float = 0.0
-    """The margin of the pooled value that is due to luck which a seed has at all sizes."""
+    """The margin of the pooled value that is due to an effect which a seed has at all sizes."""
 
     is_shared: bool = False
-    """Whether such luck is significant."""
+    """Whether that effect is significant."""
 
     def margin(self, weights: Vector, significance: float = SIGNIFICANCE) -> float:
         """Returns the margin of a weighted sum of the sizes, if the seeds of each are its only noise."""
@@ -111,11 +111,11 @@ def _measure_seed_noise(sizes: Sequence[Size], loss_per_log_cost: Vector) -> _Se
     has_seeds = dofs > 0
     in_loss[~has_seeds] = np.average(in_loss[has_seeds], weights=dofs[has_seeds])
     pairs = np.array([size.pairs for size in sizes])
-    shared_margin, is_shared = _measure_shared_luck(sizes, loss_per_log_cost)
+    shared_margin, is_shared = _measure_seed_effect(sizes, loss_per_log_cost)
     return _SeedNoise(in_loss / loss_per_log_cost**2 / pairs, int(dofs.sum()), shared_margin, is_shared)
 
 
-def _measure_shared_luck(sizes: Sequence[Size], loss_per_log_cost: Vector) -> tuple[float, bool]:
+def _measure_seed_effect(sizes: Sequence[Size], loss_per_log_cost: Vector) -> tuple[float, bool]:
     """A two-way analysis of variance, of sizes by seeds. Returns the seeds' margin, and whether it is significant."""
     deviations_by_seed = collections.defaultdict(list)
     dof_within_sizes = 0

@@ -17,7 +17,7 @@ import pandas as pd
 
 from analysis.compare import verdict
 from analysis.compare.matched import estimate_matched
-from analysis.compare.pairs import Arm, Pairing, pair_up, weakest_pairing
+from analysis.compare.pairs import Pairing, VariantRuns, pair_up, weakest_pairing
 from analysis.compare.unmatched import Ladder, estimate_unmatched
 from analysis.compare.verdict import ALL_STABLE, Evidence, Survivors, Verdict
 from analysis.fits.base import count_distinct
@@ -41,18 +41,18 @@ class Multiplier:
     """The number of variants that the verdict is corrected for."""
 
     sizes: int
-    """The number of sizes that it rests on. For unmatched arms, that of the arm with fewer."""
+    """The number of sizes that it rests on. For unmatched variants, that of the variant with fewer."""
 
     seeds: float
     """The mean number of seeds at a size."""
 
     size_costs: dict[str, float]
-    """The variant's cost at each size that the arms share."""
+    """The variant's cost at each size that the variants share."""
 
     measured: tuple[float, float]
     """The least and the greatest log cost at which the multiplier is no extrapolation."""
 
-    arms: tuple[Arm, Arm]
+    sides: tuple[VariantRuns, VariantRuns]
     """The baseline's runs and the variant's, from which it was estimated."""
 
     survivors: Survivors = ALL_STABLE
@@ -129,7 +129,7 @@ class Multiplier:
 
     @property
     def shared_seed_effect(self) -> bool:
-        """Whether a seed's luck clearly carries over from size to size."""
+        """Whether a seed's effect clearly carries over from size to size."""
         return self.evidence.shared_seed_effect
 
     def along(self, costs: Vector) -> pd.DataFrame:
@@ -142,7 +142,7 @@ class Multiplier:
         return band.assign(extrapolated=(log_costs < least - ROUNDING) | (log_costs > greatest + ROUNDING))
 
 
-def estimate_multiplier(baseline: Arm, variant: Arm, comparisons: int = 1) -> Multiplier | None:
+def estimate_multiplier(baseline: VariantRuns, variant: VariantRuns, comparisons: int = 1) -> Multiplier | None:
     """Estimates how much more the baseline must spend to reach the variant's loss.
 
     Args:
@@ -151,7 +151,7 @@ def estimate_multiplier(baseline: Arm, variant: Arm, comparisons: int = 1) -> Mu
         comparisons: How many variants the study compares with this baseline.
 
     Returns:
-        The multiplier, or None if either arm has fewer than three sizes.
+        The multiplier, or None if either variant has fewer than three sizes.
     """
     shared = pair_up(baseline, variant)
     baseline_costs = np.array([size.baseline.log_cost.mean() for size in shared], float)
@@ -167,12 +167,12 @@ def estimate_multiplier(baseline: Arm, variant: Arm, comparisons: int = 1) -> Mu
         seeds=float(np.mean([size.pairs for size in shared])),
         size_costs={size.name: math.exp(cost) for size, cost in zip(shared, variant_costs, strict=True)},
         measured=(float(all_costs.min()), float(all_costs.max())),
-        arms=(baseline, variant),
+        sides=(baseline, variant),
     )
 
 
-def _for_different_sizes(arms: tuple[Arm, Arm], comparisons: int) -> Multiplier | None:
-    baseline, variant = map(Ladder.of, arms)
+def _for_different_sizes(sides: tuple[VariantRuns, VariantRuns], comparisons: int) -> Multiplier | None:
+    baseline, variant = map(Ladder.of, sides)
     if min(baseline.sizes, variant.sizes) < LEAST_SIZES:
         return None
     both_have_begun = max(baseline.cost.min(), variant.cost.min())
@@ -185,5 +185,5 @@ def _for_different_sizes(arms: tuple[Arm, Arm], comparisons: int) -> Multiplier 
         seeds=float(np.concatenate([baseline.seeds, variant.seeds]).mean()),
         size_costs={},
         measured=(float(both_have_begun), float(first_has_ended)),
-        arms=arms,
+        sides=sides,
     )

@@ -9,14 +9,14 @@ from collections.abc import Hashable
 import numpy as np
 import pandas as pd
 
-from analysis.compare.pairs import Arm, Size, pair_up, size_positions
+from analysis.compare.pairs import Size, VariantRuns, pair_up, size_positions
 from analysis.compare.record import Outlier
 from analysis.fits.estimates import Vector
 from analysis.sources.run_table import Runs
 
 # An outlier lies this many standard deviations away. The deviation comes from a median, so that it hides no outlier.
 _DEVIATIONS = 8
-# That median rests on few runs and can be small by luck, so an outlier is also off by at least this share of its loss.
+# That median rests on few runs and can be small by chance, so an outlier is also off by this share of its loss.
 _LEAST_AMONG_SEEDS = 0.02
 _LEAST_AMONG_SIZES = 0.03
 _MEDIAN_OF_ABSOLUTE_NORMAL = 0.6745
@@ -68,8 +68,8 @@ def _among_seeds(runs: pd.DataFrame) -> dict[Hashable, float]:
 
 
 def _among_sizes(baseline: pd.DataFrame, variant: pd.DataFrame) -> dict[Hashable, float]:
-    """Returns the expected loss of each lone run whose gap to the other arm stands out from the other sizes' gaps."""
-    sizes = pair_up(Arm.of(baseline, "flops"), Arm.of(variant, "flops"))
+    """Returns the expected loss of each lone run whose gap stands out from the other sizes' gaps."""
+    sizes = pair_up(VariantRuns.of(baseline, "flops"), VariantRuns.of(variant, "flops"))
     if len(sizes) < 3:
         return {}
     baseline_losses = np.array([np.log(size.baseline.loss).mean() for size in sizes])
@@ -81,7 +81,7 @@ def _among_sizes(baseline: pd.DataFrame, variant: pd.DataFrame) -> dict[Hashable
 
     expected_losses: dict[Hashable, float] = {}
     for index in np.flatnonzero(is_far):
-        # The odd run is the one that lies farther from the line through its own arm's other sizes.
+        # The odd run is the one that lies farther from the line through its own variant's other sizes.
         baseline_miss = _misses(sizes, baseline_losses, ~is_far)[index]
         variant_miss = _misses(sizes, variant_losses, ~is_far)[index]
         if variant_miss >= baseline_miss:

@@ -1,7 +1,7 @@
 """Setting a variant's runs against the baseline's, size by size and seed by seed, and the gap in loss at each size.
 
-Two runs of one size and seed share their data order and most of their initial weights, so much of their luck cancels
-in their difference. A seed that only one arm has is therefore left out: its luck would pass for an effect.
+Two runs of one size and seed share their data order and most of their initial weights, so much of their noise cancels
+in their difference. A seed that only one variant has is therefore left out: its noise would pass for an effect.
 
 The multipliers by size take their intervals from the gaps here, so that the two agree on whether a size differs.
 """
@@ -25,7 +25,7 @@ _VARIANCE_TRENDS = np.linspace(-10, 10, 201)
 
 
 class Pairing(enum.StrEnum):
-    """How the runs of two arms were set against each other."""
+    """How the runs of two variants were set against each other."""
 
     BY_SEED = "paired by size and seed"
     BY_SIZE = "paired by size"
@@ -33,7 +33,7 @@ class Pairing(enum.StrEnum):
     SIZES_DIFFER = "unpaired"
 
 
-class Arm(NamedTuple):
+class VariantRuns(NamedTuple):
     """The runs of one variant, with an entry for each run."""
 
     size: Sequence[str]
@@ -42,7 +42,7 @@ class Arm(NamedTuple):
     loss: Vector
 
     @classmethod
-    def of(cls, runs: pd.DataFrame, cost: str) -> "Arm":
+    def of(cls, runs: pd.DataFrame, cost: str) -> "VariantRuns":
         """Takes the runs from a frame. `cost` is its column `flops` or `seconds`."""
         log_cost = np.log(runs[cost].to_numpy(float))
         return cls(runs["cell"].tolist(), runs["seed"].tolist(), log_cost, runs["loss"].to_numpy(float))
@@ -56,7 +56,7 @@ class Arm(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """The runs of one arm at one size."""
+    """The runs of one variant at one size."""
 
     log_cost: Vector
     loss: Vector
@@ -71,7 +71,7 @@ class Scatter(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    """Both arms at one size."""
+    """Both variants at one size."""
 
     name: str
     """The label of its cell."""
@@ -105,7 +105,7 @@ class Size:
         return Scatter(squares / dof if dof else math.nan, dof)
 
     def charged_losses(self, loss_per_log_cost: float) -> tuple[Vector, Vector]:
-        """Returns both arms' losses plus a charge for each run's cost, since seconds vary between seeds too."""
+        """Returns both variants' losses plus a charge for each run's cost, since seconds vary between seeds too."""
         if loss_per_log_cost == 0:  # The cost may be unknown.
             return self.baseline.loss, self.variant.loss
         baseline = self.baseline.loss + loss_per_log_cost * self.baseline.log_cost
@@ -118,8 +118,8 @@ def _sum_of_squares(values: Vector) -> float:
     return float(deviations @ deviations)
 
 
-def pair_up(baseline: Arm, variant: Arm) -> list[Size]:
-    """Returns the sizes that both arms have, in the baseline's order, each with the seeds that both have."""
+def pair_up(baseline: VariantRuns, variant: VariantRuns) -> list[Size]:
+    """Returns the sizes that both variants have, in the baseline's order, each with the seeds that both have."""
     variant_rows = variant.rows_by_size()
     sizes = []
     for name, baseline_rows in baseline.rows_by_size().items():
@@ -128,7 +128,9 @@ def pair_up(baseline: Arm, variant: Arm) -> list[Size]:
     return sizes
 
 
-def _pair_size(name: str, baseline: Arm, baseline_rows: list[int], variant: Arm, variant_rows: list[int]) -> Size:
+def _pair_size(
+    name: str, baseline: VariantRuns, baseline_rows: list[int], variant: VariantRuns, variant_rows: list[int]
+) -> Size:
     baseline_seeds = {baseline.seed[row] for row in baseline_rows}
     variant_seeds = {variant.seed[row] for row in variant_rows}
     shared = baseline_seeds & variant_seeds
@@ -141,13 +143,13 @@ def _pair_size(name: str, baseline: Arm, baseline_rows: list[int], variant: Arm,
     return Size(name, all_of_baseline, all_of_variant, [], Pairing.BY_SIZE if shared else Pairing.SEEDS_DIFFER)
 
 
-def _by_seed(arm: Arm, rows: list[int], seeds: list[str]) -> Sample:
+def _by_seed(runs: VariantRuns, rows: list[int], seeds: list[str]) -> Sample:
     """Returns an entry for each of `seeds`. Repeats of one seed are averaged."""
     position = {seed: index for index, seed in enumerate(seeds)}
-    used = [row for row in rows if arm.seed[row] in position]
-    entries = [position[arm.seed[row]] for row in used]
+    used = [row for row in rows if runs.seed[row] in position]
+    entries = [position[runs.seed[row]] for row in used]
     repeats = np.bincount(entries)
-    return Sample(np.bincount(entries, arm.log_cost[used]) / repeats, np.bincount(entries, arm.loss[used]) / repeats)
+    return Sample(np.bincount(entries, runs.log_cost[used]) / repeats, np.bincount(entries, runs.loss[used]) / repeats)
 
 
 def weakest_pairing(sizes: Sequence[Size]) -> Pairing:

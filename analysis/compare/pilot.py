@@ -10,7 +10,7 @@ from scipy import special
 
 from analysis.compare.baseline_curve import measure_distances
 from analysis.compare.detection import PAPERS_EXPONENT, PAPERS_MISFIT, Noise
-from analysis.compare.pairs import Arm, pair_up
+from analysis.compare.pairs import VariantRuns, pair_up
 from analysis.compare.unmatched import Ladder
 from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Line
 
@@ -43,7 +43,7 @@ def measure_noise(baseline: pd.DataFrame, variants: Sequence[pd.DataFrame]) -> N
         baseline: The baseline's finished runs, a row each.
         variants: Those of each other variant. Without any, two runs of a pair are taken to be independent.
     """
-    ladder = Ladder.of(Arm.of(baseline, "flops"))
+    ladder = Ladder.of(VariantRuns.of(baseline, "flops"))
     slope = _slope(ladder)
     of_variants = [_scatter_of_gaps(baseline, variant) for variant in variants]
     scatters = [scatter for scatter in of_variants if scatter is not None]
@@ -73,7 +73,7 @@ def _misfit(ladder: Ladder) -> float:
 
 def _scatter_of_gaps(baseline: pd.DataFrame, variant: pd.DataFrame) -> _Scatter | None:
     rows = []
-    for size in pair_up(Arm.of(baseline, "flops"), Arm.of(variant, "flops")):
+    for size in pair_up(VariantRuns.of(baseline, "flops"), VariantRuns.of(variant, "flops")):
         if size.seeds or size.pairs == 1:
             gaps = size.variant.loss - size.baseline.loss
             rows += [(size.name, seed, gap) for seed, gap in zip(size.seeds or [""], gaps, strict=True)]
@@ -99,7 +99,7 @@ def _parts_of_gaps(scatters: Sequence[_Scatter]) -> dict[str, float]:
     of_sizes = _joined([scatter.of_sizes for scatter in scatters])
     of_seeds = _joined([scatter.of_seeds for scatter in scatters])
     residual = _joined([scatter.residual for scatter in scatters])
-    # All variants share the baseline's luck, so m of them are worth as much as 4m / (m + 3) independent ones.
+    # All variants share the baseline's noise, so m of them are worth as much as 4m / (m + 3) independent ones.
     worth = 4 / (len(scatters) + 3)
 
     parts = {}

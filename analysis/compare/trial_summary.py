@@ -26,7 +26,7 @@ from attnres_jax.records.study import RETREAT
 LOWER = "lower"
 HIGHER = "higher"
 _CELL = ["variant", "size"]
-# Seeds of a stable run differ by a few per cent of the loss at most, and so does a lucky trial.
+# Seeds of a stable run differ by a few per cent of the loss at most, and so does a trial.
 _SHORTFALL = 1.1
 # A variant is unstable at a size if the deviation between its seeds exceeds both of these.
 _UNSTABLE_OVER_MEDIAN = 5
@@ -77,7 +77,7 @@ class Shortfall(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tuning:
+class TrialSummary:
     """The trials of a study or a table."""
 
     settings: list[str]
@@ -125,7 +125,7 @@ class Tuning:
         return shortfalls
 
 
-def study_tuning(source: Runs, selection: Selection, variants: Sequence[str]) -> Tuning | None:
+def summarise_trials(source: Runs, selection: Selection, variants: Sequence[str]) -> TrialSummary | None:
     """Returns what the trials of `variants` show, or None if none of them has ended."""
     trials = selection.trials
     if trials.empty or "lr" not in trials:
@@ -140,14 +140,14 @@ def study_tuning(source: Runs, selection: Selection, variants: Sequence[str]) ->
     points["is_chosen"] = _are_chosen(points, source, settings)
     points["noise"] = _noise_of_a_run(selection.all_runs, points[_CELL]) / np.sqrt(points.seeds)
     if source.trials.empty:
-        return Tuning(settings, points, efforts={})
+        return TrialSummary(settings, points, efforts={})
 
     points["loss"] = _points(_without_seed_effects(trials, points, settings), settings).loss
     is_retreat = trials.reindex(columns=["searched"]).searched.isin([RETREAT])
     searched = trials[~is_retreat]
     efforts = {variant: _effort(searched[searched.variant == variant], settings) for variant in variants}
     retreats = collections.Counter(zip(trials.variant[is_retreat], trials["size"][is_retreat], strict=True))
-    return Tuning(settings, points, efforts, dict(retreats))
+    return TrialSummary(settings, points, efforts, dict(retreats))
 
 
 def _with_texts(frame: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
@@ -265,7 +265,7 @@ def _neighbour(setting: str, name: str, steps: Sequence[_Step]) -> Neighbour:
     )
 
 
-def rate_sensitivity(tuning: Tuning, variant: str) -> Estimate:
+def rate_sensitivity(tuning: TrialSummary, variant: str) -> Estimate:
     """Returns the loss that a rate costs which is off the best by a factor of 2, as a mean over the tuned sizes.
 
     It is the bend of a parabola in the log of the rate. The loss at the next rate that was tried would not do, as that

@@ -1,6 +1,6 @@
-"""The compute multiplier for arms at different sizes: one curve through both, with the variant's costs multiplied.
+"""The compute multiplier for variants at different sizes: one curve through both, with the variant's costs multiplied.
 
-Nothing cancels between such arms, so the interval is wider than that of matched ones.
+Nothing cancels between such variants, so the interval is wider than that of matched ones.
 """
 
 import math
@@ -10,14 +10,14 @@ import numpy as np
 from scipy import special
 
 from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND, Solution, loss_on_curve, power_law_terms, solve
-from analysis.compare.pairs import Arm
+from analysis.compare.pairs import VariantRuns
 from analysis.compare.verdict import Evidence, Trend
 from analysis.fits.base import count_distinct
 from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, t_quantile
 
 
 class Ladder(NamedTuple):
-    """One arm with its seeds averaged. Costs and losses are logs, with an entry for each size."""
+    """One variant with its seeds averaged. Costs and losses are logs, with an entry for each size."""
 
     cost: Vector
     loss: Vector
@@ -27,14 +27,14 @@ class Ladder(NamedTuple):
     """The sum of the squared deviations of the runs' log losses from the mean of their size."""
 
     @classmethod
-    def of(cls, arm: Arm) -> "Ladder":
+    def of(cls, side: VariantRuns) -> "Ladder":
         """Averages the runs of each size."""
-        _, size_of_run = np.unique(np.array(arm.size, str), return_inverse=True)
+        _, size_of_run = np.unique(np.array(side.size, str), return_inverse=True)
         seeds = np.bincount(size_of_run).astype(float)
-        log_loss = np.log(arm.loss)
+        log_loss = np.log(side.loss)
         means = np.bincount(size_of_run, log_loss) / seeds
         squares = float(np.square(log_loss - means[size_of_run]).sum())
-        return cls(np.bincount(size_of_run, arm.log_cost) / seeds, means, seeds, squares)
+        return cls(np.bincount(size_of_run, side.log_cost) / seeds, means, seeds, squares)
 
     @property
     def sizes(self) -> int:
@@ -43,7 +43,7 @@ class Ladder(NamedTuple):
 
 
 def estimate_unmatched(baseline: Ladder, variant: Ladder) -> Evidence:
-    """Estimates the log multiplier from two arms of three or more sizes each."""
+    """Estimates the log multiplier from two variants of three or more sizes each."""
     problem = _Problem(baseline, variant)
     if not problem.alpha > ROUNDING:
         return Evidence()
@@ -68,15 +68,15 @@ def estimate_unmatched(baseline: Ladder, variant: Ladder) -> Evidence:
 
 
 class _Problem:
-    """The sizes of both arms, and the curves that can be laid through them."""
+    """The sizes of both variants, and the curves that can be laid through them."""
 
     def __init__(self, baseline: Ladder, variant: Ladder) -> None:
-        self.arms = (baseline, variant)
+        self.ladders = (baseline, variant)
         self.centre = float(variant.cost.mean())
         self.offsets = np.concatenate([baseline.cost, variant.cost]) - self.centre
         self.log_loss = np.concatenate([baseline.loss, variant.loss])
         self.is_variant = np.arange(len(self.offsets)) >= len(baseline.cost)
-        self.alpha = -float(np.mean([Line(arm.cost, arm.loss).slope.value for arm in self.arms]))
+        self.alpha = -float(np.mean([Line(side.cost, side.loss).slope.value for side in self.ladders]))
 
     def fit(self, bends: bool, multiplier_terms: int) -> Solution | None:
         """The values are the log multiplier, its rise if there are two terms, and then the curve's own.
@@ -100,7 +100,7 @@ class _Problem:
 
         A bend that is too slight to show does no harm here, since it widens the interval as noise would.
         """
-        if max(arm.sizes for arm in self.arms) < LEAST_SIZES_TO_BEND:
+        if max(side.sizes for side in self.ladders) < LEAST_SIZES_TO_BEND:
             return False
         straight = self.fit(bends=False, multiplier_terms=2)
         bent = self.fit(bends=True, multiplier_terms=2)
@@ -112,9 +112,9 @@ class _Problem:
     def squared_margins(self, solution: Solution) -> np.ndarray:
         """Scales the covariance by the sizes' scatter about the curve, or by the seeds' if that allows less."""
         scale = t_quantile(solution.dof) ** 2 * solution.variance
-        seeds = np.concatenate([arm.seeds for arm in self.arms])
+        seeds = np.concatenate([side.seeds for side in self.ladders])
         seed_dof = float((seeds - 1).sum())
         if seed_dof > 0:
-            variance_of_a_run = sum(arm.squares for arm in self.arms) / seed_dof
+            variance_of_a_run = sum(side.squares for side in self.ladders) / seed_dof
             scale = max(scale, t_quantile(seed_dof) ** 2 * variance_of_a_run * float(np.mean(1 / seeds)))
         return scale * solution.unscaled_covariance

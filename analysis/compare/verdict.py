@@ -34,7 +34,7 @@ class Trend:
     """The degrees of freedom of the points about the line."""
 
     span: tuple[float, float]
-    """The least and the greatest log cost at which the arms were compared."""
+    """The least and the greatest log cost at which the variants were compared."""
 
     def at(self, log_cost: float) -> Estimate:
         """Returns the log multiplier at this cost."""
@@ -67,7 +67,7 @@ class Evidence:
     """How it changes with the cost."""
 
     by_size: dict[str, Estimate] = dataclasses.field(default_factory=dict)
-    """Its value at each size that the arms share."""
+    """Its value at each size that the variants share."""
 
     slopes: dict[str, float] = dataclasses.field(default_factory=dict)
     """The fall of the baseline's log loss per unit of log cost, at those sizes."""
@@ -82,7 +82,7 @@ class Evidence:
     """The part of the margin of `pooled` that is due to the baseline's slope. The parts add as squares."""
 
     shared_seed_effect: bool = False
-    """Whether a seed that favours one arm at one size clearly does so at the others too."""
+    """Whether a seed that favours one variant at one size clearly does so at the others too."""
 
 
 class Verdict(enum.StrEnum):

@@ -110,7 +110,7 @@ def cell_means(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def last_checkpoints(runs: pd.DataFrame) -> pd.DataFrame:
-    """Keeps the last row of each training run. Its earlier rows share its luck, so they are no further evidence."""
+    """Keeps the last row of each training run. Its earlier rows share its noise, so they are no further evidence."""
     if not runs.run.duplicated().any():
         return runs
     progress = [name for name in ("step", "tokens", "flops") if name in runs]

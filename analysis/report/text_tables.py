@@ -139,8 +139,8 @@ def _growth(findings: Findings, names: DisplayNames) -> Table | None:
     if lines.empty or lines.sublayer.max() < 4:
         return None
     rows = [
-        [names[variant], *(growth_with_depth(arm, magnitude).show(".2f") for magnitude in _GROWTH.values())]
-        for variant, arm in lines.groupby("variant", sort=False)
+        [names[variant], *(growth_with_depth(of_variant, magnitude).show(".2f") for magnitude in _GROWTH.values())]
+        for variant, of_variant in lines.groupby("variant", sort=False)
     ]
     title = f"Last transformer block over the first, at size {printable(lines['size'].iloc[0])} (95% over seeds)"
     return Table(title, ["variant", *_GROWTH], rows)

@@ -17,7 +17,7 @@ DECAY = "optimizer.weight_decay"
 QUERIES = "optimizer.queries.lr_scale"
 BLOCK_SIZE = "residual.sublayers_per_block"
 # The reported runs of a variant lie this far from its law, by seed. Their deviation is 0.004.
-LUCK = {"prenorm": (-0.004, 0.0, 0.004), "block": (0.0, -0.004, 0.004)}
+SEED_NOISE = {"prenorm": (-0.004, 0.0, 0.004), "block": (0.0, -0.004, 0.004)}
 
 
 @functools.cache
@@ -75,14 +75,14 @@ class InventedStudy:
 
 def planted_loss(variant, model, seed, gain=1.25, horizon=20):
     params = PARAMS[model] * (1 if variant == "prenorm" else math.sqrt(gain))
-    luck = np.roll(LUCK.get(variant, LUCK["block"]), list(PARAMS).index(model))
-    return law(params, params * horizon) + luck[seed]
+    noise = np.roll(SEED_NOISE.get(variant, SEED_NOISE["block"]), list(PARAMS).index(model))
+    return law(params, params * horizon) + noise[seed]
 
 
 def plain_study(folder, measured=lambda variant, model, seed: {}, gain=1.25):
     """Two variants at four sizes and three seeds. `measured` gives further fields of each result."""
     study = InventedStudy(folder)
-    for place in itertools.product(LUCK, PARAMS, range(3)):
+    for place in itertools.product(SEED_NOISE, PARAMS, range(3)):
         study.add(*place, planted_loss(*place, gain), **measured(*place))
     return study.write()
 
@@ -94,7 +94,7 @@ def timed(variant, model, seed, *, slowdown=1.0, load=1.0, setups=("a chip",), *
     return {"seconds": seconds, "clock": clock, "shares": ["1 x a chip"], "steps": 100} | fields
 
 
-def branched_study(folder, gains, variants=tuple(LUCK), models=tuple(PARAMS), is_missing=lambda *place: False):
+def branched_study(folder, gains, variants=tuple(SEED_NOISE), models=tuple(PARAMS), is_missing=lambda *place: False):
     """A study whose multiplier at each horizon is in `gains`."""
     study = InventedStudy(folder)
     for *place, horizon in itertools.product(variants, models, range(3), gains):

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis.compare.horizons import estimate_length_trend
 from analysis.compare.multiplier import estimate_multiplier
-from analysis.compare.pairs import Arm
+from analysis.compare.pairs import VariantRuns
 from analysis.fits.chinchilla import fit_chinchilla
 from analysis.sources.rows.branches import as_branches
 from tests.support.simulation import SEED, STUDIES
@@ -42,31 +42,31 @@ class Branching:
     def draw(self, random):
         """Returns the baseline's losses and the variant's, each by size, seed and horizon."""
         shared = self.size_noise * random.normal(size=(self.sizes, 1, 1))
-        return [self._arm(random, gain) + shared for gain in (1.0, self.multiplier)]
+        return [self._runs(random, gain) + shared for gain in (1.0, self.multiplier)]
 
-    def _arm(self, random, gain):
+    def _runs(self, random, gain):
         # At fixed tokens per parameter, a factor in compute is its root in both.
         params = self.params * np.sqrt(gain)
         shape = (self.sizes, self.seeds, len(HORIZONS))
-        luck = self.trunk_noise * random.normal(size=(self.sizes, self.seeds, 1))
-        luck = luck + self.drift * random.normal(size=shape).cumsum(axis=-1)
-        return law(params, params * HORIZONS) + luck + self.branch_noise * random.normal(size=shape)
+        noise = self.trunk_noise * random.normal(size=(self.sizes, self.seeds, 1))
+        noise = noise + self.drift * random.normal(size=shape).cumsum(axis=-1)
+        return law(params, params * HORIZONS) + noise + self.branch_noise * random.normal(size=shape)
 
-    def arm(self, losses, horizons):
+    def runs_of(self, losses, horizons):
         """Returns the runs at the horizons with these indices."""
         places = [(size, seed, at) for size in range(self.sizes) for seed in range(self.seeds) for at in horizons]
         sizes, seeds, ats = np.array(places).T
         labels = [f"s{size}@{HORIZONS[at]:g}" for size, _, at in places]
         flops = 6 * self.params.ravel()[sizes] ** 2 * HORIZONS[ats]
-        return Arm(labels, list(map(str, seeds)), np.log(flops), losses[sizes, seeds, ats])
+        return VariantRuns(labels, list(map(str, seeds)), np.log(flops), losses[sizes, seeds, ats])
 
     def table(self, losses, variant):
-        """Returns one arm as the rows of a study's results.csv."""
-        arm = self.arm(losses, range(len(HORIZONS)))
-        horizons = np.array([float(size.partition("@")[2]) for size in arm.size])
-        params = np.sqrt(np.exp(arm.log_cost) / 6 / horizons)
-        rows = pd.DataFrame({"variant": variant, "size": arm.size, "seed": arm.seed, "params": params})
-        rows = rows.assign(tokens=params * horizons, flops=np.exp(arm.log_cost), loss=arm.loss, horizon=horizons)
+        """Returns one variant as the rows of a study's results.csv."""
+        runs = self.runs_of(losses, range(len(HORIZONS)))
+        horizons = np.array([float(size.partition("@")[2]) for size in runs.size])
+        params = np.sqrt(np.exp(runs.log_cost) / 6 / horizons)
+        rows = pd.DataFrame({"variant": variant, "size": runs.size, "seed": runs.seed, "params": params})
+        rows = rows.assign(tokens=params * horizons, flops=np.exp(runs.log_cost), loss=runs.loss, horizon=horizons)
         return rows.assign(folder=rows.variant + rows["size"] + rows.seed, attnres_format=1)
 
 
@@ -77,9 +77,9 @@ def measure(situation, studies, seed=SEED):
     per_doubling = np.exp(np.polyfit(np.log2(HORIZONS), np.log(planted), 1)[0])
     rows = []
     for _ in range(studies):
-        arms = situation.draw(random)
+        sides = situation.draw(random)
         found = {
-            horizon: estimate_multiplier(*(situation.arm(losses, [index]) for losses in arms))
+            horizon: estimate_multiplier(*(situation.runs_of(losses, [index]) for losses in sides))
             for index, horizon in enumerate(HORIZONS)
         }
         trend = estimate_length_trend(found)
@@ -101,8 +101,8 @@ def coverage_if_independent(situation, studies, seed=SEED):
     random = np.random.default_rng(seed)
     covered = []
     for _ in range(studies):
-        arms = [situation.arm(losses, range(len(HORIZONS))) for losses in situation.draw(random)]
-        estimate = estimate_multiplier(*arms).estimate
+        sides = [situation.runs_of(losses, range(len(HORIZONS))) for losses in situation.draw(random)]
+        estimate = estimate_multiplier(*sides).estimate
         covered.append(estimate.low <= situation.multiplier <= estimate.high)
     return np.mean(covered)
 
@@ -122,7 +122,7 @@ SITUATIONS = {
     "No effect": Branching(1.0),
     "No effect, one seed": Branching(1.0, seeds=1),
     "1.25, three sizes, two seeds": Branching(sizes=3, seeds=2),
-    "1.25, luck that drifts, one seed": Branching(seeds=1, drift=0.004),
+    "1.25, noise that drifts, one seed": Branching(seeds=1, drift=0.004),
     "Falling from 1.4 to 1.1": Branching(np.geomspace(1.4, 1.1, 3)),
 }
 

@@ -28,8 +28,8 @@ def stated(design):
 
 def is_detected(design, multiplier, seeds, random):
     """Draws a study, and tells whether the estimator of `fit` calls its first variant better."""
-    arms = dataclasses.replace(design, multiplier=multiplier, seeds=seeds, variants=1).draw(random)
-    return estimate_multiplier(*arms, design.variants).verdict == "better"
+    sides = dataclasses.replace(design, multiplier=multiplier, seeds=seeds, variants=1).draw(random)
+    return estimate_multiplier(*sides, design.variants).verdict == "better"
 
 
 def power(design, multiplier, seeds, studies, seed=SEED):
@@ -37,9 +37,9 @@ def power(design, multiplier, seeds, studies, seed=SEED):
     return np.mean([is_detected(design, multiplier, seeds, random) for _ in range(studies)])
 
 
-def noise_of(arms):
+def noise_of(sides):
     """Measures the noise in a simulated pilot."""
-    table = as_table(*arms).rename(columns={"size": "cell"})
+    table = as_table(*sides).rename(columns={"size": "cell"})
     return measure_noise(table[table.variant == "prenorm"], [table[table.variant == "block"]])
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis.compare.comparison import comparable_runs
 from analysis.compare.multiplier import estimate_multiplier
-from analysis.compare.pairs import Arm
+from analysis.compare.pairs import VariantRuns
 
 FLOPS = 6 * np.array([194e6, 241e6, 296e6, 436e6, 528e6]) * np.array([38.7e9, 45.4e9, 62.1e9, 87.9e9, 119e9])
 FOUR_DECADES = np.geomspace(1e17, 1e21, 5)
@@ -39,26 +39,26 @@ class Situation:
     curve: object = papers_curve
     overhead: float = 1.0  # The variant's FLOPs over the baseline's.
     variants: int = 1
-    only_lucky: bool = False  # Keeps the studies whose size means agree, with F below 0.25.
-    checkpoints: bool = False  # The sizes are checkpoints of one run per arm and seed.
+    only_agreeing: bool = False  # Keeps the studies whose size means agree, with F below 0.25.
+    checkpoints: bool = False  # The sizes are checkpoints of one run per variant and seed.
 
     def draw(self, random):
-        """Returns the baseline's arm and then each variant's."""
+        """Returns the baseline's runs and then each variant's."""
         while True:
             shared = self.size_noise * random.normal(size=len(self.flops))
-            arms = [self._arm(random, shared, 1.0, 1.0)]
-            arms += [self._arm(random, shared, self.multiplier, self.overhead) for _ in range(self.variants)]
-            if not self.only_lucky or self._f_statistic(*arms) < 0.25:
-                return arms
+            sides = [self._runs(random, shared, 1.0, 1.0)]
+            sides += [self._runs(random, shared, self.multiplier, self.overhead) for _ in range(self.variants)]
+            if not self.only_agreeing or self._f_statistic(*sides) < 0.25:
+                return sides
 
-    def _arm(self, random, shared, gain, overhead):
+    def _runs(self, random, shared, gain, overhead):
         sizes = len(self.flops)
         level = self.curve(self.flops * overhead * gain) + shared + self.tuning_noise * random.normal(size=sizes)
         losses = level + np.multiply(self.run_noise, random.normal(size=(self.seeds, sizes)))
         losses += self.seed_noise * random.normal(size=(self.seeds, 1))
         labels = [f"s{size}" for size in range(sizes)] * self.seeds
         seeds = [str(seed) for seed in range(self.seeds) for _ in range(sizes)]
-        return Arm(labels, seeds, np.tile(np.log(self.flops * overhead), self.seeds), losses.ravel())
+        return VariantRuns(labels, seeds, np.tile(np.log(self.flops * overhead), self.seeds), losses.ravel())
 
     def _f_statistic(self, baseline, variant):
         gaps = (variant.loss - baseline.loss).reshape(self.seeds, -1)
@@ -66,10 +66,10 @@ class Situation:
 
 
 def as_table(baseline, variant):
-    """Returns two arms as a table that `analysis.fit` reads."""
+    """Returns two variants as a table that `analysis.fit` reads."""
     tables = []
-    for name, arm in (("prenorm", baseline), ("block", variant)):
-        columns = {"size": arm.size, "seed": arm.seed, "flops": np.exp(arm.log_cost), "loss": arm.loss}
+    for name, runs in (("prenorm", baseline), ("block", variant)):
+        columns = {"size": runs.size, "seed": runs.seed, "flops": np.exp(runs.log_cost), "loss": runs.loss}
         tables.append(pd.DataFrame({"variant": name, **columns}))
     return pd.concat(tables, ignore_index=True)
 
@@ -86,12 +86,12 @@ def exact(multiplier=1.25, **settings):
 
 
 def _without_early_checkpoints(baseline, variant):
-    def rows(arm):
+    def rows(runs):
         return pd.DataFrame(
-            {"cell": arm.size, "seed": arm.seed, "run": arm.seed, "flops": np.exp(arm.log_cost), "loss": arm.loss}
+            {"cell": runs.size, "seed": runs.seed, "run": runs.seed, "flops": np.exp(runs.log_cost), "loss": runs.loss}
         )
 
-    return [Arm.of(runs, "flops") for runs in comparable_runs(rows(baseline), rows(variant))]
+    return [VariantRuns.of(runs, "flops") for runs in comparable_runs(rows(baseline), rows(variant))]
 
 
 def measure(situation, studies, seed=SEED):
@@ -101,8 +101,8 @@ def measure(situation, studies, seed=SEED):
     pooled = np.exp(np.log(planted).mean())
     rows = []
     for _ in range(studies):
-        arms = situation.draw(random)
-        baseline, *variants = _without_early_checkpoints(*arms) if situation.checkpoints else arms
+        sides = situation.draw(random)
+        baseline, *variants = _without_early_checkpoints(*sides) if situation.checkpoints else sides
         found = [estimate_multiplier(baseline, variant, len(variants)) for variant in variants]
         first = found[0]
         if first is None:
@@ -135,7 +135,7 @@ SITUATIONS = {
     "1.25": Situation(),
     "A floor, no effect, 1.25 times the FLOPs": Situation(1.0, overhead=1.25, **_FLOOR),
     "A floor, 1.25": Situation(**_FLOOR),
-    "Lucky size means, no effect": Situation(1.0, only_lucky=True),
+    "Size means that agree, no effect": Situation(1.0, only_agreeing=True),
     "12 checkpoints of one run, no effect": Situation(
         1.0, seeds=1, seed_noise=0.005, flops=FLOPS[-1] * np.arange(1, 13) / 12, checkpoints=True
     ),

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.compare.multiplier import estimate_multiplier
-from analysis.compare.pairs import Arm
+from analysis.compare.pairs import VariantRuns
 from sweeps.planning.tuning import reported_runs, tune
 from tests.support.simulation import FLOPS, papers_curve
 from tests.sweeps.planning.support import make_study
@@ -76,21 +76,21 @@ class Situation:
         def loss_of(run):
             config = run.config
             optimizer = config.optimizer
-            luck = random.Random(repr((seed, config.name, optimizer.lr, optimizer.weight_decay)))
-            if luck.random() < risk(config):
+            noise = random.Random(repr((seed, config.name, optimizer.lr, optimizer.weight_decay)))
+            if noise.random() < risk(config):
                 return math.inf
             rate = _in_steps(optimizer.lr) - best_rates[config.size]
             decay = _in_steps(optimizer.weight_decay) - best_decay if self.with_decay else 0
             gain = 1 if config.variant == "prenorm" else self.multiplier
             level = papers_curve(FLOPS[SIZES.index(config.size)] * gain) + levels[config.size]
-            return level + RISE * (rate**2 + decay**2 + 2 * COUPLING * rate * decay) + luck.gauss(0, NOISE)
+            return level + RISE * (rate**2 + decay**2 + 2 * COUPLING * rate * decay) + noise.gauss(0, NOISE)
 
         tuning = tune(study, loss_of)
         runs = [run for run, is_settled in reported_runs(study, tuning) if is_settled]
         rates = {cell: _in_steps(choice.lr) for cell, choice in tuning.choices.items()}
         others = [size for size in SIZES[2:] if all((size, variant) in rates for variant in VARIANTS)]
         apart = [abs(rates[size, "prenorm"] - rates[size, "other"]) for size in others]
-        found = estimate_multiplier(*(_arm(runs, variant, loss_of) for variant in VARIANTS))
+        found = estimate_multiplier(*(_runs(runs, variant, loss_of) for variant in VARIANTS))
         return {
             "verdict": found is not None and found.verdict != "inconclusive",
             "better": found is not None and found.verdict == "better",
@@ -101,11 +101,13 @@ class Situation:
         }
 
 
-def _arm(runs, variant, loss_of):
+def _runs(runs, variant, loss_of):
     finished = [run for run in runs if run.config.variant == variant and math.isfinite(loss_of(run))]
     sizes = [run.config.size for run in finished]
     log_flops = np.log([FLOPS[SIZES.index(size)] for size in sizes])
-    return Arm(sizes, [str(run.config.seed) for run in finished], log_flops, np.array(list(map(loss_of, finished))))
+    return VariantRuns(
+        sizes, [str(run.config.seed) for run in finished], log_flops, np.array(list(map(loss_of, finished)))
+    )
 
 
 def measure(situation, studies, seed=SEED):

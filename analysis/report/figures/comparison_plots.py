@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from analysis.compare.findings import Findings
 from analysis.fits.estimates import Estimate
 from analysis.report.figures import intervals, ticks
-from analysis.report.figures.intervals import MOST_OVERLAID, Row
+from analysis.report.figures.intervals import MOST_OVERLAID, IntervalRow
 from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet
 from analysis.report.figures.style import thin_line
@@ -34,10 +34,10 @@ def flagged_name(findings: Findings, look: Look, variant: str) -> str:
     return look.names[variant] + (" (unstable)" if variant in findings.selection.unstable else "")
 
 
-def ranked_multipliers(findings: Findings, look: Look) -> list[Row]:
+def ranked_multipliers(findings: Findings, look: Look) -> list[IntervalRow]:
     """Returns a row for each pooled multiplier that can be drawn, the largest first."""
     rows = [
-        Row(variant, flagged_name(findings, look, variant), multiplier.estimate)
+        IntervalRow(variant, flagged_name(findings, look, variant), multiplier.estimate)
         for variant, multiplier in findings.multipliers.items()
         if intervals.can_draw_ratio(multiplier.estimate)
     ]
@@ -151,7 +151,7 @@ def _gaps_as_rows(findings: Findings, look: Look, gaps: dict[str, pd.DataFrame])
     for variant in sorted(gaps, key=lambda variant: gaps[variant].value.mean()):
         for size, gap in zip(gaps[variant].index, estimates_in(gaps[variant]), strict=True):
             label = flagged_name(findings, look, variant) + (f", {printable(size)}" if name_sizes else "")
-            rows.append(Row(variant, label, gap))
+            rows.append(IntervalRow(variant, label, gap))
     sheet = Sheet(look)
     intervals.draw_ranking(sheet, sheet.panels[0], rows[:_MOST_ROWS], gap_label(findings, look), is_ratio=False)
     return sheet.figure

@@ -65,10 +65,10 @@ def loss_vs_tokens(findings: Findings, look: Look) -> Figure | None:
     sheet = Sheet(look, shape=0.65) if is_overlaid else Sheet(look, len(variants), shape=0.7, share="xy")
     for index, variant in enumerate(variants):
         axes = sheet.panels[0 if is_overlaid else index]
-        arm = branches[branches.variant == variant]
-        axes.plot(arm.tokens, arm.loss, linestyle="", markersize=small_marker(), alpha=0.75, **look.marks(variant))
+        runs = branches[branches.variant == variant]
+        axes.plot(runs.tokens, runs.loss, linestyle="", markersize=small_marker(), alpha=0.75, **look.marks(variant))
         if variant in findings.surfaces:
-            _draw_law(axes, findings, variant, arm, look)
+            _draw_law(axes, findings, variant, runs, look)
         ticks.log_x(axes)
         if not is_overlaid:
             sheet.title(axes, look.names[variant], margin=1)
@@ -78,8 +78,8 @@ def loss_vs_tokens(findings: Findings, look: Look) -> Figure | None:
     return sheet.figure
 
 
-def _draw_law(axes: Axes, findings: Findings, variant: str, arm: pd.DataFrame, look: Look) -> None:
+def _draw_law(axes: Axes, findings: Findings, variant: str, runs: pd.DataFrame, look: Look) -> None:
     law = {name: estimate.value for name, estimate in findings.surfaces[variant].parameters.items()}
-    for params, tokens in arm.groupby("params").tokens:
+    for params, tokens in runs.groupby("params").tokens:
         line = pd.DataFrame({"params": params, "tokens": np.geomspace(tokens.min() / 1.1, tokens.max() * 1.1, 20)})
         axes.plot(line.tokens, predict(law, line), color=look.colour(variant), linewidth=thin_line())

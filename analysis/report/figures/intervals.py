@@ -31,7 +31,7 @@ _LEAST_HEIGHT = 4.5
 _WIDE_ENOUGH_FOR_NUMBERS = 45
 
 
-class Row(NamedTuple):
+class IntervalRow(NamedTuple):
     """One row of a ranked plot."""
 
     variant: str
@@ -62,7 +62,7 @@ def nudge(x: ArrayLike, index: int, count: int) -> np.ndarray:
     return positions * span ** (0.014 * (index - (count - 1) / 2))
 
 
-def draw_ranking(sheet: Sheet, axes: Axes, rows: Sequence[Row], label: str, *, is_ratio: bool) -> None:
+def draw_ranking(sheet: Sheet, axes: Axes, rows: Sequence[IntervalRow], label: str, *, is_ratio: bool) -> None:
     """Draws a row for each estimate, the first on top, and makes the panel as tall as they need.
 
     Args:

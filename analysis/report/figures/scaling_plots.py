@@ -121,10 +121,10 @@ def _draw_curves(sheet: Sheet, findings: Findings, look: Look) -> None:
     runs = findings.selection.runs
     flops = np.geomspace(runs.flops.min() / 1.15, runs.flops.max() * 1.15, 50)
     for variant in findings.variants:
-        arm = runs[runs.variant == variant]
+        of_variant = runs[runs.variant == variant]
         # The baseline lies on top, as it is what the eye looks for among many curves.
         layer = 3 if variant == findings.baseline else 2
-        axes.plot(arm.flops, arm.loss, zorder=layer, **_points(look, variant, len(runs) > _CROWDED))
+        axes.plot(of_variant.flops, of_variant.loss, zorder=layer, **_points(look, variant, len(runs) > _CROWDED))
         if variant in findings.fits:
             loss = findings.fits[variant].curve.loss(flops)
             axes.plot(flops, loss, color=look.colour(variant), linewidth=thin_line(), zorder=layer)

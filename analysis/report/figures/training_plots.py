@@ -55,8 +55,8 @@ def dynamics(findings: Findings, look: Look) -> Figure | None:
         return None
     sheet = Sheet(look, len(titles), shape=0.8, share="x")
     for axes, (key, title) in zip(sheet.panels, titles.items(), strict=True):
-        for variant, arm in lines.dropna(subset=key).groupby("variant"):
-            means = arm.groupby("sublayer")[key].mean()
+        for variant, of_variant in lines.dropna(subset=key).groupby("variant"):
+            means = of_variant.groupby("sublayer")[key].mean()
             axes.plot(means.index, means, markersize=small_marker(), **look.marks(variant))
         axes.margins(y=0.1)
         axes.set_ylim(bottom=0)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
-from analysis.compare.trial_summary import Tuning
+from analysis.compare.trial_summary import TrialSummary
 from analysis.report.figures import ticks
 from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet
@@ -68,7 +68,12 @@ def _lay_out_values(sheet: Sheet, axes: Axes, values: list[str]) -> dict[str, fl
 
 
 def _draw_trials(
-    axes: Axes, tuning: Tuning, points: pd.DataFrame, setting: str, places: dict[str, float], marks: dict[str, Any]
+    axes: Axes,
+    tuning: TrialSummary,
+    points: pd.DataFrame,
+    setting: str,
+    places: dict[str, float],
+    marks: dict[str, Any],
 ) -> None:
     colour = marks["color"]
     line = tuning.through_choice(points, setting)

@@ -19,7 +19,7 @@ _UNSTABLE_SHARE = 0.5
 _VALUES_TO_BRACKET = 3
 
 
-class Tuning(NamedTuple):
+class BestTrials(NamedTuple):
     """The outcome of choosing among trials."""
 
     kept: pd.DataFrame
@@ -52,11 +52,11 @@ def tuned_by_study(runs: pd.DataFrame, trials: pd.DataFrame, settings: Sequence[
     return [setting for setting in settings if setting in named or setting in varying]
 
 
-def keep_best_trials(frame: pd.DataFrame, settings: Sequence[str], warnings: list[str]) -> Tuning:
+def keep_best_trials(frame: pd.DataFrame, settings: Sequence[str], warnings: list[str]) -> BestTrials:
     """Chooses in each cell, and for each variant by itself, the values of `settings` with the lowest mean loss."""
     swept = varying_within(frame, _CELL, settings)
     if not swept:
-        return Tuning(frame, pd.DataFrame(), ())
+        return BestTrials(frame, pd.DataFrame(), ())
     is_trial = pd.Series(False, frame.index)
     for setting in swept:
         is_trial |= _count_values(frame, _CELL, setting) > 1
@@ -75,9 +75,9 @@ def keep_best_trials(frame: pd.DataFrame, settings: Sequence[str], warnings: lis
 
     kept = frame[~is_trial | _agrees(frame, best, swept)]
     if "lr" not in swept:
-        return Tuning(kept, pd.DataFrame(), tuple(swept))
+        return BestTrials(kept, pd.DataFrame(), tuple(swept))
     rate_trials = trials[_agrees(trials, best, [setting for setting in swept if setting != "lr"])]
-    return Tuning(kept, rate_trials.assign(size=rate_trials.cell), tuple(swept))
+    return BestTrials(kept, rate_trials.assign(size=rate_trials.cell), tuple(swept))
 
 
 def _count_values(frame: pd.DataFrame, keys: Sequence[str], setting: str) -> pd.Series:

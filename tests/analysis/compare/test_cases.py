@@ -50,7 +50,7 @@ def test_checkpoints_of_one_run_per_arm_give_no_verdict():
     assert is_warned(found, "checkpoints of one run per variant", "no verdict")
 
 
-def test_size_means_that_agree_by_luck_do_not_narrow_the_interval():
+def test_size_means_that_agree_by_chance_do_not_narrow_the_interval():
     multiplier = only(fit("lucky_size_means.csv")["multipliers"])
     assert interval(multiplier) == pytest.approx([0.944, 0.877, 1.016], abs=1e-3)
     assert multiplier["verdict"] == "inconclusive"

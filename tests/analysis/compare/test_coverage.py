@@ -6,7 +6,7 @@ from scipy import stats
 
 import analysis
 from analysis.compare.multiplier import estimate_multiplier
-from analysis.compare.pairs import Arm
+from analysis.compare.pairs import VariantRuns
 from tests.support.simulation import FLOPS, SITUATIONS, Situation, as_table, measure
 
 STUDIES = 100
@@ -42,16 +42,16 @@ def test_the_unpaired_interval_covers():
     for _ in range(STUDIES):
         baseline, _ = Situation(seeds=1).draw(random)
         _, variant = Situation(seeds=1, flops=1.4 * FLOPS).draw(random)
-        renamed = Arm([f"other {size}" for size in variant.size], *variant[1:])
+        renamed = VariantRuns([f"other {size}" for size in variant.size], *variant[1:])
         estimate = estimate_multiplier(baseline, renamed).estimate
         covered.append(estimate.low <= 1.25 <= estimate.high)
     assert np.mean(covered) >= LEAST_COVERED
 
 
 def test_the_simulation_measures_what_fit_reports(tmp_path):
-    arms = SITUATIONS["A shared seed effect, no effect"].draw(np.random.default_rng(0))
-    as_table(*arms).to_csv(tmp_path / "runs.csv", index=False)
+    sides = SITUATIONS["A shared seed effect, no effect"].draw(np.random.default_rng(0))
+    as_table(*sides).to_csv(tmp_path / "runs.csv", index=False)
     reported = analysis.fit(tmp_path / "runs.csv").to_dict()["multipliers"]["block"]
-    simulated = estimate_multiplier(*arms)
+    simulated = estimate_multiplier(*sides)
     assert [reported[key] for key in ("value", "low", "high")] == pytest.approx(simulated.estimate[:3], rel=1e-5)
     assert reported["verdict"] == simulated.verdict

@@ -1,4 +1,4 @@
-"""Studies with horizons, whose branches share their trunk's luck."""
+"""Studies with horizons, whose branches share their trunk's noise."""
 
 import numpy as np
 import pandas as pd
@@ -72,12 +72,12 @@ def test_the_branches_of_one_size_give_gaps_and_no_multiplier(tmp_path):
 
 
 def test_the_trend_of_one_seed_is_students_interval_over_the_trunks():
-    # The luck is the variant's alone, so the baseline's curve is exact and adds nothing to the interval.
+    # The noise is the variant's alone, so the baseline's curve is exact and adds nothing to the interval.
     exact = Branching(1.0, seeds=1, size_noise=0, trunk_noise=0, branch_noise=0)
     baseline = exact.draw(np.random.default_rng(0))[0]
     variant = baseline + 0.003 * np.random.default_rng(0).normal(size=baseline.shape)
     found = {
-        horizon: estimate_multiplier(exact.arm(baseline, [index]), exact.arm(variant, [index]))
+        horizon: estimate_multiplier(exact.runs_of(baseline, [index]), exact.runs_of(variant, [index]))
         for index, horizon in enumerate(HORIZONS)
     }
     by_size = np.log([[one.value for one in multiplier.per_size.values()] for multiplier in found.values()])
@@ -104,11 +104,11 @@ def test_to_take_branches_for_sizes_would_not_cover():
 @pytest.mark.slow
 def test_the_simulation_measures_what_fit_reports(tmp_path):
     situation = SITUATIONS["Falling from 1.4 to 1.1"]
-    arms = situation.draw(np.random.default_rng(0))
-    table = pd.concat([situation.table(arms[0], "prenorm"), situation.table(arms[1], "block")])
+    sides = situation.draw(np.random.default_rng(0))
+    table = pd.concat([situation.table(sides[0], "prenorm"), situation.table(sides[1], "block")])
     reported = analysis.fit(saved(table, tmp_path / "results.csv")).to_dict()["horizons"]["variants"]["block"]
     simulated = {
-        horizon: estimate_multiplier(*(situation.arm(losses, [index]) for losses in arms))
+        horizon: estimate_multiplier(*(situation.runs_of(losses, [index]) for losses in sides))
         for index, horizon in enumerate(HORIZONS)
     }
     assert list(reported["per_doubling"].values()) == pytest.approx(estimate_length_trend(simulated).per_doubling[:3])

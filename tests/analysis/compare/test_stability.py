@@ -59,7 +59,7 @@ def test_the_size_at_which_the_baseline_collapsed_is_named_and_gives_no_multipli
 )
 def test_survivors_give_their_own_side_no_favourable_verdict(tmp_path, loss, unstable, gain, verdict):
     study = invented.InventedStudy(tmp_path)
-    for place in itertools.product(invented.LUCK, invented.PARAMS, range(3)):
+    for place in itertools.product(invented.SEED_NOISE, invented.PARAMS, range(3)):
         own_loss = loss if place == (unstable, "m", 0) else invented.planted_loss(*place, gain)
         study.add(*place, own_loss, **invented.timed(*place))
     result = analysis.fit(study.write())

@@ -143,7 +143,7 @@ def test_the_tables_have_a_column_for_each_tuned_key_and_give_the_same_result(fo
 def confirmed_study(folder):
     """PreNorm's winner at size s had a further seed, which adds 0.1. At size m a reported run of Block collapsed."""
     study = invented.InventedStudy(folder)
-    for variant, model in itertools.product(invented.LUCK, PARAMS):
+    for variant, model in itertools.product(invented.SEED_NOISE, PARAMS):
         settings = {QUERIES: 0.1} if variant == "block" else {}
         basis = "tuned" if model in ("s", "m") else "fitted"
         study.choices.append(ChosenRate(size=model, variant=variant, lr=0.01, basis=basis, settings=settings))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import analysis
-from analysis.compare.trial_summary import study_tuning
+from analysis.compare.trial_summary import summarise_trials
 from analysis.report.figures.gallery import draw_figures
 from analysis.report.figures.look import Look
 from analysis.sources.run_table import Design
@@ -57,7 +57,7 @@ def as_study(result, report="scaling", **parts):
     )
     source = dataclasses.replace(findings.source, design=design, **parts)
     selection = dataclasses.replace(findings.selection, trials=source.trials)
-    tuning = study_tuning(source, selection, findings.variants)
+    tuning = summarise_trials(source, selection, findings.variants)
     return analysis.Analysis(dataclasses.replace(findings, source=source, selection=selection, tuning=tuning))
 
 
@@ -106,16 +106,16 @@ def grid_study(variants, folder):
 
 
 def shapes(losses, number=0):
-    """Returns a depth study's table, from the true loss by variant and depth. A seed has its luck at every shape."""
+    """Returns a depth study's table, from the true loss by variant and depth. A seed has its noise at every shape."""
     random = np.random.default_rng(number)
-    luck = 0.01 * random.normal(size=6)
+    noise = 0.01 * random.normal(size=6)
     rows = []
     for variant, by_depth in losses.items():
         for (blocks, loss), seed in itertools.product(by_depth.items(), range(6)):
             row = {"variant": variant, "size": f"d{blocks}", "seed": seed, "blocks": blocks, "params": 1e5}
             # The order of the FLOPs is not that of the depths.
             row |= {"tokens": 1e6, "flops": 6e11 + 1e9 * abs(blocks - 9)}
-            rows.append(row | {"loss": loss + luck[seed] + 0.004 * random.normal(), "status": "finished"})
+            rows.append(row | {"loss": loss + noise[seed] + 0.004 * random.normal(), "status": "finished"})
     design = {"study.report": "depth", "study.baseline": "prenorm"}
     return pd.DataFrame(rows).assign(folder="", attnres_format=1, **design)
 

@@ -22,16 +22,16 @@ def part_of(study, folder, keep):
 
 
 @pytest.fixture
-def arms(sample_study, tmp_path):
+def parts(sample_study, tmp_path):
     block = part_of(sample_study, tmp_path / "a", lambda run: run["variant"] == "block")
     prenorm = part_of(sample_study, tmp_path / "b", lambda run: run["variant"] == "prenorm")
     return [block, prenorm]
 
 
-def test_the_parts_of_a_study_give_the_whole(sample_study, arms, tmp_path):
+def test_the_parts_of_a_study_give_the_whole(sample_study, parts, tmp_path):
     whole = analysis.fit(sample_study).multipliers
-    block_tables = tables_of(arms[0], tmp_path / "tables")
-    for sources in (arms, [block_tables / "results.csv", arms[1]], [sample_study, block_tables, sample_study]):
+    block_tables = tables_of(parts[0], tmp_path / "tables")
+    for sources in (parts, [block_tables / "results.csv", parts[1]], [sample_study, block_tables, sample_study]):
         pd.testing.assert_frame_equal(analysis.fit(sources).multipliers, whole)
 
 
@@ -59,14 +59,14 @@ def test_sources_that_contradict_each_other_are_refused(sample_study, sample_run
     assert len(select_from([sample_study, tables], where=["size != long"]).runs) == 4
 
 
-def test_fairness_is_checked_across_sources_whatever_one_of_them_allows(arms):
-    for run in arms[0].glob("runs/*"):
+def test_fairness_is_checked_across_sources_whatever_one_of_them_allows(parts):
+    for run in parts[0].glob("runs/*"):
         fingerprints = json.loads((run / "result.json").read_text())["fingerprints"]
         change_run(run, fingerprints=fingerprints | {"corpus": "other"})
-    change_study(arms[0], allow_mismatch=["corpus"])
+    change_study(parts[0], allow_mismatch=["corpus"])
     with pytest.raises(UserError, match="differ in corpus"):
-        analysis.fit(arms)
-    assert says(analysis.fit(arms, allow_mismatch="corpus"), "differ in corpus")
+        analysis.fit(parts)
+    assert says(analysis.fit(parts, allow_mismatch="corpus"), "differ in corpus")
 
 
 def test_tables_with_other_headers_and_spellings_merge(tmp_path):
