@@ -7,12 +7,12 @@ from pathlib import Path
 import pandas as pd
 
 from analysis.compare.findings import Findings
-from analysis.report.figures.catalogue import draw_figures, figures_of
+from analysis.report.figures.gallery import draw_figures, figures_of
 from analysis.report.figures.look import Look
-from analysis.report.saving import figure_files, latex_file
+from analysis.report.report_folder import figure_files, latex_file
 from analysis.sources.names import listing, spreadsheet_safe
-from analysis.sources.runs import Runs
-from analysis.sources.study_tables import RESULTS, table_files
+from analysis.sources.run_table import Runs
+from analysis.sources.study_folder import RESULTS, table_files
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.records.files import contents_of_writable_folder

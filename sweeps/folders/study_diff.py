@@ -8,8 +8,8 @@ import collections
 import platform
 from pathlib import Path
 
+from analysis.sources.study_folder import write_results
 from analysis.sources.study_records import read_records
-from analysis.sources.study_tables import write_results
 from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import make_folder
 from attnres_jax.config import STDLIB
