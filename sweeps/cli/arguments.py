@@ -7,19 +7,24 @@ import typer
 
 from attnres_jax.base.errors import UserError
 
-Out = Annotated[str, typer.Option(metavar="DIR", help="The output folder.")]
+Out = Annotated[
+    str, typer.Option(metavar="DIR", help="The folder to write to: new, empty, or this command's from before.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Assignments = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. Repeatable.")
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting by its dotted key. Repeatable."),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands and change nothing.")]
 RunFolders = Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Folders of finished runs.")]
-Preset = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
+Preset = Annotated[str, typer.Argument(help="The name of a preset, or the path of a YAML file.")]
 Step = Annotated[int | None, typer.Option(min=0, help="The step of a kept checkpoint. By default the run's last.")]
 TrustPlugins = Annotated[
     bool, typer.Option("--trust-plugins", help="Run the plugin code that a run's folder holds, if the run needs it.")
 ]
-FigureWidth = Annotated[float, typer.Option(metavar="INCHES", help="3.25 fits one column of a paper.")]
+FigureWidth = Annotated[
+    float, typer.Option(metavar="INCHES", help="The width of the figures. 3.25 fits one column of a paper.")
+]
 Names = Annotated[
     list[str] | None, typer.Option(metavar="VARIANT=TEXT", help="Show a variant under this name. Repeatable.")
 ]

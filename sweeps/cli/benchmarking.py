@@ -19,11 +19,15 @@ if TYPE_CHECKING:
 
 Variants = Annotated[
     list[str] | None,
-    typer.Option("--variant", metavar="NAME", help="Instead of those; `all` is every built-in scheme. Repeatable."),
+    typer.Option(
+        "--variant",
+        metavar="NAME",
+        help="Time this scheme, in place of the usual three. `all` is every built-in one. Repeatable.",
+    ),
 ]
 Plugins = Annotated[
     list[Path] | None,
-    typer.Option("--plugin", metavar="FILE", help="Time the schemes of this file instead. Repeatable."),
+    typer.Option("--plugin", metavar="FILE", help="Time this file's schemes, in place of the usual three. Repeatable."),
 ]
 Rounds = Annotated[int, typer.Option("--repeats", min=1, help="Timed rounds over all variants.")]
 
@@ -71,7 +75,9 @@ def mixing(
 def decode(
     assignments: Assignments = None,
     variant: Variants = None,
-    batch: Annotated[list[int] | None, typer.Option(min=1, help="Instead of 1 and 16. Repeatable.")] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, help="Measure at this batch size. By default 1 and 16. Repeatable.")
+    ] = None,
     repeats: Rounds = 101,
     as_json: Json = False,
     plugin: Plugins = None,
@@ -92,8 +98,10 @@ def decode(
 def bench_sweep(
     study: Preset = "quickstart",
     assignments: Assignments = None,
-    steps: Annotated[int, typer.Option(min=2, help="Of each run.")] = 10,
-    repeats: Annotated[int, typer.Option(min=1, help="Sweeps with a warm compilation cache.")] = 3,
+    steps: Annotated[int, typer.Option(min=2, help="The steps of each run.")] = 10,
+    repeats: Annotated[
+        int, typer.Option(min=1, help="How many sweeps are timed, each with a warm compilation cache.")
+    ] = 3,
     as_json: Json = False,
 ) -> None:
     """Time what a sweep does around its training steps."""

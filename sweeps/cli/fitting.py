@@ -22,16 +22,34 @@ def fit(
     source: Annotated[list[str], typer.Argument(help="A study's folder, a table, or `paper`. Several are merged.")],
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Write the report here.")] = None,
     as_json: Json = False,
-    form: Annotated[str | None, typer.Option(help="power, floor, chinchilla or isoflop.")] = None,
+    form: Annotated[
+        str | None, typer.Option(help="The law: power, floor, chinchilla or isoflop. By default it suits the source.")
+    ] = None,
     floor: Annotated[float | None, typer.Option(metavar="LOSS", help="Pin the law's floor E at this loss.")] = None,
     tie_exponents: Annotated[
         bool, typer.Option("--tie-exponents", help="Fit a Chinchilla law with beta = alpha.")
     ] = False,
-    baseline: Annotated[str | None, typer.Option(metavar="NAME", help="By default prenorm.")] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The variant that the others are compared with. By default the study's, or prenorm."
+        ),
+    ] = None,
     at: Annotated[float | None, typer.Option(metavar="FLOPS", help="Read the multiplier at this compute.")] = None,
-    column: Annotated[list[str] | None, typer.Option(metavar="ROLE=HEADER", help="Repeatable.")] = None,
-    unit: Annotated[list[str] | None, typer.Option(metavar="ROLE=UNIT", help="Such as flops=GFLOPs.")] = None,
-    where: Annotated[list[str] | None, typer.Option(metavar="EXPR", help="Such as 'loss < 3.44'.")] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=HEADER", help="Name the column that plays a role, or `none`. Repeatable."),
+    ] = None,
+    unit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=UNIT", help="State a column's unit, as in flops=GFLOPs. Repeatable."),
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="EXPR", help="Keep only the rows that meet a condition, such as 'loss < 3.44'. Repeatable."
+        ),
+    ] = None,
     perplexity: Annotated[bool, typer.Option("--perplexity", help="The losses are perplexities.")] = False,
     convention: Annotated[str, typer.Option(help="How to count FLOPs: full or 6nd.")] = "full",
     allow_mismatch: Annotated[

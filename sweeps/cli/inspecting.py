@@ -30,14 +30,16 @@ def evaluate(
     runs: RunFolders,
     tasks: Annotated[str, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness, or `paper`.")] = "",
     include_path: Annotated[str | None, typer.Option(metavar="DIR", help="A folder of your own tasks.")] = None,
-    num_fewshot: Annotated[int | None, typer.Option(min=0, help="By default each task's own.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Examples per task.")] = None,
-    batch: Annotated[int, typer.Option(min=1)] = 8,
+    num_fewshot: Annotated[
+        int | None, typer.Option(min=0, help="The solved examples in each prompt. By default each task's own number.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Score at most this many examples of each task.")] = None,
+    batch: Annotated[int, typer.Option(min=1, help="How many sequences are scored at a time.")] = 8,
     run_code: Annotated[bool, typer.Option("--run-code", help="Let tasks execute what the model writes.")] = False,
     trust_plugins: TrustPlugins = False,
     as_json: Json = False,
 ) -> None:
-    """Bits per byte and downstream scores of finished runs."""
+    """Score finished runs in bits per byte and on downstream tasks."""
     from attnres_jax.inference import evaluation
     from attnres_jax.inference.trained import TrainedRun
     from attnres_jax.parallel import runtime
@@ -65,14 +67,18 @@ def evaluate(
 
 def generate(
     run: Annotated[str, typer.Argument(metavar="RUN_DIR", help="The folder of a finished run, or any with --step.")],
-    prompt: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="By default empty. Repeatable.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many tokens.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
-    batch: Annotated[int, typer.Option(min=1, help="Prompts at a time.")] = 16,
-    chunk: Annotated[int, typer.Option(min=1, help="Tokens of a prompt at a time.")] = 512,
-    devices: Annotated[int, typer.Option(min=1, help="Split the weights and a prompt's history this often.")] = 1,
+    prompt: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="A text to continue. By default it is empty. Repeatable.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add to each prompt.")] = 128,
+    temperature: Annotated[float, typer.Option(help="The temperature of sampling. 0 is greedy.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample only among this many likeliest tokens.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of sampling.")] = 0,
+    batch: Annotated[int, typer.Option(min=1, help="How many prompts are continued at a time.")] = 16,
+    chunk: Annotated[int, typer.Option(min=1, help="How many tokens of a prompt are read at a time.")] = 512,
+    devices: Annotated[
+        int, typer.Option(min=1, help="Split the weights and a prompt's history over this many devices.")
+    ] = 1,
     step: Step = None,
     trust_plugins: TrustPlugins = False,
     as_json: Json = False,
@@ -123,8 +129,11 @@ def export(
 
 def inspect(
     runs: RunFolders,
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="By default inspection/ in the first run.")] = None,
-    tokens: Annotated[int, typer.Option(min=1, help="Validation tokens for the losses.")] = 16_384,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Write figures and JSON here. By default inspection/ in the first run."),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="How many validation tokens the losses are measured on.")] = 16_384,
     as_json: Json = False,
     trust_plugins: TrustPlugins = False,
 ) -> None:
@@ -152,9 +161,14 @@ def inspect(
 
 
 def collapse(
-    seeds: Annotated[int, typer.Option(min=1, max=500)] = 20,
-    layers: Annotated[int, typer.Option(min=1, max=48)] = 12,
-    variant: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Schemes to measure. Repeatable.")] = None,
+    seeds: Annotated[
+        int, typer.Option(min=1, max=500, help="How many random networks of each kind are measured.")
+    ] = 20,
+    layers: Annotated[int, typer.Option(min=1, max=48, help="The layers of each network.")] = 12,
+    variant: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Measure this scheme, in place of the usual ones. Repeatable."),
+    ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Write figures and JSON here.")] = None,
     as_json: Json = False,
     plugin: Annotated[
@@ -165,7 +179,7 @@ def collapse(
     ] = None,
     trust_plugins: TrustPlugins = False,
 ) -> None:
-    """The rank-collapse experiment of Dong et al. on random networks, and on the real schemes."""
+    """Run the rank-collapse experiment of Dong et al. on random networks, and on the real schemes."""
     from analysis.report.figures.collapse_plots import of_collapse
     from analysis.report.report_folder import save_figures
     from attnres_jax.parallel import runtime

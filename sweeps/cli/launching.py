@@ -10,7 +10,8 @@ from sweeps.cli.arguments import Assignments, DryRun, Out, Preset
 from sweeps.cli.training import print_conclusion
 
 Environment = Annotated[
-    list[str] | None, typer.Option("--env", metavar="KEY=VALUE", help="A variable for the sweep. Repeatable.")
+    list[str] | None,
+    typer.Option("--env", metavar="KEY=VALUE", help="An environment variable for the sweep. Repeatable."),
 ]
 
 
@@ -23,7 +24,8 @@ def slurm(
         int | None, typer.Option(min=1, help="Submit so many jobs that share the runs, and not a job for each run.")
     ] = None,
     sbatch: Annotated[
-        list[str] | None, typer.Option(metavar="OPTION", help="As in --sbatch=--time=60. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="OPTION", help="Pass an option on to sbatch, as in --sbatch=--time=60. Repeatable."),
     ] = None,
     dry_run: DryRun = False,
     follow_up: Annotated[bool, typer.Option("--follow-up", hidden=True)] = False,
@@ -42,12 +44,12 @@ def tpu(
     study: Preset,
     out: Out,
     name: Annotated[str, typer.Option(help="The name of the TPU VM.")],
-    zone: Annotated[str, typer.Option(help="Its zone.")],
-    project: Annotated[str | None, typer.Option(help="Its project, by default that of gcloud.")] = None,
-    executable: Annotated[str, typer.Option(help="Where attnres is on the workers.")] = "attnres",
+    zone: Annotated[str, typer.Option(help="The zone of the TPU VM.")],
+    project: Annotated[str | None, typer.Option(help="The Google Cloud project. By default that of gcloud.")] = None,
+    executable: Annotated[str, typer.Option(help="Where attnres is on the hosts.")] = "attnres",
     environment: Environment = None,
     internal_ip: Annotated[bool, typer.Option("--internal-ip", help="Connect to internal addresses.")] = False,
-    tunnel: Annotated[bool, typer.Option("--tunnel-through-iap", help="Connect through IAP.")] = False,
+    tunnel: Annotated[bool, typer.Option("--tunnel-through-iap", help="Connect through Identity-Aware Proxy.")] = False,
     assignments: Assignments = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -65,14 +67,21 @@ def jobset(
     study: Preset,
     out: Out,
     image: Annotated[str | None, typer.Option(help="A container image that has attnres installed.")] = None,
-    name: Annotated[str, typer.Option(help="What the names of the objects start with.")] = "attnres",
-    workers: Annotated[int, typer.Option(min=1, max=1000, help="The slices or nodes that share the runs.")] = 1,
-    tpu: Annotated[str | None, typer.Option(metavar="SLICE", help="Each worker's slice, such as v5p-64.")] = None,
+    name: Annotated[str, typer.Option(help="What the names of the Kubernetes objects start with.")] = "attnres",
+    workers: Annotated[
+        int, typer.Option(min=1, max=1000, help="How many JobSets share the runs, each on its own slice or nodes.")
+    ] = 1,
+    tpu: Annotated[
+        str | None, typer.Option(metavar="SLICE", help="The TPU slice of each JobSet, such as v5p-64.")
+    ] = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="The GPUs of each node.")] = None,
-    nodes: Annotated[int, typer.Option(min=1, help="The nodes of each worker.")] = 1,
-    service_account: Annotated[str | None, typer.Option(help="The account that may use the bucket.")] = None,
+    nodes: Annotated[int, typer.Option(min=1, help="The nodes of each JobSet.")] = 1,
+    service_account: Annotated[
+        str | None, typer.Option(help="The Kubernetes service account that may use the bucket.")
+    ] = None,
     labels: Annotated[
-        list[str] | None, typer.Option("--node-selector", metavar="KEY=VALUE", help="A node's label. Repeatable.")
+        list[str] | None,
+        typer.Option("--node-selector", metavar="KEY=VALUE", help="A label that the nodes must have. Repeatable."),
     ] = None,
     volumes: Annotated[
         list[str] | None, typer.Option("--volume", metavar="CLAIM=PATH", help="Mount a volume claim. Repeatable.")
@@ -81,7 +90,7 @@ def jobset(
     assignments: Assignments = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the manifests and change nothing.")] = False,
 ) -> None:
-    """Start workers on Kubernetes, each as a JobSet, that share the study's runs."""
+    """Start JobSets on Kubernetes that share the study's runs."""
     from sweeps.launchers.jobset import JobSets
     from sweeps.launchers.shipping import parse_environment, parse_pairs
 

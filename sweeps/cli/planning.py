@@ -37,7 +37,8 @@ def plan(
     ] = None,
     devices: Annotated[int | None, typer.Option(metavar="N", help="Show who would run where on N devices.")] = None,
     chip: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Their kind, such as h100. By default --target's, or v5p.")
+        str | None,
+        typer.Option(metavar="NAME", help="The kind of device, such as h100. By default --target's, or v5p."),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Count only what this study's folder lacks.")] = None,
     utilisation: Annotated[
@@ -48,7 +49,7 @@ def plan(
     ] = None,
     noise: Annotated[
         float | None,
-        typer.Option(metavar="NATS", help="The same for a stated standard deviation of one run's loss between seeds."),
+        typer.Option(metavar="NATS", help="Without a pilot, the standard deviation of a run's loss between seeds."),
     ] = None,
 ) -> None:
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""

@@ -33,15 +33,28 @@ _SHAPE = {"model": {"blocks": 4, "width": 64, "heads": 1}, "train": {"steps": 1}
 def prepare(
     sources: Annotated[list[str], typer.Argument(help="Files of documents or tokens, folders, globs, or tfds:NAME.")],
     out: Out,
-    tokenizer: Annotated[str | None, typer.Option(help="bytes (the default), or a Hugging Face name or file.")] = None,
-    separator: Annotated[str | None, typer.Option(metavar="TOKEN", help="Ends each document.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="The tokenizer: bytes (the default), or a Hugging Face name or file.")
+    ] = None,
+    separator: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TOKEN", help="The token that ends each document. By default the tokenizer's end of text."
+        ),
+    ] = None,
     field: Annotated[str, typer.Option(help="The field of a record that holds its text.")] = "text",
-    validation_share: Annotated[float, typer.Option(help="Held out if no file is meant for validation.")] = 0.01,
+    validation_share: Annotated[
+        float, typer.Option(help="The share that is held out if no file is meant for validation.")
+    ] = 0.01,
     dtype: Annotated[str | None, typer.Option(help="The sources are flat token files: uint16 or uint32.")] = None,
-    vocab_size: Annotated[int | None, typer.Option(min=1, help="Of token files without --tokenizer.")] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(min=1, help="The vocabulary size of token files that have no --tokenizer.")
+    ] = None,
     train: Annotated[_Patterns, typer.Option(metavar="PATTERN", help="Train on these files. Repeatable.")] = None,
-    validation: Annotated[_Patterns, typer.Option(metavar="PATTERN", help="Validate on these files.")] = None,
-    exclude: Annotated[_Patterns, typer.Option(metavar="PATTERN", help="Leave these files out.")] = None,
+    validation: Annotated[
+        _Patterns, typer.Option(metavar="PATTERN", help="Validate on these files. Repeatable.")
+    ] = None,
+    exclude: Annotated[_Patterns, typer.Option(metavar="PATTERN", help="Leave these files out. Repeatable.")] = None,
 ) -> None:
     """Make a token store, or resume making it. A store that is both the source and --out is checked whole."""
     from attnres_jax.data.prepare import prepare as make_store
@@ -133,8 +146,10 @@ def _print_report(report: "Report") -> None:
 
 def doctor(
     as_json: Json = False,
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="Try saving here, such as in a bucket.")] = None,
-    cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Show the CPU as N devices.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Try saving a checkpoint in this folder or bucket.")
+    ] = None,
+    cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")] = None,
 ) -> None:
     """Check that this machine trains correctly and at speed. Run it first on new hardware."""
     from attnres_jax.parallel import runtime

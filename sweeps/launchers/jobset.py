@@ -1,8 +1,8 @@
-"""Sweeping a study on Kubernetes, with a JobSet for each worker.
+"""Sweeping a study on Kubernetes, with one or more JobSets.
 
-A *worker* is a TPU slice or a set of GPU nodes. The workers share nothing but the study's folder, from which each takes
-the next run that no other has. Each has a JobSet of its own, so that a preemption restarts that worker alone, and so
-that GKE does not join the slices into one multislice program.
+Each JobSet sweeps on a TPU slice or a set of GPU nodes. They share nothing but the study's folder, from which each
+takes the next run that no other has. They are separate so that a preemption restarts one alone, and so that GKE does
+not join the slices into one multislice program.
 """
 
 import base64
@@ -52,7 +52,7 @@ class _Hardware(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class JobSets:
-    """The workers that a Kubernetes cluster is asked for."""
+    """The JobSets that a Kubernetes cluster is asked for."""
 
     image: str | None
     """A container image that has attnres installed. Only a dry run can do without."""
@@ -61,16 +61,16 @@ class JobSets:
     """What the names of the objects start with."""
 
     workers: int = 1
-    """How many workers there are."""
+    """How many JobSets there are."""
 
     tpu: str | None = None
-    """The slice of each worker on GKE, such as `v5p-64`."""
+    """The slice of each JobSet on GKE, such as `v5p-64`."""
 
     gpus: int | None = None
     """Otherwise, the GPUs of each node."""
 
     nodes: int = 1
-    """And the nodes of each worker."""
+    """And the nodes of each JobSet."""
 
     service_account: str | None = None
     """The Kubernetes service account, which must be able to read and write the bucket."""
@@ -92,7 +92,7 @@ class JobSets:
         self._check(out)
         shipment = prepare_shipment(source, out, assignments, self.dry_run)
         manifests = [self._config_map(shipment)] if shipment.files else []
-        manifests += [self._job_set(f"{self.name}-{worker}", shipment) for worker in range(self.workers)]
+        manifests += [self._job_set(f"{self.name}-{number}", shipment) for number in range(self.workers)]
         text = yaml.safe_dump_all(manifests, sort_keys=False)
         if self.dry_run:
             print(text, end="")
@@ -104,7 +104,7 @@ class JobSets:
         if not _NAME.fullmatch(self.name):
             raise UserError(f"--name takes up to 40 small letters, digits and hyphens, got '{self.name}'.")
         if self.tpu and (self.gpus or self.nodes > 1):
-            raise UserError("--tpu says how many hosts and chips a worker has. Leave out --gpus and --nodes.")
+            raise UserError("--tpu says how many hosts and chips a JobSet has. Leave out --gpus and --nodes.")
         is_on_volume = any(f"{out}/".startswith(f"{path.rstrip('/')}/") for path in self.volumes.values())
         if out.startswith("/") and not is_on_volume:
             raise UserError(f"{out} would vanish with its pod. Give a gs:// folder, or a path under a --volume.")
@@ -129,14 +129,14 @@ class JobSets:
         hardware = self._hardware()
         metadata = self._metadata(name)
         if self.tpu and hardware.hosts > 1:
-            # All hosts of a worker must be those of one slice, which on GKE is a node pool.
+            # All hosts of a JobSet must be those of one slice, which on GKE is a node pool.
             metadata["annotations"] = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
         stopped = {"containerName": _CONTAINER, "operator": "In", "values": [exit_status_for(signal.SIGTERM)]}
         job = {
             "completionMode": "Indexed",
             "completions": hardware.hosts,
             "parallelism": hardware.hosts,
-            # The hosts of a worker can only start together, so any failure ends the Job and the JobSet restarts it.
+            # The hosts of a JobSet can only start together, so any failure ends the Job, and all restart.
             "backoffLimit": 0,
             "podFailurePolicy": {
                 "rules": [

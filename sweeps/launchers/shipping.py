@@ -1,4 +1,4 @@
-"""Getting a study to workers that do not share this machine's files."""
+"""Getting a study to hosts that do not share this machine's files."""
 
 import re
 from collections.abc import Sequence
@@ -15,23 +15,23 @@ from sweeps.running.plugin_check import check_plugins
 
 
 class Shipment(NamedTuple):
-    """What a worker needs in order to sweep a study."""
+    """What a host needs in order to sweep a study."""
 
     study: Study
 
     files: list[Path]
-    """The study file and its plugins, which must be put into the worker's working directory."""
+    """The study file and its plugins, which must be put into the host's working directory."""
 
     arguments: list[str]
     """Those of `attnres` there."""
 
 
 def prepare_shipment(source: str, out: str, assignments: Sequence[str], dry_run: bool) -> Shipment:
-    """Checks a study, whose corpus need only exist for the workers.
+    """Checks a study, whose corpus need only exist for the hosts.
 
     Args:
         source: The name of a preset or the path of a study file.
-        out: The study's folder as the workers see it: a `gs://` URL, or an absolute path that they share.
+        out: The study's folder as the hosts see it: a `gs://` URL, or an absolute path that they share.
         assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
         dry_run: Whether no bucket may be contacted.
     """
@@ -42,13 +42,13 @@ def prepare_shipment(source: str, out: str, assignments: Sequence[str], dry_run:
     check_plugins(study.cells.values(), StopRequest())
 
     files = sorted({Path(plugin) for run in study.cells.values() for plugin in run.config.plugins})
-    source_on_worker = source
+    source_on_host = source
     if Path(source).is_file():
         files.insert(0, Path(source).absolute())
-        source_on_worker = f"./{Path(source).name}"
+        source_on_host = f"./{Path(source).name}"
     if len({file.parent for file in files}) > 1:
         raise UserError("Plugins are copied beside the study file, so they must stand beside it here.")
-    return Shipment(study, files, ["sweep", source_on_worker, f"--out={out}", *scheduler.set_options(assignments)])
+    return Shipment(study, files, ["sweep", source_on_host, f"--out={out}", *scheduler.set_options(assignments)])
 
 
 def parse_pairs(option: str, texts: Sequence[str], key_pattern: str) -> dict[str, str]:

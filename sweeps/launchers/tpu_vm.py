@@ -17,7 +17,8 @@ _INBOX = ".attnres-inbox"
 SECONDS_TO_WATCH = 30
 
 # gcloud runs this again after a broken connection, and a second process of one rank would abort the whole group. So
-# the sweep inherits a lock, whose file says what it is running. A file in the way stays as NAME.~N~.
+# the sweep inherits a lock, whose file says what it is running. The lock need only hold within this host, since
+# leases guard the study's folder. A file in the way stays as NAME.~N~.
 _SCRIPT = """\
 PATH="$PATH:$0"
 command -v {executable} >/dev/null || {{ echo 'attnres is not installed on this host; see --executable' >&2; exit 1; }}
