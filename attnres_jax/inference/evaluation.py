@@ -15,7 +15,7 @@ from attnres_jax.records.files import Record
 from attnres_jax.records.scores import Scores
 
 if TYPE_CHECKING:
-    from attnres_jax.inference.lm_eval_adapter import Harness
+    from attnres_jax.inference.lm_eval_adapter import TaskRunner
 
 
 class Evaluation(Record):
@@ -55,9 +55,9 @@ def evaluate(
     harness = None
     if tasks:
         import_extra("lm_eval", "evaluate")
-        from attnres_jax.inference.lm_eval_adapter import Harness
+        from attnres_jax.inference.lm_eval_adapter import TaskRunner
 
-        harness = Harness(tasks, task_folder, num_fewshot, limit, run_code)
+        harness = TaskRunner(tasks, task_folder, num_fewshot, limit, run_code)
 
     scores_by_folder = {}
     for run, tokenizer in zip(runs, tokenizers, strict=True):
@@ -90,7 +90,7 @@ def bits_per_byte(run: TrainedRun, tokenizer: Tokenizer) -> float | None:
     return nats / text_bytes / math.log(2)
 
 
-def _add_tasks(scores: Scores, harness: "Harness", run: TrainedRun, tokenizer: Tokenizer, batch: int) -> Scores:
+def _add_tasks(scores: Scores, harness: "TaskRunner", run: TrainedRun, tokenizer: Tokenizer, batch: int) -> Scores:
     """Saves after each task, so that a task that fails loses no other."""
     from attnres_jax.inference.lm_eval_adapter import HarnessModel
 

@@ -77,7 +77,7 @@ class HarnessModel(LM):
 
 
 @dataclasses.dataclass
-class Harness:
+class TaskRunner:
     """A choice of the harness's tasks, and the conditions under which they are run.
 
     Making it checks the names, so that a mistyped one is noticed before any model is scored.

@@ -128,6 +128,6 @@ def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
 
 
 def test_the_harness_knows_the_papers_benchmarks():
-    from attnres_jax.inference.lm_eval_adapter import Harness
+    from attnres_jax.inference.lm_eval_adapter import TaskRunner
 
-    assert len(Harness(["paper"]).tasks) == 13 + 11  # MGSM has a task for each language.
+    assert len(TaskRunner(["paper"]).tasks) == 13 + 11  # MGSM has a task for each language.
