@@ -57,8 +57,9 @@ def test_every_kind_of_scheme_runs_in_the_pipeline(variant, toy_sublayers):
 
 @pytest.mark.slow
 def test_kimi_linear_runs_in_the_pipeline():
-    model = {"variant": "block", "model.blocks": 2, **KIMI}
-    assert_same_as_one_device(model, {"stage": 2, "fsdp": 2}, {"microbatches": 4})
+    # On one device this is a program of test_sharding.py, so the two compile it once.
+    model = {"variant": "block", "model.blocks": 2, "train.batch": 8, **KIMI}
+    assert_same_as_one_device(model, {"stage": 2, "fsdp": 2}, {"microbatches": 2})
 
 
 def numbers_sent(compiled_text):

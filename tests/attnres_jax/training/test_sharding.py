@@ -60,11 +60,10 @@ def on_one_device(model):
         slow("block", {"mesh.fsdp": 8, "model.remat": True}, 8),
         ("block", {"train.accumulate": 4}, 1),
         ("block", {"mesh.tensor": 2, "mesh.fsdp": 2}, 8),
-        slow("kimi", {"mesh.expert": 4}, 8),
+        slow("kimi", {"mesh.expert": 4, "model.remat": True, "train.accumulate": 2}, 4),
         slow("kimi", {"mesh.expert": 2, "mesh.tensor": 2, "mesh.fsdp": 2}, 8),
         slow("full", {"mesh.fsdp": 2, "model.remat": True}, 8),
         slow("mhc", {"mesh.fsdp": 2}, 4),
-        slow("kimi", {"mesh.fsdp": 2, "model.remat": True, "train.accumulate": 2}, 4),
     ],
 )
 def test_mesh_remat_and_accumulation_change_no_gradient(model, settings, devices):

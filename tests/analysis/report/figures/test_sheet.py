@@ -11,7 +11,8 @@ from analysis.report.figures.inspection_plots import OF_RUNS, of_runs
 from tests.analysis.report import layout, studies
 from tests.analysis.report.studies import LONG_NAME, TWENTY_ONE, TWO
 
-WIDTHS = pytest.mark.parametrize("width", [3.25, 6.75])
+COLUMN, PAGE = 3.25, 6.75
+WIDTHS = pytest.mark.parametrize("width", [COLUMN, PAGE])
 VARIANTS = pytest.mark.parametrize("variants", [TWO, [*TWO, "full", LONG_NAME], TWENTY_ONE], ids=len)
 
 
@@ -36,14 +37,15 @@ def test_our_own_study_is_legible_in_a_column(cpu_study):
 
 
 @pytest.mark.slow
-@WIDTHS
 @VARIANTS
-def test_every_figure_of_a_report_is_legible(variants, width, tmp_path):
+def test_every_figure_of_a_report_is_legible(variants, tmp_path):
     drawn = set()
     for make in studies.STUDIES:
-        figures = make(variants, tmp_path).figures(width=width)
-        # The first study has tried those that the others share with it.
-        assert_legible({name: figure for name, figure in figures.items() if name not in drawn}, width)
+        result = make(variants, tmp_path)
+        for width in (COLUMN, PAGE):
+            figures = result.figures(width=width)
+            # The first study has tried those that the others share with it.
+            assert_legible({name: figure for name, figure in figures.items() if name not in drawn}, width)
         drawn |= set(figures)
     assert set(FIGURES) - drawn == ({"ranking"} if variants == TWO else set())
 
