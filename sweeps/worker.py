@@ -1,9 +1,167 @@
-"""The entry point `python -m sweeps.worker`, which drivers and queued Slurm scripts call."""
+"""The worker: the process that touches a device, on behalf of a driver or a scheduler.
 
+python -m sweeps.worker child DESCRIPTOR            serves the orders on stdin, as `running/protocol.py` describes
+python -m sweeps.worker job RUN_FOLDER [FOLDER...]  trains what its run.json describes; the others are on its trunk
+
+The slow imports stand inside the functions. They must wait until the signal handlers are set, or Ctrl-C would end
+them with a traceback.
+"""
+
+import contextlib
+import io
+import json
+import os
+import queue
 import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
 
 from attnres_jax.base.errors import UserError
-from sweeps.running.worker import main
+from attnres_jax.base.messages import note
+from attnres_jax.base.paths import locate
+from attnres_jax.records.files import Record
+from attnres_jax.records.status import Status
+from sweeps.process.startup import outlive_terminal, spare_the_collector
+from sweeps.process.stop_request import StoppedError, StopRequest
+from sweeps.running.protocol import BUSY, DISK_FULL, DONE, FAILED, HUNG, Ending, Order, Reply, as_line
+
+_SECONDS_BETWEEN_REPLIES = 0.25
+
+
+def main(mode: str, argument: str, *trunk_folders: str) -> int:
+    """Does the work of one of the modes above, and returns the exit status."""
+    outlive_terminal()
+    stop = StopRequest.from_signals()
+    spare_the_collector()
+    driver = None if mode == "job" else _Driver(int(argument), stop)
+
+    from attnres_jax.parallel import runtime
+    from attnres_jax.records.code import source_hash
+    from sweeps.process.resource_errors import DiskFullError
+
+    runtime.configure()
+    loaded_source = source_hash()
+    try:
+        if driver is not None:
+            return _serve(driver, loaded_source, stop)
+        order = Order(kind="train", folder=argument, trunk_folders=list(trunk_folders))
+        ending = _train(order, loaded_source, stop, has_driver=lambda: False)
+        return BUSY if ending is None else FAILED if ending.result.status == Status.FAILED else DONE
+    except StoppedError:
+        return stop.exit_status
+    except DiskFullError as error:
+        if driver is None:  # A driver says it once for all its workers.
+            note(f"error: {error}")
+        return DISK_FULL
+
+
+class _Driver:
+    """The driver as its worker sees it. When it closes stdin, as it also does by dying, that asks for a stop."""
+
+    def __init__(self, reply_descriptor: int, stop: StopRequest) -> None:
+        os.set_inheritable(reply_descriptor, False)
+        self._descriptor = reply_descriptor
+        self._pid = os.getppid()
+        self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._text: str | None = None
+        self._next_reply_time = 0.0
+        threading.Thread(target=self._read_stdin, args=(stop,), daemon=True).start()
+
+    def is_alive(self) -> bool:
+        return os.getppid() == self._pid
+
+    def orders(self) -> Iterator[Order]:
+        while line := self._lines.get():
+            yield Order.model_validate(json.loads(line))
+
+    def tell_progress(self, step: int, text: str) -> None:
+        self._text = text
+
+    def tell_step(self, step: int) -> None:
+        """Steps may be far too frequent to tell of each one."""
+        if time.monotonic() >= self._next_reply_time:
+            self._next_reply_time = time.monotonic() + _SECONDS_BETWEEN_REPLIES
+            self._send(Reply(step=step, text=self._text))
+
+    def answer(self, answer: Record, is_ready: bool = False) -> None:
+        self._text = None
+        self._next_reply_time = 0.0
+        self._send(Reply(answer=answer.to_json(), is_ready=is_ready))
+
+    def _send(self, reply: Reply) -> None:
+        # The driver may have died, and the run still has to save.
+        with contextlib.suppress(BrokenPipeError), open(self._descriptor, "wb", closefd=False) as pipe:
+            pipe.write(as_line(reply))
+
+    def _read_stdin(self, stop: StopRequest) -> None:
+        # Unbuffered: a thread that holds the lock of sys.stdin would abort the interpreter's exit.
+        for line in io.FileIO(sys.stdin.fileno(), closefd=False):
+            self._lines.put(line)
+        stop.request()
+        self._lines.put(None)
+
+
+def _serve(driver: _Driver, loaded_source: str, stop: StopRequest) -> int:
+    import jax
+
+    from attnres_jax.base.progress import Bar
+    from attnres_jax.parallel import hosts
+
+    Bar.listener = driver.tell_progress
+    for order in driver.orders():
+        if order.kind != "train":
+            driver.answer(_probe(order))
+            return DONE
+        with stop.telling(driver.tell_step):
+            ending = _train(order, loaded_source, stop, driver.is_alive)
+        if ending is None:
+            return BUSY
+        # Runs on a CPU are short, and share the imports and programs. An accelerator's memory starts clean for each.
+        is_reusable = jax.default_backend() == "cpu" and not hosts.in_group()
+        is_ready = is_reusable and ending.result.is_done and not stop()
+        driver.answer(ending, is_ready)
+        if not is_ready:
+            return DONE
+    return stop.exit_status
+
+
+def _probe(order: Order) -> Record:
+    from attnres_jax.training.fingerprint import Probe, take_fingerprints
+    from sweeps.running.plugin_check import CheckResult
+    from sweeps.running.probes import Survey
+    from sweeps.running.revisions import Fingerprints
+
+    if order.kind == "survey":
+        return Survey.take(locate(order.folder))
+    if order.kind == "check":
+        return CheckResult.of(order.subjects)
+    return Fingerprints(fingerprints=take_fingerprints([Probe(*probe) for probe in order.subjects]))
+
+
+def _train(order: Order, loaded_source: str, stop: StopRequest, has_driver: Callable[[], bool]) -> Ending | None:
+    """Trains the run that a folder announces. It returns None if another process has that run."""
+    from attnres_jax.records.run import RunRecord
+    from sweeps.folders import run_files
+    from sweeps.running.revisions import check_unedited
+    from sweeps.running.single_run import BusyError, execute, record_from_leader
+    from sweeps.running.watchdog import ending_if_hung
+
+    folder = locate(order.folder)
+    record = record_from_leader(RunRecord, lambda: run_files.read_announcement(folder))
+    run = run_files.plan_announced_run(record, folder)
+    check_unedited(run, folder, loaded_source, stop)
+    try:
+        with ending_if_hung(run, folder, stop, _say_hung, has_driver):
+            return execute(run, folder, stop, [locate(other) for other in order.trunk_folders], is_announced=True)
+    except BusyError:
+        return None
+
+
+def _say_hung(description: str) -> int:
+    note(description)
+    return HUNG
+
 
 if __name__ == "__main__":
     try:

@@ -13,9 +13,10 @@ import contextlib
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.records import leases
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import Result, RunRecord
-from sweeps.folders import locks, recovery, run_files
+from sweeps.folders import recovery, run_files
 from sweeps.folders.changes import describe_changes
 from sweeps.planning.runs import Run
 
@@ -30,20 +31,21 @@ class FolderState(Record):
     """The run's result, if it is already done."""
 
 
-def enter_folder(run: Run, folder: Path, held: contextlib.ExitStack) -> FolderState:
-    """Locks a run's folder and makes it ready for training, unless the run is busy or done.
+def enter_folder(run: Run, folder: Path, held: contextlib.ExitStack, is_announced: bool = False) -> FolderState:
+    """Claims a run's folder and makes it ready for training, unless the run is busy or done.
 
     Args:
         run: The run that is wanted.
         folder: A new or empty folder, or one that holds this run at any stage.
-        held: Takes the lock, and keeps it until it is closed.
+        held: Takes the lease, and keeps it until it is closed.
+        is_announced: Whether the run was read from the folder's run.json, which then stays as it is.
 
     Raises:
         UserError: The folder holds another run, or something else.
     """
     recovery.rebuild_announcement(run, folder)
     _check_folder(run, folder)
-    is_ours = held.enter_context(locks.lock(folder))
+    is_ours = held.enter_context(leases.hold(folder))
     if not is_ours:
         return FolderState(is_busy=True)
     _check_folder(run, folder)  # Again, now that nobody else can write.
@@ -52,7 +54,8 @@ def enter_folder(run: Run, folder: Path, held: contextlib.ExitStack) -> FolderSt
     result = Result.read(folder)
     if result is not None and result.is_done:
         return FolderState(result=result)
-    run_files.announce(run, folder)
+    if not is_announced:
+        run_files.announce(run, folder)
     run_files.clear_failure(folder)
     return FolderState()
 

@@ -44,7 +44,7 @@ def read_announcement(folder: Path) -> RunRecord:
 
 
 def plan_announced_run(record: RunRecord, folder: Path) -> Run:
-    """Plans the run that the run.json of `folder` describes."""
+    """Returns the run that the run.json of `folder` describes, with its corpus open."""
     try:
         settings = copy.deepcopy(plugins.announced_settings(folder, record))
         if MESH in record.open_settings:
@@ -52,7 +52,7 @@ def plan_announced_run(record: RunRecord, folder: Path) -> Run:
         if ACCUMULATE in record.open_settings:
             del settings["train"]["accumulate"]
         run = plan_run(RunConfig.from_record(settings))
-        return dataclasses.replace(run, revision=record.defining_settings.get(REVISION, 0))
+        return dataclasses.replace(run, revision=record.defining_settings.get(REVISION, 0), horizon=record.horizon)
     except UserError as error:
         raise UserError(f"{folder / RunRecord.FILE}: {error}") from None
 

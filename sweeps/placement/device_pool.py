@@ -8,7 +8,7 @@ from collections.abc import Collection
 type Block = range
 
 
-class Floor:
+class DevicePool:
     """The units of one machine, of which at most `most_jobs` blocks are in use at a time."""
 
     def __init__(self, units: int, most_jobs: int) -> None:
@@ -34,13 +34,11 @@ class Floor:
         return min(self._blocks_of(length), key=lambda block: len(self._taken.intersection(block)))
 
     def occupy(self, block: Block, program: str) -> None:
-        """Takes note that a run has started."""
         self._blocks.add(block)
         self._taken.update(block)
         self.programs[block].add(program)
 
     def release(self, block: Block) -> None:
-        """Takes note that a run has ended."""
         self._blocks.remove(block)
         self._taken.difference_update(block)
 

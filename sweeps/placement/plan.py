@@ -16,11 +16,11 @@ from attnres_jax.parallel.mesh import mesh_shape
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import RunFacts
 from sweeps.placement.schedule import DEFAULT_CHIP, Schedule, make_schedule, missing_work
+from sweeps.placement.simulate import foresee
 from sweeps.placement.target import parse_slice, slice_devices
 from sweeps.placement.target_fit import TargetFit, check_fit
-from sweeps.placement.tasks import reported_tasks
+from sweeps.placement.tasks import Stage, reported_tasks
 from sweeps.placement.utilisation import UtilisationSources
-from sweeps.placement.workload import Stage, foresee
 from sweeps.planning.expansion import Cell
 from sweeps.planning.horizons import shared_flops
 from sweeps.planning.layering import Document

@@ -1,7 +1,7 @@
 """What `attnres plan --devices` shows: who would run where, for how long, and how well that fills the devices.
 
-Up to eight devices are one machine. More are cut into equal *workers*, as the launchers start them: nodes of eight
-GPUs, which divide themselves, or slices of several hosts, which train one run at a time.
+Up to eight devices are one machine. More are cut into equal machines, as the launchers' `--workers` start them: nodes
+of eight GPUs, which divide themselves, or slices of several hosts, which train one run at a time.
 """
 
 import dataclasses
@@ -16,13 +16,11 @@ from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import last_checkpoint
 from attnres_jax.records.study import RUNS, StudyManifest
 from attnres_jax.training.layout import estimated_bytes, is_likely_to_fit
-from sweeps.placement.division import divide
 from sweeps.placement.machine import Machine
-from sweeps.placement.shares import LOSS_PER_DOUBLING, Shares
-from sweeps.placement.simulate import Booking, end_of, simulate, useful_time
-from sweeps.placement.tasks import Task
+from sweeps.placement.shares import LOSS_PER_DOUBLING, Shares, divide
+from sweeps.placement.simulate import Booking, end_of, foresee, simulate, useful_time
+from sweeps.placement.tasks import Stage, Task
 from sweeps.placement.utilisation import Basis, Utilisation
-from sweeps.placement.workload import Stage, foresee
 from sweeps.planning.runs import identity_in
 from sweeps.planning.study import Study
 
@@ -48,10 +46,10 @@ class Slot(Record):
     """Its seed."""
 
     worker: int
-    """The number of its worker, from 0."""
+    """The number of its machine or slice, from 0."""
 
     first_device: int
-    """The first of its devices, among those of that worker."""
+    """The first of its devices, among those of that machine."""
 
     devices: int
     """How many devices it has."""
@@ -114,7 +112,7 @@ class Schedule(Record):
 
 class _Cluster(NamedTuple):
     shares: Shares
-    workers: int
+    machines: int
 
 
 def make_schedule(
@@ -125,10 +123,10 @@ def make_schedule(
     chip: str,
     utilisation: Utilisation,
 ) -> Schedule:
-    """Cuts `devices` into the workers on which a study ends soonest, and plays its sweep through.
+    """Cuts `devices` into the machines on which a study ends soonest, and plays its sweep through.
 
     Args:
-        whole: All of the study, from which the workers and the shares follow.
+        whole: All of the study, from which the machines and the shares follow.
         missing: The part of it that is still to be trained.
         jobs: The study's setting.
         devices: The number of devices.
@@ -137,8 +135,8 @@ def make_schedule(
     """
     if not 1 <= devices <= MAX_DEVICES:
         raise UserError(f"--devices must be between 1 and {MAX_DEVICES:,}, got {devices}.")
-    shares, workers = _best_cluster(whole, jobs, devices, chip)
-    bookings = simulate(missing, shares, workers)
+    shares, machines = _best_cluster(whole, jobs, devices, chip)
+    bookings = simulate(missing, shares, machines)
     flops_per_hour = CHIPS[chip].peak_flops * utilisation.share * _SECONDS_PER_HOUR
     end = end_of(bookings)
     return Schedule(
@@ -147,7 +145,7 @@ def make_schedule(
         utilisation=utilisation.share,
         utilisation_basis=utilisation.basis,
         loss_per_doubling=LOSS_PER_DOUBLING,
-        workers=workers,
+        workers=machines,
         devices_per_worker=shares.machine.devices,
         hours=end / flops_per_hour,
         occupancy=useful_time(bookings, shares) / (devices * end) if end else None,
@@ -173,7 +171,7 @@ def missing_work(study: Study, folder: Path) -> list[Stage]:
 
 
 def _best_cluster(stages: Sequence[Stage], jobs: int | Literal["auto"], devices: int, chip: str) -> _Cluster:
-    """Workers on which every run is likely to fit come first. If none will do, the largest says why."""
+    """Machines on which every run is likely to fit come first. If none will do, the largest says why."""
     clusters = []
     refusal = None
     for machine in _machines(devices, chip):
@@ -181,14 +179,14 @@ def _best_cluster(stages: Sequence[Stage], jobs: int | Literal["auto"], devices:
             shares = divide(stages, machine, jobs)
             if shares.too_large:
                 raise UserError(f"size {shares.too_large[0]} does not fit the memory of {machine.devices} devices.")
-            clusters.append(_Cluster(shares, workers=devices // machine.devices))
+            clusters.append(_Cluster(shares, machines=devices // machine.devices))
         except UserError as error:
             refusal = error
     if not clusters:
         raise UserError(f"--devices {devices} of {chip}: {refusal}")
 
     def drawbacks(cluster: _Cluster) -> tuple[bool, float]:
-        bookings = simulate(stages, cluster.shares, cluster.workers)
+        bookings = simulate(stages, cluster.shares, cluster.machines)
         is_tight = not all(_is_likely_to_fit(booking.task, cluster.shares) for booking in bookings)
         return is_tight, end_of(bookings)
 
@@ -196,7 +194,7 @@ def _best_cluster(stages: Sequence[Stage], jobs: int | Literal["auto"], devices:
 
 
 def _machines(devices: int, chip: str) -> Iterator[Machine]:
-    """Yields each kind of worker that `devices` could be cut into, smallest first."""
+    """Yields each kind of machine that `devices` could be cut into, smallest first."""
     sizes = [2**power for power in range(devices.bit_length()) if _DEVICES_PER_MACHINE <= 2**power < devices]
     for size in [*sizes, devices]:
         is_one_machine = size <= _DEVICES_PER_MACHINE and (devices == size or CHIPS[chip].is_gpu)
@@ -215,7 +213,7 @@ def _slot(booking: Booking, shares: Shares, flops_per_hour: float) -> Slot:
         size=task.run.config.size_name,
         variant=task.run.config.variant,
         seed=task.run.config.seed,
-        worker=booking.worker,
+        worker=booking.machine,
         first_device=booking.block.start,
         devices=len(booking.block),
         mesh=layout.mesh.model_dump(),

@@ -1,25 +1,15 @@
-"""The runs that a study calls for, with what the driver needs to know to put them in order."""
+"""The runs that a study lacks, with what the queue needs to know to put them in order."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from attnres_jax.training.program import program_settings
 from sweeps.planning.runs import Run
-
-
-class Group(NamedTuple):
-    """The runs that get equal shares of a machine. Trials are not timed, so their share may be another."""
-
-    model: str
-    is_trial: bool
-
-    @property
-    def name(self) -> str:
-        """How messages refer to the group."""
-        return f"{self.model} (trials)" if self.is_trial else self.model
+from sweeps.planning.study import Study
+from sweeps.planning.tuning import Tuning, reported_runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +32,9 @@ class Task:
         """Its trunk, or else its identity. The runs of a lane train one after another."""
         return _lane_of(self.run)
 
-    @functools.cached_property
-    def group(self) -> Group:
-        """The runs whose share it gets."""
-        return Group(model_of(self.run), self.is_trial)
+    @property
+    def model(self) -> str:
+        return model_of(self.run)
 
     @functools.cached_property
     def program(self) -> str:
@@ -53,12 +42,47 @@ class Task:
         return program_settings(self.run.config)
 
 
+class Stage(NamedTuple):
+    """The tasks of one model that are called for together."""
+
+    tasks: list[Task]
+
+    waits_for: frozenset[str] = frozenset()
+    """The identities of the trials that must end first."""
+
+
+class Missing(NamedTuple):
+    """What a study lacks, as far as its results so far tell."""
+
+    tasks: Sequence[Task]
+    """What can be trained now."""
+
+    unsettled: Sequence[Run] = ()
+    """The reported runs that wait for tuning."""
+
+    done_trials: int = 0
+    done_runs: int = 0
+
+
+def find_missing(study: Study, tuning: Tuning, is_done: Callable[[Run], bool]) -> Missing:
+    """Returns the work that `tuning` calls for. A run that the study has under two names counts once."""
+    reported = reported_runs(study, tuning)
+    unsettled = [run for run, is_settled in reported if not is_settled]
+    trials = _by_identity(tuning.trials)
+    runs = _by_identity([run for run, is_settled in reported if is_settled and run.identity not in trials])
+    missing_trials = [trial for trial in trials.values() if not is_done(trial)]
+    missing_runs = [run for run in runs.values() if not is_done(run)]
+
+    tuned_sizes = {trial.config.size_name for trial in tuning.trials}
+    tasks = _trial_tasks(missing_trials, tuned_sizes, unsettled) + reported_tasks(missing_runs)
+    return Missing(tasks, unsettled, len(trials) - len(missing_trials), len(runs) - len(missing_runs))
+
+
 def reported_tasks(runs: Sequence[Run]) -> list[Task]:
-    """Returns a task for each of these reported runs."""
     return _tasks(runs, is_trial=False, flops_after=collections.defaultdict(float))
 
 
-def trial_tasks(trials: Sequence[Run], tuned_sizes: Collection[str], unsettled: Sequence[Run]) -> list[Task]:
+def _trial_tasks(trials: Sequence[Run], tuned_sizes: Collection[str], unsettled: Sequence[Run]) -> list[Task]:
     """Returns a task for each of these trials.
 
     Args:
@@ -84,6 +108,13 @@ def describe_run(run: Run) -> str:
     """Names a run together with the values that tuning may have given it."""
     tuned = "".join(f", {key} {value}" for key, value in run.tuned.items())
     return f"{run.name}, lr {run.config.optimizer.lr:g}{tuned}"
+
+
+def _by_identity(runs: Sequence[Run]) -> dict[str, Run]:
+    first: dict[str, Run] = {}
+    for run in runs:
+        first.setdefault(run.identity, run)
+    return first
 
 
 def _lane_of(run: Run) -> str:

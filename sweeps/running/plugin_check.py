@@ -3,7 +3,6 @@
 The check runs in a worker on the CPU, since its caller must start no JAX backend, or not yet.
 """
 
-import json
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
@@ -16,9 +15,10 @@ from attnres_jax.records.files import Record
 from sweeps.planning.runs import Run
 from sweeps.process.stop_request import StopRequest
 from sweeps.running.probes import ask_worker
+from sweeps.running.protocol import Order
 
 
-class Verdict(Record):
+class CheckResult(Record):
     """What the worker found."""
 
     warnings: list[str]
@@ -28,7 +28,7 @@ class Verdict(Record):
     """The first one that would."""
 
     @classmethod
-    def reach(cls, all_settings: Sequence[dict[str, Any]]) -> Self:
+    def of(cls, all_settings: Sequence[dict[str, Any]]) -> Self:
         """Checks the schemes of these runs. Their settings come from the user's own study, never from a folder."""
         from attnres_jax.contract import quick_check
 
@@ -51,22 +51,21 @@ def check_plugins(runs: Iterable[Run], stop: StopRequest) -> None:
     configs = {_what_is_checked(run.config): run.config for run in runs if run.config.uses_plugin_scheme}
     if not configs:
         return
-    verdict = ask_worker(
-        Verdict,
-        ["check", "-"],
+    found = ask_worker(
+        CheckResult,
+        Order(kind="check", subjects=[config.model_dump(mode="json") for config in configs.values()]),
         stop,
         failure="The plugins' schemes could not be checked",
-        question=json.dumps([config.model_dump(mode="json") for config in configs.values()]),
         environment={"JAX_PLATFORMS": "cpu", hosts.COORDINATOR: ""},
     )
-    if verdict.refusal is not None:
-        raise UserError(verdict.refusal)
-    for warning in verdict.warnings:
+    if found.refusal is not None:
+        raise UserError(found.refusal)
+    for warning in found.warnings:
         warn(warning)
 
 
 def _what_is_checked(config: RunConfig) -> Hashable:
-    """Runs that agree in this get the same verdict."""
+    """Runs that agree in this get the same result."""
     model = config.model
     takes_batch_in_parts = config.train.accumulate > 1 or config.mesh.stage > 1
     scheme = (config.scheme, config.model_dump_json(include={"plugins", "residual"}))

@@ -2,12 +2,12 @@
 
 from attnres_jax.base.messages import note, warn
 from attnres_jax.parallel import hosts
-from sweeps.placement.division import divide
 from sweeps.placement.machine import Machine
-from sweeps.placement.shares import Shares
-from sweeps.placement.workload import Stage, foresee
+from sweeps.placement.shares import Shares, divide
+from sweeps.placement.simulate import foresee
+from sweeps.placement.tasks import Stage
 from sweeps.planning.study import Study
-from sweeps.running.survey import Survey
+from sweeps.running.probes import Survey
 
 # From this share of a batch on, its padding gets a warning.
 _NOTABLE_PADDING = 0.2
@@ -35,7 +35,7 @@ def _describe(shares: Shares) -> None:
         warn(f"These sizes do not fit the memory of {machine.describe(machine.units)}, and are left out: {names}.")
     distinct = set(shares.units.values())
     if len(distinct) > 1:
-        parts = [f"{group.name}: {units}" for group, units in shares.units.items()]
+        parts = [f"{model}: {units}" for model, units in shares.units.items()]
         note(f"Of {machine.describe(machine.units)}, a run gets at {'; '.join(parts)}.")
     elif shares.usable_units > max(distinct):
         (each,) = distinct
@@ -46,11 +46,11 @@ def _describe(shares: Shares) -> None:
 
 
 def _warn_of_padding(stages: list[Stage], shares: Shares) -> None:
-    tasks = [task for stage in stages for task in stage.tasks if task.group in shares.units]
+    tasks = [task for stage in stages for task in stage.tasks if task.model in shares.units]
     worst = min(tasks, key=shares.real_share_of)
     padding = 1 - shares.real_share_of(worst)
     if padding >= _NOTABLE_PADDING:
         warn(
-            f"The batch of {worst.group.model} does not split evenly over its devices and parts, so {padding:.0%} of "
+            f"The batch of {worst.model} does not split evenly over its devices and parts, so {padding:.0%} of "
             "its rows are padding. That changes no result, but takes time."
         )

@@ -1,88 +1,147 @@
-"""Short-lived workers, which find out something that takes a JAX backend and print it as one record."""
+"""Probes: what a driver, which must not start a JAX backend itself, learns from a short-lived worker.
 
-import contextlib
-import json
+The survey of the devices is here. The others are in `plugin_check.py` and `revisions.py`.
+"""
+
+import importlib.metadata
+import importlib.util
 import os
-import subprocess
-import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import jax
+import jax.extend.backend
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.parallel import hosts
+from attnres_jax.parallel import hardware, hosts
 from attnres_jax.records.files import Record
+from attnres_jax.records.outcomes import read_outcomes
+from attnres_jax.records.run import Outcome
+from sweeps.placement.machine import Share
 from sweeps.process.stop_request import StoppedError, StopRequest
-from sweeps.running import watchdog, worker
+from sweeps.running import watchdog
+from sweeps.running.protocol import Order
+from sweeps.running.worker_process import WorkerProcess
 
-# It starts the record's line, which libraries' own output may surround.
-_MARK = "answer: "
-_SECONDS_BETWEEN_CHECKS = 0.1
-
-
-def print_answer(answer: Record) -> None:
-    """Prints a worker's answer on a line of its own."""
-    print(f"\n{_MARK}{json.dumps(answer.to_json())}", flush=True)
+# JAX reaches an accelerator through one of these modules, or through a plugin that is announced to it.
+_ACCELERATOR_MODULES = ("jax_plugins", "libtpu")
 
 
 def ask_worker[R: Record](
-    kind: type[R],
-    arguments: Sequence[str],
-    stop: StopRequest,
-    failure: str,
-    question: str = "",
-    environment: Mapping[str, str] | None = None,
+    kind: type[R], order: Order, stop: StopRequest, failure: str, environment: Mapping[str, str] | None = None
 ) -> R:
-    """Runs a worker to its end, and returns its answer.
+    """Starts a worker for one order, and returns its answer.
 
     Args:
         kind: The type of the answer.
-        arguments: The worker's mode and its argument.
+        order: The probe.
         stop: Ends the worker, which has nothing to save.
         failure: How the message starts if the worker gives no answer.
-        question: What the worker reads on stdin.
         environment: Variables that the worker gets in place of ours.
 
     Raises:
         StoppedError: `stop` asked for it.
         UserError: The worker gave no answer.
     """
-    with tempfile.TemporaryFile("w+") as stdin:
-        stdin.write(question)
-        stdin.seek(0)
-        process = subprocess.Popen(
-            [*worker.COMMAND, *arguments],
-            stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-            env={**os.environ, **(environment or {})},
-        )
-    with process:
-        try:
-            output, errors = _wait_for_output(process, stop)
-        finally:
-            process.kill()
+    printed: list[str] = []
+    answers = []
+    # The other hosts of a group wait for this worker, so after a stop it still gets some time.
+    grace = watchdog.SECONDS_AFTER_STOP if hosts.in_group() else 0.0
+    deadline = time.monotonic() + grace
+    worker = WorkerProcess(Share(environment=environment or {}), on_output=printed.append)
+    try:
+        worker.send(order)
+        while worker.exit_status is None:
+            if not stop():
+                deadline = time.monotonic() + grace
+            elif time.monotonic() >= deadline:
+                raise StoppedError
+            WorkerProcess.wait_for_any([worker])
+            answers += [reply.answer for reply in worker.listen() if reply.answer is not None]
+    finally:
+        worker.kill()
     if stop():
         raise StoppedError
-    for line in output.splitlines():
-        if line.startswith(_MARK):
-            return kind.model_validate(json.loads(line.removeprefix(_MARK)))
+    if answers:
+        return kind.model_validate(answers[0])
 
-    lines = errors.strip().splitlines()
+    lines = [line for line in printed if line.strip()]
     cause = lines[-1].removeprefix("error: ") if lines else "no message"
-    if process.returncode < 0 and not lines:
-        cause = f"its process was killed by signal {-process.returncode}"
+    if worker.exit_status < 0 and not lines:
+        cause = f"its process was killed by signal {-worker.exit_status}"
     raise UserError(f"{failure}: {cause}")
 
 
-def _wait_for_output(process: subprocess.Popen[str], stop: StopRequest) -> tuple[str, str]:
-    # The other hosts of a group wait for this worker, so after a stop it still gets some time.
-    grace = watchdog.SECONDS_OF_SILENCE if hosts.in_group() else 0.0
-    last_wanted_time = time.monotonic()
-    while not stop() or time.monotonic() < last_wanted_time + grace:
-        if not stop():
-            last_wanted_time = time.monotonic()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.communicate(timeout=_SECONDS_BETWEEN_CHECKS)
-    raise StoppedError
+class Survey(Record):
+    """The devices of a machine or a group of hosts, and the state of a study's folder."""
+
+    devices: int
+    """The number of devices on all hosts together."""
+
+    platform: str
+    """Their platform: `cpu`, `tpu`, or for GPUs the maker's, such as `cuda` or `rocm`."""
+
+    devices_per_chip: int = 1
+    """Some TPU chips show as two devices, which cannot go to different processes."""
+
+    memory: int | None = None
+    """The bytes that JAX may use on each device, or None on a CPU."""
+
+    is_leader: bool
+    """Whether this host is the one that decides and writes."""
+
+    results: dict[str, Outcome | None]
+    """What `read_outcomes` gives on the leader, so that all hosts act on one view of the folder."""
+
+    @classmethod
+    def take(cls, study_folder: Path) -> Self:
+        """Starts JAX and reads the folder. In a group, every host must call it."""
+        leaders = cls.model_validate(hosts.from_leader(lambda: cls._on_leader(study_folder).to_json()))
+        return leaders.model_copy(update={"is_leader": hosts.is_leader(), "memory": hardware.device_memory()})
+
+    @classmethod
+    def _on_leader(cls, study_folder: Path) -> Self:
+        return cls(
+            devices=jax.device_count(),
+            platform=_platform(),
+            devices_per_chip=_devices_per_chip(),
+            is_leader=True,
+            results=read_outcomes(study_folder),
+        )
+
+
+def ask_for_survey(study_folder: Path, stop: StopRequest) -> Survey:
+    """Has a worker take the survey. In a group, every host must call it."""
+    if _is_plainly_one_cpu():
+        return Survey(devices=1, platform="cpu", is_leader=True, results=read_outcomes(study_folder))
+    where = " on all hosts" if hosts.in_group() else ""
+    return ask_worker(
+        Survey, Order(kind="survey", folder=str(study_folder)), stop, failure=f"JAX could not start{where}"
+    )
+
+
+def _is_plainly_one_cpu() -> bool:
+    """Tells whether a worker's answer is known beforehand, which saves the seconds that it takes to start."""
+    shows_several = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if shows_several or hosts.in_group():
+        return False
+    if "JAX_PLATFORMS" in os.environ:
+        return os.environ["JAX_PLATFORMS"] == "cpu"
+    has_plugin = importlib.metadata.entry_points(group="jax_plugins") or "PJRT_NAMES_AND_LIBRARY_PATHS" in os.environ
+    return not has_plugin and not any(importlib.util.find_spec(module) for module in _ACCELERATOR_MODULES)
+
+
+def _platform() -> str:
+    """A GPU's own `platform` is just `gpu`. The name of its back end tells the makers apart."""
+    default = jax.extend.backend.get_backend()
+    return next(name for name, backend in jax.extend.backend.backends().items() if backend is default)
+
+
+def _devices_per_chip() -> int:
+    if jax.default_backend() != "tpu":
+        return 1
+    devices = jax.local_devices()
+    chips = {tuple(device.coords) for device in devices}
+    return len(devices) // len(chips)

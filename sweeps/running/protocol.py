@@ -1,40 +1,70 @@
-"""What a driver and its worker say to each other. Each record travels as one line of JSON."""
+"""What a driver and its worker say to each other, for runs and for probes alike.
+
+The driver writes an `Order` on the worker's stdin, and closes that to ask for a stop. The worker writes `Reply`s on a
+pipe of its own, of which the last has the answer. Each travels as one line of JSON. If a worker exits without an
+answer, its exit status says why.
+"""
 
 import json
+import os
+import signal
 import sys
+from typing import Any, Literal
+
+import pydantic
 
 from attnres_jax.records.files import Record
+from attnres_jax.records.run import Result
+from sweeps.process.stop_request import exit_status_for
 
+# -P keeps the working directory off the path, where a user's own `analysis` could shadow ours.
 COMMAND = (sys.executable, "-P", "-m", "sweeps.worker")
+
+DONE = 0
+FAILED = 1
+DISK_FULL = 74
+BUSY = os.EX_TEMPFAIL  # Another process holds the run, or has taken it over.
 HUNG = 76
+STOPPED = (exit_status_for(signal.SIGINT), exit_status_for(signal.SIGTERM))
 
 
 class Order(Record):
-    """The driver asks for a run, on the worker's stdin. Closing that asks for a stop."""
+    kind: Literal["train", "survey", "check", "fingerprint"]
+    """All but the first are probes, which find out something that takes a JAX backend."""
 
-    folder: str
-    """The run's folder, whose run.json says what to train."""
+    folder: str = ""
+    """The study's folder for a survey. For training it is the run's, whose run.json says what to train."""
 
-    trunk_folders: list[str]
-    """The folders of the other runs on its trunk."""
+    trunk_folders: list[str] = pydantic.Field(default_factory=list)
+    """The folders of the other runs on that run's trunk."""
+
+    subjects: list[Any] = pydantic.Field(default_factory=list)
+    """The settings to check, or the tiny models to take fingerprints of."""
 
 
 class Reply(Record):
-    """The worker reports on a pipe of its own. A run ends with `is_ready`, or else with the worker's exit."""
-
     step: int | None = None
     """The step that the run has reached."""
 
     text: str | None = None
     """What its progress bar would say."""
 
-    was_already_done: bool = False
-    """Whether another process had ended the run by the time that this worker got to it."""
+    answer: dict[str, Any] | None = None
+    """An `Ending`, or what a probe has found."""
 
     is_ready: bool = False
-    """Whether the run is done and the worker will take another."""
+    """Whether the worker will take another order. If not, it exits after its answer."""
+
+
+class Ending(Record):
+    """How a run ended. The hosts of a group all get the leader's."""
+
+    result: Result
+    """It may also say that the run diverged or failed."""
+
+    was_already_done: bool
+    """Whether the folder already held that result, so that nothing was trained."""
 
 
 def as_line(record: Order | Reply) -> bytes:
-    """Returns a record as it is sent."""
-    return json.dumps(record.to_json()).encode() + b"\n"
+    return json.dumps(record.model_dump(exclude_unset=True)).encode() + b"\n"

@@ -30,6 +30,7 @@ from sweeps.planning.runs import Run
 from sweeps.planning.study import Study
 from sweeps.process.stop_request import StopRequest
 from sweeps.running.probes import ask_worker
+from sweeps.running.protocol import Order
 
 # The programs are tiny, so optimising them would take longer than it saves.
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", hosts.COORDINATOR: "", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
@@ -143,7 +144,7 @@ def _ask(probes: list[Probe], stop: StopRequest) -> dict[Probe, Fingerprint]:
     if not probes:
         return {}
     failure = "A tiny model with the runs' settings could not be trained"
-    answer = ask_worker(Fingerprints, ["fingerprint", "-"], stop, failure, json.dumps(probes), _ENVIRONMENT)
+    answer = ask_worker(Fingerprints, Order(kind="fingerprint", subjects=probes), stop, failure, _ENVIRONMENT)
     return dict(zip(probes, answer.fingerprints, strict=True))
 
 

@@ -9,10 +9,11 @@ from analysis.api import fit_study
 from analysis.fits.base import TooFewError
 from analysis.sources.study_folder import read_study, write_results
 from attnres_jax.base.messages import warn
+from attnres_jax.records import leases
 from attnres_jax.records.outputs import Written, write_outputs
 from attnres_jax.records.status import Status
 from attnres_jax.records.study import REPORT
-from sweeps.folders.study_claim import claim_for_study, wait_for_lock
+from sweeps.folders.study_claim import claim_for_study
 from sweeps.folders.study_state import StudyState
 from sweeps.planning.runs import warn_of_repetition
 from sweeps.planning.study import Study
@@ -72,7 +73,7 @@ def conclude(state: StudyState) -> Conclusion:
     folder = state.folder
     report_folder = folder / REPORT
     unfinished = _count_unfinished(state)
-    with wait_for_lock(folder):  # Several sweeps of the study may end together.
+    with leases.wait_for(folder):  # Several sweeps of the study may end together.
         write_results(read_study(folder), folder)
         try:
             result = fit_study(folder)

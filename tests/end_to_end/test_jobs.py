@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 from attnres_jax.records.metrics import read_metrics
+from attnres_jax.records.run import Result, last_checkpoint
 from sweeps.folders.study_status import read_progress
-from sweeps.placement import division
 from sweeps.placement.plan import make_plan
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
 from sweeps.process.stop_request import StoppedError, StopRequest
-from sweeps.running import driver, job, watchdog
+from sweeps.running import driver, jobs, watchdog
 from sweeps.running.sweep import sweep
 from tests.support.helpers import ATTNRES, MICRO, SAMPLES, attnres, read_json, wait_for, write_yaml
 
@@ -28,10 +28,8 @@ def study_file(tmp_path, **settings):
 
 
 def test_mixed_sizes_on_eight_devices_follow_their_plan(tmp_path, monkeypatch):
-    # These models are so small that starting them would otherwise outweigh everything.
-    monkeypatch.setattr(division, "START_UP_FLOPS", 0)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
-    lengths = {"short": (2, 80), "medium": (2, 82), "long": (8, 40)}
+    lengths = {"short": (2, 80), "medium": (2, 82), "long": (4, 100)}
     sizes = {name: {"train": {"batch": batch, "steps": steps}} for name, (batch, steps) in lengths.items()}
     document = read_document(str(study_file(tmp_path, sizes=sizes, jobs="auto")), ["studies"])
     slots = make_plan(document, devices=8).schedule.slots
@@ -73,23 +71,51 @@ def test_a_sweep_outlives_its_terminal(tmp_path):
 
 
 def test_a_stop_ends_a_worker_that_hangs_and_says_that_it_did_not_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(watchdog, "SECONDS_OF_SILENCE", 1.0)
+    monkeypatch.setattr(watchdog, "SECONDS_AFTER_STOP", 1.0)
     monkeypatch.setattr(watchdog, "_GAPS_OF_SILENCE", 0)
     study = load_study(read_document(str(study_file(tmp_path, base={"train": {"steps": 10**6}})), ["studies"]), [])
     stop = StopRequest()
 
-    def freeze_after_a_step(jobs):
-        job.wait_for_news(jobs)
-        (only,) = jobs
-        if only.attempt.step and not stop():
-            psutil.Process(only.child._process.pid).suspend()
+    wait = jobs.Jobs.wait
+
+    def freeze_after_a_step(self, is_stopping=False):
+        wait(self, is_stopping)
+        (attempt,) = self.attempts.values()
+        if attempt.step and not stop():
+            psutil.Process(self._workers[attempt.block].process.pid).suspend()
             (run,) = read_progress(tmp_path / "out").runs
             assert run.status == "running" and run.seconds_since_step >= 0
             stop.request()
 
-    monkeypatch.setattr(driver, "wait_for_news", freeze_after_a_step)
+    monkeypatch.setattr(jobs.Jobs, "wait", freeze_after_a_step)
     with pytest.raises(StoppedError, match="did not save: it took no step"):
         sweep(study, tmp_path / "out", stop)
+
+
+def test_a_worker_that_is_frozen_in_mid_run_is_ended_and_another_finishes_its_run(tmp_path, monkeypatch, capsys):
+    path = study_file(tmp_path, base={"train": {"steps": 1000}, "checkpoint": {"every": 100}})
+    study = load_study(read_document(str(path), ["studies"]), [])
+    wait = jobs.Jobs.wait
+    frozen = []
+
+    def freeze_after_a_checkpoint(self, is_stopping=False):
+        wait(self, is_stopping)
+        for attempt in self.attempts.values():
+            if not frozen and attempt.step and last_checkpoint(attempt.folder):
+                frozen.append(psutil.Process(self._workers[attempt.block].process.pid))
+                frozen[0].suspend()
+                # Only this worker's watchdog is in a hurry, so that a busy machine cannot end the next one.
+                hurried = type("Hurried", (watchdog.Watchdog,), {"seconds": 1.0})
+                attempt.watchdog.__class__ = hurried
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs.Jobs, "wait", freeze_after_a_checkpoint)
+        assert not sweep(study, tmp_path / "out").unfinished
+    assert not frozen[0].is_running()
+    assert "it took no step and wrote nothing for 1 s, and was ended. It will resume from" in capsys.readouterr().err
+    sweep(study, tmp_path / "undisturbed")
+    resumed, undisturbed = (Result.read(*tmp_path.glob(f"{out}/runs/*")) for out in ("out", "undisturbed"))
+    assert 100 <= resumed.resumed_from_step < 1000 and resumed.val_loss == undisturbed.val_loss
 
 
 def test_a_full_disk_gives_one_message_and_the_sweep_resumes_once_there_is_room(tmp_path):

@@ -8,12 +8,12 @@ from hypothesis import given, strategies
 
 from attnres_jax.base.errors import UserError
 from sweeps.placement import machine as module
-from sweeps.placement.division import divide
 from sweeps.placement.machine import Machine
-from sweeps.placement.workload import foresee
+from sweeps.placement.shares import divide
+from sweeps.placement.simulate import foresee
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.running.survey import _devices_per_chip
+from sweeps.running.probes import _devices_per_chip
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +101,9 @@ def test_the_two_devices_of_a_tpu_chip_stay_together(monkeypatch):
         ("cuda", 8, 100, [], 1),
         ("cuda", 8, 100, ["mesh.fsdp=2"], 2),
         ("cuda", 8, 100, ["mesh.data=3"], 3),
-        ("cuda", 8, 2, ["train.steps=1000000000000"], 4),
+        ("cuda", 8, 2, [], 4),
+        ("cuda", 8, 3, [], 2),
+        ("cuda", 8, 1, ["train.batch=2"], 2),
         ("tpu", 8, 100, ["mesh.fsdp=2"], 4),
         ("metal", 2, 100, [], 2),
         ("cpu", 1, 100, [], 1),

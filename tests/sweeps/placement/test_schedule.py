@@ -20,8 +20,7 @@ def plan(source, devices, *assignments, **options):
     return make_plan(read_document(source, ["studies", "runs"]), assignments, devices=devices, **options)
 
 
-# In `gpu`, two of the eight devices wait while the three winners at the checked size are confirmed.
-@pytest.mark.parametrize(("study", "devices", "least"), [("paper", 256, 0.8), ("gpu", 8, 0.83)])
+@pytest.mark.parametrize(("study", "devices", "least"), [("paper", 256, 0.92), ("gpu", 8, 0.85)])
 def test_the_presets_fill_their_machines(study, devices, least):
     planned = plan(study, devices)
     slots = planned.schedule.slots
@@ -38,10 +37,10 @@ def test_the_presets_fill_their_machines(study, devices, least):
         assert one.end_hours <= other.start_hours or one.worker != other.worker or not share_devices
 
 
-def test_small_models_get_few_devices_and_wait_for_their_tuning():
+def test_three_variants_train_side_by_side_and_wait_for_their_tuning():
     slots = plan("gpu", 8).schedule.slots
     runs = {slot.size: slot for slot in slots if slot.kind == "run"}
-    assert runs["11M"].devices == 1 < runs["85M"].devices
+    assert {slot.devices for slot in slots} == {2}
     assert runs["85M"].start_hours >= max(slot.end_hours for slot in slots if slot.kind == "trial")
 
 

@@ -4,6 +4,7 @@ The JSON in FAKE_WORKER gives its `log`, the `survey` that it answers with, and 
 pattern of "SIZE VARIANT SEED LR". The acts are the functions below whose names start with `act_`.
 """
 
+import contextlib
 import fcntl
 import fnmatch
 import json
@@ -50,13 +51,42 @@ def act_die(folder):
 
 
 def act_hang(folder):
-    """It spins, as a collective does, and keeps its lock fresh."""
+    """It spins, as a collective does, and keeps its lease fresh."""
     log("waits", "")
     deadline = time.monotonic() + SECONDS_TO_GIVE_UP
     while time.monotonic() < deadline:
-        with (folder / ".lock").open("a") as lock:
+        with (folder / ".fake-lease").open("a") as lock:
             lock.write(".")
         time.sleep(0.01)
+
+
+def act_freeze_once(folder):
+    if not (folder / ".frozen").exists():
+        (folder / ".frozen").touch()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def act_validate(folder, seconds):
+    """It takes no step, and renews a heartbeat that keeps its size."""
+    deadline = time.monotonic() + float(seconds)
+    while time.monotonic() < deadline:
+        (folder / ".beat").write_text(f'{{"format": 1, "step": 1, "time": {time.time():.3f}}}')
+        (folder / ".beat").replace(folder / "heartbeat.json")
+        time.sleep(0.01)
+
+
+def act_outlive(folder, pattern):
+    """Goes on only once the worker of a run that matches has exited."""
+    act_await(folder, pattern)
+    (pid,) = {
+        one["pid"] for one in map(json.loads, LOG.read_text().splitlines()) if fnmatch.fnmatch(one["name"], pattern)
+    }
+    deadline = time.monotonic() + SECONDS_TO_GIVE_UP
+    with contextlib.suppress(ProcessLookupError):
+        while True:
+            os.kill(pid, 0)
+            assert time.monotonic() < deadline, f"the worker of {pattern} never exited"
+            time.sleep(0.005)
 
 
 def act_save(folder, seconds, status=143):
@@ -77,14 +107,14 @@ def train(order):
     folder = pathlib.Path(order["folder"])
     record = json.loads((folder / "run.json").read_text())
     name = f"{record['size']} {record['variant']} {record['seed']} {record['lr']:g}"
-    with (folder / ".lock").open("a") as lock:
+    with (folder / ".fake-lease").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             sys.exit(75)
         result = folder / "result.json"
-        if result.exists() and json.loads(result.read_text())["status"] == "finished":
-            return
+        if result.exists() and json.loads(result.read_text())["status"] != "failed":
+            return {"result": json.loads(result.read_text()), "was_already_done": True}
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         log("start", name, cores=cores, gpus=os.environ.get("CUDA_VISIBLE_DEVICES"), order=order)
         reply(step=1, text="step 1")
@@ -100,13 +130,14 @@ def train(order):
         (folder / "partial").write_text(json.dumps(record))
         (folder / "partial").replace(result)
         log("end", name)
+        return {"result": record, "was_already_done": False}
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "survey":
-        print("answer:", json.dumps({"is_leader": True, "results": {}, **PLAN["survey"]}))
-        sys.exit()
     for line in sys.stdin:
-        train(json.loads(line))
-        reply(is_ready=True)
+        order = json.loads(line)
+        if order["kind"] == "survey":
+            reply(answer={"is_leader": True, "results": {}, **PLAN["survey"]})
+            sys.exit()
+        reply(answer=train(order), is_ready=True)
     sys.exit(143)

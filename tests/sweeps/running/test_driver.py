@@ -13,15 +13,16 @@ import psutil
 import pytest
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.records import leases
 from attnres_jax.records.run import Result
 from attnres_jax.records.study import StudyManifest
-from sweeps.folders import locks, run_files
+from sweeps.folders import run_files
 from sweeps.folders.study_state import StudyState
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
 from sweeps.process.resource_errors import DiskFullError
 from sweeps.process.stop_request import StoppedError, StopRequest
-from sweeps.running import driver, watchdog, worker
+from sweeps.running import driver, jobs, protocol, watchdog
 from sweeps.running.driver import Driver
 from tests.support.helpers import MICRO, SAMPLES, wait_for, write_yaml
 
@@ -41,7 +42,7 @@ class Bench:
         self._monkeypatch = monkeypatch
         self._log = tmp_path / "log"
         self._log.touch()
-        monkeypatch.setattr(worker, "COMMAND", FAKE_WORKER)
+        monkeypatch.setattr(protocol, "COMMAND", FAKE_WORKER)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setenv("JAX_PLATFORMS", "cuda")  # Only the fake workers see it.
 
@@ -108,6 +109,36 @@ def test_one_sweep_retreats_from_a_rate_at_which_a_reported_run_diverges(bench):
     assert {(run.size, run.lr) for run in manifest.runs} == {("small", 0.02), ("large", 0.01)}
     assert {"large prenorm 0 0.01", "large prenorm 1 0.01"} <= set(bench.started())
     assert [(run.size, run.seed) for run in manifest.trials if run.searched == "retreat"] == [("large", 1)]
+
+
+def test_the_waiting_runs_of_a_rate_that_was_given_up_are_dropped(bench):
+    bench.driver({"a prenorm 0 0.02": "diverge"}, sizes=["a"], tuning=TUNING, seeds=[0, 1, 2], jobs=1).sweep()
+    reported = [name for name in bench.started() if int(name.split()[2]) < 1000]
+    assert reported == ["a prenorm 0 0.02", "a prenorm 0 0.01", "a prenorm 1 0.01", "a prenorm 2 0.01"]
+
+
+def test_a_frozen_worker_is_ended_and_another_takes_its_run(bench, monkeypatch, capsys):
+    monkeypatch.setattr(watchdog, "SECONDS_WHILE_TRAINING", 0.5)
+    sweeper = bench.driver({"large *": "freeze_once"})
+    sweeper.sweep()
+    assert len({event["pid"] for event in bench.events("start") if event["name"].startswith("large")}) == 2
+    assert all(sweeper.state.outcome(run).status == "finished" for run in sweeper.state.settled_runs())
+    assert "large prenorm seed 0 did not save: it took no step" in capsys.readouterr().err
+
+
+def test_a_run_that_always_hangs_fails_and_one_that_validates_for_long_does_not(bench, monkeypatch):
+    monkeypatch.setattr(watchdog, "SECONDS_WHILE_TRAINING", 0.5)
+    sweeper = bench.driver({"large *": "hang", "small *": "validate:3"})
+    sweeper.sweep()
+    assert sorted(name.split()[0] for name in bench.started()) == ["large"] * 3 + ["small"]
+    small, large = (Result.read(sweeper.state.folder_of(run)) for run in sweeper.state.settled_runs())
+    assert (small.status, large.status) == ("finished", "failed") and "it took no step" in large.error
+
+
+def test_an_idle_worker_exits_while_another_still_trains(bench, monkeypatch):
+    monkeypatch.setattr(jobs, "_IDLE_SECONDS", 0.1)
+    bench.driver({"large *": "outlive:small *"}).sweep()
+    assert len(bench.events("end")) == 2
 
 
 def test_a_size_is_tuned_and_trained_while_a_trial_of_another_still_runs(bench):
@@ -180,7 +211,7 @@ def test_a_run_that_another_process_holds_is_passed_over_and_taken_once_it_is_fr
     folder = sweeper.state.folder_of(large)
     run_files.announce(large, folder)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        with locks.lock(folder):
+        with leases.hold(folder):
             sweeping = pool.submit(sweeper.sweep)
             wait_for(lambda: bench.events("end") or sweeping.done(), None)
             assert bench.started() == ["small prenorm 0 0.02"]
@@ -199,7 +230,7 @@ def test_two_drivers_of_two_jobs_train_each_run_of_a_tuned_study_once(bench, mon
 
 
 def test_a_stop_waits_for_a_slow_save_and_ends_only_the_worker_that_hangs(bench, monkeypatch):
-    monkeypatch.setattr(watchdog, "SECONDS_OF_SILENCE", 1.0)
+    monkeypatch.setattr(watchdog, "SECONDS_AFTER_STOP", 1.0)
     error = bench.stop_when_waiting(bench.driver({"large *": "save:2.5", "small *": "hang"}), workers=2)
     assert isinstance(error, StoppedError)
     assert [event["name"].split("-")[0] for event in bench.events("saved")] == ["large"]
@@ -216,7 +247,7 @@ def test_a_stop_waits_for_a_slow_save_and_ends_only_the_worker_that_hangs(bench,
     [
         (143, "Stopped and saved."),
         (1, "large prenorm seed 0 did not save: its process ended with an error."),
-        (worker.DISK_FULL, "large prenorm seed 0 did not save: the disk is full."),
+        (protocol.DISK_FULL, "large prenorm seed 0 did not save: the disk is full."),
     ],
 )
 def test_a_stop_says_saved_only_if_every_job_saved(bench, status, start):
@@ -231,21 +262,21 @@ def test_a_worker_that_is_told_to_stop_stops_the_whole_sweep(bench):
 
 
 def test_a_keyboard_interrupt_lets_the_jobs_save_before_it_goes_on(bench, monkeypatch):
-    real_wait = driver.wait_for_news
+    real_wait = jobs.Jobs.wait
 
-    def interrupted_wait(jobs):
-        if len(bench.events("waits")) == 2:
+    def interrupted_wait(self, is_stopping=False):
+        if not is_stopping and len(bench.events("waits")) == 2:
             raise KeyboardInterrupt
-        real_wait(jobs)
+        real_wait(self, is_stopping)
 
-    monkeypatch.setattr(driver, "wait_for_news", interrupted_wait)
+    monkeypatch.setattr(jobs.Jobs, "wait", interrupted_wait)
     with pytest.raises(KeyboardInterrupt):
         bench.driver({"*": "save:0.05"}).sweep()
     assert len(bench.events("saved")) == 2
 
 
 def test_a_full_disk_in_a_worker_stops_the_sweep_and_fails_no_run(bench, capsys):
-    acts = {"large * 0 *": f"exit:{worker.DISK_FULL}", "large * 1 *": f"save:0:{worker.DISK_FULL}"}
+    acts = {"large * 0 *": f"exit:{protocol.DISK_FULL}", "large * 1 *": f"save:0:{protocol.DISK_FULL}"}
     with pytest.raises(DiskFullError, match=f"The disk that holds {bench.out} is full"):
         bench.driver(acts, seeds=[0, 1]).sweep()
     assert len(bench.started()) == 2 and not list(bench.out.glob("runs/*/result.json"))
@@ -263,7 +294,7 @@ def test_a_full_disk_in_the_driver_gives_the_same_message(bench, monkeypatch):
 
 def test_a_stop_ends_a_survey_that_hangs(bench, monkeypatch):
     sweeper = bench.driver()
-    monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-IS", "-c", "import time; time.sleep(60)"))
+    monkeypatch.setattr(protocol, "COMMAND", (sys.executable, "-IS", "-c", "import time; time.sleep(60)"))
     start = time.monotonic()
     assert isinstance(bench.stop_when_waiting(sweeper, workers=0), StoppedError)
     assert time.monotonic() - start < 30

@@ -1,11 +1,16 @@
 """Sweeps that need no worker, on a copy of the stored study. The others are in end_to_end/test_sweep_command.py."""
 
+import contextlib
+import dataclasses
 import json
 
 import pytest
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.outputs import write_outputs
+from attnres_jax.records.run import RunRecord
+from sweeps.folders import run_files
+from sweeps.folders.resuming import enter_folder
 from sweeps.folders.study_state import StudyState
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
@@ -52,3 +57,14 @@ def test_a_study_that_allows_no_fit_keeps_no_earlier_report(sample_study):
         result.unlink()
     assert conclude(StudyState(study(), sample_study)).result is None
     assert [path.name for path in sample_study.glob("report/[!.]*")] == ["notes.md"]
+
+
+def test_a_worker_takes_a_run_as_the_driver_announced_it(planned_run, tmp_path):
+    folder = tmp_path / "run"
+    run_files.announce(dataclasses.replace(planned_run, horizon=90), folder)
+    written = (folder / "run.json").stat()
+    run = run_files.plan_announced_run(RunRecord.read(folder), folder)
+    with contextlib.ExitStack() as held:
+        enter_folder(run, folder, held, is_announced=True)
+    assert (folder / "run.json").stat().st_mtime_ns == written.st_mtime_ns
+    assert run_files.write_failure(run, folder, "out of luck").horizon == 90

@@ -1,4 +1,4 @@
-"""The driver's handle on a worker process, which trains the runs of one job."""
+"""The driver's handle on a worker, which is a child process."""
 
 import contextlib
 import json
@@ -6,11 +6,11 @@ import multiprocessing.connection
 import os
 import subprocess
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from attnres_jax.base.messages import note
 from sweeps.placement.machine import Share
-from sweeps.running import worker
+from sweeps.running import protocol
 from sweeps.running.protocol import Order, Reply, as_line
 
 _SECONDS_BETWEEN_CHECKS = 0.1
@@ -19,47 +19,51 @@ _SECONDS_TO_EXIT_AFTER_CLOSING = 0.005
 _SECONDS_TO_DIE = 5
 
 
-class Child:
-    """A worker on one share of the machine. None of the methods waits for its training.
+class WorkerProcess:
+    """A worker on one share of the machine. None of the methods waits for its work.
 
-    What the worker prints on stderr is passed on as notes, line by line. So it cannot garble the progress bars or
-    another job's lines, and it shows in a notebook.
+    Args:
+        share: What confines it.
+        on_output: Is given what it prints, line by line. As notes, these cannot garble the progress bars or another
+            job's lines, and they show in a notebook.
     """
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Share, on_output: Callable[[str], None] = note) -> None:
+        self._on_output = on_output
         replies, workers_replies = os.pipe()
-        errors, workers_errors = os.pipe()
+        output, workers_output = os.pipe()
         self._replies = _LineReader(replies)
-        self._errors = _LineReader(errors)
+        self._output = _LineReader(output)
         try:
             with share.pinned():
                 self._process = subprocess.Popen(
-                    [*worker.COMMAND, "child", str(workers_replies)],
-                    bufsize=0,
+                    [*protocol.COMMAND, "child", str(workers_replies)],
                     stdin=subprocess.PIPE,
-                    stderr=workers_errors,
+                    stdout=workers_output,
+                    stderr=workers_output,
                     pass_fds=[workers_replies],
                     env={**os.environ, **share.environment},
                 )
         finally:
             os.close(workers_replies)
-            os.close(workers_errors)
+            os.close(workers_output)
+        self.pid = self._process.pid
         self.exit_status: int | None = None
         """It is None until `listen` has found that the worker has exited."""
 
     def send(self, order: Order) -> None:
-        """Orders a run."""
         assert self._process.stdin is not None
         # If the worker has just died, its exit status says why.
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(as_line(order))
+            self._process.stdin.flush()
 
     def listen(self) -> list[Reply]:
         """Returns the replies that have come since the last call."""
         # This comes first, so that a worker's last words are never missed.
         self.exit_status = self._process.poll()
-        for line in self._errors.read():
-            note(line.decode(errors="replace"))
+        for line in self._output.read():
+            self._on_output(line.decode(errors="replace"))
         replies = [Reply.model_validate(json.loads(line)) for line in self._replies.read()]
         if self.exit_status is not None:
             self._release()
@@ -68,10 +72,10 @@ class Child:
     def ask_to_stop(self) -> None:
         """Closes the worker's stdin, which makes it save and exit."""
         assert self._process.stdin is not None
-        self._process.stdin.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
 
     def kill(self) -> None:
-        """Ends the worker at once."""
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_SECONDS_TO_DIE)
@@ -80,17 +84,17 @@ class Child:
     def _release(self) -> None:
         self.ask_to_stop()
         self._replies.close()
-        self._errors.close()
+        self._output.close()
 
     @staticmethod
-    def wait_for_any(children: Iterable["Child"]) -> None:
+    def wait_for_any(workers: Iterable["WorkerProcess"]) -> None:
         """Returns as soon as one of the workers has something to say, and after a moment in any case."""
         descriptors = []
-        for child in children:
-            if child._replies.is_closed:
+        for worker in workers:
+            if worker._replies.is_closed:
                 time.sleep(_SECONDS_TO_EXIT_AFTER_CLOSING)
                 return
-            descriptors += [reader.descriptor for reader in (child._replies, child._errors) if not reader.is_closed]
+            descriptors += [reader.descriptor for reader in (worker._replies, worker._output) if not reader.is_closed]
         multiprocessing.connection.wait(descriptors, _SECONDS_BETWEEN_CHECKS)
 
 
@@ -117,7 +121,6 @@ class _LineReader:
         return lines
 
     def close(self) -> None:
-        """Closes the pipe, if that has not happened yet."""
         if not self.is_closed:
             self.is_closed = True
             os.close(self.descriptor)
