@@ -65,6 +65,14 @@ def fit(
 
     Raises:
         attnres_jax.UserError: The source cannot be read or compared. The message names the cause.
+
+    Examples:
+        >>> import analysis
+        >>> result = analysis.fit("paper")
+        >>> result.multipliers.loc["block", "verdict"]
+        'better'
+        >>> analysis.fit("paper", baseline="full", where="variant != mhc_lite").multipliers.index.tolist()
+        ['prenorm', 'block']
     """
     allowed = {allow_mismatch} if isinstance(allow_mismatch, str) else set(allow_mismatch)
     for field in sorted(allowed):
@@ -82,12 +90,20 @@ def fit(
 
 
 def read_table(path: str | Path) -> pd.DataFrame:
-    """Returns a table as `fit` finds it in a file of any format, under its own headers, to reshape it with pandas.
+    r"""Returns a table as `fit` finds it in a file of any format, under its own headers, to reshape it with pandas.
 
     Titles, notes and totals are left out. A column of plain numbers holds floats, and any other holds text.
 
     Raises:
         attnres_jax.UserError: The file holds no table. The message names the cause.
+
+    Examples:
+        >>> import analysis, pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "runs.csv")
+        ...     _ = path.write_text("Our runs\nflops;loss\n1e18;3.5\n1e19;3.1\n")
+        ...     analysis.read_table(path).loss.tolist()
+        [3.5, 3.1]
     """
     if not locate(path).is_file():
         raise UserError(f"{path} is not a file.")

@@ -25,6 +25,11 @@ class Analysis:
     Printing it gives the answer in sentences, then its tables and warnings; a notebook shows the same as HTML. Data
     frames and JSON call a variant by its name in the source. Text and figures use its display name, which the
     argument `names` changes.
+
+    Examples:
+        >>> import analysis
+        >>> print(analysis.fit("paper").summary())
+        Block AttnRes is better than PreNorm: its compute multiplier is 1.248 ...
     """
 
     def __init__(self, findings: Findings) -> None:
@@ -41,6 +46,11 @@ class Analysis:
 
         Each parameter, such as `alpha`, stands with the ends of its 95% interval, `alpha_low` and `alpha_high`.
         `held_out_error` is the largest size's loss as predicted from the others, minus its measured loss.
+
+        Examples:
+            >>> import analysis
+            >>> print(round(analysis.fit("paper").fits.alpha["prenorm"], 3))
+            0.055
         """
         return frames.fits_frame(self._findings)
 
@@ -50,6 +60,11 @@ class Analysis:
 
         `value`, `low`, `high` and `verdict` are those of the pooled multiplier in FLOPs. The columns `at_*` read it
         at one compute, and `wall_clock_*` give it in seconds where those can be compared.
+
+        Examples:
+            >>> import analysis
+            >>> analysis.fit("paper").multipliers.value.round(2).to_dict()
+            {'block': 1.25, 'full': 1.32, 'mhc_lite': 1.27}
         """
         return frames.multipliers_frame(self._findings)
 
@@ -85,7 +100,13 @@ class Analysis:
         return methods(self._findings, self._names(names))
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns what `attnres fit --json` prints, as plain values. A number that the data cannot give is None."""
+        """Returns what `attnres fit --json` prints, as plain values. A number that the data cannot give is None.
+
+        Examples:
+            >>> import analysis
+            >>> analysis.fit("paper").to_dict()["multipliers"]["full"]["verdict"]
+            'better'
+        """
         return fit_record(self._findings).to_stored_json()
 
     def to_latex(self, *, width: float = PAGE_WIDTH, names: Mapping[str, str] | None = None) -> str:
@@ -99,6 +120,11 @@ class Analysis:
 
         Raises:
             attnres_jax.UserError: Nothing was compared or fitted.
+
+        Examples:
+            >>> import analysis
+            >>> "Ours" in analysis.fit("paper").to_latex(names={"block": "Ours"})
+            True
         """
         return latex.to_latex(self._findings, self._names(names), width)
 

@@ -52,7 +52,7 @@ def alternatives(
                 moved = _charged(comparison.flops, sign * _worth(neighbour, comparison.flops))
                 estimate = moved.estimate
                 verdict = moved.verdict
-            found.append(_alternative(name, neighbour, estimate, gap, verdict and comparison.survivors.allow(verdict)))
+            found.append(_alternative(name, neighbour, estimate, gap, verdict and comparison.bias.allow(verdict)))
     return found
 
 
@@ -97,7 +97,7 @@ def _charged(multiplier: Multiplier, log_cost: float) -> Multiplier:
     """Returns the multiplier of a variant that spent more by `log_cost` for the same losses."""
     baseline, variant = multiplier.sides
     charged = variant._replace(log_cost=variant.log_cost + log_cost)
-    moved = estimate_multiplier(baseline, charged, multiplier.comparisons)
+    moved = estimate_multiplier(baseline, charged, multiplier.comparisons, multiplier.grid)
     assert moved is not None  # It has the same sizes.
     return moved
 

@@ -1,5 +1,7 @@
 """Fitting every variant and comparing each with the baseline, as far as the data allow."""
 
+import dataclasses
+
 import pandas as pd
 
 from analysis.compare.alternatives import alternatives
@@ -11,7 +13,7 @@ from analysis.compare.outliers import find_outliers
 from analysis.compare.pairs import NO_SEED, Pairing, VariantRuns
 from analysis.compare.record import Outlier
 from analysis.compare.trial_summary import summarise_trials
-from analysis.compare.verdict import Survivors
+from analysis.compare.verdict import Bias
 from analysis.compare.wall_clock import at_equal_load, why_untimed
 from analysis.fits.base import Fit, TooFewError, last_checkpoints
 from analysis.fits.forms import Form, Law
@@ -66,12 +68,17 @@ def assemble_findings(
         to_fit = _by_variant(selection.all_runs, variants) if law.form == Form.CHINCHILLA else by_variant
         fits, refusals = fit_each(to_fit, law)
 
+    tuning = summarise_trials(source, selection, variants)
+    mistuned = {shortfall.variant for shortfall in tuning.shortfalls} if tuning else set()
     outliers: list[Outlier] = []
     by_horizon: dict[float | None, dict[str, Comparison]] = {}
     for part in [selection.at_horizon(horizon) for horizon in selection.horizons] or [selection]:
         of_part = find_outliers(source, _beside_no_collapse(part), baseline)
         outliers += of_part
-        by_horizon[part.horizon] = _compare_each(part, law, variants, baseline, fits, refusals, of_part)
+        by_horizon[part.horizon] = {}
+        if baseline is not None:
+            comparer = _Comparer(part, law, baseline, variants, fits, refusals, mistuned)
+            by_horizon[part.horizon] = comparer.compare_each(of_part)
     comparisons = by_horizon[selection.horizon]
 
     has_gaps = any(len(comparison.gaps) for comparison in comparisons.values())
@@ -82,7 +89,7 @@ def assemble_findings(
         has_baseline_runs = baseline is not None and len(by_variant[baseline]) > 0
         at = float(runs.flops[runs.variant == baseline].max() if has_baseline_runs else runs.flops.max())
     findings = Findings(
-        source, selection, law, variants, baseline, fits, comparisons, at, wants_a_law, refusals, outliers
+        source, selection, law, variants, baseline, fits, comparisons, at, wants_a_law, refusals, outliers, tuning
     )
     if selection.horizons:
         for name in comparisons:
@@ -91,7 +98,7 @@ def assemble_findings(
             _add_surfaces(findings)
     if selection.axis == BLOCKS and baseline is not None:
         findings.depths = compare_depths(runs, baseline, comparisons)
-    _add_tuning(findings, by_variant)
+    _add_alternatives(findings, by_variant)
     return findings
 
 
@@ -106,22 +113,6 @@ def _beside_no_collapse(selection: Selection) -> pd.DataFrame:
     return runs[~pd.MultiIndex.from_frame(runs[["variant", "cell"]]).isin(unstable)]
 
 
-def _compare_each(
-    selection: Selection,
-    law: Law,
-    variants: list[str],
-    baseline: str | None,
-    fits: dict[str, Fit],
-    refusals: dict[str, str],
-    outliers: list[Outlier],
-) -> dict[str, Comparison]:
-    if baseline is None:
-        return {}
-    by_variant = _by_variant(selection.runs, variants)
-    comparer = _Comparer(selection, law, baseline, len(variants) - 1, fits, refusals)
-    return {name: comparer.compare(by_variant[baseline], by_variant[name], name, outliers) for name in variants[1:]}
-
-
 def _add_surfaces(findings: Findings) -> None:
     if findings.form == Form.CHINCHILLA:
         findings.surfaces = findings.fits
@@ -130,9 +121,8 @@ def _add_surfaces(findings: Findings) -> None:
     findings.surfaces, findings.surface_refusals = fit_each(by_variant, Law(Form.CHINCHILLA))
 
 
-def _add_tuning(findings: Findings, by_variant: dict[str, pd.DataFrame]) -> None:
-    tuning = summarise_trials(findings.source, findings.selection, findings.variants)
-    findings.tuning = tuning
+def _add_alternatives(findings: Findings, by_variant: dict[str, pd.DataFrame]) -> None:
+    tuning = findings.tuning
     baseline = findings.baseline
     if tuning is None or not tuning.efforts or baseline is None:
         return
@@ -187,20 +177,27 @@ def _refusal(source: Runs, by_variant: dict[str, pd.DataFrame], refusals: dict[s
     return message
 
 
+@dataclasses.dataclass(frozen=True)
 class _Comparer:
-    """Compares variants with one baseline."""
+    """Compares variants with one baseline, at one horizon."""
 
-    def __init__(
-        self, selection: Selection, law: Law, baseline: str, count: int, fits: dict[str, Fit], refusals: dict[str, str]
-    ) -> None:
-        self.selection = selection
-        self.law = law
-        self.baseline = baseline
-        self.count = count
-        self.fits = fits
-        self.refusals = refusals
+    selection: Selection
+    law: Law
+    baseline: str
+    variants: list[str]
+    fits: dict[str, Fit]
+    refusals: dict[str, str]
+    mistuned: set[str]
 
-    def compare(self, baseline: pd.DataFrame, variant: pd.DataFrame, name: str, outliers: list[Outlier]) -> Comparison:
+    @property
+    def count(self) -> int:
+        return len(self.variants) - 1
+
+    def compare_each(self, outliers: list[Outlier]) -> dict[str, Comparison]:
+        runs = _by_variant(self.selection.runs, self.variants)
+        return {name: self._compare(runs[self.baseline], runs[name], name, outliers) for name in self.variants[1:]}
+
+    def _compare(self, baseline: pd.DataFrame, variant: pd.DataFrame, name: str, outliers: list[Outlier]) -> Comparison:
         """Compares all runs of the variant `name`, and once more without the outliers if it has any."""
         baseline, variant = comparable_runs(baseline, variant)
         refusal = self.refusals.get(name) or self.refusals.get(self.baseline)
@@ -223,9 +220,10 @@ class _Comparer:
     def _compare_runs(
         self, baseline: pd.DataFrame, variant: pd.DataFrame, fits: dict[str, Fit], name: str, refusal: str | None
     ) -> Comparison:
-        survivors = Survivors(self.baseline in self.selection.unstable, name in self.selection.unstable)
-        gaps = paired_gaps(baseline, variant, self.count, self.selection.axis, survivors)
-        comparison = Comparison(gaps, untimed=why_untimed(baseline, variant), survivors=survivors, no_law=refusal)
+        unstable = self.selection.unstable
+        bias = Bias(self.baseline in unstable, name in unstable, self.baseline in self.mistuned, name in self.mistuned)
+        gaps = paired_gaps(baseline, variant, self.count, self.selection.axis, bias)
+        comparison = Comparison(gaps, untimed=why_untimed(baseline, variant), bias=bias, no_law=refusal)
         if refusal:
             return comparison
         if self.law.form == Form.ISOFLOP:
@@ -233,11 +231,11 @@ class _Comparer:
             name_budgets_like(fits[name], fits[self.baseline])
             baseline = fits[self.baseline].ladder.reset_index().assign(seed=NO_SEED)
             variant = fits[name].ladder.reset_index().assign(seed=NO_SEED)
-        comparison.flops = multiplier_in("flops", baseline, variant, self.count, survivors)
+        comparison.flops = multiplier_in("flops", baseline, variant, self.count, bias)
         if comparison.flops is None:
             comparison.no_law = "a multiplier needs runs of three sizes in each variant"
         elif comparison.untimed is None and self.law.form != Form.ISOFLOP:  # No run was timed at a minimum.
-            comparison.seconds = multiplier_in("seconds", *at_equal_load(baseline, variant), self.count, survivors)
+            comparison.seconds = multiplier_in("seconds", *at_equal_load(baseline, variant), self.count, bias)
         return comparison
 
     def _count_lost_pairs(self, baseline: pd.DataFrame, variant: pd.DataFrame, name: str, found: Comparison) -> int:

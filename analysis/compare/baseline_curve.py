@@ -6,6 +6,9 @@ seem to cross. So the curve here is L = E + A C^-alpha, with E of either sign, a
 
 It is written by three terms that stay well behaved when there is no floor: the loss in the middle of the data, its
 fall per unit of log cost there, and the rate at which that fall decays, which is alpha.
+
+The cells of a grid of parameters and tokens lie on no one curve. Each is read at the slope of a surface through them,
+in the direction in which a ladder grows: that of equal tokens per parameter.
 """
 
 import dataclasses
@@ -18,12 +21,13 @@ from jaxtyping import Float
 from scipy import special
 
 from analysis.fits.base import count_distinct
-from analysis.fits.estimates import ROUNDING, Line, Vector
+from analysis.fits.estimates import ROUNDING, Line, Vector, t_quantile
 
 type Terms = Float[np.ndarray, "3"]
 
 LEAST_SIZES_TO_BEND = 4
 _LARGEST_RELATIVE_ERROR = 0.5  # A local slope that is less certain than this is not used.
+_LEAST_SPREAD = 0.05  # In logs. A term of a surface that varies by less is not determined.
 _NUDGE = 1e-4  # In standard errors, for numerical derivatives.
 
 
@@ -31,8 +35,6 @@ class Distances(NamedTuple):
     """How far along the curve, in log cost, the baseline must go to close each size's gap."""
 
     values: Vector
-    """The distance at each size."""
-
     slopes: Vector
     """The mean fall of the log loss per unit of log cost, over that distance."""
 
@@ -61,6 +63,39 @@ def measure_distances(
         return None
     slopes = np.full(len(gaps), -line.value)
     return Distances(gaps / slopes, slopes, line.error / slopes[None, :], is_local=False)
+
+
+def distances_on_a_grid(log_cost: Vector, log_ratio: Vector, log_loss: Vector, gaps: Vector) -> Distances | None:
+    """Turns each cell's gap into a distance. It is None if the loss does not fall with the cost.
+
+    Args:
+        log_cost: Each cell's cost, as a mean of both variants.
+        log_ratio: Its tokens per parameter.
+        log_loss: Its loss, as a mean of both variants. The slope there is the mean one between the two.
+        gaps: The baseline's log loss minus the variant's.
+    """
+    cost = log_cost - log_cost.mean()
+    ratio = log_ratio - log_ratio.mean()
+    ones, zeros = np.ones_like(cost), np.zeros_like(cost)
+    quadratic = np.stack([ones, cost, ratio, cost**2, cost * ratio, ratio**2], axis=1)
+    by_cost = np.stack([zeros, ones, zeros, 2 * cost, ratio, zeros], axis=1)
+    for terms in (6, 3):  # A plane serves where the cells do not determine a bend.
+        design = quadratic[:, :terms]
+        dof = len(cost) - terms
+        if dof < 1 or np.linalg.matrix_rank(design, tol=_LEAST_SPREAD) < terms:
+            continue
+        weights = np.linalg.pinv(design)
+        surface = weights @ log_loss
+        slopes = -by_cost[:, :terms] @ surface
+        deviation = np.linalg.norm(log_loss - design @ surface) / math.sqrt(dof)
+        # The slopes' margins count on more degrees of freedom than a surface leaves.
+        deviation *= t_quantile(dof) / t_quantile(len(cost) - 1)
+        # QR gives as many independent sources of error as there are terms, however many the cells.
+        errors = deviation * np.linalg.qr(weights.T, mode="r") @ -by_cost[:, :terms].T
+        is_clear = terms == 3 or (np.linalg.norm(errors, axis=0) < _LARGEST_RELATIVE_ERROR * slopes).all()
+        if is_clear and (slopes > ROUNDING).all():
+            return Distances(gaps / slopes, slopes, errors / slopes, is_local=terms > 3)
+    return None
 
 
 def loss_on_curve(terms: Terms, offsets: Vector) -> Vector:

@@ -3,14 +3,15 @@
 import dataclasses
 import math
 
+import numpy as np
 import pandas as pd
 
 from analysis.compare.multiplier import Multiplier, estimate_multiplier
 from analysis.compare.pairs import VariantRuns, estimate_gaps, pair_up
 from analysis.compare.record import Outlier
-from analysis.compare.verdict import ALL_STABLE, Survivors, corrected, decide_on_loss
+from analysis.compare.verdict import NO_BIAS, Bias, corrected, decide_on_loss
 from analysis.compare.wall_clock import Untimed
-from analysis.fits.base import last_checkpoints
+from analysis.fits.base import count_distinct, last_checkpoints
 from analysis.sources.differences import Difference
 
 _GAP_COLUMNS = [
@@ -35,8 +36,8 @@ class Comparison:
     untimed: Untimed | None = None
     """Why the two variants' seconds cannot be compared, if they cannot."""
 
-    survivors: Survivors = ALL_STABLE
-    """Whether either variant lost runs to instability. Every verdict here allows for that."""
+    bias: Bias = NO_BIAS
+    """What flatters either variant or holds it back. Every verdict here allows for that."""
 
     no_law: str | None = None
     """A clause that says why there is no multiplier."""
@@ -68,7 +69,7 @@ def _last_shared_checkpoints(runs: pd.DataFrame, other: pd.DataFrame) -> pd.Data
 
 
 def paired_gaps(
-    baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int, axis: str, survivors: Survivors = ALL_STABLE
+    baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int, axis: str, bias: Bias = NO_BIAS
 ) -> pd.DataFrame:
     """Returns the variant's loss minus the baseline's at each shared size, on the seeds that both have.
 
@@ -77,7 +78,7 @@ def paired_gaps(
         variant: The variant's runs.
         comparisons: The number of variants that verdicts are corrected for.
         axis: The column along which the sizes lie, and along which their noise may change.
-        survivors: Whether either lost runs to instability.
+        bias: What flatters either or holds it back.
     """
     sizes = pair_up(VariantRuns.of(baseline, "flops"), VariantRuns.of(variant, "flops"))
     gaps = estimate_gaps(pair_up(VariantRuns.of(baseline, axis), VariantRuns.of(variant, axis)))
@@ -90,7 +91,7 @@ def paired_gaps(
             "flops": math.exp(size.baseline.log_cost.mean()),
             "loss": size.variant.loss.mean(),
             "baseline_loss": size.baseline.loss.mean(),
-            "verdict": survivors.allow(decide_on_loss(gap.estimate, gap.dof, comparisons)),
+            "verdict": bias.allow(decide_on_loss(gap.estimate, gap.dof, comparisons)),
             "corrected_low": for_all_variants.low,
             "corrected_high": for_all_variants.high,
         }
@@ -99,12 +100,21 @@ def paired_gaps(
 
 
 def multiplier_in(
-    cost: str, baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int, survivors: Survivors = ALL_STABLE
+    cost: str, baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int, bias: Bias = NO_BIAS
 ) -> Multiplier | None:
     """Returns the multiplier in the column `cost`, from the runs that have one. None if those are too few."""
     if cost not in baseline:
         return None
     baseline_runs = VariantRuns.of(baseline[baseline[cost] > 0], cost)
     variant_runs = VariantRuns.of(variant[variant[cost] > 0], cost)
-    multiplier = estimate_multiplier(baseline_runs, variant_runs, comparisons)
-    return multiplier and dataclasses.replace(multiplier, survivors=survivors)
+    multiplier = estimate_multiplier(baseline_runs, variant_runs, comparisons, _grid(baseline, variant))
+    return multiplier and dataclasses.replace(multiplier, bias=bias)
+
+
+def _grid(baseline: pd.DataFrame, variant: pd.DataFrame) -> dict[str, float] | None:
+    """Returns each shared cell's log tokens per parameter, if several models were each trained to several lengths."""
+    shared = baseline[baseline.cell.isin(variant.cell)].reindex(columns=["cell", "params", "tokens"])
+    cells = shared.groupby("cell").mean().astype(float)
+    if not (cells > 0).all(axis=None) or not 2 <= count_distinct(cells.params) <= len(cells) / 2:
+        return None
+    return np.log(cells.tokens / cells.params).to_dict()

@@ -15,7 +15,7 @@ import pandas as pd
 from analysis.compare.comparison import Comparison
 from analysis.compare.pairs import Gap, VariantRuns, estimate_gaps, pair_up
 from analysis.compare.record import AgainstBest, Depths
-from analysis.compare.verdict import Survivors, Verdict, decide_on_loss
+from analysis.compare.verdict import Bias, Verdict, decide_on_loss
 from analysis.fits.estimates import Estimate
 
 _SUBLAYERS_PER_BLOCK = 2
@@ -32,7 +32,7 @@ def compare_depths(runs: pd.DataFrame, baseline: str, comparisons: Mapping[str, 
     against_best = {}
     for variant, comparison in comparisons.items():
         against_best[variant] = [
-            _against_best(of_shape, of_baseline, best_shape, candidates, comparison.survivors)
+            _against_best(of_shape, of_baseline, best_shape, candidates, comparison.bias)
             for of_shape in _by_shape(runs, variant).values()
         ]
     helps_from = {variant: _helps_from(comparison.gaps, list(blocks)) for variant, comparison in comparisons.items()}
@@ -54,7 +54,7 @@ def _helps_from(gaps: pd.DataFrame, shapes: list[str]) -> str | None:
 
 
 def _against_best(
-    runs: pd.DataFrame, of_baseline: Mapping[str, pd.DataFrame], best_shape: str, candidates: int, survivors: Survivors
+    runs: pd.DataFrame, of_baseline: Mapping[str, pd.DataFrame], best_shape: str, candidates: int, bias: Bias
 ) -> AgainstBest:
     """The best shape was picked on these same seeds, and may be best by chance. Both verdicts allow for that."""
     gaps = {shape: _gap(of_shape, runs) for shape, of_shape in of_baseline.items()}
@@ -63,7 +63,7 @@ def _against_best(
         verdict = Verdict.BETTER
     elif decide_on_loss(*gaps[best_shape], candidates * len(gaps)) == Verdict.WORSE:
         verdict = Verdict.WORSE
-    return AgainstBest.of(gaps[best_shape].estimate, size=runs.cell.iloc[0], verdict=survivors.allow(verdict))
+    return AgainstBest.of(gaps[best_shape].estimate, size=runs.cell.iloc[0], verdict=bias.allow(verdict))
 
 
 def _gap(baseline: pd.DataFrame, variant: pd.DataFrame) -> Gap:

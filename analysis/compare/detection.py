@@ -10,7 +10,8 @@ import math
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
+from scipy import special
 
 from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND
 from analysis.compare.matched import LEAST_SEED_DOF
@@ -79,6 +80,9 @@ class _Draws(NamedTuple):
     shared_variance: PerDraw
     """By how much the mean square between seeds exceeds the residual one."""
 
+    is_shared: Bool[np.ndarray, " _draws"]
+    """Whether it does so significantly."""
+
 
 def detectable_log_multiplier(noise: Noise, flops: Vector, seeds: int, comparisons: int) -> float:
     """Returns the least log multiplier that gets the verdict `better` four times in five, or infinity if none does.
@@ -112,7 +116,7 @@ def _draw(random: np.random.Generator, noise: Noise, sizes: int, seeds: int) -> 
     errors = random.normal(0, math.sqrt(size_variance + pair_variance / seeds), (_DRAWS, sizes))
     errors += random.normal(0, math.sqrt(seed_variance / seeds), (_DRAWS, 1))
     if seeds == 1:
-        return _Draws(errors, np.zeros_like(errors), np.zeros(_DRAWS))
+        return _Draws(errors, np.zeros_like(errors), np.zeros(_DRAWS), np.zeros(_DRAWS, bool))
 
     seed_dof = seeds - 1
     residual_dof = (sizes - 1) * seed_dof
@@ -121,8 +125,10 @@ def _draw(random: np.random.Generator, noise: Noise, sizes: int, seeds: int) -> 
     residual_squares = pair_variance * random.gamma(residual_dof / 2, 2, _DRAWS)
     shares_of_sizes = random.dirichlet(np.full(sizes, seed_dof / 2), _DRAWS)
     variances = shares_of_sizes * (seed_squares + residual_squares)[:, None] / seed_dof
-    excess = seed_squares / seed_dof - residual_squares / max(residual_dof, 1)
-    return _Draws(errors, variances, np.maximum(excess, 0))
+    between_seeds = seed_squares / seed_dof
+    residual = residual_squares / max(residual_dof, 1)
+    is_shared = between_seeds > residual * special.fdtri(seed_dof, max(residual_dof, 1), 1 - SIGNIFICANCE)
+    return _Draws(errors, variances, np.maximum(between_seeds - residual, 0), is_shared)
 
 
 def _draw_slope_margins(random: np.random.Generator, noise: Noise, log_flops: Vector) -> PerDraw:
@@ -142,7 +148,8 @@ def _needed_when_pooled(draws: _Draws, seeds: int, slope_margins: PerDraw, compa
     if seeds > 1:
         pairs = sizes * seeds
         within_sizes = t_quantile(pairs - sizes) * np.sqrt(draws.variances.mean(axis=1) / pairs)
-        between_seeds = t_quantile(max(seeds - 1, LEAST_SEED_DOF)) * np.sqrt(draws.shared_variance / pairs)
+        quantiles = np.where(draws.is_shared, t_quantile(seeds - 1), t_quantile(max(seeds - 1, LEAST_SEED_DOF)))
+        between_seeds = quantiles * np.sqrt(draws.shared_variance / pairs)
         margins = np.max([margins, within_sizes, between_seeds], axis=0)
 
     # An estimate z has a verdict if z > widening * hypot(margin, slope_margin * z).

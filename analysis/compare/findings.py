@@ -54,6 +54,9 @@ class Findings:
     outliers: list[Outlier] = dataclasses.field(default_factory=list)
     """The runs that stand out. They are part of every fit and comparison."""
 
+    tuning: TrialSummary | None = None
+    """The trials, if there are any."""
+
     lengths: dict[str, Lengths] = dataclasses.field(default_factory=dict)
     """For a study with several horizons, each variant but the baseline at each of them."""
 
@@ -62,9 +65,6 @@ class Findings:
 
     surface_refusals: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each variant whose branches are not, the cause."""
-
-    tuning: TrialSummary | None = None
-    """The trials, if there are any."""
 
     alternatives: dict[str, list[Alternative]] = dataclasses.field(default_factory=dict)
     """For a tuned study, each comparison at the neighbours of the chosen values."""
@@ -76,21 +76,6 @@ class Findings:
     def form(self) -> Form:
         """The form of the laws."""
         return self.law.form
-
-    @property
-    def formula(self) -> str:
-        """The law in one line of plain text."""
-        return self.law.formula
-
-    @property
-    def floor(self) -> float | None:
-        """The value at which the user pinned E, if any."""
-        return self.law.floor
-
-    @property
-    def tie_exponents(self) -> bool:
-        """Whether the user held beta equal to alpha."""
-        return self.law.tie_exponents
 
     @property
     def multipliers(self) -> dict[str, Multiplier]:

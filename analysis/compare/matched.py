@@ -14,30 +14,37 @@ The uncertainty of the baseline's slope is added to that. A *margin* is half the
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND, Distances, measure_distances
+from analysis.compare.baseline_curve import LEAST_SIZES_TO_BEND, Distances, distances_on_a_grid, measure_distances
 from analysis.compare.pairs import Size, estimate_gaps
 from analysis.compare.verdict import Evidence, Trend
 from analysis.fits.estimates import ROUNDING, SIGNIFICANCE, Estimate, Line, Vector, t_quantile
 
 # A trend must be this clear before the scatter is measured about it. At 5%, chance trends cost coverage.
 _CLEAR_TREND = 0.01
-# On one degree of freedom, an interval that allows for a shared seed effect would seldom say anything.
+# On one degree of freedom, an interval that allows for a shared seed effect would seldom say anything. So two
+# seeds count as three, unless they show such an effect.
 LEAST_SEED_DOF = 2
 
 
-def estimate_matched(sizes: Sequence[Size]) -> Evidence:
-    """Estimates the log multiplier from three or more sizes."""
+def estimate_matched(sizes: Sequence[Size], grid: Mapping[str, float] | None = None) -> Evidence:
+    """Estimates the log multiplier from three or more sizes. `grid` has their log tokens per parameter, on a grid."""
     baseline_cost = np.array([size.baseline.log_cost.mean() for size in sizes])
     variant_cost = np.array([size.variant.log_cost.mean() for size in sizes])
     baseline_loss = np.array([np.log(size.baseline.loss).mean() for size in sizes])
     variant_loss = np.array([np.log(size.variant.loss).mean() for size in sizes])
-    distances = measure_distances(baseline_cost, baseline_loss, variant_cost, variant_loss)
+    if grid:
+        ratios = np.array([grid[size.name] for size in sizes])
+        mean_cost = (baseline_cost + variant_cost) / 2
+        mean_loss = (baseline_loss + variant_loss) / 2
+        distances = distances_on_a_grid(mean_cost, ratios, mean_loss, baseline_loss - variant_loss)
+    else:
+        distances = measure_distances(baseline_cost, baseline_loss, variant_cost, variant_loss)
     if distances is None:
         return Evidence(by_size={size.name: Estimate(math.nan) for size in sizes})
 
@@ -138,9 +145,9 @@ def _measure_seed_effect(sizes: Sequence[Size], loss_per_log_cost: Vector) -> tu
     residual = max((deviations @ deviations - seed_squares) / residual_dof, ROUNDING**2)
 
     shared_variance = max(between_seeds - residual, 0) / len(deviations)
-    margin = t_quantile(max(seed_dof, LEAST_SEED_DOF)) * math.sqrt(shared_variance)
-    chance = special.fdtrc(seed_dof, residual_dof, between_seeds / residual)
-    return margin, bool(chance < SIGNIFICANCE)
+    is_significant = bool(special.fdtrc(seed_dof, residual_dof, between_seeds / residual) < SIGNIFICANCE)
+    dof = seed_dof if is_significant else max(seed_dof, LEAST_SEED_DOF)
+    return t_quantile(dof) * math.sqrt(shared_variance), is_significant
 
 
 def _margin_from_slope(distances: Distances) -> float:

@@ -19,7 +19,7 @@ from analysis.compare import verdict
 from analysis.compare.matched import estimate_matched
 from analysis.compare.pairs import Pairing, VariantRuns, pair_up, weakest_pairing
 from analysis.compare.unmatched import Ladder, estimate_unmatched
-from analysis.compare.verdict import ALL_STABLE, Evidence, Survivors, Verdict
+from analysis.compare.verdict import NO_BIAS, Bias, Evidence, Verdict
 from analysis.fits.base import count_distinct
 from analysis.fits.estimates import ROUNDING, Estimate, Vector
 
@@ -35,8 +35,6 @@ class Multiplier:
     """The estimate in logs, from which the properties below are read."""
 
     method: Pairing
-    """How the runs were paired."""
-
     comparisons: int
     """The number of variants that the verdict is corrected for."""
 
@@ -55,8 +53,11 @@ class Multiplier:
     sides: tuple[VariantRuns, VariantRuns]
     """The baseline's runs and the variant's, from which it was estimated."""
 
-    survivors: Survivors = ALL_STABLE
-    """Whether those are only the survivors of either."""
+    grid: dict[str, float] | None = None
+    """The log tokens per parameter of each size, if the sizes form a grid."""
+
+    bias: Bias = NO_BIAS
+    """What flatters either variant or holds it back."""
 
     @property
     def estimate(self) -> Estimate:
@@ -71,12 +72,12 @@ class Multiplier:
     @property
     def verdict(self) -> Verdict:
         """Whether the variant is better."""
-        return self.survivors.allow(verdict.decide(self.evidence, self.comparisons))
+        return self.bias.allow(verdict.decide(self.evidence, self.comparisons))
 
     @property
     def seeds_needed(self) -> int | None:
         """The seeds per size that would settle an inconclusive case. None if it is settled, or no number would."""
-        if self.verdict != Verdict.INCONCLUSIVE or any(self.survivors):
+        if self.verdict != Verdict.INCONCLUSIVE or any(self.bias):
             return None
         if self.trend_sign != 0:  # The answer depends on the size, and more seeds would not change that.
             return None
@@ -90,7 +91,7 @@ class Multiplier:
     @property
     def at_every_size(self) -> bool:
         """Whether each size by itself supports the verdict."""
-        return verdict.sign_at_every_size(self.evidence) != 0 and not any(self.survivors)
+        return verdict.sign_at_every_size(self.evidence) != 0 and not any(self.bias)
 
     @property
     def relative_loss(self) -> dict[str, Estimate]:
@@ -142,13 +143,16 @@ class Multiplier:
         return band.assign(extrapolated=(log_costs < least - ROUNDING) | (log_costs > greatest + ROUNDING))
 
 
-def estimate_multiplier(baseline: VariantRuns, variant: VariantRuns, comparisons: int = 1) -> Multiplier | None:
+def estimate_multiplier(
+    baseline: VariantRuns, variant: VariantRuns, comparisons: int = 1, grid: dict[str, float] | None = None
+) -> Multiplier | None:
     """Estimates how much more the baseline must spend to reach the variant's loss.
 
     Args:
         baseline: The baseline's runs, each with a known cost.
         variant: The variant's runs, likewise.
         comparisons: How many variants the study compares with this baseline.
+        grid: If the sizes form a grid of parameters and tokens, the log of each one's tokens per parameter.
 
     Returns:
         The multiplier, or None if either variant has fewer than three sizes.
@@ -160,7 +164,7 @@ def estimate_multiplier(baseline: VariantRuns, variant: VariantRuns, comparisons
         return _for_different_sizes((baseline, variant), comparisons)
     all_costs = np.concatenate([baseline_costs, variant_costs])
     return Multiplier(
-        evidence=estimate_matched(shared),
+        evidence=estimate_matched(shared, grid),
         method=weakest_pairing(shared),
         comparisons=comparisons,
         sizes=len(shared),
@@ -168,6 +172,7 @@ def estimate_multiplier(baseline: VariantRuns, variant: VariantRuns, comparisons
         size_costs={size.name: math.exp(cost) for size, cost in zip(shared, variant_costs, strict=True)},
         measured=(float(all_costs.min()), float(all_costs.max())),
         sides=(baseline, variant),
+        grid=grid,
     )
 
 

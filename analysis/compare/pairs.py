@@ -74,14 +74,8 @@ class Size:
     """Both variants at one size."""
 
     name: str
-    """The label of its cell."""
-
     baseline: Sample
-    """The baseline's runs."""
-
     variant: Sample
-    """The variant's runs."""
-
     seeds: list[str]
     """The seeds that pair the two samples entry by entry. If there are none, each sample holds all of its runs."""
 

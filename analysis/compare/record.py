@@ -57,8 +57,6 @@ class HeldOutRecord(Record):
     """The loss that the smaller sizes lead one to expect."""
 
     measured: Number
-    """The loss that it had."""
-
     error: Number
     """The first minus the second."""
 
@@ -70,21 +68,14 @@ class OptimalRecord(Record):
     """The compute, as chosen with `--at`."""
 
     params: Number
-    """The best number of parameters."""
-
     tokens: Number
-    """The best number of training tokens."""
 
 
 class ResidualRecord(Record):
     """How far one cell lies from its variant's law."""
 
     size: str
-    """The cell's label."""
-
     flops: Number
-    """Its training compute."""
-
     loss: Number
     """The geometric mean of its seeds' losses."""
 
@@ -139,7 +130,6 @@ class SizeRecord(Interval):
     """The multiplier at one size. It has an interval if the size has several seeds."""
 
     size: str
-    """The cell's label."""
 
 
 class AtRecord(Interval):
@@ -172,8 +162,6 @@ class MultiplierRecord(Interval):
     """Whether the variant is better. It rests on `corrected`, on the sizes and on the trend."""
 
     method: Pairing
-    """How the runs were paired."""
-
     seeds_needed: int | None
     """The seeds per size that would settle an inconclusive case, if any number would."""
 
@@ -213,8 +201,6 @@ class GapRecord(Interval):
     """The variant's loss minus the baseline's at one size, on the seeds that both have."""
 
     size: str
-    """The cell's label."""
-
     pairs: int
     """The number of seeds. With one, there is no interval."""
 
@@ -238,14 +224,8 @@ class GapRecord(Interval):
 
 
 class RunName(Record):
-    """Names one run."""
-
     variant: str
-    """The name of its variant."""
-
     size: Label
-    """The label of its size."""
-
     seed: Label
     """Its seed, or blank."""
 
@@ -428,8 +408,6 @@ class FitRecord(StoredRecord):
     """The form of the laws."""
 
     flop_convention: str
-    """How FLOPs were counted."""
-
     baseline: str | None
     """The variant that the others are compared with, if there is one."""
 
@@ -461,8 +439,6 @@ class FitRecord(StoredRecord):
     """The settings besides the scheme in which each variant differs from the baseline."""
 
     outliers: list[Outlier] = pydantic.Field(default_factory=list)
-    """The runs that stand out."""
-
     gaps_without_outliers: dict[str, list[GapRecord]] = pydantic.Field(default_factory=dict)
     """The gaps once more, for the variants that those runs touch."""
 

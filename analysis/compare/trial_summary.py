@@ -26,7 +26,7 @@ from attnres_jax.records.study import RETREAT
 LOWER = "lower"
 HIGHER = "higher"
 _CELL = ["variant", "size"]
-# Seeds of a stable run differ by a few per cent of the loss at most, and so does a trial.
+# Seeds of a stable run differ by a few per cent of the loss at most, and a trial is one of them.
 _SHORTFALL = 1.1
 # A variant is unstable at a size if the deviation between its seeds exceeds both of these.
 _UNSTABLE_OVER_MEDIAN = 5
@@ -96,6 +96,9 @@ class TrialSummary:
     retreats: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)
     """By variant and size, the reported runs that collapsed or diverged and so had the rate lowered."""
 
+    shortfalls: list[Shortfall] = dataclasses.field(default_factory=list)
+    """The choices that the reported runs did not bear out."""
+
     def through_choice(self, points: pd.DataFrame, setting: str) -> pd.DataFrame:
         """Returns those points of one variant and size that differ from the chosen one in `setting` at most."""
         others = [other for other in self.settings if other != setting]
@@ -113,16 +116,6 @@ class TrialSummary:
                     steps.setdefault((setting, name), []).append(step)
         in_order = sorted(steps, key=lambda key: (self.settings.index(key[0]), key[1] != LOWER))
         return [_neighbour(setting, name, steps[setting, name]) for setting, name in in_order]
-
-    def shortfalls(self, runs: pd.DataFrame) -> list[Shortfall]:
-        """Returns the choices that the reported `runs` did not bear out. The median leaves single outliers aside."""
-        medians = runs.groupby(["variant", "cell"]).loss.median()
-        shortfalls = []
-        for variant, size, trial_loss in self.points.loc[self.points.is_chosen, [*_CELL, "loss"]].to_numpy():
-            median_loss = medians.get((variant, size), math.nan)
-            if median_loss > _SHORTFALL * trial_loss:
-                shortfalls.append(Shortfall(variant, size, trial_loss, median_loss))
-        return shortfalls
 
 
 def summarise_trials(source: Runs, selection: Selection, variants: Sequence[str]) -> TrialSummary | None:
@@ -147,7 +140,18 @@ def summarise_trials(source: Runs, selection: Selection, variants: Sequence[str]
     searched = trials[~is_retreat]
     efforts = {variant: _effort(searched[searched.variant == variant], settings) for variant in variants}
     retreats = collections.Counter(zip(trials.variant[is_retreat], trials["size"][is_retreat], strict=True))
-    return TrialSummary(settings, points, efforts, dict(retreats))
+    return TrialSummary(settings, points, efforts, dict(retreats), _shortfalls(points, selection.all_runs))
+
+
+def _shortfalls(points: pd.DataFrame, runs: pd.DataFrame) -> list[Shortfall]:
+    """The median leaves single outliers aside."""
+    medians = runs.groupby(["variant", "cell"]).loss.median()
+    shortfalls = []
+    for variant, size, trial_loss in points.loc[points.is_chosen, [*_CELL, "loss"]].to_numpy():
+        median_loss = medians.get((variant, size), math.nan)
+        if median_loss > _SHORTFALL * trial_loss:
+            shortfalls.append(Shortfall(variant, size, trial_loss, median_loss))
+    return shortfalls
 
 
 def _with_texts(frame: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:

@@ -104,22 +104,30 @@ class Verdict(enum.StrEnum):
     """Some of its runs collapsed or diverged, and the others do not show it to be worse."""
 
 
-class Survivors(NamedTuple):
-    """Which side of a comparison lost runs to instability. Those that are left flatter that side."""
+class Bias(NamedTuple):
+    """What makes a side of a comparison look better or worse than it is.
 
-    of_baseline: bool = False
-    of_variant: bool = False
+    A side that lost runs to instability is flattered by those that are left. One whose reported runs fell far short
+    of its winning trial is held back by a bad choice of tuning.
+    """
+
+    unstable_baseline: bool = False
+    unstable_variant: bool = False
+    mistuned_baseline: bool = False
+    mistuned_variant: bool = False
 
     def allow(self, verdict: Verdict) -> Verdict:
-        """Returns what can be said of the variant, given the verdict on the runs that are left."""
-        if self.of_baseline and verdict != Verdict.BETTER:
+        """Returns what can be said of the variant, given the verdict on the runs as they are."""
+        if (self.unstable_baseline or self.mistuned_variant) and verdict != Verdict.BETTER:
             verdict = Verdict.INCONCLUSIVE
-        if self.of_variant and verdict != Verdict.WORSE:
+        if self.mistuned_baseline and verdict != Verdict.WORSE:
+            verdict = Verdict.INCONCLUSIVE
+        if self.unstable_variant and verdict != Verdict.WORSE:
             return Verdict.UNSTABLE
         return verdict
 
 
-ALL_STABLE = Survivors()
+NO_BIAS = Bias()
 _BY_SIGN_OF_GAIN = {1: Verdict.BETTER, -1: Verdict.WORSE, 0: Verdict.INCONCLUSIVE}
 
 

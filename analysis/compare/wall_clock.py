@@ -41,17 +41,18 @@ def why_untimed(baseline: pd.DataFrame, variant: pd.DataFrame) -> Untimed | None
     changed_in_a_run = setups.map(lambda cell: SHARE_SEPARATOR in cell).any(axis=None)
     if changed_in_a_run or (setups.groupby(groups).nunique() > 1).any(axis=None):
         return Untimed.OTHER_SETUP
-    slowness = _log_slowness(runs, groups)
+    slowness = _log_slowness(runs)
     if slowness.isna().any() or not (runs.seconds > 0).all():
         return Untimed.NOT_RECORDED
-    difference = slowness[variant.index].mean() - slowness[baseline.index].mean()
-    return Untimed.OTHER_LOAD if abs(difference) > math.log(MOST_LOAD) else None
+    # A mean over all runs would hide one run or one size under heavy load.
+    by_size = slowness[variant.index].groupby(groups).mean() - slowness[baseline.index].groupby(groups).mean()
+    return Untimed.OTHER_LOAD if max(slowness.abs().max(), by_size.abs().max()) > math.log(MOST_LOAD) else None
 
 
 def at_equal_load(baseline: pd.DataFrame, variant: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Returns runs that `why_untimed` accepts, with the seconds that they would have taken under their mean load."""
+    """Returns runs that `why_untimed` accepts, with the seconds that they would have taken under the usual load."""
     runs = pd.concat([baseline, variant])
-    seconds = runs.seconds / np.exp(_log_slowness(runs, _timed_alike(baseline, variant)))
+    seconds = runs.seconds / np.exp(_log_slowness(runs))
     return baseline.assign(seconds=seconds), variant.assign(seconds=seconds)
 
 
@@ -61,7 +62,8 @@ def _timed_alike(baseline: pd.DataFrame, variant: pd.DataFrame) -> pd.Series:
     return cells if set(baseline.cell) == set(variant.cell) else pd.Series("", cells.index)
 
 
-def _log_slowness(runs: pd.DataFrame, groups: pd.Series) -> pd.Series:
+def _log_slowness(runs: pd.DataFrame) -> pd.Series:
+    """Sets each run's pace against the median of all runs with its conditions, whatever their size."""
     pace = pd.to_numeric(runs.pace, errors="coerce")
     log_pace = np.log(pace.where(pace > 0))
-    return log_pace - log_pace.groupby(groups).transform("mean")
+    return log_pace - log_pace.groupby([runs[column] for column in _CONDITIONS]).transform("median")

@@ -48,6 +48,11 @@ class HeldOut(NamedTuple):
     predicted: float
     measured: float
 
+    @property
+    def error(self) -> float:
+        """Above zero if the law expected a higher loss."""
+        return self.predicted - self.measured
+
 
 class PowerLaw(NamedTuple):
     """A quantity that is exp(intercept) FLOPs^exponent."""

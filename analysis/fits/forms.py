@@ -42,8 +42,6 @@ class Law:
     """A form, together with what the user holds fixed in it."""
 
     form: Form
-    """Its shape."""
-
     floor: float | None = None
     """The value at which E is pinned, or None if E is fitted or absent."""
 

@@ -94,11 +94,11 @@ def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> 
     if multiplier and not math.isnan(multiplier.estimate.value):
         headline = _MULTIPLIER_HEADLINES[multiplier.verdict]
         sentences = _on_multiplier(multiplier, baseline)
-        if multiplier.verdict == Verdict.INCONCLUSIVE and not any(comparison.survivors):
+        if multiplier.verdict == Verdict.INCONCLUSIVE and not any(comparison.bias):
             sentences += _on_open_case(multiplier, comparison)
     else:
         headline = _gap_headline(comparison.gaps)
-        sentences = _on_gaps(comparison.gaps, findings.source.loss_unit, is_stable=not any(comparison.survivors))
+        sentences = _on_gaps(comparison.gaps, findings.source.loss_unit, is_stable=not any(comparison.bias))
         if multiplier:
             sentences.append("There is no multiplier, as the loss does not fall with compute.")
         elif comparison.no_law and findings.fits:
@@ -112,7 +112,7 @@ def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> 
         sentences += _on_lengths(findings.lengths[variant])
     sentences += _caveats(comparison, findings.source.loss_unit)
     sentences += _on_effort(findings, variant)
-    if comparison.survivors.of_variant:
+    if comparison.bias.unstable_variant:
         lead = "Judged only by the runs that are left, which flatters it, " if len(comparison.gaps) else "As a result, "
         opening = f"{names[variant]} is unstable"
         return Paragraph(opening, f": {on_instability(findings, variant)}. {lead}{' '.join(sentences)}")
@@ -269,6 +269,10 @@ def _caveats(comparison: Comparison, unit: str) -> list[str]:
         sentences.append(f"The two also differ in {in_words(fixed)}, which may be the cause of any gap.")
     if tuned:
         sentences.append(f"Each has its own tuned {in_words(tuned)}.")
+    if comparison.bias.mistuned_variant:
+        sentences.append("Its runs fell far short of its winning trial, so it is not called worse.")
+    if comparison.bias.mistuned_baseline:
+        sentences.append("The baseline's runs fell far short of its winning trial, so this one is not called better.")
     if comparison.lost_pairs:
         sentences.append(f"It lost {counted(comparison.lost_pairs, 'pair')} to runs without a usable loss.")
     if comparison.outliers and comparison.without_outliers:

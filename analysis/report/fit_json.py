@@ -14,7 +14,6 @@ from analysis.report.warnings import on_missing_law, warnings_of
 
 
 def fit_record(findings: Findings) -> record.FitRecord:
-    """Returns the content of fit.json."""
     lost_runs = findings.selection.lost.reindex(columns=list(record.LostRunRecord.model_fields))
     gaps_without_outliers = {}
     for name, comparison in findings.comparisons.items():
@@ -65,10 +64,7 @@ def _tuning_record(findings: Findings) -> record.TuningRecord | None:
 
 
 def _law_record(fit: Fit, at: float) -> record.LawRecord:
-    held_out = None
-    if fit.held_out:
-        size, predicted, measured = fit.held_out
-        held_out = record.HeldOutRecord(size=size, predicted=predicted, measured=measured, error=predicted - measured)
+    held_out = record.HeldOutRecord(**fit.held_out._asdict(), error=fit.held_out.error) if fit.held_out else None
     cells = fit.cells.assign(size=fit.cells.index, residual=fit.cells.loss - fit.cells.predicted)
     return record.LawRecord(
         **{name: estimate.value for name, estimate in fit.parameters.items()},

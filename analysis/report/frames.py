@@ -16,7 +16,7 @@ def fits_frame(findings: Findings) -> pd.DataFrame:
         row: dict[str, float | None] = {}
         for name, estimate in fit.parameters.items():
             row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
-        row["held_out_error"] = fit.held_out.predicted - fit.held_out.measured if fit.held_out else None
+        row["held_out_error"] = fit.held_out.error if fit.held_out else None
         rows[variant] = row
     return _by_variant(rows)
 

@@ -260,12 +260,17 @@ def _describe_multipliers(multipliers: Mapping[str, Multiplier]) -> list[str]:
     def scope(names: list[str]) -> str:
         return "" if len(names) == len(multipliers) else f" for {listing(names)}"
 
-    bent = [name for name, multiplier in multipliers.items() if multiplier.local_slope]
-    straight = [name for name in multipliers if name not in bent]
+    on_a_grid = [name for name, multiplier in multipliers.items() if multiplier.grid]
+    bent = [name for name, multiplier in multipliers.items() if multiplier.local_slope and name not in on_a_grid]
+    straight = [name for name in multipliers if name not in (*on_a_grid, *bent)]
     unmatched = [name for name, multiplier in multipliers.items() if multiplier.method == Pairing.SIZES_DIFFER]
     matched = [name for name in multipliers if name not in unmatched]
 
     sentences = ["The multiplier is the baseline's compute for reaching a variant's loss, over the variant's compute."]
+    if on_a_grid:
+        sentences.append(
+            f"It is read{scope(on_a_grid)} on a surface through the grid, along equal tokens per parameter."
+        )
     if bent:
         sentences.append(f"It is read{scope(bent)} at each size's own slope, on a curve L = E + A C^-alpha.")
     if straight:

@@ -103,7 +103,7 @@ def _by_size(findings: Findings, names: DisplayNames) -> Table | None:
 
 
 def _fits(findings: Findings, names: DisplayNames) -> Table | None:
-    title = f"{findings.formula} (FLOPs: {findings.selection.convention}; 95% intervals)"
+    title = f"{findings.law.formula} (FLOPs: {findings.selection.convention}; 95% intervals)"
     return _laws(title, findings.fits, names)
 
 
@@ -120,7 +120,7 @@ def _laws(title: str, fits: dict[str, Fit], names: DisplayNames) -> Table | None
     rows = []
     for variant, fit in fits.items():
         estimates = [fit.parameters[name].show("#.5g" if name == "A" else "#.4g") for name in parameters]
-        held_out = f"{fit.held_out.predicted - fit.held_out.measured:+.4f}" if fit.held_out else "-"
+        held_out = f"{fit.held_out.error:+.4f}" if fit.held_out else "-"
         rows.append([names[variant], *estimates, held_out])
     return Table(title, ["variant", *parameters, "held-out error"], rows)
 

@@ -18,7 +18,7 @@ _WHY_UNTIMED = {
     Untimed.UNOPTIMISED: "some runs were compiled without optimisation",
     Untimed.TOO_SHORT: f"some runs have fewer than {LEAST_TIMED_STEPS} steps",
     Untimed.OTHER_SETUP: "the runs were not all timed on the same hardware with the same compiler settings",
-    Untimed.OTHER_LOAD: f"the machine's speed differed by over {MOST_LOAD - 1:.0%} from that in the baseline's runs",
+    Untimed.OTHER_LOAD: f"the machine's speed differed by over {MOST_LOAD - 1:.0%} between the runs",
 }
 # In inches: one column and both columns of a two-column paper.
 COLUMN_WIDTH = 3.25

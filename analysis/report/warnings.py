@@ -18,10 +18,10 @@ from analysis.compare.trial_summary import Shortfall
 from analysis.compare.verdict import Verdict
 from analysis.fits.estimates import Estimate
 from analysis.fits.forms import Form
+from analysis.sources import versions
 from analysis.sources.names import listing
 from analysis.sources.rows.values import SIX_ND
 
-_SEEDS_TO_MEASURE_VARIANCE = 3
 _TRACED = "traced"
 
 
@@ -35,7 +35,7 @@ def warnings_of(findings: Findings) -> list[str]:
     tuning = findings.tuning
     if tuning and tuning.efforts and findings.baseline is not None:
         warnings += _about_effort(tuning.efforts, findings.baseline)
-        warnings += map(_about_shortfall, tuning.shortfalls(findings.selection.all_runs))
+        warnings += map(_about_shortfall, tuning.shortfalls)
     warnings += map(_about_outlier, findings.outliers)
     if findings.baseline is None or not findings.comparisons:
         return warnings + _about_laws_without_outliers(findings)
@@ -98,13 +98,25 @@ def _about_variant(findings: Findings, variant: str, baseline: str) -> list[str]
     runs = findings.selection.runs[findings.selection.runs.variant.isin([baseline, variant])]
     warnings = _about_comparison(comparison, baseline)
     if comparison.flops and findings.selection.convention != SIX_ND:
-        warnings += _about_flop_counts(runs)
+        warnings += _about_uncounted_flops(runs) + _about_flop_counts(runs)
     if variant in findings.lengths:
         warnings += _about_lengths(findings.lengths[variant])
     warnings += _about_ties(comparison, findings.alternatives.get(variant, []))
     if runs.run.nunique() == 2 and len(runs) > 2:
         warnings.append("the rows are checkpoints of one run per variant, so there is no interval and no verdict.")
     return warnings
+
+
+def _about_uncounted_flops(runs: pd.DataFrame) -> list[str]:
+    """The earliest runs do not say how their mixing was counted. Only a plugin's may not have been."""
+    runs = runs.reindex(columns=["variant", "mixing_count", versions.CODE])
+    uncounted = runs.variant[runs.mixing_count.isna() & runs[versions.CODE].map(versions.has_plugin)]
+    if uncounted.empty:
+        return []
+    return [
+        f"the stored FLOPs of {listing(uncounted.unique())} leave out its mixing, unless its plugin declared a figure. "
+        "Sweep the study into its folder again, which counts them anew and keeps the finished runs."
+    ]
 
 
 def _about_flop_counts(runs: pd.DataFrame) -> list[str]:
@@ -160,11 +172,10 @@ def _about_effort(efforts: Mapping[str, Effort], baseline: str) -> list[str]:
 
 
 def _about_shortfall(shortfall: Shortfall) -> str:
-    """Says that a verdict may describe a badly chosen value, and not the variant."""
     return (
         f"{shortfall.variant}: at {shortfall.size} the winning trial reached {shortfall.trial_loss:.4f}, but the "
-        f"reported runs a median of {shortfall.median_loss:.4f}. Training is unstable at the chosen values, so the "
-        "verdict holds only for those. Tune again with more `tuning.seeds`."
+        f"reported runs a median of {shortfall.median_loss:.4f}. Tuning chose badly there, so no verdict goes "
+        "against this variant. Tune again with more `tuning.seeds`."
     )
 
 
@@ -231,13 +242,11 @@ def _about_multiplier(multiplier: Multiplier, baseline: str) -> list[str]:
             "on its trend line. The pooled value is only its mean over these sizes."
         )
     if multiplier.shared_seed_effect:
-        has_enough_seeds = multiplier.seeds >= _SEEDS_TO_MEASURE_VARIANCE
-        consequence = "which widens the interval" if has_enough_seeds else "and the interval may be too narrow"
         warnings.append(
-            f"a seed that favours it at one size does so at the others too, {consequence}. "
+            "a seed that favours it at one size does so at the others too, which widens the interval. "
             "More seeds, or other seeds at each size, would help."
         )
-    if multiplier.verdict == Verdict.INCONCLUSIVE and multiplier.evidence.pooled.sign and not any(multiplier.survivors):
+    if multiplier.verdict == Verdict.INCONCLUSIVE and multiplier.evidence.pooled.sign and not any(multiplier.bias):
         warnings.append(
             f"the 95% interval excludes 1, but one of {multiplier.comparisons} variants can do that by chance. "
             f"Corrected for their number, the multiplier is {multiplier.corrected.show('.3f')}."

@@ -24,8 +24,6 @@ class Design:
     """What a study asks of its analysis. Its folder and its tables both hold this."""
 
     name: str | None
-    """The study's name."""
-
     description: str
     """Free text from the study file. The tables do not hold it."""
 

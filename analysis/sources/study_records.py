@@ -12,6 +12,8 @@ from analysis.sources import validation_sets
 from analysis.sources.names import listing
 from analysis.sources.run_table import Design, Runs
 from analysis.sources.tables.hyperparameters import setting_text
+from analysis.sources.versions import version_columns
+from attnres_jax.records.code import CodeRecord
 from attnres_jax.records.files import DamagedRecordError, StoredRecord
 from attnres_jax.records.metrics import MAGNITUDES, METRICS, MetricsLine, read_metrics
 from attnres_jax.records.run import Result, RunRecord
@@ -47,13 +49,17 @@ class RunFolder(NamedTuple):
 
     def result(self) -> Result | None:
         """Returns how the run ended. It is None if it has not, or if that cannot be read."""
-        self._read(RunRecord, "No result depends on it.")
+        self._record()
         consequence = "The run counts as missing, until a sweep rebuilds it."
         result = self._read(Result, consequence)
         if result is not None and not self.path.name.endswith(result.identity):
             self.damage.append(f"{self.path / Result.FILE} is the result of another run. {consequence}")
             return None
         return result
+
+    def version(self) -> dict[str, str]:
+        """Returns the cells that say which function the run trained."""
+        return version_columns(self._record(), CodeRecord.read_if_intact(self.path))
 
     def scores(self) -> Scores | None:
         """Returns what `attnres evaluate` found, if anything."""
@@ -66,6 +72,9 @@ class RunFolder(NamedTuple):
         except OSError as error:
             self.damage.append(f"{self.path / METRICS} cannot be read ({error.strerror}). Its curves are left out.")
             return []
+
+    def _record(self) -> RunRecord | None:
+        return self._read(RunRecord, "No result depends on it.")
 
     def _read[R: StoredRecord](self, kind: type[R], consequence: str) -> R | None:
         try:
@@ -84,8 +93,13 @@ def read_records(folder: Path, manifest: StudyManifest) -> Runs:
     def result_of(run: PlannedRun) -> Result | None:
         return None if run.folder is None else RunFolder(folder / RUNS / run.folder, damage).result()
 
+    def version_of(run: PlannedRun) -> dict[str, str]:
+        return {} if run.folder is None else RunFolder(folder / RUNS / run.folder, damage).version()
+
     results = [result_of(run) for run in manifest.runs]
     frame = _frame(manifest.runs, planned_columns(manifest), results)
+    versions = [version_of(run) for run in manifest.runs]
+    frame = frame.join(pd.DataFrame(versions))
     of_trials = [_trial_columns(trial) for trial in manifest.trials]
     trials = _frame(manifest.trials, of_trials, [result_of(trial) for trial in manifest.trials])
 
@@ -254,8 +268,11 @@ def _row(run: PlannedRun, planned: dict[str, Any], result: Result | None) -> dic
     row["folder"] = run.folder
     row |= run.model_dump(include=_BRANCH, exclude_none=True)
     row |= facts.model_dump(include=_OPTIONAL_FACTS, exclude_none=True)
-    if facts.mixing_count:
-        row["mixing_flops"] = facts.flops_by_part.get("depth_mixing")
+    # The earliest runs count a plugin's mixing as 0 unless it declared a figure. A later sweep's plan has counted it.
+    counted = facts if facts.mixing_count else run
+    if counted.mixing_count:
+        row |= counted.model_dump(include={"flops", "mixing_count"})
+        row["mixing_flops"] = counted.flops_by_part.get("depth_mixing")
     if result is None:
         return row | {"status": Status.MISSING.value, "loss": None, "seconds": None, "device": None}
     row |= {"status": result.status.value, "loss": result.val_loss, "seconds": result.seconds, "device": result.device}

@@ -8,6 +8,7 @@ from analysis.sources.names import listing
 from analysis.sources.rows.trials import varying_within
 from analysis.sources.rows.values import is_finished
 from analysis.sources.run_table import Runs
+from analysis.sources.versions import check_one_function
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.fairness import SHARED_BY_ALL
 from attnres_jax.records.status import Status
@@ -23,6 +24,7 @@ def once_across_sources(source: Runs, frame: pd.DataFrame, warnings: list[str]) 
     """Counts a run that several sources hold once, and refuses sources that contradict each other."""
     if "origin" not in frame:
         return frame
+    check_one_function(frame[~frame.status.isin(_WITHOUT_OUTCOME)])
     if source.is_ours:
         _check_same_experiment(source, frame)
     # In anyone's table, trials and named runs share a place without being the same run.

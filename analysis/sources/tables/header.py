@@ -34,6 +34,9 @@ class _Candidate(NamedTuple):
     evidence: int
     fits_the_rows: bool
 
+    named: int
+    """How many of the headers that the user named it has."""
+
     @property
     def merit(self) -> tuple[int, bool]:
         # A title can name roles too, but then the rows below it are wider or narrower.
@@ -55,7 +58,7 @@ def find_table(path: Path, expected: Sequence[str] = ()) -> RawTable:
 
     best = max(candidates, key=lambda candidate: candidate.merit)
     others = [other for other in candidates if other.grid.name != best.grid.name]
-    rivals = {other.grid.name: None for other in others if other.merit == best.merit and best.evidence > 0}
+    rivals = {other.grid.name: None for other in others if _is_rival(other, best)}
     if rivals:
         raise UserError(
             f"{path} holds several tables of runs: {best.grid.name}, and {names.listing(rivals)}. Save the one that "
@@ -69,6 +72,13 @@ def find_table(path: Path, expected: Sequence[str] = ()) -> RawTable:
     return table
 
 
+def _is_rival(other: _Candidate, best: _Candidate) -> bool:
+    """More columns do not make a table the one that the user means. Naming a header does, and so does our format."""
+    if other.merit == best.merit:
+        return best.evidence > 0
+    return best.evidence != _CERTAIN and other.evidence >= _FULL_HEADER and other.named >= best.named
+
+
 def _best_row(grid: CellGrid, expected: Sequence[str]) -> _Candidate | None:
     filled = [number for number, cells in grid.rows.items() if _has_content(cells)]
     if not filled:
@@ -79,7 +89,8 @@ def _best_row(grid: CellGrid, expected: Sequence[str]) -> _Candidate | None:
     for number in filled[:_ROWS_TO_SEARCH]:
         header = _as_header(grid.rows[number][:MAX_COLUMNS])
         fits_the_rows = len(grid.rows[number]) == usual_width > 1
-        candidates.append(_Candidate(grid, number, _evidence(header, expected), fits_the_rows))
+        named = sum(1 for name in expected if find_header(name, header) is not None)
+        candidates.append(_Candidate(grid, number, _evidence(header, named), fits_the_rows, named))
         searched_cells += len(set(header))
         if searched_cells > _CELLS_TO_SEARCH or candidates[-1].evidence == _CERTAIN:
             break
@@ -90,13 +101,12 @@ def _has_content(cells: list[Any]) -> bool:
     return cells.count("") + cells.count(None) < len(cells)
 
 
-def _evidence(header: list[str], expected: Sequence[str]) -> int:
+def _evidence(header: list[str], named: int) -> int:
     if len(header) < 2:
         return 0
     if find_header(FORMAT_COLUMN, header):
         return _CERTAIN
     scales = sum(1 for role in (*roles.SCALE, "size") if roles.candidates(header, role))
-    named = sum(1 for name in expected if find_header(name, header) is not None)
     evidence = scales + _STRONG_SIGN * named
     if not any(_could_head_a_loss(name) for name in header):
         return evidence

@@ -192,3 +192,15 @@ def test_a_report_has_a_figure_for_each_tuned_setting_and_drops_those_of_an_earl
     assert len(pd.read_csv(tmp_path / "neighbours.csv")) == 11
     analysis.fit("paper", where="variant == prenorm").save(tmp_path)
     assert [*tmp_path.glob("trials_of_*"), *tmp_path.glob("effort.csv")] == []
+
+
+@pytest.mark.parametrize(("mistuned", "gain", "verdict"), [("block", 0.5, "worse"), ("prenorm", 2, "better")])
+def test_no_verdict_goes_against_a_variant_that_tuning_failed(tmp_path, mistuned, gain, verdict):
+    tables = tables_of(invented.tuned_study(tmp_path / "study", gain), tmp_path / "tables")
+    assert analysis.fit(tables).multipliers.verdict["block"] == verdict
+    trials = pd.read_csv(tables / "tuning.csv", dtype=str)
+    trials["loss"] = trials.loss.astype(float) * trials.variant.map({mistuned: 0.8}).fillna(1)
+    trials.to_csv(tables / "tuning.csv", index=False)
+    found = analysis.fit(tables).to_dict()
+    assert found["multipliers"]["block"]["verdict"] == "inconclusive"
+    assert {gap["verdict"] for gap in found["gaps"]["block"]} == {"inconclusive"}

@@ -67,3 +67,17 @@ def test_each_size_may_have_a_share_of_its_own(tmp_path):
 def test_at_one_size_the_costs_give_the_ratio_of_the_times(tmp_path):
     result = analysis.fit(study_with(tmp_path, {"slowdown": 1.5, "load": 1.05}), where="size == m")
     assert read_tables(result.summary())["Cost of a run"]["time ratio"].tolist() == ["1.00", "1.50"]
+
+
+@pytest.mark.parametrize(
+    "is_loaded",
+    [
+        lambda *place: place == ("block", "m", 0),
+        lambda variant, model, seed: model == "xl",
+        lambda variant, model, seed: (variant, model) in [("block", "s"), ("prenorm", "xl")],
+    ],
+    ids=["one run", "one size", "each variant at one size"],
+)
+def test_heavy_load_that_the_means_hide_gives_no_verdict(tmp_path, is_loaded):
+    study = invented.plain_study(tmp_path, lambda *place: invented.timed(*place, load=2 if is_loaded(*place) else 1))
+    assert_untimed(analysis.fit(study), "speed differed")

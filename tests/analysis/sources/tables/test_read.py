@@ -171,6 +171,7 @@ def test_a_column_of_run_names_is_not_a_variant(tmp_path):
         ("flops,z_loss,loss_scale\n1e9,0.5,0.25", "no column for the loss"),
         ('{"flops": 1, "loss": 2, "loss": 3}', "the key 'loss' has two values"),
         ("|flops|loss|\n|-|-|\n|1e9|2.5|\n\nRerun:\n\n|flops|loss|\n|-|-|\n|1e9|2.4|", "several tables of runs"),
+        ("|params|tokens|loss|\n|-|-|-|\n|1e6|1e9|2.5|\n\nNew:\n\n|flops|loss|\n|-|-|\n|1e9|2.4|", "tables of runs"),
         ("x,y\n1,2", "no column for the loss"),
         ("flops,loss\n", "no rows"),
         ("", "is empty"),
