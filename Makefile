@@ -4,6 +4,8 @@ INSTALLED := $(VENV)/.installed
 EXTRAS := $(VENV)/.extras
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PYTEST := $(BIN)/python -m pytest --dist worksteal --durations 25
+# With --quiet, MkDocs would drop the warnings on which a strict build fails.
+BUILD_SITE := NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 OUT ?= out/quickstart
 
 .PHONY: quickstart install test test-slow lint docs
@@ -25,9 +27,14 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+	$(BIN)/python -m scripts.docs --check
+	$(BIN)/python scripts/results_tables.py --check
+	$(BUILD_SITE)
 
 docs: $(INSTALLED)
-	$(BIN)/python scripts/settings_reference.py > docs/reference/settings.md
+	$(BIN)/python -m scripts.docs
+	$(BIN)/python scripts/results_tables.py
+	$(BUILD_SITE)
 
 $(INSTALLED): requirements.txt pyproject.toml
 	@PYTHON="$(PYTHON)" sh scripts/make-venv.sh $(VENV)

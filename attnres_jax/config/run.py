@@ -31,7 +31,7 @@ class RunConfig(Settings):
     """Decides the initial weights and the order of the batches. A study sets it."""
 
     plugins: Annotated[list[str], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=list)
-    """Python files that [register schemes](schemes.md#a-scheme-of-your-own)."""
+    """Python files that [register schemes](schemes.md)."""
 
     residual: Annotated[dict[str, Any], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=dict)
     """`scheme`, and that [scheme's settings](schemes.md)."""

@@ -1,8 +1,5 @@
-"""Prints docs/reference/settings.md from the strings under the fields of the settings classes. `make docs` runs it."""
+"""The reference of the settings, from the strings under their fields."""
 
-import ast
-import inspect
-import itertools
 import json
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
@@ -12,17 +9,17 @@ from pydantic.fields import FieldInfo
 from attnres_jax.base.settings import FormerDefault, Mark, Settings, section_of
 from attnres_jax.config import RunConfig
 from attnres_jax.residuals.registry import BUILT_IN
+from scripts.docs.source import field_explanations
 from sweeps.planning.study_config import StudyConfig
 
 INTRODUCTION = """\
 # Settings
 
-Every key of a study file and of a run. [Studies](studies.md) shows how they are written and layered. `make docs` writes
-this page from the fields in `sweeps/planning/study_config.py`, `attnres_jax/config/` and `attnres_jax/residuals/`.
+Every key of a study file and of a run. [Write a study](../guides/studies.md) shows how they are layered.
 
-A run's setting is part of its [identity](glossary.md) unless its row says otherwise. A setting of the model or
-the scheme must also equal that of the parent, the run which `train.init_from` names, unless it is outside the identity
-or its row says that it may differ.
+A run's setting is part of its [identity](../guides/resuming.md) unless its row says otherwise. A setting of the model
+or the scheme must also equal that of the parent, the run which `train.init_from` names, unless it is outside the
+identity or its row says that it may differ.
 """
 MARK_NOTES = {
     Mark.OUTSIDE_IDENTITY: "*Outside the identity.*",
@@ -31,8 +28,7 @@ MARK_NOTES = {
 }
 
 
-def reference() -> str:
-    """Returns the whole page."""
+def page() -> str:
     sections = [INTRODUCTION, _table("## Study keys", StudyConfig), _table("## Run keys", RunConfig)]
     schemes_by_settings: dict[type[Settings], list[str]] = {}
     for name, scheme in BUILT_IN.items():
@@ -66,21 +62,6 @@ def _rows(cls: type[Settings], prefix: str, inherited_notes: tuple[str, ...] = (
             yield from _rows(section, f"{prefix}{name}.", notes)
 
 
-def field_explanations(cls: type) -> dict[str, str]:
-    """Returns the string under each field of `cls` and of its bases, on one line."""
-    explanations = {}
-    for base in reversed(cls.__mro__):
-        if not base.__module__.startswith(("attnres_jax", "sweeps", "analysis", "experiments")):
-            continue
-        (definition,) = ast.parse(inspect.getsource(base)).body
-        assert isinstance(definition, ast.ClassDef)
-        for statement, following in itertools.pairwise(definition.body):
-            match statement, following:
-                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                    explanations[name] = " ".join(text.split())
-    return explanations
-
-
 def _choices(field: FieldInfo) -> list[str]:
     """Returns a sentence that lists the values of a setting which has only a few."""
     if get_origin(field.annotation) is not Literal:
@@ -96,7 +77,3 @@ def _default(field: FieldInfo) -> str:
     if default in (None, "", [], {}):
         return "none"
     return f"`{default}`" if isinstance(default, str) else f"`{json.dumps(default)}`"
-
-
-if __name__ == "__main__":
-    print(reference(), end="")
