@@ -25,7 +25,8 @@ test-slow: $(EXTRAS)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python scripts/import_cycles.py
 	$(BIN)/mypy
 	$(BIN)/python -m scripts.docs --check
 	$(BIN)/python scripts/results_tables.py --check

@@ -8,8 +8,8 @@ Read the files in this order:
     attnres.py          Attention Residuals, Block and Full
     two_phase/          a faster evaluation of the same function, which dispatch.py chooses where it applies
 
-The schemes, by what they keep. Their modules are public import paths. docs/rivals.md names their sources, and says
-where we depart from them. In their formulas h is the hidden state, e the embedding, f a sublayer and Norm an RMSNorm.
+The schemes, by what they keep. Their modules are public import paths. docs/explanations/rivals.md has their sources
+and our departures. In their formulas h is the hidden state, e the embedding, f a sublayer and Norm an RMSNorm.
 
     one hidden state           single_state.py
     several streams            hyper.py, identity_hc.py, gated_residual.py

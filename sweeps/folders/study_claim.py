@@ -92,6 +92,3 @@ def _study_hash(study: Study) -> str:
     runs = sorted((run.name, run.identity) for run in study.reported_runs())
     text = json.dumps([design, study.config.baseline_name, runs], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-wait_for_lock = leases.wait_for
