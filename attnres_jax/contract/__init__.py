@@ -1,4 +1,4 @@
-"""The contract that a residual scheme must keep, as checks that run on any scheme. docs/checking.md states it.
+"""The contract that a residual scheme must keep, as checks that run on any scheme.
 
 suite.py            which checks there are, and which of them run before training
 report.py           what a check reports
