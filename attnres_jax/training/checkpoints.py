@@ -74,6 +74,11 @@ class _FencedHandler(ocp.CompositeCheckpointHandler):
         super().finalize(directory)
 
 
+@ocp.args.register_with_handler(_FencedHandler, for_save=True, for_restore=True)
+class _FencedItems(ocp.args.Composite):
+    """Orbax takes only a handler that has a type of arguments of its own."""
+
+
 class CheckpointWriter:
     """Saves one run, in the background while training goes on.
 
@@ -120,7 +125,7 @@ class CheckpointWriter:
         folder = self._run_folder / (FORKS if as_fork else CHECKPOINTS) / str(step)
         check_fences()
         with self._plain_errors(folder):
-            self._checkpointer.save(str(folder), args=ocp.args.Composite(**items))
+            self._checkpointer.save(str(folder), args=_FencedItems(**items))
         self._saving = self._background.submit(self._finish, folder)
 
     def wait(self) -> None:

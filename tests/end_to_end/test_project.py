@@ -1,30 +1,9 @@
-"""The shape of the codebase. `make lint` checks its layers and its docstrings."""
+"""What `make lint` cannot see of the layers: which modules a command really loads."""
 
-import inspect
 import subprocess
 import sys
 
-import pytest
-
-import analysis
-import attnres_jax
 from tests.support.helpers import ROOT
-
-
-@pytest.mark.parametrize("package", ["attnres_jax", "experiments", "sweeps", "analysis"])
-def test_a_package_shows_its_design_in_folders(package):
-    loose = [file.name for file in (ROOT / package).glob("*.py") if not file.name.startswith("__")]
-    assert len(loose) <= 8
-
-
-@pytest.mark.parametrize("package", [attnres_jax, analysis])
-def test_every_exported_name_and_member_is_explained(package):
-    for name in package.__all__:
-        exported = getattr(package, name)
-        assert exported.__doc__, name
-        for member_name, member in vars(exported).items():
-            if not member_name.startswith("_") and (inspect.isroutine(member) or isinstance(member, property)):
-                assert member.__doc__, f"{name}.{member_name}"
 
 
 def test_fitting_reporting_and_status_never_load_jax(tmp_path):

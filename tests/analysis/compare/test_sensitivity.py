@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import analysis
-from analysis.compare.trial_summary import Tuning, rate_sensitivity
+from analysis.compare.trial_summary import TrialSummary, rate_sensitivity
 from tests.analysis import invented
 from tests.analysis.report.printed import read_tables
 
@@ -15,7 +15,7 @@ from tests.analysis.report.printed import read_tables
 def sensitivity(rates, losses):
     points = pd.DataFrame({"variant": "a", "size": "s", "lr": map(str, rates), "loss": losses, "noise": 0.01})
     points = points.assign(diverged=points.loss.isna(), is_chosen=points.loss == points.loss.min())
-    return rate_sensitivity(Tuning(["lr"], points, {}), "a")
+    return rate_sensitivity(TrialSummary(["lr"], points, {}, []), "a")
 
 
 @given(bend=st.floats(0.001, 0.5), best=st.floats(-0.5, 0.5), step=st.sampled_from([0.25, 0.5, 1, 2]))

@@ -15,7 +15,7 @@ from tests.analysis import invented
 from tests.analysis.sources.support import saved, select_from, tables_of
 from tests.support.helpers import SAMPLES
 
-NUMBERS = json.loads((SAMPLES / "fingerprint.json").read_text())
+NUMBERS = json.loads((SAMPLES.parent / "fingerprint.json").read_text())
 
 
 def code(source="a", **factors):

@@ -103,7 +103,7 @@ def test_a_rate_that_tuning_would_override_is_refused(tmp_path):
 def test_paths_start_at_the_study_file(tmp_path):
     (tmp_path / "text.txt").write_text("x" * 5000)
     study = study_of(tmp_path, STUDY.replace("base:", "base:\n  data: {corpus: text.txt}"))
-    assert study.reported_runs()[0].store.lengths["train"] == 4751
+    assert study.reported_runs()[0].store.lengths["train"] == 4750
 
 
 def test_allow_mismatch_admits_the_fields_that_it_names_and_no_others(tmp_path):

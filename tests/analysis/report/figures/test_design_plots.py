@@ -14,7 +14,8 @@ def test_the_block_size_figure_orders_by_block_size(tmp_path):
 
 
 def test_the_grid_figure_puts_each_shape_in_its_cell(tmp_path):
-    rows = [{"size": f"d{width}_h{heads}", "loss": width + heads} for width in (15, 5) for heads in (0.7, 0.3)]
+    losses = {"d15_h0.7": 3.4, "d15_h0.3": 3.2, "d5_h0.7": 3.3, "d5_h0.3": 3.1}
+    rows = [{"size": size, "loss": loss} for size, loss in losses.items()]
     runs = pd.concat(pd.DataFrame(rows).assign(variant=variant, flops=6e11) for variant in studies.TWO)
     result = studies.as_study(studies.fit(runs, tmp_path), "grid")
-    assert result.figures()["architecture_grid"].axes[0].images[0].get_array().tolist() == [[5.3, 15.3], [5.7, 15.7]]
+    assert result.figures()["architecture_grid"].axes[0].images[0].get_array().tolist() == [[3.1, 3.2], [3.3, 3.4]]
