@@ -18,8 +18,7 @@ from analysis.sources.tables.layouts import as_data_frame
 from analysis.sources.tables.table_options import ColumnMap, parse_filters
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
-from attnres_jax.records.fairness import MISMATCHES
-from attnres_jax.records.study import StudyManifest
+from attnres_jax.records.study import MISMATCHES, StudyManifest
 
 _CONVENTIONS = ("full", "6nd")
 
@@ -126,7 +125,7 @@ def publish_study(
 ) -> list[str]:
     """Writes a finished study's tables and figures into `folder`, and returns the names of the figures."""
     # Matplotlib is slow to import, and a fit needs none of it.
-    from analysis.report.figures.look import Look
+    from analysis.report.figures.style import Look
     from analysis.report.publishing import publish
 
     if not (study / StudyManifest.FILE).exists():

@@ -150,7 +150,7 @@ class Analysis:
         """
         # Matplotlib is slow to import, and the text needs none of it.
         from analysis.report.figures.gallery import draw_figures
-        from analysis.report.figures.look import Look
+        from analysis.report.figures.style import Look
 
         return draw_figures(self._findings, Look(self._findings.variants, width, names, colours))
 
@@ -176,7 +176,7 @@ class Analysis:
         Raises:
             attnres_jax.UserError: The folder holds something else, or an argument is not valid.
         """
-        from analysis.report.figures.look import Look
+        from analysis.report.figures.style import Look
         from analysis.report.report_folder import write_report
 
         look = Look(self._findings.variants, width, names, colours)
@@ -186,7 +186,7 @@ class Analysis:
         return DisplayNames(self._findings.variants, chosen)
 
     def _repr_html_(self) -> str:
-        from analysis.report.page import render_summary
+        from analysis.report.report_folder import render_summary
 
         return render_summary(self._findings, self._names())
 

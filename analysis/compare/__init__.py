@@ -9,6 +9,6 @@ multiplier.py      all of that for one variant and one kind of cost
 comparison.py      one variant against the baseline; outliers.py finds the runs that stand out
 horizons.py        the same at each of a study's horizons, and the trend over them; depths.py along the depth
 trial_summary.py   what the trials cost and showed; alternatives.py compares again at the values next to the chosen
-detection.py       what a planned study could detect, with the noise that pilot.py measures
+detection.py       what a planned study could detect
 assemble.py        every variant, giving the `Findings` of findings.py; record.py has the types that fit.json stores
 """

@@ -16,7 +16,7 @@ from analysis.compare.record import Alternative, Interval
 from analysis.compare.trial_summary import Neighbour
 from analysis.compare.verdict import Verdict, decide_on_loss
 from analysis.fits.estimates import Estimate
-from analysis.sources.rows.branches import model_of
+from analysis.sources.rows.cells import model_of
 
 
 def verdict_of(comparison: Comparison) -> Verdict | None:

@@ -18,7 +18,7 @@ from analysis.compare.matched import margin_of_mean_gap
 from analysis.compare.multiplier import LEAST_SIZES, Multiplier
 from analysis.compare.pairs import VariantRuns, pair_up
 from analysis.fits.estimates import Estimate, Line, Vector
-from analysis.sources.rows.branches import model_of
+from analysis.sources.rows.cells import model_of
 
 _UNKNOWN = Estimate(math.nan)
 

@@ -10,7 +10,7 @@ from analysis.compare.verdict import Verdict
 from analysis.fits.estimates import Estimate
 from analysis.fits.forms import Form
 from analysis.sources.differences import Difference
-from analysis.sources.rows.stability import Instability
+from analysis.sources.rows.values import Instability
 from attnres_jax.records.files import Record, StoredRecord
 
 

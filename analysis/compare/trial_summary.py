@@ -16,7 +16,7 @@ import pandas as pd
 
 from analysis.compare.record import Effort
 from analysis.fits.estimates import Estimate
-from analysis.sources.rows.branches import model_of
+from analysis.sources.rows.cells import model_of
 from analysis.sources.rows.trials import NOT_ENDED
 from analysis.sources.run_table import Runs
 from analysis.sources.selection import Selection

@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from analysis.fits import base, huber
 from analysis.fits.base import MAX_EXPONENT, MIN_EXPONENT, Allocation, Curve, Fit, HeldOut, PowerLaw, TooFewError
 from analysis.fits.estimates import SIGNIFICANCE, Estimate, Vector
-from analysis.sources.rows.branches import has_branches
+from analysis.sources.rows.cells import has_branches
 from analysis.sources.tables.numbers import PFLOPS_DAY
 
 RESAMPLES = 1000

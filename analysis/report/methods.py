@@ -35,7 +35,7 @@ _DATA = {
     "train.batch": "batches of {} sequences",
 }
 _OPTIMISER = {
-    "optimizer.name": "the optimiser {}",
+    "optimizer.name": "the optimizer {}",
     "lr": "a peak learning rate of {}",
     "schedule": "a {} schedule",
     "warmup": "a warm-up share of {}",

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis.compare.findings import Findings
 from analysis.report.figures.gallery import draw_figures, figures_of
-from analysis.report.figures.look import Look
+from analysis.report.figures.style import Look
 from analysis.report.report_folder import figure_files, latex_file
 from analysis.sources.names import listing, spreadsheet_safe
 from analysis.sources.run_table import Runs
@@ -16,10 +16,9 @@ from analysis.sources.study_folder import RESULTS, table_files
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.records.files import contents_of_writable_folder
-from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.outputs import write_outputs
 from attnres_jax.records.status import UNSTABLE, Status
-from attnres_jax.records.study import RUNS, StudyManifest
+from attnres_jax.records.study import RUNS, StudyManifest, read_outcomes
 
 _NAME_COLUMN = "study.name"
 

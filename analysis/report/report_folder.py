@@ -1,20 +1,29 @@
-"""Writes a report: one self-contained page, each figure as PNG and PDF, and the numbers as JSON, CSV and LaTeX."""
+"""Writes a report: one self-contained page, each figure as PNG and PDF, and the numbers as JSON, CSV and LaTeX.
 
+A notebook's summary is made like the page. Jinja escapes every value, so users' names stay text.
+"""
+
+import base64
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import jinja2
 from matplotlib.figure import Figure
 
 from analysis.compare.findings import Findings
 from analysis.compare.record import FitRecord
 from analysis.report import frames, latex
+from analysis.report.answer import answer
 from analysis.report.figures.gallery import caption, draw_figures, figures_of
-from analysis.report.figures.look import Look
-from analysis.report.figures.style import ignoring_missing_glyphs
+from analysis.report.figures.style import Look, ignoring_missing_glyphs
 from analysis.report.fit_json import fit_record
-from analysis.report.page import Picture, render_page
+from analysis.report.labels import DisplayNames
+from analysis.report.methods import methods, terms
+from analysis.report.text_tables import tables
 from analysis.report.views import COLUMN_WIDTH
+from analysis.report.warnings import warnings_of
 from analysis.sources.study_folder import as_csv
 from attnres_jax.records.files import StoredRecord, list_writable_folder
 from attnres_jax.records.outputs import PAGE_MARK, Files, write_outputs
@@ -23,6 +32,16 @@ from attnres_jax.records.study import REPORT, StudyManifest
 PAGE = "index.html"
 LATEX_TABLE = "table.tex"
 _DOTS_PER_INCH = 200
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("analysis", "report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["data_url"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
 
 
 def write_report(findings: Findings, folder: Path, look: Look) -> Path:
@@ -107,3 +126,43 @@ def _as_pdf(figure: Figure) -> bytes:
         # Without a date, the same numbers give the same file.
         figure.savefig(file, format="pdf", metadata={"CreationDate": None})
     return file.getvalue()
+
+
+class Picture(NamedTuple):
+    """A figure as the page shows it. It is embedded, so that the page needs no other file."""
+
+    name: str
+    caption: str
+    png: bytes
+    narrow_png: bytes | None = None
+    """The figure drawn for one column, which a phone shows in its place."""
+
+
+def render_summary(findings: Findings, names: DisplayNames) -> str:
+    """Returns the answer, the warnings and the tables as a fragment of HTML."""
+    template = _TEMPLATES.get_template("summary.html")
+    return template.render(
+        answer=answer(findings, names), warnings=warnings_of(findings), tables=tables(findings, names)
+    )
+
+
+def render_page(findings: Findings, names: DisplayNames, pictures: Sequence[Picture], width: float) -> str:
+    """Returns the whole page. `width` is that of the figures, in inches."""
+    design = findings.source.design
+    title = design.name if design and design.name else findings.source.source.rpartition("/")[2]
+    return _TEMPLATES.get_template("page.html").render(
+        title=title,
+        description=design.description if design else "",
+        answer=answer(findings, names),
+        warnings=warnings_of(findings),
+        pictures=pictures,
+        width=width,
+        tables=tables(findings, names),
+        methods=methods(findings, names),
+        terms=terms(findings),
+        provenance={
+            **findings.source.provenance,
+            "runs": f"{len(findings.selection.all_runs)} used, {len(findings.selection.lost)} without a usable loss",
+            "FLOPs": findings.selection.convention,
+        },
+    )

@@ -1,7 +1,7 @@
 """Joining several sources of one study.
 
 This checks that the sources can be read as one. Whether their rows agree is checked once the user's filters have
-applied, in `rows.repeats` and `rows.mismatches`.
+applied, in `rows.repeats` and `selection`.
 """
 
 import dataclasses
@@ -14,8 +14,8 @@ from analysis.sources import names
 from analysis.sources.run_table import Design, Runs
 from analysis.sources.tables.roles import SCALE
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.fairness import MISMATCHES
 from attnres_jax.records.status import Status
+from attnres_jax.records.study import MISMATCHES
 
 _RUN = ["variant", "size", "seed"]
 # Rows cannot be paired, or put on one axis of compute, if only some have these.

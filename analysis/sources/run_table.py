@@ -5,8 +5,7 @@ import enum
 
 import pandas as pd
 
-from attnres_jax.records.fairness import Mismatch
-from attnres_jax.records.study import ReportKind
+from attnres_jax.records.study import Mismatch, ReportKind
 
 # The value of a setting whose cell is empty. A setting that is not known at all is NaN.
 BLANK = "(blank)"

@@ -1,18 +1,21 @@
-"""From the rows of a source to the runs that may be fitted and compared."""
+"""From the rows of a source to the runs that may be fitted, and that can be compared fairly."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
 from analysis.sources import names
 from analysis.sources.differences import Difference, find_differences, known_values
-from analysis.sources.rows import branches, cells, repeats, steps, trials, values
-from analysis.sources.rows.mismatches import check_fairness
-from analysis.sources.rows.stability import Instability, find_instability, with_collapses
+from analysis.sources.names import listing
+from analysis.sources.rows import cells, repeats, steps, trials, values
+from analysis.sources.rows.cells import SAME_BUDGET
+from analysis.sources.rows.values import Instability, find_instability, with_collapses
 from analysis.sources.run_table import Runs
 from analysis.sources.tables.table_options import Filter, apply_filters
 from attnres_jax.base.errors import UserError
+from attnres_jax.records.study import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch
 
 FLOPS = "flops"
 BLOCKS = "blocks"
@@ -71,8 +74,8 @@ class Selection:
 
     def at_horizon(self, horizon: float) -> "Selection":
         """Returns the selection of one of `horizons`, with only the runs that were lost at it."""
-        runs = branches.at_horizon(self.branches, horizon)
-        return dataclasses.replace(self, runs=runs, lost=branches.at_horizon(self.lost, horizon), horizon=horizon)
+        runs = cells.at_horizon(self.branches, horizon)
+        return dataclasses.replace(self, runs=runs, lost=cells.at_horizon(self.lost, horizon), horizon=horizon)
 
     @property
     def has_compute(self) -> bool:
@@ -149,11 +152,11 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
         axis=axis,
         unstable=find_instability(frame),
     )
-    if not branches.has_branches(finished):
+    if not cells.has_branches(finished):
         return selection
-    all_branches = branches.as_branches(selection.runs)
-    horizon = branches.main_horizon(all_branches)
-    runs = branches.at_horizon(all_branches, horizon)
+    all_branches = cells.as_branches(selection.runs)
+    horizon = cells.main_horizon(all_branches)
+    runs = cells.at_horizon(all_branches, horizon)
     return dataclasses.replace(selection, runs=runs, branches=all_branches, horizon=horizon)
 
 
@@ -177,3 +180,58 @@ def _smallest_first(runs: pd.DataFrame, axis: str) -> pd.DataFrame:
         return runs.sort_values([axis, "cell"], kind="stable")
     # Sizes that have only names stay in the table's order.
     return runs.sort_values([column for column in ("params", "tokens") if column in runs], kind="stable")
+
+
+class _Mismatch(NamedTuple):
+    field: str
+    runs: str
+    values: pd.Series
+
+    def __str__(self) -> str:
+        shown = known_values(self.values)
+        return f"{self.runs} differ in {self.field} ({listing(shown, 4)})"
+
+
+def check_fairness(source: Runs, frame: pd.DataFrame, allowed: Collection[str], warnings: list[str]) -> list[str]:
+    """Returns the fields in which the runs differ, and raises a `UserError` if one of them is not `allowed`."""
+    mismatches = list(_mismatches(source, frame))
+    for mismatch in mismatches:
+        if mismatch.field not in allowed:
+            raise UserError(
+                f"{source.source}: {mismatch}, so their losses are not comparable. "
+                f"Select runs with --where, or compare them anyway with --allow-mismatch {mismatch.field}."
+            )
+        warnings.append(f"Compared on request although {mismatch}.")
+    return [mismatch.field for mismatch in mismatches]
+
+
+def _mismatches(source: Runs, frame: pd.DataFrame) -> Iterator[_Mismatch]:
+    # Tokens that merely follow from C = 6ND differ whenever a scheme costs more, so only given fields count.
+    field: Mismatch
+    for field in SHARED_BY_ALL:
+        if field in source.frame and _differ(_known(frame, field)[field]):
+            yield _Mismatch(field, "the runs", _known(frame, field)[field])
+    if frame.variant.nunique() < 2:
+        return
+    for field in SHARED_BY_SIZE:
+        if field not in source.frame:
+            continue
+        for cell, runs in _known(frame, field).groupby("cell", sort=False):
+            if _differ(runs[field]) and not (field == "warmup" and _warm_up_for_equal_steps(runs)):
+                yield _Mismatch(field, f"the runs of size {cell}", runs[field])
+                break
+
+
+def _warm_up_for_equal_steps(runs: pd.DataFrame) -> bool:
+    """Runs with other batches take other numbers of steps, of which the same warm-up is another share."""
+    return "warmup_steps" in runs and runs.warmup_steps.notna().all() and runs.warmup_steps.nunique() == 1
+
+
+def _known(frame: pd.DataFrame, field: str) -> pd.DataFrame:
+    return frame[frame[field].notna() & ~frame[field].isin([""])]
+
+
+def _differ(values: pd.Series) -> bool:
+    if values.name == "tokens":
+        return bool(values.max() > values.min() * (1 + SAME_BUDGET))
+    return values.nunique() > 1

@@ -21,11 +21,10 @@ from analysis.sources.tables.table_options import TableOptions, apply_filters
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import FORMAT, DamagedRecordError
 from attnres_jax.records.metrics import MAGNITUDES
-from attnres_jax.records.outcomes import EARLIER, earlier_versions
 from attnres_jax.records.outputs import Files, write_outputs
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.status import Status
-from attnres_jax.records.study import RUNS, StudyManifest
+from attnres_jax.records.study import EARLIER, RUNS, StudyManifest, earlier_versions
 
 _REBUILD = "Sweep the study into this folder again, which rebuilds it and keeps the finished runs."
 RESULTS = "results.csv"

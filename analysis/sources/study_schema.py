@@ -18,8 +18,8 @@ from analysis.sources.tables.raw_table import FORMAT_COLUMN, RawTable, as_text, 
 from analysis.sources.tables.roles import ROLES
 from analysis.sources.tables.table_options import SETTING, TableOptions, filter_table
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.fairness import SHARED_BY_ALL
 from attnres_jax.records.metrics import MAGNITUDES
+from attnres_jax.records.study import SHARED_BY_ALL
 
 # Every table of runs starts with these. Scripts cut columns by position, so new ones go after them.
 FIRST_COLUMNS = (

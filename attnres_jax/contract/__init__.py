@@ -4,7 +4,6 @@ suite.py            which checks there are, and which of them run before trainin
 report.py           what a check reports
 source_lines.py     where in the scheme's source a finding points
 harness.py          the scheme between stand-in sublayers, with random parameters
-traced_function.py  running a traced function, whole or step by step
 structure.py        what tracing alone shows: attributes, shapes, dtypes and FLOPs
 leaks.py            whether a token's result depends on other tokens
 passes.py           gradients, and whether every way to run the scheme gives the same result

@@ -14,8 +14,7 @@ from flax import nnx
 from jaxtyping import Float
 
 from attnres_jax.config import RunConfig
-from attnres_jax.contract.source_lines import SchemeSource
-from attnres_jax.contract.traced_function import TracedFunction
+from attnres_jax.contract.source_lines import SchemeSource, TracedFunction
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import Weights, bind, initial_value, parameters
 from attnres_jax.nn.stats import Stats

@@ -14,7 +14,7 @@ from jaxtyping import Bool
 
 from attnres_jax.contract.harness import Harness, Sources, Values
 from attnres_jax.contract.report import Finding, SourceLine, failure, warning
-from attnres_jax.contract.traced_function import TracedFunction
+from attnres_jax.contract.source_lines import TracedFunction
 
 # The axes of `Sources`.
 _BATCH = 1

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from attnres_jax.contract.harness import Harness, Values
 from attnres_jax.contract.report import Finding, SourceLine, failure, warning
-from attnres_jax.contract.traced_function import TracedFunction
+from attnres_jax.contract.source_lines import TracedFunction
 from attnres_jax.layers.sublayer import Sublayer
 from attnres_jax.model.pipeline import make_schedule, run_pipeline
 from attnres_jax.model.pipeline_schedule import PipelineSchedule

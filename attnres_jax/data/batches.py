@@ -1,9 +1,14 @@
 """Training and validation batches: which windows they hold, and how those get onto the devices.
 
 A batch is first only a list of window numbers, as `packing` defines them. `load` then reads its tokens.
+
+A seed visits the training windows in one endless sequence, of which each epoch is a shuffle. That is Grain's
+`index_shuffle`, with two faults mended. Neither shows before the last window of the first epoch, so only the runs that
+get that far have the mended order in their identity.
 """
 
 import dataclasses
+import hashlib
 from collections.abc import Iterator
 
 import jax
@@ -11,11 +16,20 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from attnres_jax.config import DataConfig
-from attnres_jax.data import order, packing
+from attnres_jax.data import packing
 from attnres_jax.data.store import TokenStore
 from attnres_jax.records.store import Split
 
 Windows = Int[np.ndarray, " batch"]
+
+
+# This name enters the identity of the runs that the mends affect.
+ORDER = "independent-epochs-1"
+# Grain's cipher works on an even number of bits, and on at least this many.
+_LEAST_CIPHER_BITS = 16
+_CIPHER_ROUNDS = 4
+# A run's seed is always below this.
+_FIRST_DERIVED_SEED = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +43,7 @@ class TrainingWindows:
 
     def __getitem__(self, step: int) -> Windows:
         first = self.skip + step * self.batch
-        return np.array(order.windows_at(range(first, first + self.batch), self.count, self.seed), np.int64)
+        return np.array(windows_at(range(first, first + self.batch), self.count, self.seed), np.int64)
 
 
 def training_windows(store: TokenStore, context: int, batch: int, seed: int, skip: int = 0) -> TrainingWindows:
@@ -84,3 +98,49 @@ def load(
     tokens = np.empty(shape, np.int32)
     tokens[is_held_here] = store.read(split, distinct.astype(np.int64) * context, context + 1)[position]
     return jax.make_array_from_callback(shape, sharding, tokens.__getitem__)
+
+
+def windows_at(positions: range, count: int, seed: int) -> list[int]:
+    """Returns the windows at these positions of the sequence, for a split of `count` windows."""
+    from grain.experimental import index_shuffle  # It is slow to import, and planning does without it.
+
+    last = count - 1
+    is_last_left_out = _overflows_cipher(last)
+    windows = []
+    for position in positions:
+        epoch, index = divmod(position, count)
+        if index == last and is_last_left_out:
+            windows.append(last)
+        else:
+            windows.append(index_shuffle(index, last, _seed_of_epoch(seed, epoch), _CIPHER_ROUNDS))
+    return windows
+
+
+def identity_entries(store: TokenStore, context: int, windows: int) -> dict[str, str]:
+    """Returns what the order adds to a run's identity, which is nothing if its batches are those of Grain's shuffle.
+
+    Args:
+        store: The corpus.
+        context: The number of inputs in a window.
+        windows: How far along the sequence the run ends: the windows that it skips, plus its steps times its batch.
+    """
+    count = packing.window_count(store, "train", context)
+    unchanged = count - 1 if _overflows_cipher(count - 1) else count
+    return {"data.order": ORDER} if windows > unchanged else {}
+
+
+def _seed_of_epoch(seed: int, epoch: int) -> int:
+    """Grain adds the epoch to the seed, which makes the second epoch of seed 0 the first of seed 1."""
+    if epoch == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed}:{epoch}".encode()).digest()
+    return _FIRST_DERIVED_SEED + int.from_bytes(digest) % _FIRST_DERIVED_SEED
+
+
+def _overflows_cipher(last: int) -> bool:
+    """Tells whether Grain never returns the index `last`, and repeats the epoch's first window in the last place.
+
+    It gives its cipher ceil(log2(last)) bits, rounded up to an even number. That is one too few for a power of four.
+    """
+    bits = last.bit_length() - 1
+    return bits >= _LEAST_CIPHER_BITS and bits % 2 == 0 and last == 2**bits

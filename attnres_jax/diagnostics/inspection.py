@@ -2,28 +2,116 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Float, Int
 
 from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.data import packing
-from attnres_jax.diagnostics import collapse, depth_weights, mixing_matrix
+from attnres_jax.diagnostics import collapse, mixing_matrix
 from attnres_jax.diagnostics.collapse import CollapseMeasures
-from attnres_jax.diagnostics.depth_weights import DepthWeights
-from attnres_jax.diagnostics.dropped_sublayers import losses_without_each_sublayer
 from attnres_jax.diagnostics.mixing_matrix import MixingSummary
-from attnres_jax.diagnostics.trace import Trace, trace_model
+from attnres_jax.diagnostics.trace import Trace, replay, trace_model
 from attnres_jax.inference.trained import TrainedRun
+from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import Weights, bind
+from attnres_jax.nn.stats import Stats
 from attnres_jax.records.files import Record, StoredRecord
+from attnres_jax.residuals.dispatch import run_depth
+from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights, SublayerInput
+from attnres_jax.residuals.stack import site_weights
+
+ROWS_PER_PASS = 8
+_NO_SUBLAYER = -1
+
 
 # A trace holds every sublayer's activations, so it takes fewer and shorter sequences than the losses.
 TRACED_TOKENS = 1024
 TRACED_CONTEXT = 256
+
+
+def losses_without_each_sublayer(
+    model: Decoder, weights: Weights, rows: Int[np.ndarray, "rows tokens"]
+) -> tuple[float, list[float]]:
+    """Measures the mean loss per token on `rows`, each of which holds one token more than it predicts.
+
+    Returns:
+        The loss of the whole model, and the loss with each sublayer's output set to zero in turn.
+    """
+
+    # As `dropped` is an argument, one compiled program serves all sublayers.
+    @jax.jit
+    def summed_loss(weights: Weights, batch: Int[Array, "batch tokens"], dropped: Int[Array, ""]) -> Float[Array, ""]:
+        bound = bind(model, weights)
+
+        def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+            output, _ = bound.branch(index, x)
+            is_kept = index != dropped
+            return output * is_kept, {}
+
+        hidden, _ = run_depth(bound.residual, branch, bound.embed(batch[:, :-1]))
+        return bound.head.cross_entropy(hidden, batch[:, 1:]).sum()
+
+    batches = [rows[start : start + ROWS_PER_PASS] for start in range(0, len(rows), ROWS_PER_PASS)]
+
+    def loss_without(dropped: int) -> float:
+        total = sum(float(summed_loss(weights, batch, dropped)) for batch in batches)
+        return total / rows[:, 1:].size
+
+    return loss_without(_NO_SUBLAYER), [loss_without(index) for index in range(len(model.sublayers))]
+
+
+class DepthWeights(Record):
+    """Mean weights. In each row, entry 0 is the embedding's and entry n that of the n-th block, finished or not."""
+
+    pre_attention: list[list[float]]
+    """A row for each transformer block's attention."""
+
+    pre_mlp: list[list[float]]
+    """A row for each transformer block's MLP."""
+
+    read_out: list[float]
+    """The row of the read-out. It is empty if the scheme reports no weights there."""
+
+    locality: float
+    """The weight of the latest source, averaged over all sites but the first, which has only one source."""
+
+    embedding_share: float
+    """The weight of the embedding, averaged over the same sites."""
+
+
+def mean_depth_weights(scheme: Scheme, sources: Sequence[Float[Any, "batch time width"]]) -> DepthWeights | None:
+    """Averages the depth weights of the pass that had these sources. Returns None if the scheme reports none."""
+
+    @jax.jit
+    def reported(sources: list[Hidden]) -> list[SourceWeights] | None:
+        return site_weights(scheme, replay(sources), sources[0])
+
+    sites = jax.device_get(reported(list(sources)))
+    if sites is None:
+        return None
+    rows = _mean_weights(sites)
+    sublayers = scheme.shape.sublayers
+    return DepthWeights(
+        pre_attention=rows[0:sublayers:2].tolist(),
+        pre_mlp=rows[1:sublayers:2].tolist(),
+        read_out=rows[sublayers:].ravel().tolist(),
+        locality=float(np.mean([site.weights[-1].mean() for site in sites[1:]])),
+        embedding_share=float(rows[1:, 0].mean()),
+    )
+
+
+def _mean_weights(sites: Sequence[SourceWeights]) -> Float[np.ndarray, "sites positions"]:
+    """Returns a row for each site, averaged over tokens and heads. A source that the site does not read has 0."""
+    latest = max(max(site.positions) for site in sites)
+    table = np.zeros((len(sites), latest + 1))
+    for row, site in zip(table, sites, strict=True):
+        by_source = np.asarray(site.weights).reshape(len(site.positions), -1)
+        row[np.asarray(site.positions)] = by_source.mean(axis=1)
+    return table
 
 
 class CollapseByStage(Record):
@@ -109,7 +197,7 @@ def inspect_run(run: TrainedRun, tokens: int) -> RunInspection:
         tokens=rows[:, 1:].size,
         loss=loss,
         loss_without_sublayer=loss_without_sublayer,
-        depth_weights=depth_weights.summarize(scheme, trained.sources),
+        depth_weights=mean_depth_weights(scheme, trained.sources),
         mixing=mixing_matrix.summarize(scheme, trained.sources),
         collapse=CollapseByStage(
             initial=collapse.measures(np.stack(initial.inputs)),

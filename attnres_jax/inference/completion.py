@@ -4,8 +4,16 @@ from collections.abc import Sequence
 
 from attnres_jax.base.messages import warn
 from attnres_jax.data.tokenizers import encode_prompt, tokenizer_of
-from attnres_jax.inference.generation import GREEDY, Generator, Sampling, check_prompts
-from attnres_jax.inference.stop_rule import Continuation, StopReason, StopRule, extend_until_stopped
+from attnres_jax.inference.generation import (
+    GREEDY,
+    Continuation,
+    Generator,
+    Sampling,
+    StopReason,
+    StopRule,
+    check_prompts,
+    extend_until_stopped,
+)
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.records.files import Record
 

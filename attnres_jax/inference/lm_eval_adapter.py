@@ -12,9 +12,8 @@ from lm_eval.tasks import TaskManager
 
 from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.data.tokenizers import Tokenizer, encode_prompt
-from attnres_jax.inference.generation import Ids
+from attnres_jax.inference.generation import Continuation, Ids, StopRule
 from attnres_jax.inference.scoring import Predictor
-from attnres_jax.inference.stop_rule import Continuation, StopRule
 from attnres_jax.records.scores import TaskScore
 
 # They are named one by one, since the tag `mgsm_cot_native` also covers the set that reasons in English.

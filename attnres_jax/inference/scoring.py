@@ -12,8 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attnres_jax.base.arithmetic import next_power_of_two
 from attnres_jax.base.errors import UserError
-from attnres_jax.inference.generation import Generator, Ids
-from attnres_jax.inference.stop_rule import Continuation, extend_until_stopped
+from attnres_jax.inference.generation import Continuation, Generator, Ids, extend_until_stopped
 from attnres_jax.nn.params import Weights, bind
 from attnres_jax.training.program import Program
 

@@ -11,8 +11,7 @@ from attnres_jax.config import RunConfig
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import parameters
 from attnres_jax.residuals.clock import MAX_STEPS, clocks_of
-from attnres_jax.residuals.traced_flops import FLOPS_PER_MULTIPLY_ADD
-from attnres_jax.residuals.tracing import Count, mixing_cost, needs_whole_batch, split_sites
+from attnres_jax.residuals.tracing import FLOPS_PER_MULTIPLY_ADD, Count, mixing_cost, needs_whole_batch, split_sites
 
 # Training costs this many forward passes, as the backward pass costs two. Recomputation is not counted.
 PASSES = 3.0

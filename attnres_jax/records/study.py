@@ -1,13 +1,13 @@
-"""The record of a study's folder: its settings, and where its runs are."""
+"""The record of a study's folder: its settings, where its runs are, and how they ended."""
 
 import re
-from typing import Any, ClassVar, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args
 
 import pydantic
 
-from attnres_jax.records.fairness import Mismatch
 from attnres_jax.records.files import CheckedRecord, Record
-from attnres_jax.records.run import RunFacts
+from attnres_jax.records.run import Outcome, Result, RunFacts
 
 RUNS = "runs"
 REPORT = "report"
@@ -27,6 +27,22 @@ SPARE = "spare"
 CONFIRM = "confirm"
 # and of a run that was to be reported but collapsed or diverged, so that its size and variant got a lower rate.
 RETREAT = "retreat"
+
+
+EARLIER = "earlier"
+
+
+# The fingerprints of the data. Losses on other text, or in other tokens, are on another scale.
+# The fields in which compared runs must agree. A study checks them before it trains, and the analysis afterwards.
+DataField = Literal["corpus", "tokenizer", "packing", "eval_set"]
+# These may change along the ladder, but not between the variants of one size.
+SizeField = Literal["tokens", "schedule", "warmup"]
+# What `allow_mismatch` may name.
+Mismatch = Literal[DataField, SizeField]
+
+SHARED_BY_ALL: tuple[DataField, ...] = get_args(DataField)
+SHARED_BY_SIZE: tuple[SizeField, ...] = get_args(SizeField)
+MISMATCHES: tuple[Mismatch, ...] = get_args(Mismatch)
 
 
 class PlannedRun(RunFacts):
@@ -119,3 +135,31 @@ class StudyManifest(CheckedRecord):
 
     learning_rates: list[ChosenRate]
     """The rates that tuning has settled so far."""
+
+
+def run_folders(study_folder: Path) -> list[Path]:
+    """Returns the folder of each run that was ever started in a study, whether or not the study still reports it."""
+    runs = study_folder / RUNS
+    if not runs.is_dir():
+        return []
+    return sorted(folder for folder in runs.iterdir() if folder.is_dir())
+
+
+def read_outcome(run_folder: Path) -> Outcome | None:
+    """Returns how a run ended. It is None until the run ends, and if its result is damaged."""
+    result = Result.read_if_intact(run_folder)
+    if result is None:
+        return None
+    return Outcome(status=result.status, val_loss=result.val_loss)
+
+
+def read_outcomes(study_folder: Path) -> dict[str, Outcome | None]:
+    """Returns `read_outcome` of each run that was ever started in a study, by the name of its folder."""
+    return {folder.name: read_outcome(folder) for folder in run_folders(study_folder)}
+
+
+def earlier_versions(study_folder: Path) -> list[Path]:
+    """Returns the folders that hold a study's tables from before each change to it, the oldest first."""
+    manifests = (study_folder / EARLIER).glob(f"*/{StudyManifest.FILE}")
+    folders = [manifest.parent for manifest in manifests if manifest.parent.name.isdecimal()]
+    return sorted(folders, key=lambda folder: int(folder.name))

@@ -9,7 +9,7 @@ Read the files in this order:
     two_phase/          a faster evaluation of the same function, which dispatch.py chooses where it applies
 
 The schemes, by what they keep. Their modules are public import paths. docs/explanations/rivals.md has their sources
-and our departures. In their formulas h is the hidden state, e the embedding, f a sublayer and Norm an RMSNorm.
+and our changes. In their formulas h is the hidden state, e the embedding, f a sublayer and Norm an RMSNorm.
 
     one hidden state           single_state.py
     several streams            hyper.py, identity_hc.py, gated_residual.py
@@ -22,7 +22,7 @@ The other files serve any scheme:
     patches.py          keeping what a plugin changes in other code to its own runs
     extras.py           what it logs and adds to the loss
     clock.py            its step and random keys
-    tracing.py          what a trace reveals of it, with traced_flops.py for its cost
+    tracing.py          what a trace reveals of it, such as its cost
     faults.py           the message for an error in its code
     drop_in.py          putting it around a user's own sublayers
     rivals.py           import paths that the plugins of stored runs use

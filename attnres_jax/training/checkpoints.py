@@ -40,7 +40,7 @@ from attnres_jax.records.checkpoints import (
 from attnres_jax.records.files import CheckedRecord, DamagedRecordError
 from attnres_jax.records.finished import remedy_for_lost_weights
 from attnres_jax.records.run import Timings
-from attnres_jax.training import storage_errors
+from attnres_jax.training import verification
 from attnres_jax.training.program import TrainState
 from attnres_jax.training.verification import scramble
 
@@ -91,7 +91,7 @@ class CheckpointWriter:
     """
 
     def __init__(self, run_folder: Path, keep: int) -> None:
-        storage_errors.hide_echoes()
+        verification.hide_echoes()
         self._run_folder = locate(run_folder)
         self._keep = keep
         hosts.from_leader(lambda: delete_unfinished(self._run_folder))
@@ -147,7 +147,7 @@ class CheckpointWriter:
         try:
             yield
         except Exception as error:
-            plain = storage_errors.as_os_error(error, folder)
+            plain = verification.as_os_error(error, folder)
             if plain is None:
                 raise
             if hosts.is_leader():
@@ -255,20 +255,20 @@ def _reading(checkpoint: Checkpoint, part: str) -> Iterator[tuple[ocp.StandardCh
 
     Each host reads its own shards, so only some may meet the damage. They compare notes before any goes on.
     """
-    storage_errors.hide_echoes()
+    verification.hide_echoes()
     damage = None
     try:
         # A checkpointer would end in a barrier, at which the sound hosts would wait for ever for the others.
         with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
             yield handler, epath.Path(str(checkpoint.folder / part))
     except Exception as error:
-        if not storage_errors.means_damage(error):
+        if not verification.means_damage(error):
             error.add_note(
                 f"This happened in reading {checkpoint.folder}, which is kept, as nothing shows that it is damaged. "
                 "If you move it away, the run goes on from an older checkpoint or from the start."
             )
             raise
-        damage = storage_errors.summary(error)
+        damage = verification.summary(error)
 
     for cause in hosts.from_all(damage):
         if cause is not None:

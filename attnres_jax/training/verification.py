@@ -1,10 +1,20 @@
-"""Checking a checkpoint's weights on the host.
+"""Telling whether a checkpoint is damaged: checking its weights on the host, and reading Orbax's errors.
 
 It loads no JAX, which would take the accelerator from a running sweep, and builds no model, so it runs no plugin. The
-arrays are read with TensorStore, in which Orbax stores them.
+arrays are read with TensorStore, in which Orbax stores them. Orbax passes on TensorStore's errors as text, inside
+errors of its own.
 """
 
+import errno
+import functools
 import json
+import logging
+import os
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,11 +24,20 @@ import tensorstore as ts
 from attnres_jax.base.paths import is_remote
 from attnres_jax.records.checkpoints import PROGRESS, WEIGHTS, Checkpoint, DamagedCheckpointError
 from attnres_jax.records.files import CheckedRecord, DamagedRecordError
-from attnres_jax.training import storage_errors
 
 # Any odd numbers with well mixed bits would do. These are 2^32 over the golden ratio, and one of MurmurHash3's.
 _POSITION_FACTOR = np.uint32(0x9E3779B9)
 _SCRAMBLE_FACTOR = np.uint32(0x85EBCA6B)
+
+
+_LONGEST_SUMMARY = 160
+_ERRNO_IN_TEXT = re.compile(r"(?:os_error_code='|OS error |\[Errno )(\d+)")
+# The system's ways to say that a file is gone, or is not what it was.
+_ERRNOS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+# TensorStore's ways to say that what it read is corrupt, cut short or missing.
+_TENSORSTORE_DAMAGE = re.compile(
+    r"^(DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FAILED_PRECONDITION): .*OCDBT database|OCDBT database.*Error decoding"
+)
 
 
 class _Checksums(CheckedRecord):
@@ -46,9 +65,9 @@ def verify_weights(checkpoint: Checkpoint) -> None:
     try:
         found = _compute_checksums(checkpoint.folder / WEIGHTS)
     except Exception as error:
-        if not storage_errors.means_damage(error):
+        if not means_damage(error):
             raise
-        cause = f"{WEIGHTS}/ cannot be read ({storage_errors.summary(error)})"
+        cause = f"{WEIGHTS}/ cannot be read ({summary(error)})"
         raise DamagedCheckpointError(checkpoint.folder, cause) from None
     for name, checksum in expected.items():
         if found.get(name) != checksum:
@@ -81,3 +100,86 @@ def _compute_checksums(folder: Path) -> dict[str, int]:
         words = np.ravel(array).view(np.uint32)
         found[name] = int(scramble(words, np.arange(words.size, dtype=np.uint32)).sum(dtype=np.uint32))
     return found
+
+
+def means_damage(error: BaseException) -> bool:
+    """Tells whether a failure to read proves that what is stored is not what was written.
+
+    Only that may set a checkpoint aside. Any other error may be the machine's, the network's, a library's or ours.
+    """
+    number = _errno(error)
+    if number is not None:
+        return number in _ERRNOS_OF_DAMAGE
+    *_, first_cause = _causes(error)
+    if isinstance(first_cause, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError):
+        return True
+    return isinstance(first_cause, ValueError) and _TENSORSTORE_DAMAGE.search(str(first_cause)) is not None
+
+
+def as_os_error(error: BaseException, path: Path) -> OSError | None:
+    """Returns the plain `OSError` behind a failure to write to `path`, such as a full disk, if there is one."""
+    number = _errno(error)
+    return None if number is None else OSError(number, os.strerror(number), str(path))
+
+
+def summary(error: BaseException) -> str:
+    """Returns the start of the message of the error's first cause."""
+    *_, first_cause = _causes(error)
+    text = " ".join(str(first_cause).split()) or type(first_cause).__name__
+    return text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]}..."
+
+
+@functools.cache
+def hide_echoes() -> None:
+    """Keeps a failure from being printed again by every read or write that was under way beside it.
+
+    Orbax raises the first error and abandons the other tasks. Each of them prints a traceback whenever it ends, which
+    may be much later. So these filters stay for the life of the process, and they pass everything else.
+    """
+    earlier_hook = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        # TensorStore calls back from its own thread, into an event loop that Orbax has closed by then.
+        is_late_callback = unraisable.object is None and str(unraisable.exc_value) == "Event loop is closed"
+        if not is_late_callback and not _comes_from_orbax(unraisable.exc_value):
+            earlier_hook(unraisable)
+
+    def is_worth_showing(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        return "/orbax/" not in record.getMessage() and not _comes_from_orbax(error)
+
+    def is_no_orbax_traceback(record: logging.LogRecord) -> bool:
+        # Each thread of a failed save logs the error that Orbax then raises, and that we report.
+        return not (record.exc_info and "/orbax/" in record.pathname)
+
+    sys.unraisablehook = hook
+    logging.getLogger("absl").addFilter(is_no_orbax_traceback)
+    logging.getLogger("asyncio").addFilter(is_worth_showing)
+    # Python also warns of each task that Orbax abandoned before it began.
+    abandoned = "coroutine '(async_serialize_from_host|Store._get_array_metadatas).* was never awaited"
+    warnings.filterwarnings("ignore", abandoned, RuntimeWarning)
+
+
+def _comes_from_orbax(error: BaseException | None) -> bool:
+    """Orbax works through TensorStore's OCDBT and through etils, in threads that may show no frame of its own."""
+    if "OCDBT database" in str(error):
+        return True
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    return any(frame.f_globals.get("__name__", "").startswith(("orbax.", "etils.")) for frame, _ in frames)
+
+
+def _errno(error: BaseException) -> int | None:
+    for cause in _causes(error):
+        if isinstance(cause, OSError) and isinstance(cause.errno, int):
+            return cause.errno
+        found = _ERRNO_IN_TEXT.search(str(cause))
+        if found:
+            return int(found[1])
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields the error, then the one that it was raised from, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__

@@ -17,7 +17,11 @@ from attnres_jax.model.accounting import account
 from attnres_jax.nn.params import Weights
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.records.files import Record
+from attnres_jax.residuals.attnres import BlockAttnRes, FullAttnRes
+from attnres_jax.residuals.depth_attention import stacked_depth_attention
 from attnres_jax.residuals.dispatch import check_backend
+from attnres_jax.residuals.registry import register_scheme
+from attnres_jax.residuals.scheme import Hidden
 from attnres_jax.training.program import Batch, Program
 from experiments.bench import tpu_program
 from experiments.bench.interleaving import (
@@ -195,3 +199,29 @@ def _plain_matmul(dtype: str) -> tuple[Callable[[], object], float]:
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
     return functools.partial(jax.jit(jnp.matmul), matrix, matrix), 2.0 * size**3
+
+
+class StackedBlock(BlockAttnRes):
+    """Block AttnRes as its formula reads: every site stacks and normalises all its sources."""
+
+    def seal(self, index: int, carry: Hidden) -> Any:
+        """Keeps the block's sum as it is, without its scores."""
+        return carry
+
+    def read(self, index: int, carry: Hidden, sources: Sequence[Any]) -> tuple[Hidden, Any]:
+        """Attends over the finished blocks and, inside a block, over its sum so far."""
+        values = sources if self.seals(index) else [*sources, carry]
+        mix = stacked_depth_attention(self.queries[index], values, self.key_gains[index], self.shape.eps)
+        return self.norms[index](mix), None
+
+
+class StackedFull(StackedBlock, FullAttnRes):
+    """Full AttnRes that prepares nothing in advance."""
+
+    settings_class = FullAttnRes.settings_class
+
+
+def register_stacked() -> None:
+    """Makes the two schemes known as `block_stacked` and `full_stacked`."""
+    register_scheme("block_stacked", StackedBlock)
+    register_scheme("full_stacked", StackedFull)

@@ -1,6 +1,6 @@
 """The table of limits, from the constants that enforce them."""
 
-from analysis.sources.tables import size_limits as tables
+from analysis.sources.tables import raw_table as tables
 from attnres_jax.config.data import MAX_EVAL_CORPORA
 from attnres_jax.data import corpus, overlap, prepare
 from attnres_jax.data.sources.documents import MAX_RECORD_CHARACTERS

@@ -14,7 +14,7 @@ from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.records.files import Record
-from experiments.bench import decode, mixing, stacked, traffic
+from experiments.bench import decode, mixing, traffic
 from experiments.bench.interleaving import BASELINE
 from experiments.bench.traffic import Traffic
 from sweeps.placement.target import slice_devices
@@ -115,7 +115,7 @@ def time_decoding(
 
 def variant_configs(variants: Sequence[str], assignments: Sequence[str]) -> dict[str, RunConfig]:
     """Returns the settings of the baseline and of each variant, at `SHAPE` with the overrides applied."""
-    stacked.register()
+    mixing.register_stacked()
     expanded = [name for variant in variants for name in (BUILT_IN_SCHEMES if variant == "all" else [variant])]
     names = list(dict.fromkeys([BASELINE, *expanded]))
     document = Document("bench", {"base": SHAPE, "sizes": ["bench"], "variants": names}, Path.cwd())

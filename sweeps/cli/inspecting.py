@@ -180,7 +180,7 @@ def collapse(
     trust_plugins: TrustPlugins = False,
 ) -> None:
     """Run the rank-collapse experiment of Dong et al. on random networks, and on the real schemes."""
-    from analysis.report.figures.collapse_plots import of_collapse
+    from analysis.report.figures.inspection_plots import of_collapse
     from analysis.report.report_folder import save_figures
     from attnres_jax.parallel import runtime
     from experiments import rank_collapse

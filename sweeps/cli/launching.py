@@ -54,7 +54,7 @@ def tpu(
     dry_run: DryRun = False,
 ) -> None:
     """Start the sweep on every host of a Cloud TPU VM."""
-    from sweeps.launchers.shipping import parse_environment
+    from sweeps.launchers.scheduler import parse_environment
     from sweeps.launchers.tpu_vm import LOG, TpuVm
 
     machine = TpuVm(name, zone, project, executable, dry_run, parse_environment(environment or []), internal_ip, tunnel)
@@ -92,7 +92,7 @@ def jobset(
 ) -> None:
     """Start JobSets on Kubernetes that share the study's runs."""
     from sweeps.launchers.jobset import JobSets
-    from sweeps.launchers.shipping import parse_environment, parse_pairs
+    from sweeps.launchers.scheduler import parse_environment, parse_pairs
 
     cluster = JobSets(
         image=image,

@@ -140,7 +140,7 @@ def clean(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A study's or a run's folder.")],
     yes: Annotated[bool, typer.Option("--yes", help="Remove what is listed. Without it nothing changes.")] = False,
 ) -> None:
-    """List the optimiser states and older checkpoints of ended runs, and with --yes remove them."""
+    """List the optimizer states and older checkpoints of ended runs, and with --yes remove them."""
     from sweeps.folders.cleaning import carry_out, plan_cleaning
 
     if yes:

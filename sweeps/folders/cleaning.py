@@ -1,4 +1,4 @@
-"""Freeing the space that ended runs no longer need: their older checkpoints, and their optimiser's state.
+"""Freeing the space that ended runs no longer need: their older checkpoints, and their optimizer's state.
 
 What stays is every record, the last weights of each run, the forks that longer horizons start from, whatever was set
 aside as damaged, and all of a run that could still be resumed.
@@ -12,9 +12,8 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.records import leases
 from attnres_jax.records.checkpoints import OPTIMIZER, Checkpoint, list_checkpoints
-from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunRecord
-from attnres_jax.records.study import RUNS
+from attnres_jax.records.study import RUNS, run_folders
 from attnres_jax.training.verification import verify_weights
 from sweeps.process.resource_errors import is_full_disk
 
@@ -27,7 +26,7 @@ class Removal:
     """The checkpoints before the last, which go whole."""
 
     last: Checkpoint
-    """The last checkpoint, which loses only its optimiser's state."""
+    """The last checkpoint, which loses only its optimizer's state."""
 
     @property
     def run_folder(self) -> Path:

@@ -14,9 +14,8 @@ from attnres_jax.base.paths import set_aside
 from attnres_jax.records.checkpoints import CHECKPOINTS
 from attnres_jax.records.code import CodeRecord
 from attnres_jax.records.files import DamagedRecordError, StoredRecord, list_writable_folder
-from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunRecord
-from attnres_jax.records.study import StudyManifest
+from attnres_jax.records.study import StudyManifest, run_folders
 from sweeps.folders import run_files
 from sweeps.planning.runs import Run, identity_in
 

@@ -14,9 +14,8 @@ from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import make_folder
 from attnres_jax.config import STDLIB
 from attnres_jax.records import leases
-from attnres_jax.records.outcomes import EARLIER, earlier_versions
 from attnres_jax.records.run import Result, RunRecord
-from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
+from attnres_jax.records.study import EARLIER, RUNS, PlannedRun, StudyManifest, earlier_versions
 from sweeps.folders.study_state import StudyState
 from sweeps.planning.layering import Tree
 from sweeps.planning.runs import Run, identity_in

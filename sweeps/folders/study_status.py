@@ -13,11 +13,10 @@ from attnres_jax.records.files import Record
 from attnres_jax.records.finished import FinishedRun, remedy_for_lost_weights
 from attnres_jax.records.heartbeat import Heartbeat
 from attnres_jax.records.metrics import read_metrics
-from attnres_jax.records.outcomes import run_folders
 from attnres_jax.records.run import Result, RunFacts, RunHeader, RunRecord
 from attnres_jax.records.status import Status
-from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest
-from attnres_jax.training import storage_errors
+from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest, run_folders
+from attnres_jax.training import verification
 from attnres_jax.training.verification import verify_weights
 
 RunKind = Literal["trial", "run"]
@@ -142,7 +141,7 @@ def _damage(run: FinishedRun) -> str | None:
     except UserError as error:
         return str(error)
     except Exception as error:  # One unreadable checkpoint must not hide the other runs.
-        return f"The checkpoint {checkpoint.folder} could not be read: {storage_errors.summary(error)}"
+        return f"The checkpoint {checkpoint.folder} could not be read: {verification.summary(error)}"
     return None
 
 

@@ -18,8 +18,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.parallel import hosts
 from sweeps.launchers import scheduler
-from sweeps.launchers.scheduler import seconds_to_save
-from sweeps.launchers.shipping import Shipment, prepare_shipment
+from sweeps.launchers.scheduler import Shipment, prepare_shipment, seconds_to_save
 from sweeps.placement.target import parse_slice
 from sweeps.process.stop_request import exit_status_for
 

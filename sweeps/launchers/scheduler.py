@@ -1,13 +1,21 @@
-"""What every launcher needs: running or showing a scheduler's command, and the notice to ask it for."""
+"""What the launchers share: running a scheduler's command, the notice to ask for, and shipping a study to its hosts."""
 
+import re
 import shlex
 import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import offline
 from attnres_jax.training.layout import least_bytes
+from sweeps.planning.layering import read_document
 from sweeps.planning.runs import Run
+from sweeps.planning.study import Study, load_study
+from sweeps.process.stop_request import StopRequest
+from sweeps.running.plugin_check import check_plugins
 
 _SECONDS_FOR_ANY_RUN = 180
 # A cautious rate for a shared file system or a bucket.
@@ -51,3 +59,56 @@ def seconds_to_save(runs: Iterable[Run]) -> int:
     """Returns the time in which the largest of these runs should be able to end its step and save."""
     largest = max(least_bytes(run.config, run.account) for run in runs)
     return _SECONDS_FOR_ANY_RUN + int(largest / _BYTES_PER_SECOND)
+
+
+class Shipment(NamedTuple):
+    """What a host needs in order to sweep a study."""
+
+    study: Study
+
+    files: list[Path]
+    """The study file and its plugins, which must be put into the host's working directory."""
+
+    arguments: list[str]
+    """Those of `attnres` there."""
+
+
+def prepare_shipment(source: str, out: str, assignments: Sequence[str], dry_run: bool) -> Shipment:
+    """Checks a study, whose corpus need only exist for the hosts.
+
+    Args:
+        source: The name of a preset or the path of a study file.
+        out: The study's folder as the hosts see it: a `gs://` URL, or an absolute path that they share.
+        assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
+        dry_run: Whether no bucket may be contacted.
+    """
+    with offline(dry_run):
+        study = load_study(read_document(source, ["studies"]), assignments, need_corpus=False)
+    if not out.startswith(("gs://", "/")):
+        raise UserError("--out must be a gs:// folder, or an absolute path that all workers share.")
+    check_plugins(study.cells.values(), StopRequest())
+
+    files = sorted({Path(plugin) for run in study.cells.values() for plugin in run.config.plugins})
+    source_on_host = source
+    if Path(source).is_file():
+        files.insert(0, Path(source).absolute())
+        source_on_host = f"./{Path(source).name}"
+    if len({file.parent for file in files}) > 1:
+        raise UserError("Plugins are copied beside the study file, so they must stand beside it here.")
+    return Shipment(study, files, ["sweep", source_on_host, f"--out={out}", *set_options(assignments)])
+
+
+def parse_pairs(option: str, texts: Sequence[str], key_pattern: str) -> dict[str, str]:
+    """Reads the values of a repeatable option of the form `KEY=VALUE`."""
+    pairs = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals or not re.fullmatch(key_pattern, key):
+            raise UserError(f"{option} takes KEY=VALUE, got '{text}'.")
+        pairs[key] = value
+    return pairs
+
+
+def parse_environment(texts: Sequence[str]) -> dict[str, str]:
+    """Reads the values of `--env`."""
+    return parse_pairs("--env", texts, key_pattern=r"[A-Za-z_][A-Za-z0-9_]*")

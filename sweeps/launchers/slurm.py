@@ -18,8 +18,7 @@ from attnres_jax.base.messages import note, warn
 from attnres_jax.base.paths import is_remote, offline
 from attnres_jax.parallel import hosts
 from attnres_jax.records import leases
-from attnres_jax.records.outcomes import read_outcomes, run_folders
-from attnres_jax.records.study import StudyManifest
+from attnres_jax.records.study import StudyManifest, read_outcomes, run_folders
 from sweeps.folders import run_files
 from sweeps.folders.study_claim import claim_for_study, put_in_order
 from sweeps.folders.study_diff import keep_earlier_results

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from attnres_jax.parallel import hosts
 from sweeps.launchers import scheduler
-from sweeps.launchers.shipping import Shipment, prepare_shipment
+from sweeps.launchers.scheduler import Shipment, prepare_shipment
 
 # Each host's log and lock, in its home folder.
 LOG = "attnres.log"

@@ -15,7 +15,7 @@ import bisect
 import collections
 from typing import NamedTuple
 
-from sweeps.placement.device_pool import Block, DevicePool
+from sweeps.placement.machine import Block, DevicePool
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Missing, Task, model_of, reported_tasks
 

@@ -12,9 +12,8 @@ from typing import Literal, NamedTuple
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel.hardware import CHIPS
 from attnres_jax.records.files import Record
-from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import last_checkpoint
-from attnres_jax.records.study import RUNS, StudyManifest
+from attnres_jax.records.study import RUNS, StudyManifest, read_outcomes
 from attnres_jax.training.layout import estimated_bytes, is_likely_to_fit
 from sweeps.placement.machine import Machine
 from sweeps.placement.shares import LOSS_PER_DOUBLING, Shares, divide

@@ -17,8 +17,7 @@ from typing import Literal
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.training.layout import is_likely_to_fit, lay_out, least_bytes
-from sweeps.placement.device_pool import DevicePool
-from sweeps.placement.machine import Machine
+from sweeps.placement.machine import DevicePool, Machine
 from sweeps.placement.tasks import Stage, Task
 
 # The share of its efficiency that a run is assumed to lose each time that its devices double.
@@ -100,7 +99,7 @@ def divide(stages: Sequence[Stage], machine: Machine, jobs: int | Literal["auto"
     too_large = {model for model, tasks in examples.items() if not _could_hold(machine, machine.units, tasks)}
     examples = {model: tasks for model, tasks in examples.items() if model not in too_large}
     if not examples:
-        raise UserError(f"No run's weights and optimiser fit the memory of {machine.describe(machine.units)}.")
+        raise UserError(f"No run's weights and optimizer fit the memory of {machine.describe(machine.units)}.")
 
     lanes = {task.lane: task.model for stage in stages for task in stage.tasks if not task.is_trial}
     if jobs != "auto":
@@ -178,7 +177,7 @@ def _is_roomy(machine: Machine, units: int, task: Task) -> bool:
 def _check_fit(machine: Machine, units: int, tasks: Sequence[Task]) -> None:
     try:
         if not _could_hold(machine, units, tasks):
-            raise UserError("its weights and its optimiser's state exceed that memory.")
+            raise UserError("its weights and its optimizer's state exceed that memory.")
         for task in tasks:
             lay_out(task.run.config, task.run.account, machine.devices_in(units), machine.memory)
     except UserError as error:

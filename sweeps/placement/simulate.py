@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from attnres_jax.records.run import Outcome
-from sweeps.placement.device_pool import Block
+from sweeps.placement.machine import Block
 from sweeps.placement.queue import RunQueue
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Missing, Stage, Task, find_missing, model_of

@@ -68,7 +68,7 @@ class TargetFit(Record):
     """The traffic between stages, or None without a pipeline."""
 
     state_bytes: int
-    """One chip's share of the weights and the optimiser's state."""
+    """One chip's share of the weights and the optimizer's state."""
 
     bytes_per_chip: int | float | None
     """One chip's peak memory. It is None if the state alone is too large, or if the compiler gave no figure."""

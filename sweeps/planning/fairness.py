@@ -1,14 +1,14 @@
 """Refusing a study whose losses could not be compared.
 
 The analysis refuses such comparisons too, but only after the compute is spent. Both take the fields that must agree
-from `attnres_jax/records/fairness.py`.
+from `attnres_jax/records/study.py`.
 """
 
 from collections.abc import Iterator, Mapping
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.fairness import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch, SizeField
 from attnres_jax.records.run import RunFacts
+from attnres_jax.records.study import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch, SizeField
 from sweeps.planning.expansion import Cell
 from sweeps.planning.runs import Run
 from sweeps.planning.study_config import StudyConfig

@@ -1,6 +1,6 @@
 """Carrying what tuning found to the sizes that were not tuned.
 
-A line through two winners magnifies their luck: one grid step at a small size becomes several at the largest. So what
+A line through two winners magnifies their noise: one grid step at a small size becomes several at the largest. So what
 is carried is the minimum of a surface through all trials near a winner, and all variants follow one slope.
 """
 
@@ -90,7 +90,7 @@ def transfer_rate(study: Study, size: str, own: Mapping[str, float], guide: Mapp
         study: The study, whose baseline gives each size's parameters and tokens.
         size: The size that is not tuned.
         own: The variant's best rate at each known size. They give the level.
-        guide: The baseline's at the same sizes. They give the slope, so that luck cannot fan the variants out.
+        guide: The baseline's at the same sizes. They give the slope, so that noise cannot fan the variants out.
     """
     assert study.config.tuning is not None
     length_exponent = study.config.tuning.length_exponent

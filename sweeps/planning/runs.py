@@ -11,7 +11,7 @@ from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import is_remote
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
-from attnres_jax.data import order, packing
+from attnres_jax.data import batches, packing
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import Account, account
@@ -104,7 +104,7 @@ class Run:
     def _order_entries(self) -> Tree:
         if self.store is None:
             return {}
-        return order.identity_entries(self.store, self.config.data.context, self._last_window)
+        return batches.identity_entries(self.store, self.config.data.context, self._last_window)
 
     @property
     def _last_window(self) -> int:
@@ -244,7 +244,7 @@ def _count(config: RunConfig, vocab_size: int) -> Account:
 def vary(run: Run, settings: Tree) -> Run:
     """Returns a run on the same data with other settings, which are given by dotted key and checked like any."""
     config = validate(RunConfig, merge(run.config.model_dump(exclude_unset=True), nest(settings)))
-    # Counting is the slow part of planning, and the optimiser has no say in it.
+    # Counting is the slow part of planning, and the optimizer has no say in it.
     if all(key.startswith("optimizer.") for key in settings):
         config.optimizer.check_length(run.account.steps)
         return dataclasses.replace(run, config=config)

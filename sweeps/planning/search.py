@@ -5,7 +5,7 @@ back to the first setting, and steps to better neighbours until it has tried eve
 two settings trade against each other, such as the rate and the weight decay, that can stall on the floor of a slanted
 valley. So it last tries a few steps in two settings at once. The cost stays near the sum of the grids' lengths.
 
-The lowest of many noisy losses tends to be a lucky one. So the winner and its close rivals are then trained on a
+The lowest of many noisy losses is biased low. So the winner and its close rivals are then trained on a
 further seed, and a winner near a rate at which a trial collapsed on several.
 
 The variants of one size search in rounds, and a round begins when the one before has all its results. So what is

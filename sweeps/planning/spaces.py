@@ -14,8 +14,7 @@ from attnres_jax.base.settings import all_keys
 from attnres_jax.config import RunConfig
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import parameters
-from attnres_jax.records.fairness import SHARED_BY_SIZE
-from attnres_jax.records.study import SettingValue
+from attnres_jax.records.study import SHARED_BY_SIZE, SettingValue
 from attnres_jax.residuals import registry
 from sweeps.planning.expansion import Cell
 from sweeps.planning.fairness import differing_size_fields

@@ -13,8 +13,7 @@ from pydantic import Field
 from attnres_jax.base.errors import suggest
 from attnres_jax.base.settings import Count, NonNegative, Positive, Seed, Settings
 from attnres_jax.config import BUDGET_KEYS, Label
-from attnres_jax.records.fairness import Mismatch
-from attnres_jax.records.study import GRID_SIZE, RATE, ReportKind, SettingValue
+from attnres_jax.records.study import GRID_SIZE, RATE, Mismatch, ReportKind, SettingValue
 from sweeps.planning.study_limits import (
     MAX_CELLS,
     MAX_GRID_VALUES,

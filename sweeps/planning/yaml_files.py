@@ -1,4 +1,4 @@
-"""Reading YAML 1.2, in which `3e-3` is a number and `010` is ten, within the limits of `limits.py`."""
+"""Reading YAML 1.2, in which `3e-3` is a number and `010` is ten, within the limits of `study_limits.py`."""
 
 from collections.abc import Iterator
 from typing import Any, NoReturn

@@ -13,14 +13,13 @@ import time
 from attnres_jax.base.messages import note, warn
 from attnres_jax.parallel import hosts
 from attnres_jax.records import leases, plugins
-from attnres_jax.records.outcomes import read_outcome, read_outcomes
 from attnres_jax.records.run import Outcome, Result
 from attnres_jax.records.status import Status
+from attnres_jax.records.study import read_outcome, read_outcomes
 from sweeps.folders import run_files
 from sweeps.folders.study_claim import put_in_order
 from sweeps.folders.study_state import StudyState
-from sweeps.placement.device_pool import Block
-from sweeps.placement.machine import Machine
+from sweeps.placement.machine import Block, Machine
 from sweeps.placement.queue import RunQueue
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Missing, Task, describe_run, find_missing
@@ -29,8 +28,7 @@ from sweeps.process.stop_request import StoppedError, StopRequest
 from sweeps.running import protocol
 from sweeps.running.jobs import Attempt, Jobs
 from sweeps.running.plugin_check import check_plugins
-from sweeps.running.preflight import divide_machine
-from sweeps.running.probes import Survey, ask_for_survey
+from sweeps.running.probes import Survey, ask_for_survey, divide_machine
 from sweeps.running.progress import SweepBars, counts_of
 
 # How long to wait before trying a busy run again. A group has to start a worker on every host to find out.

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from sweeps.placement.device_pool import Block
+from sweeps.placement.machine import Block
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Task
 from sweeps.process import resource_errors

@@ -23,7 +23,7 @@ from attnres_jax.config import RunConfig
 from attnres_jax.parallel import hosts
 from attnres_jax.records.code import CodeRecord, Fingerprint, source_hash
 from attnres_jax.records.files import CheckedRecord, DamagedRecordError
-from attnres_jax.records.outcomes import run_folders
+from attnres_jax.records.study import run_folders
 from attnres_jax.training.fingerprint import CHOICES_OF_OPTIMIZER, Probe, probe_of
 from sweeps.planning import identity
 from sweeps.planning.runs import Run

@@ -20,9 +20,8 @@ from attnres_jax.nn.sharding import sharding
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records import leases
 from attnres_jax.records.metrics import MetricsLine, read_metrics
-from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import RunRecord
-from attnres_jax.records.study import StudyManifest
+from attnres_jax.records.study import StudyManifest, read_outcomes
 from attnres_jax.training.monitoring import Monitor
 from sweeps.cli import app
 from tests.support.helpers import MICRO, SAMPLES, make_config, read_json, wait_for

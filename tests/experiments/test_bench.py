@@ -11,7 +11,7 @@ from attnres_jax.nn.params import bind
 from attnres_jax.parallel import runtime
 from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.two_phase import operators
-from experiments.bench import decode, stacked, tpu_program, traffic
+from experiments.bench import decode, mixing, tpu_program, traffic
 from experiments.bench.interleaving import compare, interleave
 from sweeps.checkups import benchmarks
 from sweeps.cli import app
@@ -65,7 +65,7 @@ def test_a_plugin_is_timed_against_prenorm(command, monkeypatch):
 
 @pytest.mark.parametrize("variant", ["block", "full"])
 def test_the_stacked_baseline_is_the_same_model(variant):
-    stacked.register()
+    mixing.register_stacked()
     model = make_model(make_config({"variant": f"{variant}_stacked"}))
     config = make_config({"variant": variant, "residual": {"sublayers_per_block": 2} if variant == "block" else {}})
     weights, tokens = random_weights(model, np.float32), random_batch(config)[:, :-1]

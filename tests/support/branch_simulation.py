@@ -10,7 +10,7 @@ from analysis.compare.horizons import estimate_length_trend
 from analysis.compare.multiplier import estimate_multiplier
 from analysis.compare.pairs import VariantRuns
 from analysis.fits.chinchilla import fit_chinchilla
-from analysis.sources.rows.branches import as_branches
+from analysis.sources.rows.cells import as_branches
 from tests.support.simulation import SEED, STUDIES
 
 HORIZONS = np.array([10.0, 20.0, 40.0])

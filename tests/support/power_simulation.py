@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.compare.multiplier import estimate_multiplier
-from analysis.compare.pilot import measure_noise
-from analysis.power import Noise, forecast
+from analysis.power import Noise, forecast, measure_noise
 from tests.support.simulation import FLOPS, SEED, Situation, as_table
 
 STUDIES = 1000

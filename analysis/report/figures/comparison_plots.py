@@ -10,9 +10,8 @@ from analysis.compare.findings import Findings
 from analysis.fits.estimates import Estimate
 from analysis.report.figures import intervals, ticks
 from analysis.report.figures.intervals import MOST_OVERLAID, IntervalRow
-from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet
-from analysis.report.figures.style import thin_line
+from analysis.report.figures.style import Look, thin_line
 from analysis.report.labels import printable
 from analysis.report.views import estimates_in, paired_gaps_of, report_kind
 

@@ -10,9 +10,8 @@ from matplotlib.patches import Rectangle
 
 from analysis.compare.findings import Findings
 from analysis.report.figures.intervals import MOST_OVERLAID
-from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet
-from analysis.report.figures.style import font_points, small_marker, thin_line
+from analysis.report.figures.style import Look, font_points, small_marker, thin_line
 from analysis.report.labels import printable
 from analysis.report.views import report_kind
 from attnres_jax.records.study import GRID_SIZE

@@ -11,14 +11,11 @@ from analysis.compare.findings import Findings
 from analysis.report.figures import (
     comparison_plots,
     design_plots,
-    horizon_plots,
     scaling_plots,
     training_plots,
-    trial_plots,
 )
-from analysis.report.figures.look import Look
 from analysis.report.figures.sheet import MOST_SHOWN
-from analysis.report.figures.style import print_style
+from analysis.report.figures.style import Look, print_style
 
 
 class Entry(NamedTuple):
@@ -79,12 +76,12 @@ FIGURES = {
         "Points are the multipliers by size, where they have an interval.",
     ),
     "multiplier_vs_length": Entry(
-        horizon_plots.multiplier_vs_length,
+        scaling_plots.multiplier_vs_length,
         "The pooled multiplier at each horizon, with its 95% interval. The horizons share their trunks, so their "
         "errors go together, and the trend is known better than these bars suggest.",
     ),
     "loss_vs_tokens": Entry(
-        horizon_plots.loss_vs_tokens, "A point for each branch, and the fitted L(N, D) as a line for each size."
+        scaling_plots.loss_vs_tokens, "A point for each branch, and the fitted L(N, D) as a line for each size."
     ),
     "residuals": Entry(
         scaling_plots.residuals,
@@ -98,7 +95,7 @@ FIGURES = {
         "Magnitudes by sublayer at the end of training the largest size, as means over seeds. The gradient is that of "
         "the sublayer's own weights, and the entropy is that of its weights over depth.",
     ),
-    "lr_grids": Entry(trial_plots.lr_grids, f"Learning-rate trials. {_ON_TRIALS}"),
+    "lr_grids": Entry(training_plots.lr_grids, f"Learning-rate trials. {_ON_TRIALS}"),
 }
 
 
@@ -107,7 +104,7 @@ def figures_of(findings: Findings) -> dict[str, Entry]:
     entries = dict(FIGURES)
     if findings.tuning and findings.tuning.efforts:
         for setting in findings.tuning.settings[1:]:
-            draw = functools.partial(trial_plots.along_setting, setting=setting)
+            draw = functools.partial(training_plots.along_setting, setting=setting)
             name = OF_A_SETTING + re.sub(r"\W", "_", setting, flags=re.ASCII)[:_LONGEST_KEY]
             entries[name] = Entry(draw, f"Trials of {setting}. {_ON_TRIALS}")
     return entries

@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 
 from analysis.fits.estimates import Estimate
 from analysis.report.figures import ticks
-from analysis.report.figures.look import ink
 from analysis.report.figures.sheet import Sheet
-from analysis.report.figures.style import literal, thin_line
+from analysis.report.figures.style import ink, literal, thin_line
 
 # More variants than this hide one another in one panel.
 MOST_OVERLAID = 6

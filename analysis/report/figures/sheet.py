@@ -16,8 +16,7 @@ from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
-from analysis.report.figures.look import Look
-from analysis.report.figures.style import POINTS_PER_INCH, PrintFigure, font_points, literal
+from analysis.report.figures.style import POINTS_PER_INCH, Look, PrintFigure, font_points, literal
 from attnres_jax.base.arithmetic import ceil_div
 
 # No figure has more panels than this, or more variants in its legend.

@@ -1,4 +1,8 @@
-"""Giving each row a size and a cell, by which the runs of different variants are paired."""
+"""Giving each row a size and a cell, by which the runs of different variants are paired.
+
+With horizons, the branches of one model and seed share their noise. At any one horizon, each row comes from a trunk of
+its own, so variants are compared horizon by horizon.
+"""
 
 import math
 
@@ -14,6 +18,9 @@ SAME_BUDGET = 1e-3
 _SAME_MODEL = 1.25
 _ONE_SIZE = "one size"
 _STEP = "step "
+
+
+_SIZES_OF_A_LADDER = 3
 
 
 def with_cells(source: Runs, frame: pd.DataFrame) -> pd.DataFrame:
@@ -118,3 +125,34 @@ def _partners(models: pd.DataFrame, references: pd.DataFrame) -> dict[float, flo
     partners = dict(pairs)
     is_one_to_one = len(pairs) == len(partners) == len(set(partners.values()))
     return partners if is_one_to_one else {}
+
+
+def has_branches(frame: pd.DataFrame) -> bool:
+    """Tells whether the rows have several horizons."""
+    return "horizon" in frame and frame.horizon.nunique() > 1
+
+
+def model_of(size: str) -> str:
+    """Returns the name of a size without its horizon: `small@20` is `small`."""
+    return size.rpartition("@")[0] or size
+
+
+def as_branches(frame: pd.DataFrame) -> pd.DataFrame:
+    """Gives the rows of one variant, model and seed the same `run`.
+
+    They do not go by their `trunk`, since runs of one seed are alike even where they were trained apart.
+    """
+    labels = frame.variant + ", " + frame["size"].map(model_of) + ", seed " + frame.seed
+    return frame.assign(run=labels.where(frame.horizon.notna(), frame.run))
+
+
+def at_horizon(frame: pd.DataFrame, horizon: float) -> pd.DataFrame:
+    """Returns the rows of one horizon, and those of a merged source that has no horizons."""
+    return frame[(frame.horizon == horizon) | frame.horizon.isna()]
+
+
+def main_horizon(finished: pd.DataFrame) -> float:
+    """Returns the horizon of the headline: the longest, unless too few of its sizes have finished for a ladder."""
+    sizes = finished.groupby("horizon")["size"].nunique()
+    enough = min(sizes.max(), _SIZES_OF_A_LADDER)
+    return float(sizes.index[sizes >= enough].max())

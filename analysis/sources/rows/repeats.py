@@ -10,8 +10,8 @@ from analysis.sources.rows.values import is_finished
 from analysis.sources.run_table import Runs
 from analysis.sources.versions import check_one_function
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.fairness import SHARED_BY_ALL
 from attnres_jax.records.status import Status
+from attnres_jax.records.study import SHARED_BY_ALL
 
 _PLACE = ["variant", "cell", "seed"]
 # A spreadsheet keeps 15 digits of a loss.

@@ -13,8 +13,7 @@ from analysis.sources.tables import numbers, roles, sanity_checks
 from analysis.sources.tables.columns import ColumnRoles, assign_roles
 from analysis.sources.tables.hyperparameters import setting_text
 from analysis.sources.tables.layouts import tidy
-from analysis.sources.tables.raw_table import Cell, RawTable, as_text
-from analysis.sources.tables.size_limits import MAX_CELLS, too_large
+from analysis.sources.tables.raw_table import MAX_CELLS, Cell, RawTable, as_text, too_large
 from analysis.sources.tables.table_options import TableOptions, filter_table
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.status import Status

@@ -10,8 +10,18 @@ import pandas as pd
 from analysis.sources import names
 from analysis.sources.tables import roles
 from analysis.sources.tables.formats import read_grids
-from analysis.sources.tables.raw_table import FORMAT_COLUMN, Cell, CellGrid, RawTable, as_text, clean, find_header
-from analysis.sources.tables.size_limits import MAX_COLUMNS, ROWS_OF_NOTES, check_shape
+from analysis.sources.tables.raw_table import (
+    FORMAT_COLUMN,
+    MAX_COLUMNS,
+    ROWS_OF_NOTES,
+    Cell,
+    CellGrid,
+    RawTable,
+    as_text,
+    check_shape,
+    clean,
+    find_header,
+)
 from attnres_jax.base.errors import UserError
 from attnres_jax.records.files import check_format
 

@@ -8,8 +8,7 @@ from typing import Any
 import pandas as pd
 
 from analysis.sources.names import fold
-from analysis.sources.tables.raw_table import CellGrid
-from analysis.sources.tables.size_limits import check_shape
+from analysis.sources.tables.raw_table import CellGrid, check_shape
 from attnres_jax.base.errors import UserError
 
 _NOT_SPACE = re.compile(r"\S")

@@ -1,4 +1,7 @@
-"""A table's cells as they stand in its file, before anything is known of what they mean."""
+"""A table's cells as they stand in its file, before anything is known of what they mean.
+
+Each limit on its size is checked before the work that would grow past it.
+"""
 
 import dataclasses
 import math
@@ -13,6 +16,16 @@ import pandas as pd
 from analysis.sources.names import listing, spreadsheet_plain, words
 from attnres_jax.base.errors import UserError
 
+MAX_BYTES = 50 * 2**20
+MAX_ROWS = 100_000
+MAX_COLUMNS = 5_000
+# Rows times columns, whether or not the cells are filled.
+MAX_CELLS = 20_000_000
+MAX_VARIANTS = 200
+# A file may hold titles, notes and totals beside its rows.
+ROWS_OF_NOTES = 100
+
+
 # Every table that we write has this column. It holds the version of the format.
 FORMAT_COLUMN = "attnres_format"
 
@@ -22,6 +35,21 @@ _TEXT_FORMULA = re.compile(r'^="([^"]*)"$')
 
 # A cell is a float only where the file's format has numbers of its own. An empty one is "".
 type Cell = str | float
+
+
+def too_large(path: Path, limit: str) -> UserError:
+    """Returns the refusal of a file that would take too long or too much memory to read."""
+    return UserError(f"{path} is over the limit of {limit}. A table needs one row per finished run.")
+
+
+def check_shape(path: Path, rows: int, columns: int) -> None:
+    """Raises `too_large` for the first limit that such a table is over."""
+    if rows > MAX_ROWS:
+        raise too_large(path, f"{MAX_ROWS:,} rows")
+    if columns > MAX_COLUMNS:
+        raise too_large(path, f"{MAX_COLUMNS:,} columns")
+    if rows * columns > MAX_CELLS:
+        raise too_large(path, f"{MAX_CELLS:,} cells, with {rows:,} rows of {columns:,} columns")
 
 
 class CellGrid(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from analysis.sources.names import words
 from analysis.sources.tables.numbers import unit_factor
-from attnres_jax.records.fairness import MISMATCHES
+from attnres_jax.records.study import MISMATCHES
 
 SCALE = ("params", "tokens", "flops")
 NUMERIC = (*SCALE, "loss", "lr", "seconds")

@@ -9,7 +9,7 @@ import pandas as pd
 import analysis
 from analysis.compare.trial_summary import summarise_trials
 from analysis.report.figures.gallery import draw_figures
-from analysis.report.figures.look import Look
+from analysis.report.figures.style import Look
 from analysis.sources.run_table import Design
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from tests.analysis import invented

@@ -13,7 +13,7 @@ def test_the_methods_say_what_a_study_trained(sample_study):
     text = analysis.fit(sample_study).methods()
     expected = [
         "6 runs of PreNorm and Block AttnRes at 3 sizes",
-        "the optimiser adamw",
+        "the optimizer adamw",
         "a cosine schedule",
         "(full count)",
     ]
@@ -35,7 +35,7 @@ def test_the_methods_describe_only_the_runs_that_were_used(cpu_study):
 def test_the_methods_claim_nothing_that_a_table_does_not_say():
     result = analysis.fit(CASES / "bpb.csv")
     assert "Losses are in bits per byte" in result.methods()
-    assert [word for word in ("optimiser", "schedule", "tuned", "nats") if word in result.methods()] == []
+    assert [word for word in ("optimizer", "schedule", "tuned", "nats") if word in result.methods()] == []
 
 
 def test_the_way_of_counting_flops_is_defined(cpu_study, paper):

@@ -3,7 +3,7 @@ import types
 import grain
 import pytest
 
-from attnres_jax.data.order import identity_entries, windows_at
+from attnres_jax.data.batches import identity_entries, windows_at
 
 
 def grains_order(positions, count, seed):

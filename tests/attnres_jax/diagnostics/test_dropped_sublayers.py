@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from attnres_jax.diagnostics.dropped_sublayers import losses_without_each_sublayer
+from attnres_jax.diagnostics.inspection import losses_without_each_sublayer
 from tests.support import oracle
 from tests.support.helpers import make_model, random_batch, random_weights
 from tests.support.schemes import config_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from attnres_jax import Scheme, Settings, StackShape, declare
-from attnres_jax.diagnostics import depth_weights, mixing_matrix
+from attnres_jax.diagnostics import inspection, mixing_matrix
 from attnres_jax.diagnostics.trace import trace_depth
 from attnres_jax.nn.params import bind
 from attnres_jax.residuals.attnres import FullAttnRes, FullSettings
@@ -169,7 +169,7 @@ class HalvedFull(FullAttnRes):
 def test_a_subclass_has_its_own_matrix_and_its_parents_depth_weights():
     scheme = own(HalvedFull, FullSettings())
     sources = traced(scheme).sources
-    found = depth_weights.summarize(scheme, sources)
+    found = inspection.mean_depth_weights(scheme, sources)
     rows = np.array([*found.pre_attention, *found.pre_mlp, found.read_out])
     np.testing.assert_allclose(rows.sum(axis=1), 1, atol=1e-6)
     np.testing.assert_allclose(mixing_matrix.summarize(scheme, sources).matrix, rows * [1, 0.5, 0.5], atol=1e-6)
@@ -177,4 +177,4 @@ def test_a_subclass_has_its_own_matrix_and_its_parents_depth_weights():
 
 def test_a_scheme_that_reports_no_depth_weights_has_none():
     scheme = own(Momentum)
-    assert depth_weights.summarize(scheme, traced(scheme).sources) is None
+    assert inspection.mean_depth_weights(scheme, traced(scheme).sources) is None

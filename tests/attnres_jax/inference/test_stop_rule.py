@@ -3,8 +3,8 @@
 import pytest
 
 from attnres_jax.data.tokenizers import ByteTokenizer, encode_prompt
+from attnres_jax.inference.generation import Continuation, StopReason, StopRule, extend_until_stopped
 from attnres_jax.inference.scoring import Predictor
-from attnres_jax.inference.stop_rule import Continuation, StopReason, StopRule, extend_until_stopped
 from tests.attnres_jax.inference.direct import AlphabetGenerator
 from tests.support.helpers import make_config, make_program
 

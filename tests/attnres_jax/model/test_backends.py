@@ -8,7 +8,7 @@ from jax.interpreters import ad, mlir
 
 from attnres_jax.layers.kernels import flash
 from attnres_jax.model.backends import attention_problem, backends_of
-from attnres_jax.residuals.traced_flops import equations
+from attnres_jax.residuals.tracing import equations
 from tests.support.helpers import KIMI, make_config, make_model, make_program
 
 LONG = {"data.context": 128, "model.blocks": 2, "variant": "block"}

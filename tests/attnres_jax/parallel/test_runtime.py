@@ -5,7 +5,7 @@ import pytest
 from absl import logging as absl_logging
 
 from attnres_jax.parallel import hosts, runtime
-from attnres_jax.training import storage_errors
+from attnres_jax.training import verification
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def settings(monkeypatch):
 
 def test_an_error_that_a_library_logs_is_shown_unless_orbax_also_raises_it(settings, caplog):
     runtime.configure()
-    storage_errors.hide_echoes()
+    verification.hide_echoes()
     source = "log.error(name + ' plain')\nlog.error(name + ' traceback', exc_info=ValueError())"
     for name in ("grain", "orbax"):
         exec(compile(source, f"/packages/{name}/module.py", "exec"), {"log": absl_logging, "name": name})

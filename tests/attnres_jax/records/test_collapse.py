@@ -6,9 +6,9 @@ import pytest
 
 from attnres_jax.records.finished import FinishedRun
 from attnres_jax.records.metrics import METRICS, MetricsLine, append_metrics
-from attnres_jax.records.outcomes import read_outcome
 from attnres_jax.records.run import Result
 from attnres_jax.records.status import Status
+from attnres_jax.records.study import read_outcome
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,7 @@ from attnres_jax import AttentionInputs, BlockAttnRes, PreNorm, Scheme, UserErro
 from attnres_jax.model.accounting import account
 from attnres_jax.nn.params import any_role
 from attnres_jax.residuals.registry import BUILT_IN
-from attnres_jax.residuals.traced_flops import count_flops
-from attnres_jax.residuals.tracing import mixing_cost, trace_scheme
+from attnres_jax.residuals.tracing import count_flops, mixing_cost, trace_scheme
 from attnres_jax.residuals.two_phase.loop import applies_to
 from tests.attnres_jax.residuals.support import ThreeWays, declared, registered
 from tests.support.helpers import KIMI, ROOT, VOCAB, make_config

@@ -23,7 +23,7 @@ from attnres_jax.records.checkpoints import kept_steps, list_checkpoints
 from attnres_jax.records.heartbeat import Heartbeat
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import Result
-from attnres_jax.training import checkpoints, storage_errors
+from attnres_jax.training import checkpoints, verification
 from attnres_jax.training.checkpoints import (
     CheckpointWriter,
     DamagedCheckpointError,
@@ -111,7 +111,7 @@ DAMAGE = {
     "a flipped moment": lambda checkpoint: flip_bits(checkpoint / "optimizer"),
     "truncated weights": lambda checkpoint: truncate(checkpoint / "weights"),
     "no manifest": lambda checkpoint: (checkpoint / "weights/manifest.ocdbt").unlink(),
-    "no optimiser": lambda checkpoint: shutil.rmtree(checkpoint / "optimizer"),
+    "no optimizer": lambda checkpoint: shutil.rmtree(checkpoint / "optimizer"),
     "no marker": lambda checkpoint: (checkpoint / "commit_success.txt").unlink(),
     "no progress": lambda checkpoint: (checkpoint / "progress/metadata").unlink(),
     "another clock": change_the_clock,
@@ -230,7 +230,7 @@ def test_status_and_export_name_a_finished_runs_damage_and_their_remedy_works(un
     assert attnres("status", run).stderr == ""
 
 
-def test_a_lost_result_is_rebuilt_without_the_optimisers_state(run, undisturbed):
+def test_a_lost_result_is_rebuilt_without_the_optimizers_state(run, undisturbed):
     older, last = list_checkpoints(run)
     older.remove()
     last.drop_optimizer()
@@ -266,7 +266,7 @@ def test_an_error_that_proves_no_damage_sets_nothing_aside(run, error, monkeypat
 
 def test_a_full_disk_is_recognised_in_tensorstores_words(tmp_path):
     error = ValueError("RESOURCE_EXHAUSTED: Failed to write to file [os_error_code='28']")
-    plain = storage_errors.as_os_error(error, tmp_path)
+    plain = verification.as_os_error(error, tmp_path)
     assert (plain.errno, plain.filename) == (errno.ENOSPC, str(tmp_path))
 
 
@@ -309,7 +309,6 @@ def test_a_failed_save_or_restore_is_one_error_and_prints_nothing(tmp_path):
 
 
 ABANDONED_WRITE = """
-from attnres_jax.training import storage_errors
 
 async def async_serialize_from_host():
     pass
@@ -317,7 +316,7 @@ async def async_serialize_from_host():
 async def of_the_user():
     pass
 
-storage_errors.hide_echoes()
+verification.hide_echoes()
 async_serialize_from_host()
 of_the_user()
 """

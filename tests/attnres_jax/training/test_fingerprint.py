@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from attnres_jax import BlockAttnRes, PreNorm
-from attnres_jax.data import order
 from attnres_jax.layers.head import Head
 from attnres_jax.records.code import FORWARD_PARTS, TOLERANCE, distance
 from attnres_jax.residuals import attnres, dispatch
@@ -66,7 +65,7 @@ plain_rule = optimizer.rule_for
         (PreNorm, "branch_init_scale", lambda shape: 0.9, True),
         (Head, "cross_entropy", lambda *arguments: 1.001 * plain_loss(*arguments), True),
         (optimizer, "rule_for", lambda *arguments: plain_rule(*arguments)._replace(weight_decay=0.09), False),
-        (order, "_seed_of_epoch", lambda seed, epoch: seed, False),
+        (batches, "_seed_of_epoch", lambda seed, epoch: seed, False),
     ],
 )
 def test_edits_of_the_initial_weights_the_loss_the_optimizer_and_the_loader_show(

@@ -67,7 +67,7 @@ def test_a_setting_that_leaves_the_weights_their_meaning_may_differ_on_either_si
     check({}, parent_with(change, tmp_path))
 
 
-def test_the_data_the_optimiser_and_the_labels_may_differ():
+def test_the_data_the_optimizer_and_the_labels_may_differ():
     check({"data.context": 32, "optimizer.name": "muon", "seed": 1, "variant": "ours", "residual.scheme": "block"})
 
 

@@ -18,7 +18,7 @@ from tests.support.helpers import (
     random_weights,
 )
 
-# Parameter -> (optimiser, decay, LR scale) under AdamW, then under Muon.
+# Parameter -> (optimizer, decay, LR scale) under AdamW, then under Muon.
 DECAYED, PLAIN, MUON = ("adamw", 0.1, 1.0), ("adamw", 0.0, 1.0), ("muon", 0.1, 1.0)
 TABLE = {
     "embedding": (DECAYED, DECAYED),
@@ -59,7 +59,7 @@ def first_update(gradient, weight, optimizer, decay):
 
 
 @pytest.mark.parametrize(("column", "name"), [(0, "adamw"), (1, "muon")])
-def test_each_parameter_gets_its_optimiser_decay_and_rate(column, name):
+def test_each_parameter_gets_its_optimizer_decay_and_rate(column, name):
     optimizer = {"name": name, "clip": 1e9, "queries": {"lr_scale": 0.5, "weight_decay": 0.01}}
     config = make_config(KIMI, {"variant": "block", "model.blocks": 2, "optimizer": optimizer})
     model = make_model(config)

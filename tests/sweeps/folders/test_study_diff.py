@@ -6,8 +6,8 @@ import pytest
 
 import analysis
 from attnres_jax.base.errors import UserError
-from attnres_jax.records.outcomes import read_outcomes
 from attnres_jax.records.run import Outcome
+from attnres_jax.records.study import read_outcomes
 from sweeps.folders.study_claim import put_in_order
 from sweeps.folders.study_diff import keep_earlier_results
 from sweeps.folders.study_state import StudyState

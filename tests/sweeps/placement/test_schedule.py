@@ -76,7 +76,7 @@ def test_with_a_folder_only_what_it_lacks_is_counted(sample_study, sample_run):
         ("smoke", 2, ["jobs=3"], {}, "Cannot run 3 jobs"),
         ("smoke", 2, ["mesh.fsdp=4"], {}, "needs 4 devices, but there are 2"),
         ("smoke", 2, [], {"chip": "h10"}, "Did you mean 'h100'"),
-        ("kimi_48b", 2, [], {}, "No run's weights and optimiser fit"),
+        ("kimi_48b", 2, [], {}, "No run's weights and optimizer fit"),
     ],
 )
 def test_what_cannot_be_placed_gets_one_message(source, devices, assignments, options, message):

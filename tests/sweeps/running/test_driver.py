@@ -305,7 +305,7 @@ def test_a_stop_ends_a_survey_that_hangs(bench, monkeypatch):
     [
         ({"jobs": 5}, "Cannot run 5 jobs: this process may use only 4 GPUs. Use fewer, or --jobs auto."),
         ({"jobs": 4, "base": {"mesh": {"fsdp": 2}}}, "Each of 4 jobs gets 1 GPU, .*size small: .*needs 2 devices"),
-        ({"memory": 10_000}, "No run's weights and optimiser fit the memory of 4 GPUs"),
+        ({"memory": 10_000}, "No run's weights and optimizer fit the memory of 4 GPUs"),
         ({"memory": 20_000}, "Each of 2 jobs gets 2 GPUs, which does not suit size small: its weights"),
     ],
 )

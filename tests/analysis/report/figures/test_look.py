@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from matplotlib.colors import rgb_to_hsv, to_hex, to_rgb
 
-from analysis.report.figures.collapse_plots import of_collapse
-from analysis.report.figures.inspection_plots import of_runs
-from analysis.report.figures.look import Look
+from analysis.report.figures.inspection_plots import of_collapse, of_runs
+from analysis.report.figures.style import Look
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from tests.analysis.report import studies
 from tests.analysis.report.studies import TWENTY_ONE, draw

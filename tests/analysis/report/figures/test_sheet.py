@@ -5,9 +5,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import analysis
-from analysis.report.figures.collapse_plots import of_collapse
 from analysis.report.figures.gallery import FIGURES
-from analysis.report.figures.inspection_plots import OF_RUNS, of_runs
+from analysis.report.figures.inspection_plots import OF_RUNS, of_collapse, of_runs
 from tests.analysis.report import layout, studies
 from tests.analysis.report.studies import LONG_NAME, TWENTY_ONE, TWO
 

@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 
 import analysis
-from analysis.sources.tables.size_limits import MAX_BYTES, MAX_COLUMNS, MAX_ROWS, MAX_VARIANTS
+from analysis.sources.tables.raw_table import MAX_BYTES, MAX_COLUMNS, MAX_ROWS, MAX_VARIANTS
 from attnres_jax import UserError
 from tests.analysis.sources.support import select_from
 
