@@ -11,7 +11,6 @@ from scipy import special  # scipy.stats takes half a second longer to import.
 type Vector = Float[np.ndarray, " _points"]
 
 SIGNIFICANCE = 0.05
-CONFIDENCE = 1 - SIGNIFICANCE
 # Rounding must not pass for evidence when the data have no noise at all.
 ROUNDING = 1e-9
 _LARGEST_EXPONENT = 700
