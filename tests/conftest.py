@@ -17,8 +17,10 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_DATASE
 os.environ.update(FSSPEC_GS_TOKEN="anon", FSSPEC_GCS_TOKEN="anon", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
 # Without cached bytecode, each of the many child processes would compile its imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# The processes of xdist inherit this folder, and so share the corpus and the code's fingerprints.
 _cache = tempfile.TemporaryDirectory(prefix="attnres-tests-")
-os.environ["ATTNRES_CACHE"] = _cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["ATTNRES_CACHE"] = _cache.name
 # All test processes and their children share compiled programs, also from one run of the tests to the next.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "xla"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -17,7 +17,7 @@ from attnres_jax.records import leases
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import Result, RunRecord
 from sweeps.folders import recovery, run_files
-from sweeps.folders.study_diff import describe_changes
+from sweeps.planning.identity import describe_changes
 from sweeps.planning.runs import Run
 
 

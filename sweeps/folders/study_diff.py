@@ -17,20 +17,8 @@ from attnres_jax.records import leases
 from attnres_jax.records.run import Result, RunRecord
 from attnres_jax.records.study import EARLIER, RUNS, PlannedRun, StudyManifest, earlier_versions
 from sweeps.folders.study_state import StudyState
-from sweeps.planning.layering import Tree
+from sweeps.planning.identity import describe_changes
 from sweeps.planning.runs import Run, identity_in
-
-# Defining settings that are hashes, whose values would tell a reader nothing.
-_HASHED = {
-    "fingerprint.corpus": "the corpus's training split has changed",
-    "fingerprint.eval_set": "the validation set has changed",
-    "fingerprint.tokenizer": "the tokenizer has changed",
-    "fingerprint.packing": "the corpus is cut into other windows",
-    "plugins": "a plugin's file has changed",
-    "revision": "the code has been edited: ours, or what a plugin imports or reads",
-    "train.init_from": "the run that it starts from has changed",
-    "numerics": "this version of attnres corrects what runs compute",
-}
 
 
 def keep_earlier_results(state: StudyState, dry_run: bool = False) -> None:
@@ -55,15 +43,6 @@ def keep_earlier_results(state: StudyState, dry_run: bool = False) -> None:
     if not dry_run:
         lines.append(f"The results so far are kept, and `attnres fit {_snapshot(previous, state.folder)}` fits them.")
     warn("\n".join(lines))
-
-
-def describe_changes(old: Tree, new: Tree) -> list[str]:
-    """Returns a phrase for each defining setting that differs between two runs."""
-    return [
-        _HASHED.get(key) or f"{key} was {old.get(key, 'the default')}, is now {new.get(key, 'the default')}"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key)
-    ]
 
 
 def _snapshot(previous: StudyManifest, study_folder: Path) -> Path:

@@ -19,6 +19,17 @@ from sweeps.planning.layering import Tree, flatten
 NUMERICS_VERSION = 1
 SKIPPED_WINDOWS = "data.skipped_windows"
 REVISION = "revision"
+# Defining settings that are hashes, whose values would tell a reader nothing.
+_HASHED = {
+    "fingerprint.corpus": "the corpus's training split has changed",
+    "fingerprint.eval_set": "the validation set has changed",
+    "fingerprint.tokenizer": "the tokenizer has changed",
+    "fingerprint.packing": "the corpus is cut into other windows",
+    "plugins": "a plugin's file has changed",
+    "revision": "the code has been edited: ours, or what a plugin imports or reads",
+    "train.init_from": "the run that it starts from has changed",
+    "numerics": "this version of attnres corrects what runs compute",
+}
 
 
 def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, str]) -> Tree:
@@ -74,3 +85,12 @@ def _own_settings(settings: Settings) -> Tree:
         if own[key] == former:
             del own[key]
     return own
+
+
+def describe_changes(old: Tree, new: Tree) -> list[str]:
+    """Returns a phrase for each defining setting that differs between two runs."""
+    return [
+        _HASHED.get(key) or f"{key} was {old.get(key, 'the default')}, is now {new.get(key, 'the default')}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
+    ]

@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from scipy.optimize import minimize
 
 from sweeps.planning.grids import round_value
 from sweeps.planning.search import Point, Search
@@ -55,6 +54,8 @@ def fitted_optimum(search: Search) -> Point:
     # The minimiser's tolerances suit values near 1.
     scaled = (np.array(losses) - min(losses)) / (np.ptp(losses) or 1)
     weights = np.linalg.lstsq(np.array(rows), scaled)[0][: -len(levels)]
+
+    from scipy.optimize import minimize  # It is slow to import, and every worker loads this module.
 
     bounds = [(-_MOST_SHIFT, _MOST_SHIFT)] * len(keys)
     shifts = minimize(lambda offsets: weights @ terms(offsets), np.zeros(len(keys)), bounds=bounds).x

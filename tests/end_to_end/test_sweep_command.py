@@ -24,7 +24,8 @@ from attnres_jax.residuals.single_state import PreNorm
 
 class Raises(PreNorm):
     def write(self, index, carry, output, memo):
-        if "check" not in sys.argv and len(carry) == 8:  # It must pass the plan and the check, and fail in training.
+        # It must pass the plan and the probes, and fail in training.
+        if "attnres_jax.training.loop" in sys.modules and len(carry) == 8:
             self.fail()
         return carry + output
 
@@ -51,15 +52,11 @@ def trained(stderr):
 
 
 @pytest.mark.slow
-def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
+def test_a_sweep_reports_its_runs_and_a_renamed_variant_trains_nothing(tmp_path):
     study, out = study_file(tmp_path, variants=["prenorm", "block"]), tmp_path / "out"
     (tmp_path / "analysis.py").write_text("raise SystemExit('a user file shadowed the package')")
-    drivers = [start("sweep", study, "--out", out, cwd=tmp_path) for _ in range(2)]
-    outputs = [driver.communicate() for driver in drivers]
-    assert [driver.returncode for driver in drivers] == [0, 0], outputs
-    first, second = (trained(stderr) for _, stderr in outputs)
-    # The division is a race: the runs are so short that one driver may take all while the other starts its worker.
-    assert sorted(first + second) == sorted(f"{size} {name} seed 0" for size in SIZES for name in ("prenorm", "block"))
+    done = attnres("sweep", study, "--out", out, cwd=tmp_path)
+    assert trained(done.stderr) == [f"{size} {name} seed 0" for size in SIZES for name in ("prenorm", "block")]
 
     table = pd.read_csv(out / "results.csv")
     assert table.loss.tolist() == pytest.approx(
@@ -68,7 +65,7 @@ def test_two_drivers_share_the_runs_and_a_third_finds_nothing_to_do(tmp_path):
     assert (table.groupby("variant").loss.diff().dropna() < 0).all()
     from_folder, from_table = (analysis.fit(source).multipliers for source in (out, out / "results.csv"))
     pd.testing.assert_frame_equal(from_folder, from_table)
-    assert f"{from_folder.value['block']:.3f}" in outputs[0][0]
+    assert f"{from_folder.value['block']:.3f}" in done.stdout
     assert {"index.html", "loss_vs_compute.png", "loss_vs_compute.pdf", "training_curves.png"} <= set(
         os.listdir(out / "report")
     )

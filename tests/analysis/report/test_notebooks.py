@@ -56,7 +56,8 @@ def test_the_notebook_on_dynamics_inspects_a_study_that_has_checkpoints(sample_s
 @pytest.mark.slow
 def test_the_tutorial_runs_with_a_smaller_study(tmp_path):
     text = TUTORIAL.read_text()
-    for name, (full, small) in {"steps": (300, 10), "blocks": (4, 1), "max_extensions": (1, 0)}.items():
+    smaller = {"steps": (300, 10), "blocks": (4, 1), "max_extensions": (1, 0), "seeds": ([10, 11, 12, 13], [10, 11])}
+    for name, (full, small) in smaller.items():
         assert f'{name}\\": {full}' in text
         text = text.replace(f'{name}\\": {full}', f'{name}\\": {small}')
     notebook = nbformat.reads(text, as_version=4)

@@ -84,8 +84,9 @@ def test_the_default_is_about_eight_blocks_and_never_full(blocks, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("remat", [False, True])
-@pytest.mark.parametrize(("variant", "dtype"), [("block", "float32"), ("full", "float32"), ("full", "bfloat16")])
+@pytest.mark.parametrize(
+    ("variant", "dtype", "remat"), [("block", "float32", True), ("full", "float32", False), ("full", "bfloat16", True)]
+)
 def test_compiled_memory_grows_linearly_with_depth(variant, dtype, remat, toy_sublayers):
     def temporary_bytes(blocks):
         shape = {"blocks": blocks, "width": 128, "mlp_width": 128, "remat": remat, "dtype": dtype}

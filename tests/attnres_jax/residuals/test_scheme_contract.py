@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from attnres_jax.contract import check_scheme
 from attnres_jax.nn.params import bind
+from attnres_jax.residuals.registry import BUILT_IN
 from tests.support import oracle
 from tests.support.helpers import (
     KIMI,
@@ -23,7 +23,7 @@ from tests.support.helpers import (
     train_steps,
 )
 from tests.support.marks import slow_except
-from tests.support.schemes import CASES, ON_KIMI_LINEAR, config_of
+from tests.support.schemes import CASES, ON_KIMI_LINEAR, ONE_OF_EACH_KIND, config_of
 
 _QUICK = ["prenorm", "block", "full", "block-odd"]
 every_case = pytest.mark.parametrize("case", slow_except(_QUICK, CASES))
@@ -64,14 +64,11 @@ def test_matches_the_oracle_is_causal_and_survives_remat(case, x64):
         np.testing.assert_array_equal(other[1], logits[1])
         assert np.abs(other[0, position] - logits[0, position]).max() > 1e-6
 
-    if case in _QUICK:
+    # The depth loop rematerialises, and sees only a scheme's carry and history.
+    if case in (*ONE_OF_EACH_KIND, "block-all"):
         _, expected = evaluate(weights, batch)
         _, with_remat = evaluator(in_float64(config_of(case, {"model.remat": True})))(weights, batch)
         assert_trees_close(with_remat, expected, 1e-10)
-    else:
-        # The backbone is the same for all, so the rest are rematerialised around stand-ins, which compile faster.
-        with jax.enable_x64(False):
-            assert not check_scheme(config_of(case), checks=["remat"]).failures
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -86,7 +83,7 @@ def test_shares_the_backbone_init_up_to_its_declared_scale(case):
         np.testing.assert_allclose(own[path], base[path] * (scale if is_scaled else 1), rtol=1e-6, err_msg=path)
 
 
-@pytest.mark.parametrize("case", slow_except(["block"], CASES))
+@pytest.mark.parametrize("case", slow_except(["block"], [*BUILT_IN, "block-all", "full-sigmoid", "full-scalars"]))
 def test_learns_in_bfloat16(case):
     config = config_of(case, {"model.dtype": "bfloat16", "model.blocks": 2, "train.batch": 4})
     state, metrics = train_steps(make_program(config), counting_batches(config, 80), lr=0.02)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from attnres_jax import BlockAttnRes, PreNorm
+from attnres_jax.data import batches
 from attnres_jax.layers.head import Head
 from attnres_jax.records.code import FORWARD_PARTS, TOLERANCE, distance
 from attnres_jax.residuals import attnres, dispatch

@@ -192,18 +192,16 @@ Result.write = write
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["folder", "bucket"])
-def test_three_workers_that_are_killed_at_random_finish_every_run_once(slurm, tmp_path, monkeypatch, place):
+def test_three_workers_that_are_killed_at_random_finish_every_run_once(slurm, tmp_path, monkeypatch):
+    """This is on a bucket. The soak and test_three_sweeps.py hold the same leases to that on a disk."""
     monkeypatch.chdir(tmp_path)
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text(SITE)
     (site / "results").touch()
     slurm.env["PYTHONPATH"] = f"{site}:{ROOT}"
-    out = tmp_path / "out"
-    if place == "bucket":
-        out = "gs://study/out"
-        slurm.env |= client_environment(port=9000)
-        slurm.start(sys.executable, "-I", ROOT / "tests/support/bucket.py", 9000)
+    out = "gs://study/out"
+    slurm.env |= client_environment(port=9000)
+    slurm.start(sys.executable, "-I", ROOT / "tests/support/bucket.py", 9000)
     base = {"train": {"steps": 600}, "checkpoint": {"every": 200}, "logging": {"every": 100}}
     study = study_file(tmp_path, tuning={"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}, seeds=[0, 1, 2], base=base)
     submitted = slurm(*ATTNRES, "launch", "slurm", study, "--out", out, "--workers=3")

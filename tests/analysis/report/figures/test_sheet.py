@@ -12,7 +12,13 @@ from tests.analysis.report.studies import LONG_NAME, TWENTY_ONE, TWO
 
 COLUMN, PAGE = 3.25, 6.75
 WIDTHS = pytest.mark.parametrize("width", [COLUMN, PAGE])
-VARIANTS = pytest.mark.parametrize("variants", [TWO, [*TWO, "full", LONG_NAME], TWENTY_ONE], ids=len)
+# The narrow column is the hard case, so only the usual number of variants is also drawn on a page.
+FOUR = [*TWO, "full", LONG_NAME]
+LAYOUTS = pytest.mark.parametrize(
+    ("variants", "width"),
+    [(TWO, COLUMN), (FOUR, COLUMN), (FOUR, PAGE), (TWENTY_ONE, COLUMN)],
+    ids=lambda value: len(value) if isinstance(value, list) else value,
+)
 
 
 def assert_legible(figures, width):
@@ -36,22 +42,19 @@ def test_our_own_study_is_legible_in_a_column(cpu_study):
 
 
 @pytest.mark.slow
-@VARIANTS
-def test_every_figure_of_a_report_is_legible(variants, tmp_path):
+@LAYOUTS
+def test_every_figure_of_a_report_is_legible(variants, width, tmp_path):
     drawn = set()
     for make in studies.STUDIES:
-        result = make(variants, tmp_path)
-        for width in (COLUMN, PAGE):
-            figures = result.figures(width=width)
-            # The first study has tried those that the others share with it.
-            assert_legible({name: figure for name, figure in figures.items() if name not in drawn}, width)
+        figures = make(variants, tmp_path).figures(width=width)
+        # The first study has tried those that the others share with it.
+        assert_legible({name: figure for name, figure in figures.items() if name not in drawn}, width)
         drawn |= set(figures)
     assert set(FIGURES) - drawn == ({"ranking"} if variants == TWO else set())
 
 
 @pytest.mark.slow
-@WIDTHS
-@VARIANTS
+@LAYOUTS
 def test_every_figure_of_inspect_and_collapse_is_legible(variants, width):
     inspected = of_runs(studies.inspections(variants), width=width)
     assert tuple(inspected) == OF_RUNS
