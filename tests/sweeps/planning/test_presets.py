@@ -26,7 +26,7 @@ def test_every_preset_plans_without_its_corpus_repeats_no_data_and_leaves_nothin
 
 def test_quickstart_has_fifteen_runs_and_block_is_never_full():
     runs = preset("quickstart").reported_runs()
-    assert len(runs) == 15
+    assert len(runs) == 15 and min(run.account.steps for run in runs) >= 100
     assert preset("quickstart").config.tuning is None
     assert all(run.account.sublayers_per_block >= 2 for run in runs if run.config.variant == "block")
 
