@@ -1,12 +1,13 @@
-"""The identities and first losses that commit 3f0d89a recorded. Add samples; never change or remake these."""
+"""The identities and first losses that 3f0d89a and c71ec5a recorded. Add samples; never change or remake these."""
 
+import numpy as np
 import pytest
 
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import UNOPTIMISED
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from tests.support.helpers import KIMI, ROOT, SAMPLES, read_json, sweep_here, write_yaml
+from tests.support.helpers import KIMI, ROOT, SAMPLES, initial_weights, make_model, read_json, sweep_here, write_yaml
 
 RECORDED = read_json(ROOT / "tests/samples/release_1/first_losses.json")
 STUDY = {
@@ -21,7 +22,7 @@ STUDY = {
     "report": "ablation",
 }
 # What the defaults that have changed since then were.
-FORMER_DEFAULTS = {"highway": {"residual": {"total_gate": None}}}
+FORMER_DEFAULTS = {"highway": {"residual.total_gate": None}, "muddformer": {"residual.mixing_norms": False}}
 MAIN_SCHEMES = ["prenorm", "block", "full"]
 
 
@@ -47,6 +48,21 @@ def test_every_scheme_has_its_recorded_identity_on_both_backbones(tmp_path):
     assert len(runs) == 26
     for run in runs:
         assert run.identity == RECORDED[run.config.size][run.config.variant]["identity"], run.name
+
+
+def test_every_scheme_has_the_identity_and_the_initial_weights_of_c71ec5a(tmp_path):
+    """The oracles take random weights, and so cannot see how a scheme starts."""
+    recorded = read_json(ROOT / "tests/samples/release_2/schemes.json")
+    runs = load_study(
+        read_document(str(study_file(tmp_path, recorded)), ["studies"]), ["sizes=[dense]"]
+    ).reported_runs()
+    assert len(runs) == 21
+    for run in runs:
+        weights = initial_weights(make_model(run.config).residual)
+        summed_rms = sum(np.sqrt(np.mean(np.float64(weight) ** 2)) for weight in weights.values())
+        expected = recorded[run.config.variant]
+        assert run.identity == expected["identity"], run.name
+        assert summed_rms == pytest.approx(expected["initial_weights"], rel=1e-6), run.name
 
 
 @pytest.mark.slow

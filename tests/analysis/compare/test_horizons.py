@@ -1,5 +1,7 @@
 """Studies with horizons, whose branches share their trunk's noise."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -84,6 +86,14 @@ def test_the_trend_of_one_seed_is_students_interval_over_the_trunks():
     slopes = np.polyfit(np.log2(HORIZONS), by_size, 1)[0]
     expected = stats.ttest_1samp(slopes, 0).confidence_interval()
     assert np.log(estimate_length_trend(found).per_doubling[1:3]) == pytest.approx(expected, rel=1e-3)
+
+    # The slope through three doublings is half the difference of the ends, whose independent errors add in squares.
+    unsure = {
+        horizon: dataclasses.replace(one, evidence=dataclasses.replace(one.evidence, slope_margin=0.1))
+        for horizon, one in found.items()
+    }
+    trend = np.log(estimate_length_trend(unsure).per_doubling[:3])
+    assert trend[2] - trend[0] == pytest.approx(np.hypot(np.ptp(expected) / 2, 0.1 / np.sqrt(2)), rel=1e-3)
 
 
 @pytest.mark.parametrize(

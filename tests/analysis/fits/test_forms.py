@@ -99,6 +99,20 @@ def test_chinchilla_with_tied_exponents_and_a_pinned_floor(tmp_path):
     assert (wrong["E"], wrong["intervals"]["E"], wrong["beta"]) == (1.0, [None, None], wrong["alpha"])
 
 
+@pytest.mark.parametrize("options", [{}, {"tie_exponents": True}, {"floor": 1.0}])
+def test_the_held_out_size_is_predicted_by_the_same_law_through_the_others(tmp_path, options):
+    runs = dozen_runs()
+    runs["loss"] = 1.7 + 400 / runs.params**0.3 + 9000 / runs.tokens**0.45
+    is_largest = runs.params == runs.params.max()
+    others = fit(tmp_path, runs[~is_largest], form="chinchilla", **options)["fits"]["all"]
+    largest = runs[is_largest]
+    predicted = (
+        others["E"] + others["A"] / largest.params ** others["alpha"] + others["B"] / largest.tokens ** others["beta"]
+    )
+    held_out = fit(tmp_path, runs, form="chinchilla", **options)["fits"]["all"]["held_out"]
+    assert held_out["predicted"] == pytest.approx(predicted.mean(), rel=1e-5)
+
+
 def test_a_pinned_floor_needs_only_three_sizes_and_must_lie_below_them(tmp_path):
     days = np.array([0.01, 1, 100])
     runs = pd.DataFrame({"flops": days * 8.64e19, "loss": 1.5 + 0.7 * days**-0.15})

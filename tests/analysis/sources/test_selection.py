@@ -132,3 +132,9 @@ def test_rows_with_an_unknown_status_are_fitted_on_request(select):
 def test_a_blank_status_is_finished_only_in_a_column_that_notes_trouble_alone(select):
     for usual, fitted in ((None, 29), ("done", 28)):
         assert len(select(LADDER.assign(status=["failed", None, *[usual] * 28])).runs) == fitted
+
+
+@pytest.mark.parametrize("setting", ["lr", "batch_size"])
+def test_a_trial_with_fewer_steps_is_no_earlier_checkpoint(select, setting):
+    trials = {"variant": "a", "params": 1e8, "tokens": 2e9, setting: [1, 2], "step": [2000, 1000], "loss": [3.2, 3.1]}
+    assert select(pd.DataFrame(trials)).runs.loss.tolist() == [3.1]

@@ -152,7 +152,7 @@ def test_only_what_was_read_in_the_same_order_is_skipped(tmp_path):
     assert skip_after(tmp_path / "first", ours | {"corpus": "other"}) == 0
     assert skip_after(tmp_path / "first", ours | {"packing": "other"}) == 0
 
-    # The first release began every run at the first batch, and recorded nothing of its ancestors.
+    # Commit 3f0d89a began every run at the first batch, and recorded nothing of its ancestors.
     stored_run(tmp_path / "replayed", parent=str(tmp_path / "first"), steps=10)
     assert skip_after(tmp_path / "replayed", ours) == 90 * 4
 

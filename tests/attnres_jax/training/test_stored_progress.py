@@ -141,3 +141,10 @@ def test_a_deletion_that_the_system_refuses_is_an_error(tmp_path, unfinished, mo
     monkeypatch.setattr(os, "unlink", refuse)
     with pytest.raises(OSError, match="Read-only"):
         delete_unfinished(tmp_path)
+
+
+def test_a_run_that_validates_its_last_step_again_keeps_all_other_lines(tmp_path):
+    kept = [MetricsLine(step=2, tokens=8, val_loss=3.0), MetricsLine(step=4, tokens=16, loss=2.5)]
+    append_metrics(tmp_path, [*kept, MetricsLine(step=4, tokens=16, val_loss=2.0)])
+    rewind_metrics(tmp_path, 4, validates_again=True)
+    assert read_metrics(tmp_path) == kept

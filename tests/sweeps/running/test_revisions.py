@@ -70,6 +70,14 @@ def test_an_edit_renews_all_runs_of_its_variant_and_undoing_it_finds_the_old_one
         assert all(kept(runs, begin(study, tmp_path)))
 
 
+def test_no_two_edits_share_an_identity(study, code, tmp_path):
+    identities = set()
+    for number in range(1, 9):
+        code["block"] = float(number)
+        identities.add(begin(study, tmp_path)[1].identity)
+    assert len(identities) == 8
+
+
 def test_rounding_renews_nothing_and_cannot_add_up(study, code, tmp_path):
     first = begin(study, tmp_path)
     code["block"] = 1.00008
