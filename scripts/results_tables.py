@@ -77,7 +77,7 @@ def ladder_at_other_rates() -> pd.DataFrame:
 
 
 def ladder_dynamics() -> pd.DataFrame:
-    growth = printed("ladder", "Last transformer block over the first")
+    growth = printed("ladder", "Magnitudes: the last transformer block over the first")
     return growth.loc[["PreNorm", *ATTNRES, "mHC-lite"]].rename(columns=str.capitalize)
 
 

@@ -178,7 +178,7 @@ def _curves_cross(evidence: Evidence, comparisons: int) -> bool:
 def seeds_needed(evidence: Evidence, seeds: float, comparisons: int) -> int | None:
     """Returns the seeds per size that would give a verdict four times in five, if the effect is as measured.
 
-    It is None if no number would, because the sizes disagree by more than their seeds explain.
+    It is None if no number up to `MAX_SEEDS` would, as when the sizes disagree by more than their seeds explain.
 
     Args:
         evidence: What the study found.

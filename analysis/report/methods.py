@@ -154,7 +154,9 @@ def _on_held_out(runs: pd.DataFrame) -> str:
         return ""
     tokens = _span(f"{held_out.held_out_tokens.min():,.0f}", f"{held_out.held_out_tokens.max():,.0f}")
     share = _span(f"{100 * held_out.held_out_share.min():.2g}%", f"{100 * held_out.held_out_share.max():.2g}%")
-    return f"For validation, {tokens} tokens were held out, {share} of the corpus."
+    scored = pd.to_numeric(runs.reindex(columns=["data.eval_tokens"]).squeeze(axis=1), errors="coerce").max()
+    sample = f" The loss is taken on about {scored:,.0f} of them." if scored < held_out.held_out_tokens.min() else ""
+    return f"For validation, {tokens} tokens were held out, {share} of the corpus.{sample}"
 
 
 def _on_horizons(selection: Selection) -> str:

@@ -142,7 +142,8 @@ def _growth(findings: Findings, names: DisplayNames) -> Table | None:
         [names[variant], *(growth_with_depth(of_variant, magnitude).show(".2f") for magnitude in _GROWTH.values())]
         for variant, of_variant in lines.groupby("variant", sort=False)
     ]
-    title = f"Last transformer block over the first, at size {printable(lines['size'].iloc[0])} (95% over seeds)"
+    size = printable(lines["size"].iloc[0])
+    title = f"Magnitudes: the last transformer block over the first, at size {size} (95% over seeds)"
     return Table(title, ["variant", *_GROWTH], rows)
 
 

@@ -70,7 +70,7 @@ def on_missing_times(findings: Findings, names: DisplayNames) -> list[str]:
         variants = [names[variant] for variant, one in findings.comparisons.items() if one.untimed == reason]
         scope = "" if len(variants) == len(findings.comparisons) else f" for {listing(variants)}"
         if variants:
-            sentences.append(f"There is no verdict in time{scope}, as {clause}.")
+            sentences.append(f"There is no verdict in wall-clock time{scope}, as {clause}.")
     return sentences
 
 

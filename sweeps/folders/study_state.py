@@ -26,20 +26,20 @@ class StudyState:
         self.folder = folder
         self.tuning = Tuning(trials=[], choices={})
         self._outcomes: Mapping[str, Outcome | None] = {}
-        self._is_claimed = False
+        self._is_prepared = False
         self._folder_names: dict[str, str] = {}
         self._branches: Mapping[str, list[Run]] | None = None
 
-    def claim(self) -> None:
-        """Makes the folder if need be, and refuses one that holds another study or something else."""
-        if self._is_claimed:
+    def prepare_folder(self) -> None:
+        """Makes the folder if need be, and refuses one that holds a study of another name, or something else."""
+        if self._is_prepared:
             return
         claim_study_folder(self.folder)
         stored = StudyManifest.read(self.folder)
         if stored is not None and stored.name != self.study.config.name:
             other = f"the study '{stored.name}'" if stored.name else "another study"
             raise UserError(f"{self.folder} holds {other}. Choose a new folder.")
-        self._is_claimed = True
+        self._is_prepared = True
 
     def update(self, outcomes: Mapping[str, Outcome | None]) -> None:
         """Takes what `read_outcomes` gives, and works out where tuning stands. A group's hosts take the leader's."""
@@ -82,7 +82,7 @@ class StudyState:
         return outcome is not None and outcome.is_done
 
     def reported(self) -> list[ReportedRun]:
-        """Returns all reported runs in the order of training."""
+        """Returns all reported runs in the study's order."""
         return reported_runs(self.study, self.tuning)
 
     def settled_runs(self) -> list[Run]:

@@ -118,7 +118,7 @@ class Slurm:
         state = StudyState(study, folder)
         if not self.dry_run:
             scheduler.require("sbatch")
-            state.claim()
+            state.prepare_folder()
         if self.workers is not None:
             self._submit_workers(state, ["sweep", source, f"--out={folder}", *scheduler.set_options(assignments)])
             return None

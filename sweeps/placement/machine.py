@@ -19,14 +19,14 @@ from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.errors import UserError
 from attnres_jax.parallel import hardware
 
-# Units that lie side by side, by their numbers. A block starts at a multiple of its length, so small blocks nest in
-# large ones, and the chips of a block are neighbours.
-type Block = range
+# Units that lie side by side, by their numbers. A span starts at a multiple of its length, so small spans nest in
+# large ones, and the chips of a span are neighbours.
+type Span = range
 
 
 # The variable that limits a process to some of the devices. HIP counts among those that ROCR_VISIBLE_DEVICES leaves.
 _VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES", "tpu": "TPU_VISIBLE_CHIPS"}
-# The block of chips that a TPU process can be given, by their number and by the number that the host has.
+# The grid of chips that a TPU process can be given, by their number and by the number that the host has.
 _TPU_BOUNDS = {(1, 2): "1,1,1", (1, 4): "1,1,1", (1, 8): "1,1,1", (2, 4): "1,2,1", (4, 8): "2,2,1"}
 # The host memory that `auto` sets aside for a job, most of it for JAX and its compiler.
 _BYTES_PER_JOB = 2 * 2**30
@@ -38,40 +38,40 @@ _PROCESSORS = Path("/sys/devices/system/cpu")
 
 
 class DevicePool:
-    """The units of one machine, of which at most `most_jobs` blocks are in use at a time."""
+    """The units of one machine, of which at most `most_jobs` spans are in use at a time."""
 
     def __init__(self, units: int, most_jobs: int) -> None:
         self._units = units
         self._most_jobs = most_jobs
-        self._blocks: set[Block] = set()
+        self._spans: set[Span] = set()
         self._taken: set[int] = set()
-        self.programs: dict[Block, set[str]] = collections.defaultdict(set)
-        """The programs that have been compiled on each block."""
+        self.programs: dict[Span, set[str]] = collections.defaultdict(set)
+        """The programs that have been compiled on each span."""
 
     @property
     def has_room(self) -> bool:
         """Whether a further job could start, if it were small enough."""
-        return len(self._blocks) < self._most_jobs and len(self._taken) < self._units
+        return len(self._spans) < self._most_jobs and len(self._taken) < self._units
 
-    def free_block(self, length: int, reserved: Collection[int]) -> Block | None:
-        """Returns the first block of this length that is free and has no unit of `reserved`, if there is one."""
+    def free_span(self, length: int, reserved: Collection[int]) -> Span | None:
+        """Returns the first span of this length that is free and has no unit of `reserved`, if there is one."""
         unavailable = self._taken.union(reserved)
-        return next((block for block in self._blocks_of(length) if unavailable.isdisjoint(block)), None)
+        return next((span for span in self._spans_of(length) if unavailable.isdisjoint(span)), None)
 
-    def emptiest_block(self, length: int) -> Block:
-        """Returns the block of this length that has the fewest units in use."""
-        return min(self._blocks_of(length), key=lambda block: len(self._taken.intersection(block)))
+    def emptiest_span(self, length: int) -> Span:
+        """Returns the span of this length that has the fewest units in use."""
+        return min(self._spans_of(length), key=lambda span: len(self._taken.intersection(span)))
 
-    def occupy(self, block: Block, program: str) -> None:
-        self._blocks.add(block)
-        self._taken.update(block)
-        self.programs[block].add(program)
+    def occupy(self, span: Span, program: str) -> None:
+        self._spans.add(span)
+        self._taken.update(span)
+        self.programs[span].add(program)
 
-    def release(self, block: Block) -> None:
-        self._blocks.remove(block)
-        self._taken.difference_update(block)
+    def release(self, span: Span) -> None:
+        self._spans.remove(span)
+        self._taken.difference_update(span)
 
-    def _blocks_of(self, length: int) -> list[Block]:
+    def _spans_of(self, length: int) -> list[Span]:
         return [range(first, first + length) for first in range(0, self._units - length + 1, length)]
 
 
@@ -162,37 +162,37 @@ class Machine:
         """Returns the number of devices that a job with so many units sees."""
         return 1 if self.is_one_cpu else units * self.devices_per_chip
 
-    def share(self, block: Block) -> Share:
+    def share(self, span: Span) -> Share:
         """Returns what confines a process to these units.
 
         Raises:
             UserError: The machine cannot be divided like that.
         """
-        if len(block) == self.units:
+        if len(span) == self.units:
             return Share()
         if self.is_group:
             raise UserError("a group of hosts trains one run at a time")
-        return Share(self._cores_of(block), self._environment_of(block))
+        return Share(self._cores_of(span), self._environment_of(span))
 
-    def _cores_of(self, block: Block) -> Sequence[int]:
+    def _cores_of(self, span: Span) -> Sequence[int]:
         # An accelerator's job needs the cores only to compile, which is quicker when it may use them all.
         if self.platform != "cpu" or not hasattr(os, "sched_setaffinity"):
             return ()
-        first = block.start * len(self.cores) // self.units
-        count = len(block) * len(self.cores) // self.units
+        first = span.start * len(self.cores) // self.units
+        count = len(span) * len(self.cores) // self.units
         return self.cores[first : first + count]
 
-    def _environment_of(self, block: Block) -> dict[str, str]:
+    def _environment_of(self, span: Span) -> dict[str, str]:
         if self.is_one_cpu or self.platform == _ON_PAPER:
             return {}
         if self.platform == "cpu":
-            return {"JAX_NUM_CPU_DEVICES": str(len(block))}
+            return {"JAX_NUM_CPU_DEVICES": str(len(span))}
         if self.platform not in _VISIBLE_DEVICES:
             raise UserError(f"the devices of the platform '{self.platform}' cannot be divided")
         variable = _VISIBLE_DEVICES[self.platform]
-        environment = {variable: ",".join(self._device_names(variable)[block.start : block.stop])}
+        environment = {variable: ",".join(self._device_names(variable)[span.start : span.stop])}
         if self.platform == "tpu":
-            environment |= self._tpu_environment(block)
+            environment |= self._tpu_environment(span)
         return environment
 
     def _device_names(self, variable: str) -> list[str]:
@@ -205,13 +205,13 @@ class Machine:
         names = [name.strip() for name in listed.split(",") if name.strip()]
         return names or [str(number) for number in range(self.units)]
 
-    def _tpu_environment(self, block: Block) -> dict[str, str]:
+    def _tpu_environment(self, span: Span) -> dict[str, str]:
         """Each job is a slice of its own, with one process."""
-        chips = len(block)
+        chips = len(span)
         bounds = _TPU_BOUNDS.get((chips, self.units))
         if bounds is None:
             raise UserError(f"a process cannot be given {chips} of a host's {self.units} TPU chips")
-        port = 8476 + block.start
+        port = 8476 + span.start
         return {
             "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
             "TPU_PROCESS_BOUNDS": "1,1,1",

@@ -5,7 +5,7 @@ in the study's order, which leaves whole pairs if the sweep is cut short.
 
 Otherwise the longest runs go first, so that none is left to finish alone at the end. Among those that are nearly
 as long as the longest, a job prefers a program that it has compiled, and after that one that no other job has.
-If the most urgent run finds no free block of its size, one is kept for it, and smaller runs fill only the others.
+If the most urgent run finds no free span of its size, one is kept for it, and smaller runs fill only the others.
 
 The runs of a trunk form a *lane*. They go shortest first and one at a time, since each starts from the one before.
 Any other run is a lane of its own.
@@ -15,7 +15,7 @@ import bisect
 import collections
 from typing import NamedTuple
 
-from sweeps.placement.machine import Block, DevicePool
+from sweeps.placement.machine import DevicePool, Span
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Missing, Task, model_of, reported_tasks
 
@@ -65,8 +65,8 @@ class RunQueue:
         self._waiting = staying | {identity: task for identity, task in wanted.items() if identity not in known}
         self._sort_waiting()
 
-    def take(self, pool: DevicePool) -> tuple[Task, Block] | None:
-        """Returns the task that should start next and a free block for it, or None if none can start now."""
+    def take(self, pool: DevicePool) -> tuple[Task, Span] | None:
+        """Returns the task that should start next and a free span for it, or None if none can start now."""
         if not pool.has_room:
             return None
         reserved: set[int] = set()
@@ -74,11 +74,11 @@ class RunQueue:
         for position, kind in enumerate(self._kinds):
             if kind.units in sizes_without_room:
                 continue
-            block = pool.free_block(kind.units, reserved)
-            if block is not None:
-                return self._pop(self._best_for(block, pool, position)), block
+            span = pool.free_span(kind.units, reserved)
+            if span is not None:
+                return self._pop(self._best_for(span, pool, position)), span
             sizes_without_room.add(kind.units)
-            reserved.update(pool.emptiest_block(kind.units))
+            reserved.update(pool.emptiest_span(kind.units))
         return None
 
     def finish(self, task: Task) -> None:
@@ -129,14 +129,14 @@ class RunQueue:
         unsettled = 0 if is_trial else len(missing.unsettled)
         return done + len(identities & self._ended), done + len(identities) + unsettled
 
-    def _best_for(self, block: Block, pool: DevicePool, position: int) -> _Kind:
+    def _best_for(self, span: Span, pool: DevicePool, position: int) -> _Kind:
         """Chooses among the kind at `position` and those of its size that are nearly as long."""
         limit = _NEARLY * self._kinds[position].negative_length
         nearby = self._kinds[position : position + _MOST_KINDS_COMPARED]
-        longest = [kind for kind in nearby if kind.negative_length <= limit and kind.units == len(block)]
+        longest = [kind for kind in nearby if kind.negative_length <= limit and kind.units == len(span)]
 
         def reluctance(kind: _Kind) -> int:
-            if kind.program in pool.programs[block]:
+            if kind.program in pool.programs[span]:
                 return 0
             return 2 if any(kind.program in programs for programs in pool.programs.values()) else 1
 

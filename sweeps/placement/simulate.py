@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from attnres_jax.records.run import Outcome
-from sweeps.placement.machine import Block
+from sweeps.placement.machine import Span
 from sweeps.placement.queue import RunQueue
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Missing, Stage, Task, find_missing, model_of
@@ -32,7 +32,7 @@ class Booking(NamedTuple):
 
     task: Task
     machine: int
-    block: Block
+    span: Span
     start: float
     end: float
 
@@ -61,17 +61,17 @@ def simulate(stages: Sequence[Stage], shares: Shares, machines: int = 1) -> list
             queue.update(Missing(called_for))
         for machine, pool in enumerate(pools):
             while placed := queue.take(pool):
-                task, block = placed
-                pool.occupy(block, task.program)
+                task, span = placed
+                pool.occupy(span, task.program)
                 end = now + task.flops / shares.speed_of(task)
                 heapq.heappush(running, (end, len(bookings)))
-                bookings.append(Booking(task, machine, block, now, end))
+                bookings.append(Booking(task, machine, span, now, end))
         if not running:
             return bookings
 
         now, number = heapq.heappop(running)
         booking = bookings[number]
-        pools[booking.machine].release(booking.block)
+        pools[booking.machine].release(booking.span)
         queue.finish(booking.task)
         ended.add(booking.task.run.identity)
 

@@ -88,9 +88,9 @@ class Study:
         return self._runs[key]
 
     def reported_runs(self) -> list[Run]:
-        """Returns the runs whose results the study reports, at their untuned rates, in the order of training.
+        """Returns the runs whose results the study reports, at their untuned rates, in the study's order.
 
-        The variants of one size and seed stand together, so a sweep that is cut short leaves whole pairs.
+        The variants of one size and seed stand together, so a sweep with one job that is cut short leaves whole pairs.
         """
         runs = []
         for seed in self.config.seeds:

@@ -19,7 +19,7 @@ from attnres_jax.records.study import read_outcome, read_outcomes
 from sweeps.folders import run_files
 from sweeps.folders.study_claim import put_in_order
 from sweeps.folders.study_state import StudyState
-from sweeps.placement.machine import Block, Machine
+from sweeps.placement.machine import Machine, Span
 from sweeps.placement.queue import RunQueue
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Missing, Task, describe_run, find_missing
@@ -67,7 +67,7 @@ class Driver:
             UserError: A run does not fit its share, or a plugin's scheme fails its check. Nothing has been trained.
         """
         with resource_errors.naming_full_disk(self.state.folder):
-            self.state.claim()
+            self.state.prepare_folder()
             self._read_folder()
             shares = self._divide_machine()
             self._queue = RunQueue(shares)
@@ -156,8 +156,8 @@ class Driver:
             elif not self._retry_deferred():
                 return
 
-    def _start(self, task: Task, block: Block) -> None:
-        """Has a run trained on a free block, unless another process holds it or has done it."""
+    def _start(self, task: Task, span: Span) -> None:
+        """Has a run trained on a free span, unless another process holds it or has done it."""
         folder = self.state.folder_of(task.run)
         if self.is_leader:
             # The lease is looked at first: a run that ends in between is then seen as done, and never as free.
@@ -175,7 +175,7 @@ class Driver:
                 return
         # Only the leader announces, but every host's worker needs to know that this user asked for the run's plugins.
         plugins.leave_receipt(folder, task.run.config.model_dump(mode="json"), task.run.defining_settings)
-        self._jobs.start(task, block, folder, self.state.trunk_folders(task.run))
+        self._jobs.start(task, span, folder, self.state.trunk_folders(task.run))
 
     def _defer(self, task: Task) -> None:
         self._queue.defer(task)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from sweeps.placement.machine import Block
+from sweeps.placement.machine import Span
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Task
 from sweeps.process import resource_errors
@@ -24,7 +24,7 @@ class Attempt:
     """What is known of the run that a job is training. Times are those of `time.monotonic`."""
 
     task: Task
-    block: Block
+    span: Span
     folder: Path
     watchdog: Watchdog
     start_time: float
@@ -103,48 +103,48 @@ class Jobs:
     def __init__(self, shares: Shares) -> None:
         self._machine = shares.machine
         self.pool = shares.new_pool()
-        self._workers: dict[Block, _Worker] = {}
-        self.attempts: dict[Block, Attempt] = {}
+        self._workers: dict[Span, _Worker] = {}
+        self.attempts: dict[Span, Attempt] = {}
         """The runs that have started, until they are released."""
 
-    def start(self, task: Task, block: Block, folder: Path, trunk_folders: Sequence[Path]) -> None:
-        """Has the run that `folder` announces trained on a free block."""
+    def start(self, task: Task, span: Span, folder: Path, trunk_folders: Sequence[Path]) -> None:
+        """Has the run that `folder` announces trained on a free span."""
         self._listen()
         plugins = task.run.config.active_plugins
-        for other_block, other in list(self._workers.items()):
+        for other_span, other in list(self._workers.items()):
             # Nothing could take back all that a plugin may have done to a process.
-            is_reusable = other_block == block and other.plugins == plugins
-            if not is_reusable and not set(other_block).isdisjoint(block):
-                self._kill(other_block)
-        if block not in self._workers:
-            self._workers[block] = _Worker(WorkerProcess(self._machine.share(block)), plugins)
-        process = self._workers[block].process
-        self.pool.occupy(block, task.program)
-        self.attempts[block] = Attempt(task, block, folder, Watchdog(task.run, folder, process.pid), time.monotonic())
+            is_reusable = other_span == span and other.plugins == plugins
+            if not is_reusable and not set(other_span).isdisjoint(span):
+                self._kill(other_span)
+        if span not in self._workers:
+            self._workers[span] = _Worker(WorkerProcess(self._machine.share(span)), plugins)
+        process = self._workers[span].process
+        self.pool.occupy(span, task.program)
+        self.attempts[span] = Attempt(task, span, folder, Watchdog(task.run, folder, process.pid), time.monotonic())
         process.send(Order(kind="train", folder=str(folder), trunk_folders=[str(other) for other in trunk_folders]))
 
     def wait(self, is_stopping: bool = False) -> None:
         """Waits for a moment, or until a worker says something. Then it ends those that hang or have long been idle."""
         WorkerProcess.wait_for_any(worker.process for worker in self._workers.values())
         self._listen()
-        for block, worker in list(self._workers.items()):
-            attempt = self.attempts.get(block)
+        for span, worker in list(self._workers.items()):
+            attempt = self.attempts.get(span)
             if attempt is None:
                 has_run_out = time.monotonic() > worker.idle_since + _IDLE_SECONDS
             else:
                 has_run_out = attempt.watchdog.has_run_out(is_stopping)
             if has_run_out:
-                self._kill(block)
+                self._kill(span)
 
     def ended(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.status is not None]
 
     def release(self, attempt: Attempt) -> None:
-        """Forgets an attempt that has ended, and frees its block."""
-        del self.attempts[attempt.block]
-        self.pool.release(attempt.block)
-        if attempt.block in self._workers:
-            self._workers[attempt.block].idle_since = time.monotonic()
+        """Forgets an attempt that has ended, and frees its span."""
+        del self.attempts[attempt.span]
+        self.pool.release(attempt.span)
+        if attempt.span in self._workers:
+            self._workers[attempt.span].idle_since = time.monotonic()
 
     def stop(self) -> None:
         """Asks all workers to save and exit, and waits for that. On an exception they are killed."""
@@ -154,22 +154,22 @@ class Jobs:
             while self._workers:
                 self.wait(is_stopping=True)
         finally:
-            for block in list(self._workers):
-                self._kill(block)
+            for span in list(self._workers):
+                self._kill(span)
 
     def _listen(self) -> None:
-        for block, worker in list(self._workers.items()):
+        for span, worker in list(self._workers.items()):
             for reply in worker.process.listen():
-                self.attempts[block].hear(reply)
+                self.attempts[span].hear(reply)
             if worker.process.exit_status is not None:
-                self._forget(block, worker.process.exit_status)
+                self._forget(span, worker.process.exit_status)
 
-    def _kill(self, block: Block) -> None:
-        self._workers[block].process.kill()
-        self._forget(block, protocol.HUNG)
+    def _kill(self, span: Span) -> None:
+        self._workers[span].process.kill()
+        self._forget(span, protocol.HUNG)
 
-    def _forget(self, block: Block, status: int) -> None:
-        del self._workers[block]
-        attempt = self.attempts.get(block)
+    def _forget(self, span: Span, status: int) -> None:
+        del self._workers[span]
+        attempt = self.attempts.get(span)
         if attempt is not None and attempt.status is None:
             attempt.status = status

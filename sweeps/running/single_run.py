@@ -1,4 +1,7 @@
-"""Training one run in this process, or this group of processes, and recording how it ended."""
+"""Training one run in this process, or this group of processes, and recording how it ended.
+
+A sweep's worker calls `execute`. `attnres train` calls `train_run`, which checks the devices first.
+"""
 
 import contextlib
 import os

@@ -58,8 +58,9 @@ def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclu
     """
     warn_of_repetition(study.reported_runs())
     stop = stop or StopRequest()
+    # A probe takes the code's fingerprints, and runs whose code was edited get new identities.
     state = StudyState(with_revisions(study, folder, stop), folder)
-    state.claim()
+    state.prepare_folder()
     with claim_for_study(state.study, folder):
         driver = Driver(state, stop)
         driver.sweep()

@@ -82,7 +82,7 @@ def test_a_stop_ends_a_worker_that_hangs_and_says_that_it_did_not_save(tmp_path,
         wait(self, is_stopping)
         (attempt,) = self.attempts.values()
         if attempt.step and not stop():
-            psutil.Process(self._workers[attempt.block].process.pid).suspend()
+            psutil.Process(self._workers[attempt.span].process.pid).suspend()
             (run,) = read_progress(tmp_path / "out").runs
             assert run.status == "running" and run.seconds_since_step >= 0
             stop.request()
@@ -102,7 +102,7 @@ def test_a_worker_that_is_frozen_in_mid_run_is_ended_and_another_finishes_its_ru
         wait(self, is_stopping)
         for attempt in self.attempts.values():
             if not frozen and attempt.step and last_checkpoint(attempt.folder):
-                frozen.append(psutil.Process(self._workers[attempt.block].process.pid))
+                frozen.append(psutil.Process(self._workers[attempt.span].process.pid))
                 frozen[0].suspend()
                 # Only this worker's watchdog is in a hurry, so that a busy machine cannot end the next one.
                 hurried = type("Hurried", (watchdog.Watchdog,), {"seconds": 1.0})

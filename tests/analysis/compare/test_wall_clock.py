@@ -22,7 +22,7 @@ def assert_untimed(result, cause):
     assert result.to_dict()["multipliers"]["block"]["wall_clock"] is None
     assert "wall_clock_value" not in result.multipliers
     assert "wall-clock" not in result.to_latex() + result.summary()
-    (sentence,) = [part for part in result.summary().split("\n\n") if part.startswith("There is no verdict in time")]
+    (sentence,) = [part for part in result.summary().split("\n\n") if "no verdict in wall-clock time" in part]
     assert cause in " ".join(sentence.split())
 
 
@@ -34,7 +34,7 @@ def test_a_planted_slowdown_is_found_net_of_a_small_difference_in_load(tmp_path,
         found = result.to_dict()["multipliers"]["block"]
         assert found["wall_clock"]["value"] == pytest.approx(found["value"] / 1.5, rel=1e-6)
         assert found["wall_clock"]["verdict"] == "worse"
-        assert "no verdict in time" not in result.summary()
+        assert "no verdict in wall-clock time" not in result.summary()
 
 
 @pytest.mark.parametrize(

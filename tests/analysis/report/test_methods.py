@@ -24,6 +24,9 @@ def test_the_methods_say_how_much_was_held_out(sample_study):
     for run in (sample_study / "runs").iterdir():
         change_run(run, held_out_tokens=27_512, held_out_share=0.0512)
     assert "27,512 tokens were held out, 5.1% of the corpus" in analysis.fit(sample_study).methods()
+    for run in (sample_study / "runs").iterdir():
+        change_run(run, config={"data": {"eval_tokens": 2048}})
+    assert "The loss is taken on about 2,048 of them." in analysis.fit(sample_study).methods()
 
 
 def test_the_methods_describe_only_the_runs_that_were_used(cpu_study):

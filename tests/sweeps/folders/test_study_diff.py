@@ -114,7 +114,7 @@ def test_a_sweep_warns_before_it_starts_and_its_advice_brings_the_runs_back(samp
 def start_of_a_sweep(folder, *assignments):
     """Does all that a sweep does before it trains."""
     state = StudyState(study(*assignments), folder)
-    state.claim()
+    state.prepare_folder()
     state.update(read_outcomes(folder))
     put_in_order(state)
     state.write_manifest()

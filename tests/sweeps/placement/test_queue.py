@@ -33,7 +33,7 @@ def shares_of(devices, **units):
 def play(tasks, jobs):
     """Returns when the last task ends, the tasks in their order, and how many programs were compiled."""
     bookings = simulate([Stage(tasks)], shares_of(jobs))
-    compiled = {(booking.block, booking.task.program) for booking in bookings}
+    compiled = {(booking.span, booking.task.program) for booking in bookings}
     return end_of(bookings), [booking.task for booking in bookings], len(compiled)
 
 

@@ -205,7 +205,7 @@ def test_a_crash_fails_its_run_alone_and_the_next_sweep_retries_only_that(bench,
 def test_a_run_that_another_process_holds_is_passed_over_and_taken_once_it_is_free(bench, monkeypatch):
     monkeypatch.setattr(driver, "_RETRY_SECONDS", 0.01)
     sweeper = bench.driver()
-    sweeper.state.claim()
+    sweeper.state.prepare_folder()
     sweeper.state.write_manifest()
     large = sweeper.state.settled_runs()[1]
     folder = sweeper.state.folder_of(large)
