@@ -21,9 +21,9 @@ def study_with(folder, of_block, of_all=None):
 def assert_untimed(result, cause):
     assert result.to_dict()["multipliers"]["block"]["wall_clock"] is None
     assert "wall_clock_value" not in result.multipliers
-    assert "wall-clock" not in result.to_latex() + result.summary()
     (sentence,) = [part for part in result.summary().split("\n\n") if "no verdict in wall-clock time" in part]
     assert cause in " ".join(sentence.split())
+    assert "wall-clock" not in result.to_latex() + result.summary().replace(sentence, "")
 
 
 @pytest.mark.parametrize("load", [1.0, 1.08, 0.93])
