@@ -309,6 +309,7 @@ def test_a_failed_save_or_restore_is_one_error_and_prints_nothing(tmp_path):
 
 
 ABANDONED_WRITE = """
+from attnres_jax.training import verification
 
 async def async_serialize_from_host():
     pass
