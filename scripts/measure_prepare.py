@@ -1,4 +1,4 @@
-"""Measures the peak memory and the CPU time of `attnres prepare` at two sizes, for docs/explanations/performance.md.
+"""Measures the peak memory and the CPU time of `attnres prepare` at two sizes.
 
     python scripts/measure_prepare.py [MEGABYTES]
 

@@ -53,7 +53,7 @@ Input past one of these is refused at once, with exit status 2 and a message tha
 {rows}
 
 A prepared corpus has no limit on its size. Its documents that stand in both splits are counted only if validation has
-at most {documents:,}. [Performance](../explanations/performance.md#larger-inputs) shows how time and memory grow.
+at most {documents:,}. [Performance](../explanations/performance.md#larger-inputs) says how time grows.
 """
 
 
