@@ -109,7 +109,8 @@ class Decoder(nnx.Module):
         inputs = batch[:, :-1]
         hidden, stats = self.hidden(inputs, schedule, observe, training, is_real)
         targets = batch[:, 1:]
-        return self.head.cross_entropy(hidden, targets), stats
+        with jax.named_scope("part_head"):
+            return self.head.cross_entropy(hidden, targets), stats
 
     def hidden(
         self,
@@ -171,11 +172,14 @@ class Decoder(nnx.Module):
 
     def embed(self, tokens: Tokens) -> Hidden:
         """Returns the tokens' rows of the embedding, from which the residual scheme starts."""
-        return self._to_backbone(self.embedding[...][tokens])
+        with jax.named_scope("part_embedding"):
+            return self._to_backbone(self.embedding[...][tokens])
 
     def branch(self, index: int, x: SublayerInput, is_real: RealRows | None = None) -> tuple[Hidden, Stats]:
         """Runs one sublayer on the input that the scheme made for it. The depth loop calls this for each in turn."""
-        output, stats = self.sublayers[index].on_rows(self._sublayer_input(x), is_real)
+        sublayer = self.sublayers[index]
+        with jax.named_scope(f"part_{type(sublayer).__name__}"):
+            output, stats = sublayer.on_rows(self._sublayer_input(x), is_real)
         return _split_by_token(output), stats
 
     def new_caches(self, batch: int, slots: int) -> list[Cache]:

@@ -5,6 +5,7 @@ declarations, and `bind` puts the weights into it for the length of one trace.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +57,8 @@ class _Part(NamedTuple):
     is_real: RealRows | None
 
 
+# Without this option, v5e and v6e multiply every token by every expert.
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"tpu": {"xla_tpu_enable_ragged_dot_kernel": "true"}}
 _PROGRAMS_KEPT = 32
 _compiled: dict[tuple[Any, ...], CompiledSteps] = {}
 
@@ -111,12 +114,13 @@ class Program:
             The new state, and the step's metrics under the names of `MetricsLine`.
         """
         loss, grads, stats = self.loss_and_gradient(state.weights, batch)
-        updates, optimizer_state = self.optimizer.update(grads, state.optimizer, state.weights)
-        weights = {}
-        for path, weight in state.weights.items():
-            weights[path] = weight + rates[self.rules[path].group] * updates[path]
-        weights = self._adjust_without_gradients(weights, stats)
-        return TrainState(weights, optimizer_state), _step_metrics(loss, grads, stats)
+        with jax.named_scope("part_optimizer"):
+            updates, optimizer_state = self.optimizer.update(grads, state.optimizer, state.weights)
+            weights = {}
+            for path, weight in state.weights.items():
+                weights[path] = weight + rates[self.rules[path].group] * updates[path]
+            weights = self._adjust_without_gradients(weights, stats)
+            return TrainState(weights, optimizer_state), _step_metrics(loss, grads, stats)
 
     def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[Scalar, Weights, list[Stats]]:
         """Returns the mean loss over the batch, its gradient, and what each sublayer reported.
@@ -189,12 +193,10 @@ class Program:
         with jax.set_mesh(self.mesh):
             return step.lower(self.abstract_state.weights, self.abstract_batch(rows), is_real)
 
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        """Compiles a traced step with the options that this mesh's platform needs."""
-        if self.mesh.devices.flat[0].platform == "tpu":
-            # Without this option, v5e and v6e multiply every token by every expert.
-            return lowered.compile({"xla_tpu_enable_ragged_dot_kernel": "true"})
-        return lowered.compile()
+    def compile(self, lowered: jax.stages.Lowered, options: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
+        """Compiles a traced step with the options that this mesh's platform needs, and any further ones."""
+        platform = self.mesh.devices.flat[0].platform
+        return lowered.compile({**_COMPILER_OPTIONS.get(platform, {}), **(options or {})} or None)
 
     def abstract_batch(self, rows: int) -> jax.ShapeDtypeStruct:
         """Returns the shape, type and layout of a batch of `rows` sequences."""

@@ -15,6 +15,7 @@ from sweeps.cli.output import print_json, print_table
 if TYPE_CHECKING:
     from sweeps.placement.plan import Plan, PlanEntry
     from sweeps.placement.schedule import Schedule, Slot
+    from sweeps.placement.step_time import StepTime
     from sweeps.placement.target_fit import TargetFit
 
 _MIB = 2**20
@@ -33,7 +34,10 @@ def plan(
     assignments: Assignments = None,
     as_json: Json = False,
     target: Annotated[
-        str | None, typer.Option(metavar="SLICE", help="Compile for a TPU slice, such as v5e-256.")
+        str | None, typer.Option(metavar="CHIPS", help="Compile for GPUs or a TPU slice, such as h100-8 or v5e-256.")
+    ] = None,
+    hlo: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Save each program that --target compiles as SIZE-VARIANT.hlo.")
     ] = None,
     devices: Annotated[int | None, typer.Option(metavar="N", help="Show who would run where on N devices.")] = None,
     chip: Annotated[
@@ -75,8 +79,17 @@ def plan(
 
     document = read_document(source, ["studies", "runs"])
     folder = None if out is None else locate(out)
+    hlo_folder = None if hlo is None else locate(hlo)
     planned = make_plan(
-        document, assignments or [], target, sources, expected_noise, devices=devices, chip=chip, folder=folder
+        document,
+        assignments or [],
+        target,
+        sources,
+        expected_noise,
+        devices=devices,
+        chip=chip,
+        folder=folder,
+        hlo_folder=hlo_folder,
     )
     if as_json:
         print_json(planned.to_json())
@@ -145,6 +158,21 @@ def _print_fits(planned: "Plan", target: str) -> None:
     ]
     rows = [[size, variant, *_fit_row(fit)] for (size, variant), fit in fits.items()]
     print_table(f"Compiled for {target}, not run", header, rows)
+    steps = {cell: fit.step for cell, fit in fits.items() if fit.step is not None}
+    if steps:
+        _print_steps(steps)
+
+
+def _print_steps(steps: Mapping[tuple[str, str], "StepTime"]) -> None:
+    parts = list(dict.fromkeys(part for step in steps.values() for part in step.seconds_by_part))
+    rows = [[part, *(f"{1e3 * step.seconds_by_part.get(part, 0):,.1f}" for step in steps.values())] for part in parts]
+    rows.append(["whole step", *(f"{1e3 * step.seconds:,.1f}" for step in steps.values())])
+    rows.append(["(launches)", *(f"{step.launches:,}" for step in steps.values())])
+    rows.append(["(GB sent)", *(f"{step.collective_bytes / 1e9:,.1f}" for step in steps.values())])
+    print_table("Estimated milliseconds a step", ["part", *(" ".join(cell) for cell in steps)], rows)
+    left_out = dict.fromkeys(what for step in steps.values() for what in step.uncosted)
+    caveat = "These are estimates at the rates of good kernels, and a real step is slower."
+    print(textwrap.fill(caveat + (f" They leave out: {'; '.join(left_out)}." if left_out else ""), _LINE_LENGTH))
 
 
 def _fit_row(fit: "TargetFit") -> list[str]:

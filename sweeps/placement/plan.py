@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pydantic
 
@@ -13,11 +14,11 @@ from attnres_jax.base.paths import offline
 from attnres_jax.parallel import runtime
 from attnres_jax.parallel.hardware import CHIPS
 from attnres_jax.parallel.mesh import mesh_shape
-from attnres_jax.records.files import Record
+from attnres_jax.records.files import Record, list_writable_folder
 from attnres_jax.records.run import RunFacts
 from sweeps.placement.schedule import DEFAULT_CHIP, Schedule, make_schedule, missing_work
 from sweeps.placement.simulate import foresee
-from sweeps.placement.target import parse_slice, slice_devices
+from sweeps.placement.target import chip_of, target_devices
 from sweeps.placement.target_fit import TargetFit, check_fit
 from sweeps.placement.tasks import Stage, reported_tasks
 from sweeps.placement.utilisation import UtilisationSources
@@ -34,7 +35,7 @@ class PlanEntry(RunFacts):
     """A reported run in a plan."""
 
     target: TargetFit | None = None
-    """How it fits the TPU slice. The key is there only if the plan was made for one."""
+    """How it fits the target. The key is there only if the plan was made for one."""
 
 
 class Plan(Record):
@@ -81,29 +82,33 @@ def make_plan(
     devices: int | None = None,
     chip: str | None = None,
     folder: Path | None = None,
+    hlo_folder: Path | None = None,
 ) -> Plan:
     """Lists what a study or a run would train, and warns of repeated data and of a corpus that is missing.
 
     Args:
         document: A study or a run, from `read_document`.
         assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
-        target: A TPU slice such as `v5e-256` to compile each size and variant for. This confines the process's JAX
-            to the CPU.
+        target: A TPU slice such as `v5e-256`, or GPUs such as `h100-8`, to compile each size and variant for. This
+            confines the process's JAX to the CPU.
         utilisation: What is known of the share of the peak FLOP/s that runs reach, beside their backbone's estimate.
         noise: That of a pilot, or a stated one. With it, the plan says what the study could detect.
         devices: A number of devices to make a schedule for.
         chip: Their kind, by default that of `target` or else a v5p.
         folder: The study's folder, of which only what it lacks is counted. Without it no bucket is contacted.
+        hlo_folder: Where to save the programs that are compiled for `target`.
     """
+    if hlo_folder is not None and target is None:
+        raise UserError("--hlo saves what --target compiles. Give a --target, such as h100-8.")
     utilisation = utilisation or UtilisationSources()
     chip = _resolve_chip(chip, target, devices)
     with offline(folder is None):
-        return _make_plan(document, assignments, target, utilisation, noise, devices, chip, folder)
+        return _make_plan(document, assignments, target, utilisation, noise, devices, chip, folder, hlo_folder)
 
 
 def _resolve_chip(chip: str | None, target: str | None, devices: int | None) -> str:
     if chip is None:
-        return parse_slice(target).generation if target else DEFAULT_CHIP
+        return chip_of(target) if target else DEFAULT_CHIP
     if devices is None or target:
         raise UserError("--chip goes with --devices, and in place of --target.")
     if chip.lower() not in CHIPS:
@@ -120,6 +125,7 @@ def _make_plan(
     devices: int | None,
     chip: str,
     folder: Path | None,
+    hlo_folder: Path | None,
 ) -> Plan:
     optional: dict[str, Any] = {}
     study = None
@@ -164,7 +170,7 @@ def _make_plan(
 
     entries = [PlanEntry(**run.describe().to_json()) for run in runs]
     if target:
-        fits = _fit_each_cell(runs, target, utilisation)
+        fits = _fit_each_cell(runs, target, utilisation, hlo_folder)
         entries = [entry.model_copy(update={"target": fits[entry.size, entry.variant]}) for entry in entries]
     return Plan(runs=entries, trials=[trial.describe() for trial in trials], total_flops=total_flops, **optional)
 
@@ -179,16 +185,22 @@ def _forecast(study: Study, noise: Noise) -> Forecast:
     return forecast(noise, flops, seeds=len(config.seeds), comparisons=len(config.variants) - 1)
 
 
-def _fit_each_cell(runs: Sequence[Run], target: str, utilisation: UtilisationSources) -> dict[Cell, TargetFit]:
+def _fit_each_cell(
+    runs: Sequence[Run], target: str, utilisation: UtilisationSources, hlo_folder: Path | None
+) -> dict[Cell, TargetFit]:
     """Compiles one run of each size and variant, since seeds share their program."""
-    devices = slice_devices(target)
+    devices = target_devices(target)
     runtime.configure()
     cells = {(run.config.size_name, run.config.variant): run for run in runs}
     # A mesh that cannot work is refused before the first compilation, which may take minutes.
     for run in cells.values():
         mesh_shape(run.config, len(devices))
+    if hlo_folder is not None:
+        list_writable_folder(hlo_folder)
     fits = {}
     for (size, variant), run in cells.items():
         note(f"Compiling {size} {variant} for {target}.")
-        fits[size, variant] = check_fit(run, devices, utilisation.of([run], parse_slice(target).generation).share)
+        fits[size, variant], text = check_fit(run, devices, utilisation.of([run], chip_of(target)))
+        if hlo_folder is not None and text:
+            (hlo_folder / f"{quote(size, safe='')}-{quote(variant, safe='')}.hlo").write_text(text, encoding="utf-8")
     return fits

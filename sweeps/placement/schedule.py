@@ -196,7 +196,7 @@ def _machines(devices: int, chip: str) -> Iterator[Machine]:
     """Yields each kind of machine that `devices` could be cut into, smallest first."""
     sizes = [2**power for power in range(devices.bit_length()) if _DEVICES_PER_MACHINE <= 2**power < devices]
     for size in [*sizes, devices]:
-        is_one_machine = size <= _DEVICES_PER_MACHINE and (devices == size or CHIPS[chip].is_gpu)
+        is_one_machine = size <= _DEVICES_PER_MACHINE and (devices == size or CHIPS[chip].gpu is not None)
         yield Machine.on_paper(size, CHIPS[chip].usable_memory, is_group=not is_one_machine)
 
 

@@ -1,4 +1,4 @@
-"""The devices of a target: a TPU slice that is not attached, for which programs can be compiled but not run."""
+"""The devices of a target: a TPU slice or GPUs that are not attached. Programs compile for them, but cannot run."""
 
 import itertools
 import math
@@ -10,6 +10,8 @@ from typing import NamedTuple
 import jax
 
 from attnres_jax.base.errors import UserError, import_extra
+from attnres_jax.parallel.hardware import CHIPS
+from sweeps.placement.gpu_target import gpu_devices, parse_gpus
 
 _SLICE_NAME = re.compile(r"(?P<generation>v4|v5e|v5p|v6e|tpu7x)-(?P<count>\d{1,6})")
 # The chips of these generations have two cores, which a slice's name counts, and are wired in three dimensions. From
@@ -33,9 +35,25 @@ class Slice(NamedTuple):
     """The grid in which they are wired."""
 
 
+def chip_of(target: str) -> str:
+    """Returns the key in `hardware.CHIPS` of a target such as `h100-8` or `v5e-256`."""
+    gpus = parse_gpus(target)
+    if gpus is None and not _SLICE_NAME.fullmatch(_plain_name(target)):
+        raise UserError(
+            f"--target '{target}': give a chip and a size, as in v5e-256 or h100-8. Chips: {', '.join(CHIPS)}."
+        )
+    return gpus[0] if gpus else parse_slice(target).generation
+
+
+def target_devices(target: str) -> Sequence[jax.Device]:
+    """Returns a target's devices, and confines this process's own work to the CPU."""
+    gpus = parse_gpus(target)
+    return gpu_devices(CHIPS[gpus[0]], gpus[1]) if gpus else slice_devices(target)
+
+
 def parse_slice(target: str, option: str = "--target") -> Slice:
     """Reads a name such as `v5e-256`, and refuses a size that Cloud TPU does not offer."""
-    match = _SLICE_NAME.fullmatch(target.lower().replace("v5litepod", "v5e"))
+    match = _SLICE_NAME.fullmatch(_plain_name(target))
     if match is None:
         raise UserError(f"{option} '{target}': give v4, v5e, v5p, v6e or tpu7x and a size, as in v5e-256.")
     generation = match["generation"]
@@ -70,6 +88,10 @@ def slice_devices(target: str) -> Sequence[jax.Device]:
         return topologies.get_topology_desc(f"{generation}:{grid}", "tpu", **options).devices
     except RuntimeError as error:
         raise UserError(f"--target '{target}': the TPU compiler knows no such slice ({error}).") from None
+
+
+def _plain_name(target: str) -> str:
+    return target.lower().replace("v5litepod", "v5e")
 
 
 def _load_compiler(target: str) -> None:

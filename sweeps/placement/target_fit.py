@@ -1,4 +1,4 @@
-"""Whether a run fits a TPU slice, found by compiling its real training step for that slice."""
+"""Whether a run fits a target, found by compiling its real training step for those devices."""
 
 import math
 import re
@@ -12,6 +12,9 @@ from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.records.files import Record
 from attnres_jax.training.layout import lay_out
 from attnres_jax.training.program import Program
+from sweeps.placement.gpu_target import COMPILER_OPTIONS, without_cudnn
+from sweeps.placement.step_time import StepTime, estimate_step
+from sweeps.placement.utilisation import Utilisation
 from sweeps.planning.runs import Run
 
 _SECONDS_PER_HOUR = 3600
@@ -34,20 +37,23 @@ class PipelineTraffic(Record):
 
 
 class KernelCalls(Record):
-    """How often the compiled step calls each custom kernel."""
+    """How many calls of each custom kernel the compiled step holds."""
 
     splash: int
-    """Splash attention."""
+    """Flash attention: Splash, or on a GPU cuDNN's."""
 
     ragged: int
-    """The ragged matmuls of the experts."""
+    """The grouped matmuls of the experts."""
 
     depth_attention: int
     """The kernels of AttnRes."""
 
+    delta_rule: int
+    """The kernels of KDA."""
+
 
 class TargetFit(Record):
-    """What compiling one run for a slice showed. Nothing in it was measured on a chip."""
+    """What compiling one run for a target showed. Nothing in it was measured on a chip."""
 
     mesh: dict[str, int]
     """The size of each axis of the device mesh."""
@@ -56,13 +62,16 @@ class TargetFit(Record):
     """The parts in which a step takes its batch."""
 
     chip_bytes: int
-    """The nominal memory of one chip."""
+    """The memory of one chip. On a GPU it is the share that JAX may use."""
 
     chip_hours: float
     """What the whole run would cost at `utilisation`."""
 
     utilisation: float
-    """The share of the chips' peak FLOP/s that was assumed."""
+    """The share of the chips' peak FLOP/s that was stated, or measured by a pilot, or else estimated."""
+
+    step: StepTime | None
+    """For GPUs, the estimated time of a step."""
 
     pipeline: PipelineTraffic | None
     """The traffic between stages, or None without a pipeline."""
@@ -86,38 +95,44 @@ class TargetFit(Record):
 class _Compilation(NamedTuple):
     fits: bool
     bytes_per_chip: int | float | None = None
-    kernels: KernelCalls | None = None
+    text: str = ""
 
 
-def check_fit(run: Run, devices: Sequence[jax.Device], utilisation: float) -> TargetFit:
-    """Compiles a run's training step for a slice, and reports its memory and cost.
+def check_fit(run: Run, devices: Sequence[jax.Device], utilisation: Utilisation) -> tuple[TargetFit, str]:
+    """Compiles a run's training step for a target. Returns its memory and cost, and the program's text if it has one.
 
     Args:
         run: The run, whose corpus need not exist.
-        devices: Those of the slice, from `slice_devices`.
-        utilisation: The share of the peak FLOP/s that the chip-hours assume.
+        devices: Those of the target, from `target_devices`.
+        utilisation: What the chip-hours assume. On GPUs the step's own estimate replaces that of its backbone.
     """
     chip = hardware.chip(devices[0].device_kind)
-    assert chip is not None, "Every generation that a target can name has its figures."
+    assert chip is not None, "Every chip that a target can name has its figures."
     config = lay_out(run.config, run.account, len(devices), chip.usable_memory)
     shape = mesh_shape(config, len(devices))
     program = Program(config, run.account.vocab_size, make_mesh(shape, devices))
-    traffic = _pipeline_traffic(program, shape)
     state_bytes = _state_bytes_per_chip(program)
-    compilation = _compile(program) if state_bytes < chip.memory else _Compilation(fits=False)
-    return TargetFit(
+    compilation = _compile(program, chip) if state_bytes < chip.usable_memory else _Compilation(fits=False)
+
+    step = estimate_step(compilation.text, chip) if chip.gpu and compilation.text else None
+    share = utilisation.share
+    if step is not None and utilisation.basis == "backbone":
+        share = run.account.flops / run.account.steps / (len(devices) * chip.peak_flops * step.seconds)
+    fit = TargetFit(
         mesh=shape,
         accumulate=config.train.accumulate,
-        chip_bytes=int(chip.memory),
-        chip_hours=run.account.flops / (chip.peak_flops * utilisation) / _SECONDS_PER_HOUR,
-        utilisation=utilisation,
-        pipeline=traffic,
+        chip_bytes=int(chip.usable_memory),
+        chip_hours=run.account.flops / (chip.peak_flops * share) / _SECONDS_PER_HOUR,
+        utilisation=share,
+        step=step,
+        pipeline=_pipeline_traffic(program, shape),
         state_bytes=state_bytes,
         bytes_per_chip=compilation.bytes_per_chip,
-        kernels=compilation.kernels,
+        kernels=_count_kernels(compilation.text) if compilation.text else None,
         fits=compilation.fits,
-        advice=None if compilation.fits else _advice(program, shape, state_bytes, chip.memory),
+        advice=None if compilation.fits else _advice(program, shape, state_bytes, chip.usable_memory),
     )
+    return fit, compilation.text
 
 
 def _state_bytes_per_chip(program: Program) -> int:
@@ -128,17 +143,25 @@ def _state_bytes_per_chip(program: Program) -> int:
     return total
 
 
-def _compile(program: Program) -> _Compilation:
+def _compile(program: Program, chip: hardware.Chip) -> _Compilation:
+    """The TPU's compiler refuses a program that is too large, and the GPU's only tells its size."""
     try:
-        compiled = program.compile(program.lower_train_step())
+        if chip.gpu:
+            with without_cudnn(chip.gpu):
+                compiled = program.compile(program.lower_train_step(), COMPILER_OPTIONS)
+        else:
+            compiled = program.compile(program.lower_train_step())
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if chip.gpu or "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return _Compilation(fits=False, bytes_per_chip=_bytes_in_refusal(str(error)))
     memory = compiled.memory_analysis()
-    assert memory is not None, "The TPU compiler always reports memory."
-    kernels = _count_kernels(compiled.as_text() or "")
-    return _Compilation(fits=True, bytes_per_chip=memory.peak_memory_in_bytes, kernels=kernels)
+    assert memory is not None, "Both compilers always report memory."
+    # All temporaries lie in one allocation, gaps included, so that may be more than what is alive at the peak.
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    allocated = memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes
+    peak = allocated if chip.gpu else memory.peak_memory_in_bytes
+    return _Compilation(fits=peak <= chip.usable_memory, bytes_per_chip=peak, text=compiled.as_text() or "")
 
 
 def _bytes_in_refusal(message: str) -> float | None:
@@ -149,12 +172,17 @@ def _bytes_in_refusal(message: str) -> float | None:
 
 
 def _count_kernels(hlo: str) -> KernelCalls:
-    calls = [line for line in hlo.splitlines() if "tpu_custom_call" in line]
+    calls = [line for line in hlo.splitlines() if re.search(r"tpu_custom_call|gpu\.triton|cudnn_attention", line)]
 
     def count(pattern: str) -> int:
         return sum(1 for line in calls if re.search(pattern, line))
 
-    return KernelCalls(splash=count("splash"), ragged=count("ragged"), depth_attention=count(r"%depth_\S+ = "))
+    return KernelCalls(
+        splash=count("splash|cudnn_attention"),
+        ragged=count('ragged|name = "grouped_'),
+        depth_attention=count(r'%depth_\S+ = |name = "depth_'),
+        delta_rule=count('name = "delta_'),
+    )
 
 
 def _pipeline_traffic(program: Program, shape: dict[str, int]) -> PipelineTraffic | None:
@@ -184,7 +212,7 @@ def _advice(program: Program, shape: dict[str, int], state_bytes: int, chip_byte
         if shape["data"] > 1:
             changes.append("move devices from mesh.data to mesh.fsdp or mesh.expert")
         else:
-            changes.append("take a larger slice")
+            changes.append("take more chips")
     if not config.model.remat:
         changes.append("set model.remat=true")
     if config.model.dtype == "float32":
