@@ -75,6 +75,10 @@ class TrainConfig(Settings):
     """A step takes its batch in this many parts, which saves memory. If it is not set, an accelerator takes as many
     [as it needs](../guides/sharding.md#the-layout-of-a-run)."""
 
+    gather_once: Annotated[bool | None, Mark.OUTSIDE_IDENTITY] = None
+    """Whether split weights are gathered once for a whole step, and not each time that they are used. That saves
+    traffic and costs memory. By default they are, [where they fit](../guides/sharding.md#the-layout-of-a-run)."""
+
     init_from: Annotated[Location | None, Mark.RESOLVED_IN_IDENTITY] = None
     """The folder of a finished run or study whose weights to start from. See
     [mid-training](../guides/studies.md#mid-training)."""

@@ -28,6 +28,9 @@ class KimiConfig(Settings):
     chunk: Literal[8, 16, 32, 64, 128] = 64
     """Tokens that KDA handles at a time."""
 
+    decay_bound: Annotated[float, pydantic.Field(ge=-1000, lt=0)] | None = None
+    """The lowest log decay of one token in KDA, which is -5 in Kimi K3. By default there is none, as in the paper."""
+
     @pydantic.model_validator(mode="after")
     def _check_experts(self) -> Self:
         if self.active_experts > self.experts:
@@ -120,8 +123,6 @@ class ModelConfig(Settings):
             raise ValueError(f"heads ({self.heads}) must divide width ({self.width}), or set head_dim.")
         if self.kv_heads is not None and self.heads % self.kv_heads:
             raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads}).")
-        if self.depth_backend == "pallas_gpu" and self.width % 128:
-            raise ValueError(f"depth_backend pallas_gpu needs a width that is a multiple of 128, got {self.width}.")
         if self.head_size % 2:
             raise ValueError(f"the head size must be even, got {self.head_size}. Change heads or head_dim.")
         return self

@@ -7,11 +7,18 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.kernels.softmax_attention import causal_attention, causal_score_flops, clip_factor
+from attnres_jax.layers.kernels.softmax_attention import (
+    Problem,
+    causal_attention,
+    causal_score_flops,
+    choose,
+    clip_factor,
+    held_scores,
+)
 from attnres_jax.layers.kv_cache import cached_attention, store
 from attnres_jax.layers.multihead import merge_heads, split_heads
 from attnres_jax.layers.rope import rotate
-from attnres_jax.layers.sublayer import Span, Sublayer
+from attnres_jax.layers.sublayer import Choices, Span, Sublayer
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.scheme import SublayerInput, three_inputs
@@ -29,13 +36,16 @@ class Attention(Sublayer):
 
     Args:
         init_scale: A factor on the initial value and output matrices.
+        logit_limit: That of QK-Clip, if the run uses it.
     """
 
-    def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
+    def __init__(self, config: ModelConfig, init_scale: float = 1.0, logit_limit: float | None = None) -> None:
         self.heads = config.heads
         self.kv_heads = config.kv_heads or config.heads
         self.size = config.head_size
         self.rope_base = config.rope_base
+        self.dtype = config.dtype
+        self.logit_limit = logit_limit
 
         self.query = Linear(config.width, self.heads * self.size)
         self.key = Linear(config.width, self.kv_heads * self.size)
@@ -51,7 +61,7 @@ class Attention(Sublayer):
         key = rotate(key, self.rope_base)
         value = split_heads(self.value(inputs.value), self.size)
 
-        mixed, largest_logit = causal_attention(query, key, value)
+        mixed, largest_logit = causal_attention(query, key, value, logit_limit=self.logit_limit)
         return self.output(merge_heads(mixed)), {"max_logit": largest_logit}
 
     def new_cache(self, batch: int, slots: int, dtype: DTypeLike) -> KeysAndValues:
@@ -84,6 +94,17 @@ class Attention(Sublayer):
     def score_flops(self, context: int) -> float:
         """Counts the logits and the weighted sum of the values."""
         return causal_score_flops(self.heads, key_size=self.size, value_size=self.size, context=context)
+
+    def activations(self, context: int) -> float:
+        """Counts the queries, keys, values and results, and the scores if no kernel will serve."""
+        return 2.5 * (self.heads + self.kv_heads) * self.size + self.heads * held_scores(self._problem(context))
+
+    def choose_kernels(self, platform: str, context: int) -> Choices:
+        """Names the form of the softmax."""
+        return {"attention": choose(platform, self._problem(context))}
+
+    def _problem(self, context: int) -> Problem:
+        return Problem(context, self.heads // self.kv_heads, self.size, self.size, self.dtype)
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
         """Applies QK-Clip, which shrinks the query and key weights of each head whose logits exceeded `max_logit`."""

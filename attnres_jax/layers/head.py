@@ -1,4 +1,10 @@
-"""The output head, which turns hidden states into logits, and the loss that is computed from them."""
+"""The output head, which turns hidden states into logits, and the loss that is computed from them.
+
+The logits of a large vocabulary would be the largest array of a step, so they are made for a chunk of tokens at a time.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -6,60 +12,130 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from attnres_jax.base.arithmetic import ceil_div, round_up
-from attnres_jax.nn.norm import true_to, wide_dtype
-from attnres_jax.nn.params import Normal, declare
+from attnres_jax.base.arithmetic import ceil_div
+from attnres_jax.nn.linear import mixed_matmul
+from attnres_jax.nn.norm import wide_dtype
+from attnres_jax.nn.sharding import batch_splits, platform
 
-# The loss holds the logits of at most this many ids of the vocabulary at a time.
-VOCAB_CHUNK = 8192
-# Accelerators multiply matrices in tiles of this size, so a chunk is a whole number of them.
-_TILE = 128
+# A chunk has as many tokens as give this many logits on a device, but enough of them to keep its matmuls busy.
+_LOGITS_PER_CHUNK = 2**27
+_FEWEST_TOKENS_PER_CHUNK = 2048
 
+type Hidden = Float[Array, "batch time width"]
 type Tokens = Int[Array | np.ndarray, "batch time"]
 type PerToken = Float[Array, "batch time"]
+type Logits = Float[Array, "batch time vocab"]
+type Table = Float[Array, "vocab width"]
 
 
 class Head(nnx.Module):
-    """A matrix with a row for each token of the vocabulary. It is not tied to the embedding."""
+    """A matrix with a row for each token of the vocabulary."""
 
-    def __init__(self, width: int, vocab_size: int) -> None:
-        self.weight = declare((vocab_size, width), Normal(width**-0.5), "head", axes=("vocab", "width"))
+    def __init__(self, weight: nnx.Param | Table) -> None:
+        self.weight = weight
 
-    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time vocab"]:
+    def __call__(self, x: Hidden) -> Logits:
         """Returns the logits, in at least float32."""
-        return _logits(x, self.weight[...])
+        return mixed_matmul(x, self.weight[...].T, wide_dtype(x.dtype))
 
-    def cross_entropy(self, x: Float[Array, "batch time width"], targets: Tokens) -> PerToken:
-        """Returns each target's negative log probability, in nats.
+    def cross_entropy(self, x: Hidden, targets: Tokens) -> PerToken:
+        """Returns each target's negative log probability, in nats."""
 
-        That is the log-sum-exp of all logits minus the target's logit. Both can be put together from chunks of the
-        vocabulary, so the logits of a large one are never held at once, forward or backward.
-        """
-        weight = self.weight[...]
-        vocab_size, width = weight.shape
+        def of_chunk(chunk: tuple[Hidden, Tokens]) -> PerToken:
+            x, targets = chunk
+            logits = self(x)
+            # A mask fuses with its neighbours, where the gradient of an index would be as large as the logits.
+            is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
+            return _log_sum_exp(logits) - jnp.sum(logits * is_target, axis=-1)
 
-        def score(chunk: tuple[Int[Array, " vocab"], Float[Array, "vocab width"]]) -> tuple[PerToken, PerToken]:
-            """Returns the log-sum-exp over a chunk's ids, and the target's logit, or 0 if it is not among them."""
-            ids, rows = chunk
-            is_real = ids < vocab_size  # The last chunk ends in padding.
-            logits = jnp.where(is_real, _logits(x, rows), -jnp.inf)
-            normalizer = jax.nn.logsumexp(logits, axis=-1)
-            target_logit = jnp.sum(logits, axis=-1, where=ids == targets[..., None])
-            return normalizer, target_logit
-
-        chunks = ceil_div(vocab_size, VOCAB_CHUNK)
+        chunks = _chunk_count(x, self.weight[...])
         if chunks == 1:
-            normalizer, target_logit = score((jnp.arange(vocab_size), weight))
-            return normalizer - target_logit
+            return of_chunk((x, targets))
+        return _join(jax.lax.map(jax.checkpoint(of_chunk), _cut((x, targets), chunks)), time=x.shape[1])
 
-        chunk_size = round_up(ceil_div(vocab_size, chunks), _TILE)
-        padded_size = chunks * chunk_size
-        ids = jnp.arange(padded_size).reshape(chunks, chunk_size)
-        rows = jnp.pad(weight, ((0, padded_size - vocab_size), (0, 0))).reshape(chunks, chunk_size, width)
-        normalizers, target_logits = jax.lax.map(jax.checkpoint(score), (ids, rows))
-        return jax.nn.logsumexp(normalizers, axis=0) - target_logits.sum(axis=0)
+    def training_loss(self, x: Hidden, targets: Tokens, shares: PerToken) -> Float[Array, ""]:
+        """Returns the sum of `shares` times `cross_entropy`. Its gradient does not make the logits a second time."""
+        table = self.weight[...]
+        loss = _weighted_loss if _chunk_count(x, table) == 1 else _weighted_loss_in_chunks
+        return loss(x, table, targets, shares)
 
 
-def _logits(x: Float[Array, "batch time width"], rows: Float[Array, "vocab width"]) -> Float[Array, "batch time vocab"]:
-    with true_to(x.dtype):
-        return jnp.einsum("...d,vd->...v", x, rows.astype(x.dtype), preferred_element_type=wide_dtype(x.dtype))
+def tokens_per_chunk(vocab_size: int) -> int:
+    """Returns for how many tokens one device holds the logits at a time."""
+    return max(_LOGITS_PER_CHUNK // vocab_size, _FEWEST_TOKENS_PER_CHUNK)
+
+
+def _weighted_loss(x: Hidden, table: Table, targets: Tokens, shares: PerToken) -> Float[Array, ""]:
+    return jnp.sum(shares * Head(table).cross_entropy(x, targets))
+
+
+@jax.custom_vjp
+def _weighted_loss_in_chunks(x: Hidden, table: Table, targets: Tokens, shares: PerToken) -> Float[Array, ""]:
+    loss, _ = _loss_and_gradients(x, table, targets, shares)
+    return loss
+
+
+def _loss_and_gradients(x: Hidden, table: Table, targets: Tokens, shares: PerToken) -> tuple[Array, Any]:
+    """The loss is the last thing in the forward pass, so a chunk's gradients can be taken while its logits exist."""
+    wide = wide_dtype(table.dtype)
+    rounded = table.astype(x.dtype)  # Once, and not for each chunk.
+    with_gradients: Callable[..., Any] = jax.value_and_grad(_weighted_loss, argnums=(0, 1))
+
+    def add_chunk(table_grad: Table, chunk: tuple[Hidden, Tokens, PerToken]) -> tuple[Table, tuple[Array, Hidden]]:
+        x, targets, shares = chunk
+        loss, (x_grad, own_table_grad) = with_gradients(x, rounded.astype(wide), targets, shares)
+        return table_grad + own_table_grad, (loss, x_grad)
+
+    chunks = _cut((x, targets, shares), _chunk_count(x, table))
+    table_grad, (losses, x_grads) = jax.lax.scan(add_chunk, jnp.zeros_like(table, wide), chunks)
+    return losses.sum(), (_join(x_grads, time=x.shape[1]), table_grad.astype(table.dtype))
+
+
+def _scale_gradients(gradients: tuple[Hidden, Table], factor: Float[Array, ""]) -> tuple[Array | None, ...]:
+    return *((factor * gradient).astype(gradient.dtype) for gradient in gradients), None, None
+
+
+_weighted_loss_in_chunks.defvjp(_loss_and_gradients, _scale_gradients)
+
+
+@jax.custom_jvp
+def _log_sum_exp(logits: Logits) -> PerToken:
+    if platform() != "gpu":
+        return jax.nn.logsumexp(logits, axis=-1)
+
+    # A GPU would read the logits twice, for the maximum and then for the sum. This keeps both as it goes.
+    def merge(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        largest = jnp.maximum(one[0], other[0])
+        return largest, one[1] * jnp.exp(one[0] - largest) + other[1] * jnp.exp(other[0] - largest)
+
+    nothing = (jnp.finfo(logits.dtype).min, logits.dtype.type(0))
+    largest, total = jax.lax.reduce((logits, jnp.ones_like(logits)), nothing, merge, (logits.ndim - 1,))
+    return largest + jnp.log(total)
+
+
+@_log_sum_exp.defjvp
+def _log_sum_exp_jvp(primals: tuple[Logits], tangents: tuple[Logits]) -> tuple[PerToken, PerToken]:
+    result = _log_sum_exp(*primals)
+    return result, jnp.sum(jnp.exp(primals[0] - result[..., None]) * tangents[0], axis=-1)
+
+
+def _chunk_count(x: Hidden, table: Table) -> int:
+    batch, time, _ = x.shape
+    rows_per_device = ceil_div(batch, batch_splits())
+    return ceil_div(time, max(tokens_per_chunk(len(table)) // rows_per_device, 1))
+
+
+def _cut(arrays: tuple[Any, ...], chunks: int) -> tuple[Array, ...]:
+    """A chunk takes every n-th position of every row, so that it stays spread over all devices. Padding is zero."""
+
+    def cut(array: Array) -> Array:
+        batch, time, *rest = array.shape
+        padded = jnp.pad(array, [(0, 0), (0, -time % chunks)] + [(0, 0)] * len(rest))
+        return jnp.moveaxis(padded.reshape(batch, -1, chunks, *rest), 2, 0)
+
+    return tuple(map(cut, arrays))
+
+
+def _join(by_chunk: Float[Array, "chunks batch part *rest"], time: int) -> Float[Array, "batch time *rest"]:
+    _, batch, _, *rest = by_chunk.shape
+    return jnp.moveaxis(by_chunk, 0, 2).reshape(batch, -1, *rest)[:, :time]

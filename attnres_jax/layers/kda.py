@@ -15,9 +15,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.kernels.delta_rule import State, delta_rule
+from attnres_jax.layers.kernels.delta_rule import State, choose, delta_rule
 from attnres_jax.layers.multihead import merge_heads, split_heads
-from attnres_jax.layers.sublayer import Span, Sublayer
+from attnres_jax.layers.sublayer import Choices, Span, Sublayer
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.norm import RMSNorm, widen
 from attnres_jax.nn.params import Normal, Shape, declare
@@ -58,7 +58,8 @@ class ShortConv(nnx.Module):
         else:
             extended = jnp.concatenate([tail, projected], axis=1)
 
-        convolved = sum(self.taps[tap] * extended[:, tap : tap + time] for tap in range(CONV_WIDTH))
+        terms = [self.taps[tap] * extended[:, tap : tap + time] for tap in range(CONV_WIDTH)]
+        convolved = sum(terms[1:], start=terms[0]).astype(x.dtype)
         return jax.nn.silu(convolved), extended[:, time:]
 
 
@@ -73,6 +74,7 @@ class KDA(Sublayer):
         self.heads = config.heads
         self.size = config.head_size
         self.chunk = config.kimi.chunk
+        self.dtype = config.dtype
         width = config.width
         channels = self.heads * self.size
 
@@ -83,7 +85,9 @@ class KDA(Sublayer):
         # How fast each key channel of the state decays: a rate per head, times a step that depends on the token.
         self.decay_down = Linear(width, self.size, axes=("width", None))
         self.decay_up = Linear(self.size, channels, axes=(None, "hidden"))
-        self.log_rate = declare((self.heads,), _initial_log_rate, "scalar")
+        self.decay_bound = config.kimi.decay_bound
+        # With a bound, flash-linear-attention starts every rate at 1.
+        self.log_rate = declare((self.heads,), _initial_log_rate if self.decay_bound is None else 0.0, "scalar")
         self.step_bias = declare((channels,), _initial_step_bias, "scalar")
 
         # How strongly a token writes to each head's state.
@@ -118,9 +122,18 @@ class KDA(Sublayer):
         """Counts the recurrence's three products with the state: to read the old value, to write, and to output."""
         return 2.0 * 3 * self.heads * self.size**2
 
+    def activations(self, context: int) -> float:
+        """Counts the convolutions' inputs and results, the chunks' transitions and states, and the gates."""
+        return 30.0 * self.heads * self.size
+
+    def choose_kernels(self, platform: str, context: int) -> Choices:
+        """Names the form of the recurrence."""
+        return {"delta_rule": choose(platform, self.size, self.chunk, self.dtype)}
+
     def _continue(self, x: SublayerInput, memory: Memory) -> tuple[Float[Array, "batch time width"], Memory]:
         """Returns the output for tokens that follow `memory`, and the memory after them."""
         inputs = three_inputs(x)
+        dtype = inputs.query.dtype
         query, query_tail = self.query(inputs.query, memory.query_tail)
         key, key_tail = self.key(inputs.key, memory.key_tail)
         value, value_tail = self.value(inputs.value, memory.value_tail)
@@ -132,25 +145,25 @@ class KDA(Sublayer):
         log_decay = self._log_decay(inputs.key)
         beta = jax.nn.sigmoid(widen(self.beta(inputs.key)))
         with jax.named_scope("scores"):
-            query = _unit_length(query) * self.size**-0.5
-            key = _unit_length(key)
+            query = (_unit_length(query) * self.size**-0.5).astype(dtype)
+            key = _unit_length(key).astype(dtype)
             mixed, state = delta_rule(query, key, value, log_decay, beta, self.chunk, memory.state)
 
         normalized = merge_heads(self.norm(mixed))
         gate = jax.nn.sigmoid(self.gate_up(self.gate_down(inputs.query)))
-        gated = (normalized * gate).astype(inputs.query.dtype)
-        return self.output(gated), Memory(query_tail, key_tail, value_tail, state)
+        return self.output(normalized * gate), Memory(query_tail, key_tail, value_tail, state)
 
     def _log_decay(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time heads size"]:
         """Returns the logarithm of the share of the state that survives each token. It is never positive."""
-        step = jax.nn.softplus(self.decay_up(self.decay_down(x)) + self.step_bias[...])
-        step = split_heads(step, self.size)
-        rate = jnp.exp(self.log_rate[...])
-        return -rate[:, None] * step
+        logit = split_heads(self.decay_up(self.decay_down(x)) + self.step_bias[...], self.size)
+        rate = jnp.exp(self.log_rate[...])[:, None]
+        if self.decay_bound is None:
+            return -rate * jax.nn.softplus(logit)
+        return self.decay_bound * jax.nn.sigmoid(rate * logit)
 
 
 def _unit_length(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-    squared_length = jnp.sum(jnp.square(x), axis=-1, keepdims=True)
+    squared_length = jnp.sum(jnp.square(widen(x)), axis=-1, keepdims=True)
     return x * jax.lax.rsqrt(squared_length + 1e-6)
 
 

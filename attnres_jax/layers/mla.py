@@ -15,10 +15,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from attnres_jax.config import ModelConfig
-from attnres_jax.layers.kernels.softmax_attention import causal_attention, causal_score_flops, clip_factor
+from attnres_jax.layers.kernels.softmax_attention import (
+    Problem,
+    causal_attention,
+    causal_score_flops,
+    choose,
+    clip_factor,
+    held_scores,
+)
 from attnres_jax.layers.kv_cache import cached_attention, store
 from attnres_jax.layers.multihead import merge_heads, split_heads
-from attnres_jax.layers.sublayer import Span, Sublayer
+from attnres_jax.layers.sublayer import Choices, Span, Sublayer
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.norm import RMSNorm
 from attnres_jax.nn.stats import Stats
@@ -34,14 +41,17 @@ class MLA(Sublayer):
 
     Args:
         init_scale: A factor on the initial value and output matrices.
+        logit_limit: That of QK-Clip, if the run uses it.
     """
 
-    def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
+    def __init__(self, config: ModelConfig, init_scale: float = 1.0, logit_limit: float | None = None) -> None:
         self.heads = config.heads
         self.size = config.head_size
         self.shared_size = self.size // 2
         self.key_size = self.size + self.shared_size
         self.latent_size = 4 * self.size
+        self.dtype = config.dtype
+        self.logit_limit = logit_limit
         channels = self.heads * self.size
 
         self.query = Linear(config.width, self.heads * self.key_size)
@@ -64,7 +74,7 @@ class MLA(Sublayer):
         query = split_heads(self.query(inputs.query), self.key_size)
         value = split_heads(self.value(value_latent), self.size)
 
-        mixed, largest_logit = causal_attention(query, key, value)
+        mixed, largest_logit = causal_attention(query, key, value, logit_limit=self.logit_limit)
         return self.output(merge_heads(mixed)), {"max_logit": largest_logit}
 
     def new_cache(self, batch: int, slots: int, dtype: DTypeLike) -> LatentCache:
@@ -116,6 +126,18 @@ class MLA(Sublayer):
         """Counts the compression of the value's own input."""
         width, _ = self.compress.weight.shape
         return 2.0 * width * self.latent_size
+
+    def activations(self, context: int) -> float:
+        """Counts the latents, the queries, keys, values and results, and the scores if no kernel will serve."""
+        by_head = 2.5 * (self.key_size + self.size) + held_scores(self._problem(context))
+        return 3 * self.latent_size + self.heads * by_head
+
+    def choose_kernels(self, platform: str, context: int) -> Choices:
+        """Names the form of the softmax."""
+        return {"attention": choose(platform, self._problem(context))}
+
+    def _problem(self, context: int) -> Problem:
+        return Problem(context, 1, self.key_size, self.size, self.dtype)
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
         """Applies QK-Clip, which shrinks the query and key weights of each head whose logits exceeded `max_logit`."""

@@ -4,6 +4,7 @@ import jax
 from jaxtyping import Array, Float
 
 from attnres_jax.layers.sublayer import Sublayer
+from attnres_jax.nn.fusion import recomputed
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.stats import Stats
 
@@ -23,6 +24,10 @@ class SwiGLU(Sublayer):
         self.down = Linear(hidden, width, axes=WRITES, scale=init_scale)
 
     def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
-        gate = jax.nn.silu(self.gate(x))
-        hidden = gate * self.up(x)
-        return self.down(hidden), {}
+        activate = recomputed(lambda gate, up: jax.nn.silu(gate) * up)
+        return self.down(activate(self.gate(x), self.up(x))), {}
+
+    def activations(self, context: int) -> float:
+        """Counts the two projections and their product."""
+        hidden, _ = self.down.weight.shape
+        return 3.0 * hidden

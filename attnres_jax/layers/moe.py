@@ -11,9 +11,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from attnres_jax.config import KimiConfig, ModelConfig
-from attnres_jax.layers.kernels.experts import ExpertWeights, mix_sharded_experts
+from attnres_jax.layers.kernels.experts import ExpertWeights, choose, mix_sharded_experts
 from attnres_jax.layers.mlp import SwiGLU
-from attnres_jax.layers.sublayer import RealRows, Sublayer
+from attnres_jax.layers.sublayer import Choices, RealRows, Sublayer
 from attnres_jax.nn.linear import READS, WRITES, Linear
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Normal, declare
@@ -31,10 +31,12 @@ class MoE(Sublayer):
 
     def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
         self.config = config.kimi
+        self.dtype = config.dtype
         width = config.width
         hidden = config.hidden_width
 
         self.router = Linear(width, self.config.experts, axes=("width", None))
+        self.router.weight.set_metadata(full_precision=True)
         self.bias = declare((self.config.experts,), 0.0, "state", active=0.0)
         self.gate = _matrix_per_expert(self.config, width, hidden, READS, init_scale)
         self.up = _matrix_per_expert(self.config, width, hidden, READS, init_scale)
@@ -54,11 +56,7 @@ class MoE(Sublayer):
         is_chosen = chosen[..., None] == jnp.arange(self.config.experts)
         shares = self._shares(scores, is_chosen)
 
-        weights = ExpertWeights(
-            gate=self.gate[...].astype(x.dtype),
-            up=self.up[...].astype(x.dtype),
-            down=self.down[...].astype(x.dtype),
-        )
+        weights = ExpertWeights(self.gate[...], self.up[...], self.down[...])
         from_routed = mix_sharded_experts(x, chosen, shares, weights)
         counts = is_chosen if is_real is None else is_chosen & is_real[:, None, None, None]
         load = jnp.sum(counts, axis=(0, 1, 2))
@@ -71,6 +69,16 @@ class MoE(Sublayer):
         direction = jnp.sign(load.mean() - load)
         # Only the differences between biases matter, so their mean is kept from drifting.
         self.bias[...] += self.config.balance_rate * (direction - direction.mean())
+
+    def activations(self, context: int) -> float:
+        """Counts the router's scores, and each row of an expert on its way in, inside and on its way out."""
+        _, hidden, width = self.down.shape
+        return 4.0 * self.config.experts + (self.config.active_experts + 1) * (3 * width + 5 * hidden)
+
+    def choose_kernels(self, platform: str, context: int) -> Choices:
+        """Names the form of the experts' matmuls."""
+        _, hidden, width = self.down.shape
+        return {"experts": choose(platform, width, hidden, self.dtype)}
 
     def _scores(self, x: Float[Array, "batch time width"]) -> Scores:
         # Rounding could change which experts are chosen, so the router always runs in full float32.

@@ -1,5 +1,6 @@
 """What the decoder expects of a sublayer, which is one attention or feed-forward step of the backbone."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,12 +8,16 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from attnres_jax.nn.kernels import Choice
+from attnres_jax.nn.params import parameters
 from attnres_jax.nn.stats import Stats
 
 # What a sublayer keeps of earlier tokens during generation. Each kind of sublayer chooses its own structure.
 type Cache = PyTree[Array]
 # Which rows of a batch count. The others are copies of those, and only make it split evenly.
 type RealRows = Bool[Array, " batch"]
+# The form in which each heavy part of a sublayer is computed, by the name of that part.
+type Choices = dict[str, Choice]
 
 
 class Span(NamedTuple):
@@ -80,6 +85,15 @@ class Sublayer(nnx.Module):
     def split_flops(self) -> float:
         """Returns the forward FLOPs per token that `AttentionInputs` cost beyond one input."""
         return 0.0
+
+    def activations(self, context: int) -> float:
+        """Estimates how many numbers of the activations' dtype it holds for each token, up to its backward pass."""
+        matrices = [param for param in parameters(self).values() if param.role == "matrix" and len(param.shape) >= 2]
+        return 2.0 * sum(param.active * math.prod(param.shape) / param.shape[-2] for param in matrices)
+
+    def choose_kernels(self, platform: str, context: int) -> Choices:
+        """Returns the forms that a training pass takes on a platform, for the run's record and its warnings."""
+        return {}
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
         """Changes the sublayer's weights in place after each optimizer step, by a rule other than the gradient.

@@ -11,7 +11,14 @@ from attnres_jax.config import RunConfig
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import parameters
 from attnres_jax.residuals.clock import MAX_STEPS, clocks_of
-from attnres_jax.residuals.tracing import FLOPS_PER_MULTIPLY_ADD, Count, mixing_cost, needs_whole_batch, split_sites
+from attnres_jax.residuals.tracing import (
+    FLOPS_PER_MULTIPLY_ADD,
+    Count,
+    mixing_cost,
+    needs_whole_batch,
+    split_sites,
+    streams,
+)
 
 # Training costs this many forward passes, as the backward pass costs two. Recomputation is not counted.
 PASSES = 3.0
@@ -45,6 +52,15 @@ class Account:
 
     sublayers_per_block: int | None
     """The block size of an AttnRes scheme, with its default resolved. Other schemes have None."""
+
+    sublayer_params: tuple[int, ...]
+    """All parameters of each sublayer."""
+
+    activations: tuple[float, ...]
+    """Each sublayer's estimate of the numbers that it holds for one token."""
+
+    streams: float
+    """The arrays of the model's width that the scheme holds for each sublayer."""
 
     needs_whole_batch: bool = False
     """Whether its scheme could learn something else from a batch that is padded or taken in parts."""
@@ -82,15 +98,22 @@ def account(config: RunConfig, vocab_size: int) -> Account:
 
     return Account(
         params_by_part=params_by_part,
-        total_params=sum(math.prod(param.shape) for param in parameters(model).values()),
+        total_params=_total(model),
         vocab_size=vocab_size,
         flops_per_token=flops_per_token,
         mixing_count=mixing_count,
         steps=steps,
         tokens=steps * config.train.batch * config.data.context,
         sublayers_per_block=getattr(model.residual, "block_size", None),
+        sublayer_params=tuple(_total(sublayer) for sublayer in model.sublayers),
+        activations=tuple(sublayer.activations(config.data.context) for sublayer in model.sublayers),
+        streams=streams(model.residual, config.data.context),
         needs_whole_batch=needs_whole_batch(model.residual, config.data.context),
     )
+
+
+def _total(module: nnx.Module) -> int:
+    return sum(math.prod(param.shape) for param in parameters(module).values())
 
 
 def _activated(params: Iterable[nnx.Param]) -> int:

@@ -17,6 +17,8 @@ The design, in brief:
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +39,7 @@ from attnres_jax.model.pipeline import run_pipeline
 from attnres_jax.model.pipeline_schedule import PipelineSchedule
 from attnres_jax.nn.norm import true_to
 from attnres_jax.nn.params import Normal, bind, declare, parameters
-from attnres_jax.nn.sharding import constrain
+from attnres_jax.nn.sharding import constrain, platform
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals import extras, registry
 from attnres_jax.residuals.clock import clocks_of
@@ -49,6 +51,9 @@ from attnres_jax.residuals.tracing import check_trainable, split_sites
 
 # In Kimi Linear, one block in this many has softmax attention.
 MLA_EVERY = 4
+
+# Is given a sublayer's index and the sublayer, whose weights are shards. Returns it with its whole weights.
+type Fetch = Callable[[int, Sublayer], Sublayer]
 
 
 class Decoder(nnx.Module):
@@ -78,8 +83,8 @@ class Decoder(nnx.Module):
             self.residual = scheme_class(shape, config.scheme_settings)
             init_scale = scheme_class.branch_init_scale(shape)
         _check_declared(self.residual, config.scheme)
-        self.sublayers = nnx.List(build_sublayers(model, init_scale))
-        self.head = Head(model.width, vocab_size)
+        self.sublayers = nnx.List(build_sublayers(model, init_scale, config.optimizer.qk_clip))
+        self.head = Head(declare((vocab_size, model.width), Normal(model.width**-0.5), "head", axes=("vocab", "width")))
 
     def __call__(self, tokens: Tokens) -> Float[Array, "batch time vocab"]:
         """Returns, at each position, the logits of the token that comes next."""
@@ -87,30 +92,28 @@ class Decoder(nnx.Module):
         return self.head(hidden)
 
     def losses(
-        self,
-        batch: Int[Array | np.ndarray, "batch tokens"],
-        schedule: PipelineSchedule | None = None,
-        observe: Observer | None = None,
-        training: bool = False,
-        is_real: RealRows | None = None,
+        self, batch: Int[Array | np.ndarray, "batch tokens"], **options: Any
     ) -> tuple[Float[Array, "batch tokens-1"], list[Stats]]:
         """Predicts every token but the first from those before it.
 
         Args:
             batch: Token ids, with one more in each row than the context.
-            schedule: As for `hidden`.
-            observe: As for `hidden`.
-            training: As for `hidden`.
-            is_real: As for `hidden`.
+            **options: As for `hidden`.
 
         Returns:
             The cross-entropy of each prediction in nats, without any term of the scheme's, and each sublayer's stats.
         """
-        inputs = batch[:, :-1]
-        hidden, stats = self.hidden(inputs, schedule, observe, training, is_real)
-        targets = batch[:, 1:]
+        hidden, stats = self.hidden(batch[:, :-1], **options)
         with jax.named_scope("part_head"):
-            return self.head.cross_entropy(hidden, targets), stats
+            return self.head.cross_entropy(hidden, batch[:, 1:]), stats
+
+    def training_loss(
+        self, batch: Int[Array, "batch tokens"], shares: Float[Array, "batch tokens-1"], **options: Any
+    ) -> tuple[Float[Array, ""], list[Stats]]:
+        """Returns the sum of `shares` times `losses` in a training pass, and each sublayer's stats."""
+        hidden, stats = self.hidden(batch[:, :-1], training=True, **options)
+        with jax.named_scope("part_head"):
+            return self.head.training_loss(hidden, batch[:, 1:], shares), stats
 
     def hidden(
         self,
@@ -119,6 +122,7 @@ class Decoder(nnx.Module):
         observe: Observer | None = None,
         training: bool = False,
         is_real: RealRows | None = None,
+        fetch: Fetch | None = None,
     ) -> tuple[Hidden, list[Stats]]:
         """Runs everything before the head.
 
@@ -129,6 +133,7 @@ class Decoder(nnx.Module):
             training: Whether the pass will be trained on. `extras.collect` then finds the scheme's logged values and
                 its term of the loss in the stats.
             is_real: For a padded batch, the rows that the sublayers' stats count.
+            fetch: Completes the weights of sublayers that hold only a shard. A pipeline does not call it.
 
         Returns:
             The head's input, and each sublayer's stats.
@@ -142,7 +147,7 @@ class Decoder(nnx.Module):
             scheme = _without_gradient_of_state(scheme)
         with true_to(self.config.dtype):
             if schedule is None:
-                branch = functools.partial(self.branch, is_real=is_real)
+                branch = functools.partial(self.branch, is_real=is_real, fetch=fetch)
                 hidden, stats = run_depth(scheme, branch, embedded, remat, backend, observe, training)
             else:
                 sublayers = list(self.sublayers)
@@ -175,10 +180,16 @@ class Decoder(nnx.Module):
         with jax.named_scope("part_embedding"):
             return self._to_backbone(self.embedding[...][tokens])
 
-    def branch(self, index: int, x: SublayerInput, is_real: RealRows | None = None) -> tuple[Hidden, Stats]:
+    def branch(
+        self, index: int, x: SublayerInput, is_real: RealRows | None = None, fetch: Fetch | None = None
+    ) -> tuple[Hidden, Stats]:
         """Runs one sublayer on the input that the scheme made for it. The depth loop calls this for each in turn."""
         sublayer = self.sublayers[index]
         with jax.named_scope(f"part_{type(sublayer).__name__}"):
+            if fetch is not None or platform() == "gpu":
+                sublayer, x = _in_turn(sublayer, x)
+            if fetch is not None:
+                sublayer = fetch(index, sublayer)
             output, stats = sublayer.on_rows(self._sublayer_input(x), is_real)
         return _split_by_token(output), stats
 
@@ -231,21 +242,21 @@ class Decoder(nnx.Module):
         return jax.tree.map(lambda way: constrain(self._to_backbone(way), "batch"), x)
 
 
-def build_sublayers(model: ModelConfig, init_scale: float) -> list[Sublayer]:
+def build_sublayers(model: ModelConfig, init_scale: float, logit_limit: float | None) -> list[Sublayer]:
     """Returns the backbone's sublayers in order. `init_scale` is the scheme's factor on their initial weights."""
     sublayers = []
     for block in range(1, model.blocks + 1):
-        sublayers.append(_token_mixer(model, block, init_scale))
+        sublayers.append(_token_mixer(model, block, init_scale, logit_limit))
         sublayers.append(_feed_forward(model, block, init_scale))
     return sublayers
 
 
-def _token_mixer(model: ModelConfig, block: int, init_scale: float) -> Sublayer:
+def _token_mixer(model: ModelConfig, block: int, init_scale: float, logit_limit: float | None) -> Sublayer:
     """Blocks count from 1."""
     if model.backbone == "dense":
-        return Attention(model, init_scale)
+        return Attention(model, init_scale, logit_limit)
     if block % MLA_EVERY == 0 or block == model.blocks:
-        return MLA(model, init_scale)
+        return MLA(model, init_scale, logit_limit)
     return KDA(model, init_scale)
 
 
@@ -275,6 +286,17 @@ def _without_gradient_of_state(scheme: Scheme) -> Scheme:
     for path, param in parameters(scheme).items():
         weights[path] = jax.lax.stop_gradient(param[...]) if param.role == "state" else param[...]
     return bind(scheme, weights)
+
+
+def _in_turn(sublayer: Sublayer, x: SublayerInput) -> tuple[Sublayer, SublayerInput]:
+    """Ties a sublayer's weights to its input, and so their gradients to the input's.
+
+    The compiler would otherwise gather the weights of all layers before the first. On a GPU it would also put their
+    gradients off until the last, and hold every layer's activations for them.
+    """
+    weights = {path: param[...] for path, param in parameters(sublayer).items()}
+    weights, x = jax.lax.optimization_barrier((weights, x))
+    return bind(sublayer, weights), x
 
 
 def _split_by_token(x: Hidden) -> Hidden:

@@ -4,8 +4,8 @@ The whole pipeline is one scan over ticks, inside one fully manual `shard_map`. 
 rank's chunk and runs it as the ordinary depth loop, and a `ppermute` passes the carry and a window of the history to
 the next rank. The backward pass is JAX's derivative of that. The embedding and the head stay outside, on all devices.
 
-No collective may run inside the switch, because ranks take different branches. That includes the hidden sum in the
-gradient of a value that all devices share, so every operand is first marked as varying between devices.
+No collective may run inside the switch, because ranks take different branches. Under `check_vma` the gradient of a
+value that all devices share would hide one there, and kernels could not run, so that check is off.
 """
 
 import collections
@@ -23,7 +23,7 @@ from attnres_jax.layers.sublayer import RealRows, Sublayer
 from attnres_jax.model.pipeline_schedule import PipelineSchedule
 from attnres_jax.nn.params import Weights, bind, parameters
 from attnres_jax.nn.sharding import RULES, constrain
-from attnres_jax.nn.stats import Stats, combine_parts, is_maximum, is_mean
+from attnres_jax.nn.stats import Stats, combine_devices, combine_parts, is_maximum, is_mean
 from attnres_jax.parallel.mesh import AXES
 from attnres_jax.residuals import extras
 from attnres_jax.residuals.dispatch import make_loop, run_depth
@@ -88,20 +88,19 @@ def run_pipeline(
 
     def on_rank(stacks: Stacks, scheme_weights: Weights, inputs: _Rows) -> tuple[Array, list[Stats]]:
         # A rank sees only its own row of each stack.
-        own_weights = _varying(jax.tree.map(lambda stack: stack[0], stacks))
-        own_scheme = bind(scheme, _varying(scheme_weights))
+        own_weights = jax.tree.map(lambda stack: stack[0], stacks)
+        own_scheme = bind(scheme, scheme_weights)
         own_sublayers = _bind_sublayers(sublayers, stack_names, own_weights)
-        rank = _Rank(schedule, own_scheme, own_sublayers, _varying(inputs), remat, backend, extra_shapes)
+        rank = _Rank(schedule, own_scheme, own_sublayers, inputs, remat, backend, extra_shapes)
         outputs, stats_by_tick = rank.run()
         return outputs[None], [_over_whole_batch(stats, schedule.microbatches) for stats in stats_by_tick]
 
     by_rank = PartitionSpec("stage")
     everywhere = PartitionSpec()
     inputs_layout = PartitionSpec(None, RULES["batch"])
-    # The outputs count as varying over every axis, so each must be named. A pipeline's tensor axis has size 1.
-    outputs_layout = PartitionSpec("stage", None, (*RULES["batch"], "tensor"))
+    outputs_layout = PartitionSpec("stage", None, RULES["batch"])
     pipeline = jax.shard_map(
-        on_rank, in_specs=(by_rank, everywhere, inputs_layout), out_specs=(outputs_layout, everywhere)
+        on_rank, in_specs=(by_rank, everywhere, inputs_layout), out_specs=(outputs_layout, everywhere), check_vma=False
     )
     outputs_by_rank, stats = pipeline(stacks, scheme_weights, inputs)
 
@@ -233,14 +232,13 @@ class _Rank:
         if chunk == schedule.chunks - 1:
             hidden, stats = loop.finish(sites, carry)
             output = hidden.astype(rows.embedding.dtype)
-            return _Result(message, kept, output, _varying(self._among_blank_stats(sites, stats)))
+            return _Result(message, kept, output, self._among_blank_stats(sites, stats))
 
         carry, stats = loop.run(sites, carry)
         carry = _cast_like(carry, self.blank_carry)
         window = self._take(loop.sealed, start=schedule.window_start(chunk), count=schedule.window)
         to_keep = self._take(loop.sealed, start=0, count=schedule.cached)
-        result = _Result(_Message(carry, window), to_keep, self.blank_output, self._among_blank_stats(sites, stats))
-        return _varying(result)
+        return _Result(_Message(carry, window), to_keep, self.blank_output, self._among_blank_stats(sites, stats))
 
     def _branch(self, rows: _Rows, index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
         x = jax.tree.map(lambda way: way.astype(rows.embedding.dtype), x)
@@ -312,7 +310,7 @@ def _blank_stats(sublayer: Sublayer, example: Hidden) -> Stats:
     blank = {}
     for name, like in shapes.items():
         neutral = -jnp.inf if is_maximum(name) else 0
-        blank[name] = _varying(jnp.full(like.shape, neutral, like.dtype))
+        blank[name] = jnp.full(like.shape, neutral, like.dtype)
     return blank
 
 
@@ -333,24 +331,12 @@ def _over_whole_batch(stats_by_tick: Stats, microbatches: int) -> Stats:
             parts = microbatches * jax.lax.axis_size(RULES["batch"])
             joined[name] = jax.lax.psum(by_tick.sum(axis=0), AXES) / parts
             continue
-        on_this_device = combine_parts(name, by_tick)
-        across_devices = jax.lax.pmax if is_maximum(name) else jax.lax.psum
-        joined[name] = across_devices(on_this_device, AXES)
+        joined[name] = combine_devices(name, combine_parts(name, by_tick), AXES)
     return joined
 
 
-def _varying[Tree](tree: Tree) -> Tree:
-    """Marks every array in a tree as differing between the devices along all mesh axes. It moves no data."""
-
-    def mark(x: Array) -> Array:
-        unmarked_axes = tuple(axis for axis in AXES if axis not in jax.typeof(x).mat.varying)
-        return jax.lax.pcast(x, unmarked_axes, to="varying")
-
-    return jax.tree.map(mark, tree)
-
-
 def _zeros_like(tree: PyTree[Any]) -> PyTree[Array]:
-    return _varying(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree))
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
 
 
 def _cast_like(tree: PyTree[Array], example: PyTree[Array]) -> PyTree[Array]:

@@ -1,9 +1,16 @@
-"""A way around a slow fusion of XLA on CPUs, which would cost some rivals the comparison of wall-clock time."""
+"""Ways to steer what XLA writes to memory. They change no number."""
+
+from collections.abc import Callable
 
 import jax
 from jaxtyping import Array, Float
 
 from attnres_jax.nn.sharding import platform
+
+
+def recomputed(elementwise: Callable[..., Array]) -> Callable[..., Array]:
+    """Makes a GPU's backward pass redo some cheap arithmetic, which takes less time than reading what it kept."""
+    return jax.checkpoint(elementwise) if platform() == "gpu" else elementwise
 
 
 def unfused(product: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

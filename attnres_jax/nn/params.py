@@ -69,6 +69,7 @@ def declare(
     axes: tuple[str | None, ...] | None = None,
     active: float = 1.0,
     fan_in: int | None = None,
+    full_precision: bool = False,
 ) -> nnx.Param:
     """Makes a float32 parameter that has no value yet. A residual scheme must make all of its parameters this way.
 
@@ -93,6 +94,8 @@ def declare(
         fan_in: How many of its entries add up in one number that it makes. Under `optimizer.base_width` its rate falls
             as this grows with the width. By default it is the rows of a "matrix", the last axis of a "head" or a
             "query", and otherwise 1.
+        full_precision: Set it for a sublayer's "matrix" that is not applied in the activations' dtype. Otherwise it
+            may be rounded to that dtype on its way between devices.
 
     Returns:
         A Flax parameter, to be stored as an attribute of a module. Until the model is given its weights, it holds
@@ -125,6 +128,7 @@ def declare(
         axes=axes or (None,) * len(shape),
         active=active,
         fan_in=_default_fan_in(shape, role) if fan_in is None else fan_in,
+        full_precision=full_precision,
     )
 
 

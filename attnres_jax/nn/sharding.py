@@ -4,6 +4,7 @@ Model code never names the axes of the device mesh. It gives each axis of an arr
 "width", and `RULES` is the one table that says which mesh axes split it. See docs/guides/sharding.md.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,9 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "hidden": ("tensor",),
     "heads": ("tensor",),
     "vocab": ("expert", "tensor"),
-    "experts": ("expert",),
+    # Between steps a device keeps whole experts, so that Muon needs no other device. More of them meet the tokens.
+    "experts": ("expert", "fsdp"),
+    "running_experts": ("expert",),
 }
 
 
@@ -58,44 +61,51 @@ def is_partitioned() -> bool:
     return mesh.size > 1 and not mesh.manual_axes
 
 
+def batch_splits() -> int:
+    """Returns over how many devices the batch that is being traced is split."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.prod(mesh.shape[axis] for axis in RULES["batch"]) if is_partitioned() else 1
+
+
 def platform() -> str:
-    """Returns the platform, such as "tpu", that the current trace is for. Its devices need not be attached."""
+    """Returns the platform, "cpu", "gpu" or "tpu", that the current trace is for. Its devices need not be attached."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return jax.default_backend() if device is None else device.platform
+    name = jax.default_backend() if device is None else device.platform
+    return "gpu" if name == "cuda" else name
 
 
 def per_device(
-    function: Callable[..., Any], inputs: Sequence[Axes], output: Axes, **options: Any
+    function: Callable[..., Any], inputs: Sequence[Axes], outputs: tuple[str | None, ...] | list[Any]
 ) -> Callable[..., Any]:
     """Makes `function` run on each device's own part, for kernels and sorts that the compiler cannot split.
 
     Args:
-        function: A function from arrays to one array.
+        function: A function of arrays, or of trees of arrays.
         inputs: The logical axes of each argument.
-        output: The logical axes of the result.
-        **options: Passed on to `jax.shard_map`.
+        outputs: Those of the result or, if it returns a tuple, a list of them.
 
     Returns:
         A function of the whole arrays. Where nothing is partitioned, that is `function` itself.
     """
     if not is_partitioned():
         return function
-    in_specs = tuple(partition(axes) for axes in inputs)
-    return jax.shard_map(function, in_specs=in_specs, out_specs=partition(output), **options)
+    in_specs = tuple(map(partition, inputs))
+    out_specs = tuple(map(partition, outputs)) if isinstance(outputs, list) else partition(outputs)
+    # Kernels do not tell over which mesh axes their results vary, so that cannot be checked.
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def _even_partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
-    splits = [_dividing_mesh_axes(mesh, axis, size) for axis, size in zip(axes, shape, strict=False)]
+    """Gives each mesh axis to the first of the array's axes that wants it and that it divides."""
+    taken: set[str] = set()
+    splits = []
+    for axis, size in zip(axes, shape, strict=False):
+        kept = []
+        for mesh_axis in RULES.get(axis, ()):
+            devices = mesh.shape[mesh_axis]
+            if mesh_axis not in taken and size % devices == 0:
+                kept.append(mesh_axis)
+                size //= devices
+        taken.update(kept)
+        splits.append(tuple(kept) or None)
     return PartitionSpec(*splits)
-
-
-def _dividing_mesh_axes(mesh: Mesh | AbstractMesh, axis: str | None, size: int) -> tuple[str, ...] | None:
-    """Returns the mesh axes of a logical axis, without those that do not divide its size, as in a vocabulary of 257."""
-    kept = []
-    size_per_device = size
-    for mesh_axis in RULES.get(axis, ()):
-        devices = mesh.shape[mesh_axis]
-        if size_per_device % devices == 0:
-            kept.append(mesh_axis)
-            size_per_device //= devices
-    return tuple(kept) if kept else None

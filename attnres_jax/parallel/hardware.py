@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from attnres_jax.parallel import hosts
 
 _GIB = 2**30
-# The share of a GPU's memory that JAX takes by default.
-_GPU_SHARE = 0.75
+# The share of a GPU's memory that our commands give JAX, whose own default is 0.75. The rest is for CUDA and NCCL.
+GPU_SHARE = 0.85
 GPUS_PER_NODE = 8
 
 
@@ -46,7 +46,7 @@ class Chip(NamedTuple):
     @property
     def usable_memory(self) -> float:
         """What `device_memory` would give on this chip."""
-        return _GPU_SHARE * self.memory if self.gpu else self.memory
+        return GPU_SHARE * self.memory if self.gpu else self.memory
 
 
 _PCIE_4 = 32e9

@@ -9,7 +9,7 @@ import jax
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import cache_folder
-from attnres_jax.parallel import hosts
+from attnres_jax.parallel import hardware, hosts
 
 # The files by which drivers show an accelerator. Looking for them does not start a JAX backend.
 _GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -32,6 +32,8 @@ def configure(cpu_devices: int | None = None) -> None:
         _use_cpu_devices(cpu_devices)
     if will_run_on_cpu():
         _keep_freed_memory()
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # That is its older name, and JAX refuses to have both.
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(hardware.GPU_SHARE))
     _cache_compiled_programs()
 
     hosts.join()

@@ -3,17 +3,26 @@
 Both compute the same function, and differ only in rounding and speed. The setting `model.depth_backend` chooses.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import Settings
+from attnres_jax.nn import kernels
+from attnres_jax.nn.params import bind, parameters
 from attnres_jax.nn.sharding import platform
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals.scheme import Hidden, Scheme
+from attnres_jax.residuals.attnres import BlockAttnRes, BlockSettings
+from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape, SublayerInput, three_inputs
 from attnres_jax.residuals.stack import Branch, DepthLoop, Observer
 from attnres_jax.residuals.two_phase import loop as two_phase
 
 # What `auto` means on each platform. docs/explanations/attnres.md gives the reasons.
-_DEFAULTS = {"cpu": "xla", "tpu": "pallas_tpu"}
+_DEFAULTS = {"cpu": "xla", "tpu": "pallas_tpu", "gpu": "pallas_gpu"}
 
 
 def run_depth(
@@ -49,17 +58,43 @@ def make_loop(
     """Returns the loop for one pass, for a caller that runs only some sites. The arguments are those of `run_depth`."""
     # An observer is shown each site's depth weights, which only the direct loop has.
     if backend != "direct" and observe is None:
-        backend = resolve_backend(scheme, backend, platform())
+        backend = choose_backend(scheme, backend, platform()).name
         if backend != "direct":
             return two_phase.TwoPhaseLoop(scheme, branch, remat, backend)
     return DepthLoop(scheme, branch, remat, observe, training)
 
 
-def resolve_backend(scheme: Scheme, backend: str, platform_name: str) -> str:
+def choose_backend(scheme: Scheme, backend: str, platform_name: str) -> kernels.Choice:
     """Returns the back end that a scheme really takes on a platform, if `model.depth_backend` is `backend`."""
     if not two_phase.applies_to(scheme):
-        return "direct"
-    return _DEFAULTS.get(platform_name, "direct") if backend == "auto" else backend
+        is_edited = two_phase.is_plain(scheme) and backend != "direct"
+        return kernels.Choice("direct", "its code has been edited" if is_edited else None)
+    backend = _DEFAULTS.get(platform_name, "direct") if backend == "auto" else backend
+    if backend != f"pallas_{platform_name}":
+        return kernels.Choice(backend)
+    return kernels.choose(backend, "direct", platform_name, pair, backend, scheme.shape.width, scheme.settings)
+
+
+def pair(backend: str, width: int, settings: Settings) -> kernels.Pair:
+    """Returns a two-phase back end beside the direct loop, over simple sublayers that are enough for both phases."""
+    shape = StackShape(width, sublayers=16, eps=1e-6)
+    scheme = BlockAttnRes(shape, BlockSettings(**settings.model_dump() | {"sublayers_per_block": 4}))
+    params = parameters(scheme)
+    embedding, *arrays = kernels.random_arrays((2, 67, width), *(param.shape for param in params.values()))
+    drawn = dict(zip(params, arrays, strict=True))
+    # One array for all weights keeps those without a gradient, such as the first query, from dividing by zero.
+    flat, unflatten = ravel_pytree(drawn | {"queries": drawn["queries"] * width**-0.5})
+
+    def sublayer(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+        return jax.numpy.sin(three_inputs(x).value + index), {}
+
+    def run(make: Callable[..., DepthLoop], weights: Array, embedding: Hidden) -> Hidden:
+        loop = make(bind(scheme, unflatten(weights)), sublayer, remat=False)
+        hidden, _ = loop.finish(range(shape.sublayers), loop.start(embedding))
+        return hidden
+
+    fast = functools.partial(two_phase.TwoPhaseLoop, backend=backend)
+    return kernels.Pair(functools.partial(run, fast), functools.partial(run, DepthLoop), (flat, embedding))
 
 
 def check_backend(backend: str, device: jax.Device) -> None:

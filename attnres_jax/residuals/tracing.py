@@ -116,6 +116,24 @@ def needs_whole_batch(scheme: Scheme, context: int) -> bool:
     return found.draws_by_row or found.learns_from_batch_means
 
 
+def can_run_by_device(scheme: Scheme, context: int) -> bool:
+    """Tells whether each device may show the scheme only its own rows."""
+    logs_by_row = is_users(type(scheme)) and trace_scheme(scheme, context).logs_by_row
+    return not (logs_by_row or needs_whole_batch(scheme, context))
+
+
+def streams(scheme: Scheme, context: int) -> float:
+    """Returns how many arrays of the model's width a scheme holds for each sublayer, in its carry and its history."""
+    shape = scheme.shape
+    weights = {path: jax.ShapeDtypeStruct(param.shape, jnp.float32) for path, param in parameters(scheme).items()}
+    embedding = jax.ShapeDtypeStruct((1, context, shape.width), jnp.float32)
+    with blaming(type(scheme)), _on_some_mesh():
+        carry = jax.eval_shape(lambda weights, x: _own_copy(scheme, weights).start(x), weights, embedding)
+        sealed = sum(bool(scheme.seals(site)) for site in range(shape.sublayers))
+    in_carry = sum(array.size for array in jax.tree.leaves(carry)) / embedding.size
+    return in_carry * (1 + sealed / shape.sublayers)
+
+
 def check_trainable(scheme: Scheme, context: int, in_parts: bool) -> None:
     """Refuses a user's scheme that would lose something, or whose result would depend on how the batch is split.
 

@@ -34,6 +34,14 @@ def by_sublayer(stats: list[Stats]) -> dict[str, Float[Array, " sublayers"]]:
     return {name: jnp.stack([sublayer_stats[name] for sublayer_stats in stats]) for name in measured}
 
 
+def over_devices(magnitudes: Stats, mesh_axes: tuple[str, ...]) -> Stats:
+    """Inside a `shard_map`, joins what `by_sublayer` found on each device's rows."""
+    return {
+        name: jnp.sqrt(jax.lax.pmean(own**2, mesh_axes)) if name.endswith("_rms") else jax.lax.pmean(own, mesh_axes)
+        for name, own in magnitudes.items()
+    }
+
+
 def gradient_norms(grads: Weights, sublayers: int) -> Float[Array, " sublayers"]:
     """Returns the norm of the gradient of each sublayer's own weights, before clipping."""
     norms = []

@@ -1,30 +1,32 @@
-"""Laying a run out on its devices: the mesh and the accumulation, where its settings leave them open.
+"""Laying a run out on its devices: the mesh, the gathering and the accumulation, where its settings leave them open.
 
-The choice rests on an estimate of memory from shapes alone, so a plan and a worker come to the same one. The estimate
-ignores the residual scheme but for a fixed allowance, which gives all variants of a size one layout and keeps their
-times comparable. No layout changes a run's result.
+The choice rests on an estimate of memory from shapes alone, so a plan and a worker come to the same one. It allows
+every scheme as much as hyper-connections need, which gives all variants of a size one layout and keeps their times
+comparable. No layout changes a run's result.
 """
 
+import bisect
+import dataclasses
 import math
 
 import jax.numpy as jnp
 
 from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.errors import UserError
-from attnres_jax.config import MeshConfig, ModelConfig, RunConfig
-from attnres_jax.layers.head import VOCAB_CHUNK
-from attnres_jax.layers.kernels.softmax_attention import QUERY_BLOCK
+from attnres_jax.config import MeshConfig, RunConfig
+from attnres_jax.layers.head import tokens_per_chunk
 from attnres_jax.model.accounting import Account
+from attnres_jax.parallel.hardware import GPUS_PER_NODE
 from attnres_jax.parallel.mesh import mesh_shape
 
 MESH = "mesh"
 ACCUMULATE = "train.accumulate"
 
 # The share of a device's memory that the estimate may fill. The rest allows for its error.
-_USABLE = 0.85
+_USABLE = 0.9
 _TOKENS_FOR_FULL_SPEED = 8192
 _FLOAT32 = 4
-# The arrays of the model's width that a scheme is allowed at each sublayer. Hyper-connections keep four.
+# The `Account.streams` that a layout allows for.
 _STREAMS = 4
 
 
@@ -35,9 +37,9 @@ def open_settings(config: RunConfig) -> list[str]:
 
 
 def lay_out(config: RunConfig, account: Account, devices: int, memory: float | None) -> RunConfig:
-    """Returns a run's settings with its mesh and its accumulation filled in.
+    """Returns a run's settings with its mesh, its gathering and its accumulation filled in.
 
-    The weights are split over as few devices as leave half of the memory free, and a pass takes as many rows as fit.
+    The weights are split and gathered so that they leave half of the memory free. A pass takes as many rows as fit.
 
     Args:
         config: The run's settings. What they set is kept.
@@ -50,12 +52,14 @@ def lay_out(config: RunConfig, account: Account, devices: int, memory: float | N
     """
     keys = open_settings(config) if memory is not None else []
     usable = _USABLE * (memory or math.inf)
+    account = dataclasses.replace(account, streams=max(account.streams, _STREAMS))
     if MESH in keys:
         config = _with_mesh(config, fsdp=_fewest_shards(config, account, devices, usable))
     config = _with_mesh(config, data=mesh_shape(config, devices)["data"])
+    if config.train.gather_once is None:
+        config = _with_train(config, gather_once=_leaves_room(config, account, usable))
     if ACCUMULATE in keys and not account.needs_whole_batch:
-        train = config.train.model_copy(update={"accumulate": _fewest_parts(config, account, usable)})
-        config = config.model_copy(update={"train": train})
+        config = _with_train(config, accumulate=_fewest_parts(config, account, usable))
 
     padded = config.padded_batch(config.mesh.data or 1)
     if padded != config.train.batch and account.needs_whole_batch:
@@ -68,8 +72,7 @@ def lay_out(config: RunConfig, account: Account, devices: int, memory: float | N
 
 def estimated_bytes(config: RunConfig, account: Account) -> float:
     """Estimates the peak memory of one device, for settings from `lay_out`."""
-    rows_per_pass = _rows_per_device(config) // config.train.accumulate
-    return _weight_bytes(config, account) + rows_per_pass * _row_bytes(config, account)
+    return _peak_bytes(config, account, config.train.accumulate)
 
 
 def is_likely_to_fit(config: RunConfig, account: Account, memory: float | None) -> bool:
@@ -79,29 +82,39 @@ def is_likely_to_fit(config: RunConfig, account: Account, memory: float | None) 
 
 def least_bytes(config: RunConfig, account: Account) -> int:
     """Returns what all of a run's devices together need in any layout, for the weights and the optimizer's state."""
-    arrays = 2 if config.optimizer.name == "muon" else 3
-    return arrays * _FLOAT32 * account.total_params
+    return _state_arrays(config) * _FLOAT32 * account.total_params
 
 
 def _with_mesh(config: RunConfig, **sizes: int) -> RunConfig:
     return config.model_copy(update={"mesh": MeshConfig(**config.mesh.model_dump() | sizes)})
 
 
+def _with_train(config: RunConfig, **settings: object) -> RunConfig:
+    return config.model_copy(update={"train": config.train.model_copy(update=settings)})
+
+
 def _fewest_shards(config: RunConfig, account: Account, devices: int, usable: float) -> int:
-    possible = [count for count in range(1, devices + 1) if devices % count == 0 and config.model.width % count == 0]
-    for count in possible:
-        split = _with_mesh(config, fsdp=count)
-        free = usable - _weight_bytes(split, account)
-        if free >= max(usable / 2, _row_bytes(split, account)):
-            return count
-    return possible[-1]
+    """Weights that must be split take a whole node, whose links are fast, and more only if that is too little."""
+    if _leaves_room(config, account, usable):
+        return 1
+    most = math.gcd(devices, config.model.width)
+    possible = [count for count in range(math.gcd(most, GPUS_PER_NODE), most + 1) if most % count == 0]
+    config = _with_train(config, gather_once=bool(config.train.gather_once))
+    return next((count for count in possible if _leaves_room(_with_mesh(config, fsdp=count), account, usable)), most)
+
+
+def _leaves_room(config: RunConfig, account: Account, usable: float) -> bool:
+    free = usable - _weight_bytes(config, account, in_parts=True)
+    return free >= max(usable / 2, _pass_bytes(config, account, rows=1))
 
 
 def _fewest_parts(config: RunConfig, account: Account, usable: float) -> int:
     """More parts than memory calls for are taken if that saves padding, and they still keep a device busy."""
     rows = _rows_per_device(config)
-    rows_that_fit = max(int((usable - _weight_bytes(config, account)) // _row_bytes(config, account)), 1)
-    least = ceil_div(rows, rows_that_fit)
+    if _peak_bytes(config, account, parts=1) <= usable:
+        return 1
+    too_few = bisect.bisect(range(2, rows), False, key=lambda parts: _peak_bytes(config, account, parts) <= usable)
+    least = min(2 + too_few, rows)
     most = min(max(2 * least, rows * config.data.context // _TOKENS_FOR_FULL_SPEED), rows)
     return min(range(least, most + 1), key=lambda parts: parts * ceil_div(rows, parts))
 
@@ -113,41 +126,44 @@ def _rows_per_device(config: RunConfig) -> int:
     return config.padded_batch(data) // (data * mesh.fsdp * mesh.expert * config.microbatches)
 
 
-def _weight_bytes(config: RunConfig, account: Account) -> float:
-    """Counts the weights, the optimizer's state, two gradients, and a copy of the weights in the activations' type.
+def _peak_bytes(config: RunConfig, account: Account, parts: int) -> float:
+    rows_per_pass = ceil_div(_rows_per_device(config), parts)
+    return _weight_bytes(config, account, in_parts=parts > 1) + _pass_bytes(config, account, rows_per_pass)
 
-    `fsdp` does not split that copy, since the compiler gathers the weights of all layers ahead of time.
-    """
+
+def _weight_bytes(config: RunConfig, account: Account, in_parts: bool) -> float:
+    """Counts the weights and the optimizer's state, and what a step holds of gathered weights and of gradients."""
     mesh = config.mesh
     params = account.total_params - account.params_by_part["residual"]
-    float32_arrays = 4 if config.optimizer.name == "muon" else 5
-    bytes_per_param = float32_arrays * _FLOAT32 / mesh.fsdp + _itemsize(config.model)
-    return params * bytes_per_param / (mesh.expert * mesh.tensor * mesh.stage)
+    in_sublayers = sum(account.sublayer_params)
+    whole_copy = _itemsize(config) + _FLOAT32  # A gathered weight, and its gradient.
+    kept = _state_arrays(config) * _FLOAT32 * params / mesh.fsdp
+    at_work = (params - in_sublayers + 2 * max(account.sublayer_params)) * whole_copy
+
+    # What the other sublayers take meanwhile, for each parameter.
+    if config.train.gather_once is False and mesh.tensor == mesh.stage == 1:
+        waiting = _FLOAT32 / mesh.fsdp
+    elif in_parts:
+        waiting = whole_copy
+    else:
+        waiting = max(_itemsize(config), _FLOAT32 / mesh.fsdp)  # A gradient is reduced as its weight is let go.
+    return (kept + at_work + in_sublayers * waiting) / (mesh.expert * mesh.tensor * mesh.stage)
 
 
-def _row_bytes(config: RunConfig, account: Account) -> float:
-    """Counts the activations of one sequence that the backward pass needs at its peak."""
+def _pass_bytes(config: RunConfig, account: Account, rows: int) -> float:
+    """Counts the activations that the backward pass of some sequences needs at its peak."""
     model = config.model
-    residual = model.sublayers * _STREAMS * model.width * _itemsize(model)
-    one_block = _mixer_bytes(model, config.data.context) + _feed_forward_bytes(model)
-    blocks = one_block if model.remat else model.blocks * one_block
-    logits = 3 * min(account.vocab_size, VOCAB_CHUNK) * _FLOAT32
-    return config.data.context * config.microbatches * (residual + blocks + logits) / config.mesh.tensor
+    tokens = rows * config.data.context * config.microbatches
+    # Without remat, each sublayer's normed input is kept too.
+    residual = model.sublayers * (account.streams + (not model.remat)) * model.width
+    sublayers = max(account.activations) if model.remat else sum(account.activations)
+    logits = min(tokens, tokens_per_chunk(account.vocab_size)) * account.vocab_size * (_FLOAT32 + _itemsize(config))
+    return (tokens * (residual + sublayers) * _itemsize(config) + logits) / config.mesh.tensor
 
 
-def _mixer_bytes(model: ModelConfig, context: int) -> int:
-    """Attention's scores are counted for one token, since a kernel may turn out not to serve the run."""
-    channels = model.heads * model.head_size
-    if model.backbone == "kimi_linear":
-        return 56 * channels * _FLOAT32  # The delta rule has this many temporaries, all in float32.
-    scores = 2 * model.heads * min(context, QUERY_BLOCK) * _FLOAT32
-    return 8 * channels * _itemsize(model) + scores
+def _state_arrays(config: RunConfig) -> int:
+    return 2 if config.optimizer.name == "muon" else 3
 
 
-def _feed_forward_bytes(model: ModelConfig) -> int:
-    experts = 1 if model.backbone == "dense" else model.kimi.active_experts + 1
-    return experts * (3 * model.width + 5 * model.hidden_width) * _itemsize(model)
-
-
-def _itemsize(model: ModelConfig) -> int:
-    return jnp.dtype(model.dtype).itemsize
+def _itemsize(config: RunConfig) -> int:
+    return jnp.dtype(config.model.dtype).itemsize

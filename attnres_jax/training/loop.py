@@ -16,6 +16,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import locate
 from attnres_jax.base.progress import Bar
@@ -23,7 +24,7 @@ from attnres_jax.config import RunConfig
 from attnres_jax.data import batches, packing
 from attnres_jax.data.store import TokenStore
 from attnres_jax.model.accounting import Account
-from attnres_jax.model.backends import backends_of
+from attnres_jax.model.backends import Backends, backends_of
 from attnres_jax.nn.stats import Stats
 from attnres_jax.parallel import hardware, hosts
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
@@ -127,10 +128,8 @@ class _Loop:
         self.is_stopping = False
         self.shares = list(start.progress.shares or [])
         self.stopwatch = Stopwatch(start.progress.clock, program.mesh.size)
-        self.backends = backends_of(config, program.model, program.mesh.devices.flat[0].platform)
-        for fallback in self.backends.fallbacks if hosts.is_leader() else []:
-            warn(f"{config.name}: {fallback}")
         with self.stopwatch.charge("compile"):
+            self.backends = _agreed_backends(program)
             self.train_step = program.compiled_steps().train
             self.reference = Reference(program.mesh, account.steps)
         self.setup = describe_setup(program.mesh)
@@ -341,6 +340,18 @@ class _Loop:
             **_present(padded_rows=self.program.rows - self.config.train.batch, fallbacks=self.backends.fallbacks),
             **_present(shares=self.shares, ancestors_windows=ancestors_windows(self.config), **details),
         )
+
+
+def _agreed_backends(program: Program) -> Backends:
+    """Tries the kernels, and warns of those that cannot serve. All hosts must then compile the same program."""
+    backends = backends_of(program.model, program.mesh.devices.flat[0].platform)
+    by_host = hosts.from_all(backends.fallbacks)
+    if len({len(fallbacks) for fallbacks in by_host}) > 1:
+        host, fallbacks = max(enumerate(by_host), key=lambda found: len(found[1]))
+        raise UserError(f"The hosts differ in their kernels. On host {host}: {' '.join(fallbacks)}")
+    for fallback in backends.fallbacks if hosts.is_leader() else []:
+        warn(f"{program.config.name}: {fallback}")
+    return backends
 
 
 def _are_finite(*numbers: float) -> bool:

@@ -5,25 +5,29 @@ declarations, and `bind` puts the weights into it for the length of one trace.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from attnres_jax.config import BUDGET_KEYS, RunConfig
 from attnres_jax.layers.sublayer import RealRows
-from attnres_jax.model.decoder import Decoder
+from attnres_jax.model.decoder import Decoder, Fetch
 from attnres_jax.model.pipeline import make_schedule
+from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Weights, bind, initial_value, parameters
 from attnres_jax.nn.sharding import constrain, sharding
-from attnres_jax.nn.stats import Stats, combine_parts
+from attnres_jax.nn.stats import Stats, combine_devices, combine_parts
+from attnres_jax.parallel.mesh import AXES
 from attnres_jax.residuals import extras
+from attnres_jax.residuals.tracing import can_run_by_device
 from attnres_jax.training import dynamics
+from attnres_jax.training.gathering import Gathering
 from attnres_jax.training.mup import width_scalings
 from attnres_jax.training.optimizer import make_optimizer, rule_for
 
@@ -59,6 +63,7 @@ class _Part(NamedTuple):
 
 # Without this option, v5e and v6e multiply every token by every expert.
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"tpu": {"xla_tpu_enable_ragged_dot_kernel": "true"}}
+_EVERYWHERE = PartitionSpec()
 _PROGRAMS_KEPT = 32
 _compiled: dict[tuple[Any, ...], CompiledSteps] = {}
 
@@ -80,6 +85,9 @@ class Program:
         self.rows = config.padded_batch(mesh.shape["data"])
         """The rows of a training batch. Those beyond `train.batch` must be copies of others, and count for nothing."""
         self.rows_per_pass = self.rows // config.train.accumulate
+        splits_only_rows = mesh.size > 1 and mesh.shape["tensor"] == mesh.shape["stage"] == 1
+        self.runs_by_device = splits_only_rows and can_run_by_device(self.model.residual, config.data.context)
+        """Whether each device runs its own rows, as gathering.py says. Otherwise the compiler splits the step."""
         self.abstract_state = self._abstract_state()
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
 
@@ -125,46 +133,45 @@ class Program:
     def loss_and_gradient(self, weights: Weights, batch: Batch) -> tuple[Scalar, Weights, list[Stats]]:
         """Returns the mean loss over the batch, its gradient, and what each sublayer reported.
 
-        The batch is taken in `train.accumulate` parts, one after another. The gradient is of the loss together with
-        any term that the scheme adds, but the loss that is returned is without it.
+        The gradient is of the loss together with any term that the scheme adds, but the loss is returned without it.
         """
-        parts = self.config.train.accumulate
         real_rows = self.config.train.batch
         whole = _Part(batch, is_real=None if self.rows == real_rows else jnp.arange(self.rows) < real_rows)
+        if not self.runs_by_device:
+            return self._accumulate(weights, whole)
+        gathering = Gathering(self.config, self.params, self.mesh, once=self.config.train.gather_once is not False)
 
-        def share_of_objective(weights: Weights, part: _Part) -> tuple[Scalar, tuple[Scalar, list[Stats]]]:
-            rows = constrain(part.rows, "batch")
-            losses, stats = bind(self.model, weights).losses(rows, self.schedule, training=True, is_real=part.is_real)
-            if part.is_real is None:
-                loss = losses.mean() / parts
-            else:
-                loss = jnp.sum(losses.mean(axis=1), where=part.is_real) / real_rows
-            scheme_loss = extras.collect(stats).loss
-            objective = loss if scheme_loss is None else loss + scheme_loss / parts
-            return objective, (loss, stats)
+        def on_device(shards: Weights, own: _Part) -> tuple[Scalar, Weights, list[Stats]]:
+            with jax.named_scope("part_gathering"):
+                held = gathering.before_step(shards)
+            loss, grads, stats = self._accumulate(held, own, gathering.fetch)
+            stats = [{name: combine_devices(name, value, AXES) for name, value in one.items()} for one in stats]
+            with jax.named_scope("part_gathering"):
+                return jax.lax.psum(loss, AXES), gathering.after_step(grads), stats
 
-        gradient = jax.grad(share_of_objective, has_aux=True)
-        if parts == 1:
-            grads, (loss, stats) = gradient(weights, whole)
-            return loss, grads, stats
-
-        def add_part(total: Weights, part: _Part) -> tuple[Weights, tuple[Scalar, list[Stats]]]:
-            grads, loss_and_stats = gradient(weights, part)
-            return optax.tree.add(total, grads), loss_and_stats
-
-        # A part takes every n-th row, so that it stays spread over all devices.
-        all_parts = jax.tree.map(lambda rows: rows.reshape(-1, parts, *rows.shape[1:]).swapaxes(0, 1), whole)
-        no_grads: Weights = optax.tree.zeros_like(weights)
-        grads, by_part = jax.lax.scan(add_part, no_grads, all_parts)
-        losses, stats_by_part = by_part
-        stats = [_combine_stats(sublayer_stats) for sublayer_stats in stats_by_part]
-        return losses.sum(), grads, stats
+        in_specs = (gathering.specs, self.batch_sharding.spec)
+        out_specs = (_EVERYWHERE, gathering.specs, _EVERYWHERE)
+        return self._by_device(on_device, in_specs, out_specs)(weights, whole)
 
     def eval_step(self, weights: Weights, batch: Batch, is_real: RealRows) -> tuple[Scalar, Stats]:
         """Returns the summed loss of the rows that are not padding, and the magnitudes by sublayer."""
-        model = bind(self.model, weights)
-        losses, stats = model.losses(batch, observe=functools.partial(dynamics.observe, model.residual))
-        return jnp.sum(losses, where=is_real[:, None]), dynamics.by_sublayer(stats)
+
+        def evaluate(weights: Weights, part: _Part, fetch: Fetch | None = None) -> tuple[Scalar, Stats]:
+            model = bind(self.model, weights)
+            observe = functools.partial(dynamics.observe, model.residual)
+            losses, stats = model.losses(part.rows, observe=observe, fetch=fetch)
+            return jnp.sum(losses, where=jnp.asarray(part.is_real)[:, None]), dynamics.by_sublayer(stats)
+
+        if not self.runs_by_device:
+            return evaluate(weights, _Part(batch, is_real))
+        gathering = Gathering(self.config, self.params, self.mesh, once=False)
+
+        def on_device(shards: Weights, own: _Part) -> tuple[Scalar, Stats]:
+            total, magnitudes = evaluate(gathering.before_step(shards), own, gathering.fetch)
+            return jax.lax.psum(total, AXES), dynamics.over_devices(magnitudes, AXES)
+
+        in_specs = (gathering.specs, self.batch_sharding.spec)
+        return self._by_device(on_device, in_specs, _EVERYWHERE)(weights, _Part(batch, is_real))
 
     def compiled_steps(self) -> CompiledSteps:
         """Compiles both steps. A process that trains several seeds, rates or lengths of a model does so once."""
@@ -201,6 +208,47 @@ class Program:
     def abstract_batch(self, rows: int) -> jax.ShapeDtypeStruct:
         """Returns the shape, type and layout of a batch of `rows` sequences."""
         return jax.ShapeDtypeStruct((rows, self.config.data.context + 1), jnp.int32, sharding=self.batch_sharding)
+
+    def _by_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        # Kernels do not tell over which mesh axes their results vary, so that cannot be checked.
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def _accumulate(
+        self, weights: Weights, whole: _Part, fetch: Fetch | None = None
+    ) -> tuple[Scalar, Weights, list[Stats]]:
+        """Returns these rows' share of `loss_and_gradient`. It takes them in `train.accumulate` parts, in turn."""
+        parts = self.config.train.accumulate
+        context = self.config.data.context
+        share_of_token = 1 / (self.config.train.batch * context)
+
+        def share_of_objective(weights: Weights, part: _Part) -> tuple[Scalar, tuple[Scalar, list[Stats]]]:
+            rows = constrain(part.rows, "batch")
+            shares = jnp.full((len(rows), context), share_of_token)
+            if part.is_real is not None:
+                shares = shares * part.is_real[:, None]
+            model = bind(self.model, weights)
+            loss, stats = model.training_loss(rows, shares, schedule=self.schedule, is_real=part.is_real, fetch=fetch)
+            scheme_loss = extras.collect(stats).loss
+            objective = loss if scheme_loss is None else loss + scheme_loss * len(rows) / self.rows
+            return objective, (loss, stats)
+
+        gradient = jax.grad(share_of_objective, has_aux=True)
+        if parts == 1:
+            grads, (loss, stats) = gradient(weights, whole)
+            return loss, grads, stats
+
+        def add_part(total: Weights, part: _Part) -> tuple[Weights, tuple[Scalar, list[Stats]]]:
+            grads, loss_and_stats = gradient(weights, part)
+            with jax.named_scope("part_accumulation"):
+                return optax.tree.add(total, grads), loss_and_stats
+
+        # A part takes every n-th row, so that it stays spread over all devices.
+        all_parts = jax.tree.map(lambda rows: rows.reshape(-1, parts, *rows.shape[1:]).swapaxes(0, 1), whole)
+        no_grads = {path: widen(jnp.zeros_like(weight)) for path, weight in weights.items()}
+        grads, by_part = jax.lax.scan(add_part, no_grads, all_parts)
+        losses, stats_by_part = by_part
+        stats = [_combine_stats(sublayer_stats) for sublayer_stats in stats_by_part]
+        return losses.sum(), grads, stats
 
     def _adjust_without_gradients(self, weights: Weights, stats: list[Stats]) -> Weights:
         """Lets the sublayers and the scheme change their own weights from what they reported, as for QK-Clip."""

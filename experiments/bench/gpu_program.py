@@ -55,27 +55,33 @@ class Launch(NamedTuple):
 def launches(text: str) -> list[Launch]:
     """Returns what one device launches. A loop counts by its trips, and a conditional by its heaviest branch."""
     module = hlo.parse(text)
-    return list(_launches(module, module.entry, count=1))
+    return list(_launches(module, module.entry, count=1, outer_scope=""))
 
 
-def _launches(module: Module, name: str, count: int) -> Iterator[Launch]:
+def _launches(module: Module, name: str, count: int, outer_scope: str) -> Iterator[Launch]:
     computation = module.computations[name]
+    scopes: dict[str, str] = {}
     for instruction in computation.values():
         opcode = instruction.opcode.removesuffix("-start")
-        launch = Launch(instruction.find(r'op_name="([^"]*)"') or "", count)
+        # What the compiler added, such as a copy, belongs to what it reads, or else to the loop around it.
+        inner = module.computations[instruction.callee("calls")].values() if opcode == "fusion" else []
+        own = [one.find(r'op_name="([^"]*/[^"]*)"') for one in (instruction, *reversed(list(inner)))]
+        candidates = [*own, *(scopes[operand] for operand in instruction.operands), outer_scope]
+        scope = scopes[instruction.name] = next(filter(None, candidates), "")
+        launch = Launch(scope, count)
         if opcode in _LAUNCHES_NOTHING or opcode.endswith(("-done", "-update")):
             continue
         if opcode == "while":
             trips = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
             if trips is None:
                 yield launch._replace(uncosted="further trips of a loop that depends on the data")
-            yield from _launches(module, instruction.callee("body"), count * int(trips or 1))
+            yield from _launches(module, instruction.callee("body"), count * int(trips or 1), scope)
         elif opcode == "conditional":
             names = re.findall(r"%([\w.-]+)", instruction.attributes.partition("metadata=")[0])
-            branches = [list(_launches(module, name, count)) for name in names if name in module.computations]
+            branches = [list(_launches(module, name, count, scope)) for name in names if name in module.computations]
             yield from max(branches, key=lambda branch: sum(one.count * one.traffic for one in branch))
         elif opcode in ("call", "async"):
-            yield from _launches(module, instruction.callee("(?:calls|to_apply)"), count)
+            yield from _launches(module, instruction.callee("(?:calls|to_apply)"), count, scope)
         elif opcode in _COLLECTIVES:
             yield _collective(launch, opcode, instruction, computation)
         elif opcode == "fusion":
@@ -118,6 +124,10 @@ def _fusion(launch: Launch, fused: Computation) -> Launch:
         written += _update(update, fused).bytes if update else output.bytes
     products = [one for one in fused.values() if one.opcode == "dot"]
     flops = sum(_product_flops(one, fused, r"lhs_contracting_dims=\{([^}]*)\}") for one in products)
+    # XLA also wraps a library's call in a fusion, with the slices that it reads and writes.
+    calls = [_library_call(launch, one, fused) for one in fused.values() if one.opcode == "custom-call"]
+    if calls:
+        return calls[0]
     has_sort = any(one.opcode == "sort" for one in fused.values())
     return launch._replace(
         flops=flops, traffic=read + written, uncosted="further passes of a sort" if has_sort else None

@@ -38,8 +38,9 @@ def rows_moved(sublayers: int, block_size: int) -> float:
     all_sites = range(sublayers + 1)  # The last one is the read-out.
     sites_per_group = group_size(sublayers, block_size, "pallas_tpu")
     total = 0
-    for first in all_sites[::sites_per_group]:
-        sites = all_sites[first : first + sites_per_group]
+    for first in range(0, sublayers, sites_per_group):
+        is_last = first + sites_per_group >= sublayers
+        sites = all_sites[first : None if is_last else first + sites_per_group]
         history = first // block_size + 1
         settled = 0
         if shares_history(history, len(sites)):

@@ -22,17 +22,19 @@ from packaging.requirements import Requirement
 from attnres_jax.base.paths import delete_tree
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
-from attnres_jax.layers.kernels import flash
-from attnres_jax.model.backends import attention_problem, backends_of
+from attnres_jax.layers.kernels import delta_rule, experts, flash, softmax_attention
+from attnres_jax.model.backends import backends_of
 from attnres_jax.model.decoder import Decoder
+from attnres_jax.nn import kernels
 from attnres_jax.nn.sharding import sharding
 from attnres_jax.parallel import hardware, hosts, runtime
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.files import Record, list_writable_folder
 from attnres_jax.records.run import Measurements
 from attnres_jax.records.status import Status
+from attnres_jax.residuals import dispatch
+from attnres_jax.residuals.attnres import BlockSettings
 from attnres_jax.training.loop import train
-from sweeps.checkups import kernel_pairs
 from sweeps.planning.runs import Run, plan_run
 
 type CheckStatus = Literal["ok", "warning", "failed", "skipped"]
@@ -44,6 +46,7 @@ _STOP_STEP = 4
 # Below this share of an accelerator's peak, the short run gets a warning.
 _LOW_UTILISATION = 0.1
 _NO_KERNEL = f"Set data.context to a multiple of {flash.LENGTH_MULTIPLE}; a GPU needs bfloat16 and an A100 or newer."
+_BAD_KERNEL = "Upgrade JAX. Until then, a run on an accelerator takes the slower plain form, and says so."
 
 
 class Check(Record):
@@ -90,14 +93,8 @@ def examine(folder: Path | None = None) -> Iterator[Check]:
     for backbone in ("dense", "kimi_linear"):
         config = _config(backbone, on_accelerator=True)
         yield _guarded(f"back ends, {backbone}", functools.partial(_backends, config), "Upgrade JAX.")
-        yield _guarded(
-            f"attention kernel, {backbone}",
-            functools.partial(_attention, attention_problem(config)),
-            f"Upgrade JAX. Until then, a data.context that is no multiple of {flash.LENGTH_MULTIPLE} avoids it.",
-        )
-    yield _guarded("depth kernel", _depth_attention, "Set model.depth_backend=direct.")
-    yield _guarded("experts", lambda: _compare(kernel_pairs.experts()), "Upgrade JAX, or use the dense backbone.")
-    yield _guarded("delta rule", lambda: _compare(kernel_pairs.kda()), "Upgrade JAX, or use the dense backbone.")
+    for name, form, make_pair in _fast_forms():
+        yield _guarded(name, functools.partial(_compare, form, make_pair), _BAD_KERNEL)
     yield _guarded("collective", _collective, "Check the links between the devices; on GPUs, set NCCL_DEBUG=WARN.")
 
     short_run = _ShortRun(folder)
@@ -145,7 +142,7 @@ def _devices() -> dict[str, Any]:
 
 
 def _backends(config: RunConfig) -> dict[str, Any]:
-    names, fallbacks = backends_of(config, Decoder(config, config.model.vocab_size or 0), jax.default_backend())
+    names, fallbacks = backends_of(Decoder(config, config.model.vocab_size or 0), jax.default_backend())
     detail = ", ".join(f"{part}: {name}" for part, name in names.items())
     if fallbacks:
         detail = " ".join([f"{detail}.", *fallbacks])
@@ -153,28 +150,32 @@ def _backends(config: RunConfig) -> dict[str, Any]:
     return {"status": "ok", "detail": detail, "values": names}
 
 
-def _attention(problem: flash.Problem) -> dict[str, Any]:
-    choice = flash.choose(jax.default_backend(), problem, in_pipeline=False)
-    if choice.name == "plain":
+def _fast_forms() -> list[tuple[str, str, Callable[[str], kernels.Pair]]]:
+    """Returns each check's name, the form that this machine would like to take, and what compares it."""
+    attention, depth, grouping, recurrence = {
+        "cpu": ("plain", "xla", "tiled", "xla"),
+        "tpu": ("splash", "pallas_tpu", "ragged", "xla"),
+        "gpu": ("cudnn", "pallas_gpu", "grouped_gpu", delta_rule.KERNEL),
+    }[jax.default_backend()]
+    dtype = "float32" if _is_on_cpu() else "bfloat16"
+    dense = softmax_attention.Problem(1024, 1, 128, 128, dtype)
+    latent = dense._replace(key_size=192)
+    return [
+        ("attention kernel, dense", attention, lambda form: softmax_attention.pair(form, dense)),
+        ("attention kernel, kimi_linear", attention, lambda form: softmax_attention.pair(form, latent)),
+        ("depth kernel", depth, lambda form: dispatch.pair(form, 448, BlockSettings())),
+        ("experts", grouping, lambda form: experts.pair(form, 256, 144, dtype)),
+        ("delta rule", recurrence, lambda form: delta_rule.pair(form, 128, 64, dtype)),
+    ]
+
+
+def _compare(form: str, make_pair: Callable[[str], kernels.Pair]) -> dict[str, Any]:
+    if form == "plain":
         return {"status": "skipped", "detail": "this machine takes the plain form"}
-    return _compare(kernel_pairs.attention(choice.name, problem), choice.name)
-
-
-def _depth_attention() -> dict[str, Any]:
-    backend = "xla" if _is_on_cpu() else f"pallas_{jax.default_backend()}"
-    if backend != "pallas_gpu":
-        return _compare(kernel_pairs.depth_attention(backend), backend)
-    # A GPU takes this kernel only on request, so a fault in it is no reason not to train.
-    found = _guarded(
-        "", lambda: _compare(kernel_pairs.depth_attention(backend), backend), "Leave model.depth_backend unset."
-    )
-    return found.model_dump(exclude={"name"}) | {"status": "ok" if found.status == "ok" else "warning"}
-
-
-def _compare(pair: kernel_pairs.Pair, name: str = "it") -> dict[str, Any]:
+    pair = make_pair(form)
     error = pair.error()
-    tolerance = kernel_pairs.TOLERANCES[pair.dtype]
-    detail = f"{name} differs from the plain form by {error:.1e} in {pair.dtype}, and may by {tolerance:.0e}"
+    tolerance = kernels.TOLERANCES[pair.dtype]
+    detail = f"{form} differs from the plain form by {error:.1e} in {pair.dtype}, and may by {tolerance:.0e}"
     values = {"error": error if np.isfinite(error) else None, "tolerance": tolerance}
     return {"status": "ok" if error <= tolerance else "failed", "detail": detail, "values": values}
 

@@ -10,7 +10,7 @@ import jax
 from attnres_jax.parallel import hardware
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.records.files import Record
-from attnres_jax.training.layout import lay_out
+from attnres_jax.training.layout import estimated_bytes, lay_out
 from attnres_jax.training.program import Program
 from sweeps.placement.gpu_target import COMPILER_OPTIONS, without_cudnn
 from sweeps.placement.step_time import StepTime, estimate_step
@@ -60,6 +60,12 @@ class TargetFit(Record):
 
     accumulate: int
     """The parts in which a step takes its batch."""
+
+    gather_once: bool
+    """Whether it gathers the weights once, and not for each use."""
+
+    estimated_bytes: int
+    """The estimate from shapes by which that layout was chosen. The compiler's figure is `bytes_per_chip`."""
 
     chip_bytes: int
     """The memory of one chip. On a GPU it is the share that JAX may use."""
@@ -121,6 +127,8 @@ def check_fit(run: Run, devices: Sequence[jax.Device], utilisation: Utilisation)
     fit = TargetFit(
         mesh=shape,
         accumulate=config.train.accumulate,
+        gather_once=bool(config.train.gather_once),
+        estimated_bytes=round(estimated_bytes(config, run.account)),
         chip_bytes=int(chip.usable_memory),
         chip_hours=run.account.flops / (chip.peak_flops * share) / _SECONDS_PER_HOUR,
         utilisation=share,
@@ -213,6 +221,8 @@ def _advice(program: Program, shape: dict[str, int], state_bytes: int, chip_byte
             changes.append("move devices from mesh.data to mesh.fsdp or mesh.expert")
         else:
             changes.append("take more chips")
+    if config.train.gather_once and shape["fsdp"] > 1 and program.runs_by_device:
+        changes.append("set train.gather_once=false")
     if not config.model.remat:
         changes.append("set model.remat=true")
     if config.model.dtype == "float32":

@@ -107,12 +107,14 @@ def swiglu(x, gate, up, down):
     return (silu(x @ gate) * (x @ up)) @ down
 
 
-def attention_logits(q, k):
-    """Returns scaled logits with the axes (batch, heads, query, key). Those of later keys are minus infinity."""
+def attention_logits(q, k, window=None, documents=None):
+    """Returns scaled logits with the axes (batch, heads, query, key). Those of unseen keys are minus infinity."""
     _, time, _, size = q.shape
     scores = np.einsum("bthk,bshk->bhts", q, k) / np.sqrt(size)
-    is_causal = np.tril(np.ones((time, time), bool))
-    return np.where(is_causal, scores, -np.inf)
+    is_seen = np.triu(np.tril(np.ones((time, time), bool)), 1 - (window or time))
+    if documents is not None:
+        is_seen = is_seen & np.equal(documents[:, None, :, None], documents[:, None, None, :])
+    return np.where(is_seen, scores, -np.inf)
 
 
 def attend(q, k, v):

@@ -1,38 +1,124 @@
 """Causal softmax attention over whole sequences, with what it costs and how its logits are kept small."""
 
+import functools
+import math
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
-from attnres_jax.layers.kernels.flash import flash_attention
+from attnres_jax.layers.kernels import flash
+from attnres_jax.layers.kernels.visibility import Documents, is_within_reach
 from attnres_jax.layers.multihead import Keys, Mixed, PerHead, Queries, Values
+from attnres_jax.nn import kernels
 from attnres_jax.nn.norm import wide_dtype
-from attnres_jax.nn.sharding import is_partitioned, platform
+from attnres_jax.nn.sharding import is_partitioned, per_device, platform
 
 # Where there is no kernel, the logits of at most this many queries are held at a time.
 QUERY_BLOCK = 1024
 
 
-def causal_attention(query: Queries, key: Keys, value: Values) -> tuple[Mixed, PerHead]:
+class Problem(NamedTuple):
+    """What decides whether a kernel can serve an attention sublayer."""
+
+    time: int
+    heads_per_group: int
+    key_size: int
+    value_size: int
+    dtype: str
+    window: int | None = None
+    has_documents: bool = False
+
+
+def causal_attention(
+    query: Queries,
+    key: Keys,
+    value: Values,
+    documents: Documents | None = None,
+    window: int | None = None,
+    logit_limit: float | None = None,
+) -> tuple[Mixed, PerHead]:
     """Computes softmax(q k / sqrt(key size)) v, where each position sees itself and those before it.
 
+    Args:
+        query: q.
+        key: k.
+        value: v.
+        documents: If given, a position sees only its own document.
+        window: If given, it sees only this many positions, with its own.
+        logit_limit: That of QK-Clip, if the run uses it.
+
     Returns:
-        The mixed values, and each head's largest logit over the batch, which QK-Clip needs.
+        The mixed values, and each head's largest logit over the batch. A kernel tells that only above `logit_limit`,
+        and otherwise gives the limit.
     """
-    query = query * query.shape[-1] ** -0.5
+    _, time, heads, size = query.shape
+    window = None if window is None or window >= time else window
+    has_documents = documents is not None
+    problem = Problem(time, heads // key.shape[2], size, value.shape[-1], query.dtype.name, window, has_documents)
+    form = choose(platform(), problem).name
+    floor = math.inf if logit_limit is None else logit_limit
+    query = query * size**-0.5
     with jax.named_scope("scores"):
-        from_kernel = flash_attention(query, key, value)
-    # Kernels do not return the largest logit, so the plain form is always traced. The compiler drops what goes unused.
-    mixed, largest_logit = _attend_in_blocks(query, key, value)
-    if from_kernel is not None:
-        mixed = from_kernel
-    return mixed, largest_logit
+        if form == "plain":
+            return _attend_in_blocks(query, key, value, documents, window)
+        layout = ("batch", None, "heads")
+        attend = functools.partial(_by_kernel, form, window, floor)
+        attend = per_device(attend, inputs=[layout, layout, layout, ("batch",)], outputs=[layout, ("batch", "heads")])
+        mixed, largest_by_device = attend(query, key, value, documents)
+        return mixed, largest_by_device.max(axis=0)
 
 
-def causal_score_flops(heads: int, key_size: int, value_size: int, context: int) -> float:
-    """Returns the forward FLOPs per token of `causal_attention`, without the part that the mask throws away."""
-    mean_positions_seen = (context + 1) / 2
+def choose(platform_name: str, problem: Problem) -> kernels.Choice:
+    """Decides whether a platform's kernel serves a problem."""
+    if platform_name not in ("tpu", "gpu"):
+        return kernels.Choice("plain")
+    if problem.time % flash.LENGTH_MULTIPLE != 0:
+        return kernels.Choice("plain", f"data.context is no multiple of {flash.LENGTH_MULTIPLE}")
+    if platform_name == "gpu" and problem.dtype != "bfloat16":
+        return kernels.Choice("plain", "cuDNN needs model.dtype: bfloat16")
+    if platform_name == "gpu" and any(size % 8 or size > 256 for size in (problem.key_size, problem.value_size)):
+        return kernels.Choice("plain", "cuDNN needs heads whose size is a multiple of 8, up to 256")
+    form = "splash" if platform_name == "tpu" else "cudnn"
+    return kernels.choose(form, "plain", platform_name, pair, form, problem)
+
+
+def pair(form: str, problem: Problem) -> kernels.Pair:
+    """Returns a kernel beside the plain form, on a sequence that is short enough for that."""
+    time = min(problem.time, QUERY_BLOCK)
+    window = problem.window and min(problem.window, time // 2)
+    groups = (2, time, 2)
+    heads = (2, time, 2 * problem.heads_per_group)
+    shapes = [(*heads, problem.key_size), (*groups, problem.key_size), (*groups, problem.value_size)]
+    query, key, value = kernels.random_arrays(*shapes)
+    documents = jnp.asarray(np.arange(time) // [[50], [300]]) if problem.has_documents else None
+
+    def joined(mixed: Mixed, largest: PerHead) -> Array:
+        return jnp.concatenate([mixed.ravel(), largest.ravel()])
+
+    def fast(query: Queries, key: Keys, value: Values) -> Array:
+        return joined(*_by_kernel(form, window, 0.0, query, key, value, documents))
+
+    def plain(query: Queries, key: Keys, value: Values) -> Array:
+        return joined(*_attend_in_blocks(query, key, value, documents, window))
+
+    return kernels.Pair(fast, plain, (query * problem.key_size**-0.5, key, value), problem.dtype)
+
+
+def causal_score_flops(heads: int, key_size: int, value_size: int, context: int, window: int | None = None) -> float:
+    """Returns the forward FLOPs per token of `causal_attention`, without the part that is out of a query's reach."""
+    reach = min(window or context, context)
+    mean_positions_seen = reach - reach * (reach - 1) / (2 * context)
     return 2.0 * heads * (key_size + value_size) * mean_positions_seen
+
+
+def held_scores(problem: Problem) -> float:
+    """Estimates the numbers that one query of one head keeps for the backward pass. A kernel keeps none."""
+    if problem.dtype == "bfloat16" and problem.time % flash.LENGTH_MULTIPLE == 0:
+        return 0.0
+    return 2 * min(problem.time, QUERY_BLOCK) * 4 / jnp.dtype(problem.dtype).itemsize
 
 
 def clip_factor(largest_logit: PerHead, max_logit: float) -> PerHead:
@@ -40,19 +126,39 @@ def clip_factor(largest_logit: PerHead, max_logit: float) -> PerHead:
     return max_logit / jnp.maximum(largest_logit, max_logit)
 
 
-def _attend_in_blocks(query: Queries, key: Keys, value: Values) -> tuple[Mixed, PerHead]:
+def _by_kernel(
+    form: str, window: int | None, floor: float, query: Queries, key: Keys, value: Values, documents: Documents | None
+) -> tuple[Mixed, Float[Array, "1 heads"]]:
+    mixed, log_totals = flash.KERNELS[form](query, key, value, documents, window)
+    if floor == math.inf:
+        return mixed, jnp.full((1, query.shape[2]), floor, log_totals.dtype)
+    largest = flash.largest_logits(query, key, documents, window, log_totals, floor)
+    # Left until the optimizer needs it, the search would keep the queries and keys of all layers in memory.
+    return jax.lax.optimization_barrier((mixed, largest[None]))
+
+
+def _attend_in_blocks(
+    query: Queries, key: Keys, value: Values, documents: Documents | None, window: int | None
+) -> tuple[Mixed, PerHead]:
     """Each block of queries is recomputed in the backward pass, so memory grows linearly with the length."""
     batch, time, heads, size = query.shape
     groups = key.shape[2]
     query = query.reshape(batch, time, groups, heads // groups, size)
-    attend = _attend if time <= QUERY_BLOCK else jax.checkpoint(_attend)
+
+    def attend(queries: slice, keys: slice, query: Array, key: Keys, value: Values) -> tuple[Array, PerHead]:
+        places = jnp.arange(time)
+        is_visible = is_within_reach(places[queries], places[keys, None], window)[None]
+        if documents is not None:
+            is_visible &= documents[:, None, queries] == documents[:, keys, None]
+        return _attend(query[:, queries], key[:, keys], value[:, keys], is_visible)
 
     mixed_by_block = []
     largest_by_block = []
     for start in range(0, time, QUERY_BLOCK):
         end = min(start + QUERY_BLOCK, time)
-        with jax.named_scope("scores"):
-            mixed, largest = attend(query[:, start:end], key[:, :end], value[:, :end])
+        first_key = 0 if window is None else max(start - window + 1, 0)
+        attend_block = functools.partial(attend, slice(start, end), slice(first_key, end))
+        mixed, largest = (attend_block if time <= QUERY_BLOCK else jax.checkpoint(attend_block))(query, key, value)
         mixed_by_block.append(mixed)
         largest_by_block.append(largest)
 
@@ -61,11 +167,13 @@ def _attend_in_blocks(query: Queries, key: Keys, value: Values) -> tuple[Mixed, 
 
 
 def _attend(
-    query: Float[Array, "batch block groups per_group key_size"], key: Keys, value: Values
+    query: Float[Array, "batch block groups per_group key_size"],
+    key: Keys,
+    value: Values,
+    is_visible: Bool[Array, "#batch time block"],
 ) -> tuple[Float[Array, "batch block groups per_group value_size"], PerHead]:
-    """Attends with one block of queries, which belong to the last positions of the keys."""
+    """Attends with one block of queries."""
     batch, block, groups, per_group, key_size = query.shape
-    time = key.shape[1]
     wide = wide_dtype(query.dtype)
 
     # Axes: b batch, g group, q a query of any head in the group, s key, k key channel, v value channel.
@@ -75,8 +183,7 @@ def _attend(
     value = _written_out(value.transpose(0, 2, 3, 1))
 
     logits = jnp.einsum("bgks,bgkq->bgsq", key, query, preferred_element_type=wide)
-    is_visible = jnp.tile(jnp.tri(block, time, k=time - block, dtype=bool).T, per_group)
-    logits = jnp.where(is_visible, logits, -jnp.inf)
+    logits = jnp.where(jnp.tile(is_visible, per_group)[:, None], logits, -jnp.inf)
 
     # The softmax is spelled out, so that its maxima also give the largest logit.
     largest = jax.lax.stop_gradient(logits.max(axis=2, keepdims=True))

@@ -9,7 +9,7 @@ docs/explanations/attnres.md.
     formulas.py   the arithmetic, forward and backward
     reference.py  notices an edit of the direct form, after which none of this is used
 
-Each back end is a file of its name, with a function `run(formula, vectors, rows, eps)`. The kernels in pallas_tpu.py
+Each back end is a file of its name, with a function `run(formula, vectors, rows, form)`. The kernels in pallas_tpu.py
 and pallas_gpu.py, which share pallas.py, run the formulas as they stand. xla.py, and one_token.py for decoding,
 rearrange them.
 """

@@ -16,7 +16,7 @@ from attnres_jax.residuals.attnres import BlockAttnRes, FullAttnRes
 from attnres_jax.residuals.scheme import Hidden, Scheme
 from attnres_jax.residuals.stack import Branch, DepthLoop
 from attnres_jax.residuals.two_phase import reference
-from attnres_jax.residuals.two_phase.formulas import Partial
+from attnres_jax.residuals.two_phase.formulas import Form, Partial
 from attnres_jax.residuals.two_phase.operators import attend, merge
 
 # They are spelt out, since the defaults of the settings may be edited too.
@@ -51,7 +51,7 @@ def group_size(sublayers: int, block_size: int, backend: str) -> int:
 
     With L sublayers, phase 1 costs about L / G per site and phase 2 about G, so G is near the root of L.
     """
-    blocks = max(round(math.sqrt(sublayers)) // block_size, 1)
+    blocks = max(round(math.sqrt(sublayers) / block_size), 1)
     if backend == "pallas_tpu":
         # For each group, the compiler also copies the history to and from on-chip memory.
         joined_blocks = min(_TPU_GROUP_BLOCKS, _TPU_GROUP_SITES // block_size)
@@ -78,6 +78,7 @@ class TwoPhaseLoop(DepthLoop):
     def __init__(self, scheme: Scheme, branch: Branch, remat: bool, backend: str) -> None:
         super().__init__(scheme, branch, remat)
         self.backend = backend
+        self.form = Form(scheme.shape.eps, scheme.shape.width, scheme.shape.width)
         self.queries = jnp.unstack(self.scheme.queries[...] * self.scheme.key_gains[...])
 
     def seal(self, index: int, carry: Hidden) -> None:
@@ -89,7 +90,8 @@ class TwoPhaseLoop(DepthLoop):
         size = group_size(self.scheme.shape.sublayers, self.scheme.block_size, self.backend)
         sources = [*self.sealed, carry]
         all_stats = []
-        for _, members in itertools.groupby(sites, key=lambda index: index // size):
+        last_sublayer = self.scheme.shape.sublayers - 1  # The read-out joins its group, and never has one of its own.
+        for _, members in itertools.groupby(sites, key=lambda index: min(index, last_sublayer) // size):
             run_group: Callable[..., Any] = functools.partial(self._group, list(members))
             if self.remat:
                 # This keeps one array per site, as PreNorm does, so phase 1 is recomputed too.
@@ -129,7 +131,7 @@ class TwoPhaseLoop(DepthLoop):
             return [None] * len(sites), [], sources
         with jax.named_scope("residual_history"):
             queries = [self.queries[index] for index in sites]
-            priors, settled = attend(self.backend, self.scheme.shape.eps, queries, sources[:finished])
+            priors, settled = attend(self.backend, self.form, queries, sources[:finished])
         return priors, settled, sources[finished:]
 
     def _site(self, index: int, prior: Partial | None, fresh: list[Hidden]) -> tuple[list[Hidden], Stats]:
@@ -148,10 +150,11 @@ class TwoPhaseLoop(DepthLoop):
     def _phase_2(self, index: int, prior: Partial | None, fresh: list[Hidden]) -> tuple[Hidden, list[Hidden]]:
         """Returns the site's normed input, and the fresh sources as later sites must read them."""
         norm = self.scheme.norms[index]
-        # A softmax over one candidate is that candidate.
-        if prior is None and len(fresh) == 1:
-            return norm(fresh[0]), fresh
-        if prior is not None and not fresh:
-            return norm(prior.mix), fresh
+        # A softmax over one candidate is that candidate. But on a GPU, XLA's norm would pass over it several times.
+        if self.backend != "pallas_gpu":
+            if prior is None and len(fresh) == 1 and not self.form.value_norm:
+                return norm(fresh[0]), fresh
+            if prior is not None and not fresh:
+                return norm(prior.mix), fresh
         query_and_gain = (self.queries[index], norm.gain[...])
-        return merge(self.backend, norm.eps, query_and_gain, prior, fresh)
+        return merge(self.backend, self.form, query_and_gain, prior, fresh)

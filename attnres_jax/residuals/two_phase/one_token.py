@@ -16,23 +16,34 @@ from jaxtyping import Array, Float
 from attnres_jax.nn.norm import widen
 from attnres_jax.residuals.depth_attention import EXACT
 from attnres_jax.residuals.two_phase import formulas
-from attnres_jax.residuals.two_phase.formulas import Formula, MergeRows, Partial, Row, Scalar, Vector, combine
+from attnres_jax.residuals.two_phase.formulas import (
+    Form,
+    Formula,
+    MergeRows,
+    Partial,
+    Row,
+    Scalar,
+    Scales,
+    Vector,
+    combine,
+    of_sources,
+)
 
 _FOLDS = 16
 
 
-def run(formula: Formula, vectors: Any, rows: Any, eps: float) -> Any:
+def run(formula: Formula, vectors: Any, rows: Any, form: Form) -> Any:
     """Computes what a forward formula does, and keeps nothing for a backward pass."""
-    result = _REARRANGED[formula](vectors, rows, eps)
+    result = _REARRANGED[formula](vectors, rows, form)
     return (result, None), None
 
 
-def _attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> list[Partial]:
-    width = len(queries[0])
+def _attend(queries: Sequence[Vector], sources: Sequence[Row], form: Form) -> list[Partial]:
     query_columns = jnp.stack(queries, axis=-1)
     products = [jnp.matmul(widen(source), query_columns, precision=EXACT) for source in sources]
-    scales = [_inverse_rms(squares, width, eps) for squares in _dots(sources, sources)]
-    scores_by_source = [product * scale for product, scale in zip(products, scales, strict=True)]
+    parts = _normed_parts(sources, form)
+    scales = _scales(_dots(parts, parts), len(sources), form)
+    scores_by_source = [product * scale.key for product, scale in zip(products, scales, strict=True)]
     scores = jnp.stack(scores_by_source, axis=-2)  # [*tokens, sources, sites]
 
     largest = scores.max(axis=-2, keepdims=True)
@@ -43,18 +54,20 @@ def _attend(queries: Sequence[Vector], sources: Sequence[Row], eps: float) -> li
     partials = []
     for site in range(len(queries)):
         site_weights = [weights[..., n, site, None] for n in range(len(sources))]
-        mix = combine(site_weights, sources).astype(sources[0].dtype)
+        mix = combine(of_sources(site_weights, scales), sources).astype(sources[0].dtype)
         partials.append(Partial(mix, log_totals[..., site]))
     return partials
 
 
-def _merge(query: Vector, rows: MergeRows, eps: float) -> Row:
-    width = len(query)
+def _merge(vectors: tuple[Vector, Vector], rows: MergeRows, form: Form) -> Row:
+    query, gain = vectors
     sources = list(rows.sources)
     count = len(sources)
-    # One call gives each source's product with the query, and then its product with itself.
-    dots = _dots(sources + sources, [query] * count + sources)
-    scores = [dots[n] * _inverse_rms(dots[count + n], width, eps) for n in range(count)]
+    # One call gives each source's product with the query, and then the sums of squares.
+    parts = _normed_parts(sources, form)
+    dots = _dots(sources + parts, [query] * count + parts)
+    scales = _scales(dots[count:], count, form)
+    scores = [dots[n] * scales[n].key for n in range(count)]
     values = sources
     if rows.prior is not None:
         scores = [*scores, rows.prior.log_total]
@@ -66,11 +79,27 @@ def _merge(query: Vector, rows: MergeRows, eps: float) -> Row:
         inverse_weight = sum(jnp.exp(other - score) for other in scores)
         weights.append(jnp.reciprocal(inverse_weight))
     written_once = barrier(jnp.concatenate(weights, axis=-1))
-    mix = combine(jnp.split(written_once, len(scores), axis=-1), values)
+    mix = combine(of_sources(jnp.split(written_once, len(scores), axis=-1), scales), values)
 
     squares = _sum(_fold(mix, mix))
-    normed = mix * _inverse_rms(squares, width, eps)
-    return normed.astype(sources[0].dtype)
+    normed = mix * _inverse_rms(squares, form.width, form.eps)
+    return (normed * gain).astype(sources[0].dtype)
+
+
+def _normed_parts(sources: Sequence[Row], form: Form) -> list[Row]:
+    """Returns the rows whose sums of squares `_scales` needs: the keys, and then the values if those differ."""
+    has_own_values = form.value_norm and form.key_width != form.width
+    return [*map(form.key_part, sources), *(sources if has_own_values else ())]
+
+
+def _scales(sums_of_squares: Sequence[Scalar], count: int, form: Form) -> list[Scales]:
+    return [
+        Scales(
+            key=_inverse_rms(of_key, form.key_width, form.eps),
+            value=_inverse_rms(of_value, form.width, form.eps) if form.value_norm else None,
+        )
+        for of_key, of_value in zip(sums_of_squares[:count], sums_of_squares[-count:], strict=True)
+    ]
 
 
 def _inverse_rms(sum_of_squares: Scalar, width: int, eps: float) -> Scalar:

@@ -15,6 +15,7 @@ from attnres_jax.nn.sharding import is_partitioned
 from attnres_jax.residuals.two_phase import formulas
 from attnres_jax.residuals.two_phase.formulas import (
     AttendBackwardRows,
+    Form,
     Formula,
     MergeBackwardRows,
     MergeRows,
@@ -25,33 +26,33 @@ from attnres_jax.residuals.two_phase.formulas import (
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def attend(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> tuple[list[Partial], list[Row]]:
+def attend(backend: str, form: Form, queries: list[Vector], sources: list[Row]) -> tuple[list[Partial], list[Row]]:
     """Phase 1: lets several sites attend to the same sources, in one pass over them.
 
     Args:
         backend: One of `xla`, `pallas_tpu`, `pallas_gpu` and `one_token`. The last has no gradient.
-        eps: What the keys' norm adds to the mean square.
+        form: The settings of the scheme that the formulas need.
         queries: One for each site, with the keys' gain folded in.
         sources: The history that all these sites read.
 
     Returns:
         Each site's prior, and the sources.
     """
-    result, _ = _attend_forward(backend, eps, queries, sources)
+    result, _ = _attend_forward(backend, form, queries, sources)
     return result
 
 
-def _attend_forward(backend: str, eps: float, queries: list[Vector], sources: list[Row]) -> tuple[Any, Any]:
-    (partials, kept), _ = _run(formulas.attend, backend, eps, queries, sources)
+def _attend_forward(backend: str, form: Form, queries: list[Vector], sources: list[Row]) -> tuple[Any, Any]:
+    (partials, kept), _ = _run(formulas.attend, backend, form, queries, sources)
     saved = (queries, sources, kept)
     return (partials, sources), saved
 
 
-def _attend_backward(backend: str, eps: float, saved: Any, grads: Any) -> tuple[Any, ...]:
+def _attend_backward(backend: str, form: Form, saved: Any, grads: Any) -> tuple[Any, ...]:
     queries, sources, kept = saved
     partial_grads, later_source_grads = grads
     rows = AttendBackwardRows(sources, kept, partial_grads, later_source_grads)
-    source_grads, query_grads = _run(formulas.attend_backward, backend, eps, queries, rows)
+    source_grads, query_grads = _run(formulas.attend_backward, backend, form, queries, rows)
     return query_grads, source_grads
 
 
@@ -60,13 +61,13 @@ attend.defvjp(_attend_forward, _attend_backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def merge(
-    backend: str, eps: float, query_and_gain: tuple[Vector, Vector], prior: Partial | None, sources: list[Row]
+    backend: str, form: Form, query_and_gain: tuple[Vector, Vector], prior: Partial | None, sources: list[Row]
 ) -> tuple[Row, list[Row]]:
     """Phase 2: completes one site's attention, and applies the sublayer's RMSNorm in the same pass.
 
     Args:
         backend: As for `attend`.
-        eps: What both the keys' norm and the sublayer's add to the mean square.
+        form: As for `attend`.
         query_and_gain: The site's query with the keys' gain folded in, and the gain of the sublayer's norm.
         prior: The site's result from phase 1, if there was one.
         sources: The sources that phase 1 did not see.
@@ -74,38 +75,34 @@ def merge(
     Returns:
         The sublayer's input, and the sources.
     """
-    result, _ = _merge_forward(backend, eps, query_and_gain, prior, sources)
+    result, _ = _merge_forward(backend, form, query_and_gain, prior, sources)
     return result
 
 
 def _merge_forward(
-    backend: str, eps: float, query_and_gain: tuple[Vector, Vector], prior: Partial | None, sources: list[Row]
+    backend: str, form: Form, query_and_gain: tuple[Vector, Vector], prior: Partial | None, sources: list[Row]
 ) -> tuple[Any, Any]:
-    query, gain = query_and_gain
-    (normed, kept), _ = _run(formulas.merge, backend, eps, query, MergeRows(sources, prior))
-    # The gain is left to XLA. It can apply it inside the sublayer's matmuls, and keep only `normed`.
-    output = (normed * gain).astype(normed.dtype)
-    prior_log_total = None if prior is None else prior.log_total
-    saved = (query_and_gain, sources, prior_log_total, normed, kept)
+    (output, kept), _ = _run(formulas.merge, backend, form, query_and_gain, MergeRows(sources, prior))
+    saved = (query_and_gain, sources, prior, kept)
     return (output, sources), saved
 
 
-def _merge_backward(backend: str, eps: float, saved: Any, grads: Any) -> tuple[Any, ...]:
-    query_and_gain, sources, prior_log_total, normed, kept = saved
+def _merge_backward(backend: str, form: Form, saved: Any, grads: Any) -> tuple[Any, ...]:
+    query_and_gain, sources, prior, kept = saved
     output_grad, later_source_grads = grads
-    rows = MergeBackwardRows(sources, prior_log_total, normed, kept, output_grad, later_source_grads)
-    (prior_grad, source_grads), vector_grads = _run(formulas.merge_backward, backend, eps, query_and_gain, rows)
+    rows = MergeBackwardRows(sources, prior, kept, output_grad, later_source_grads)
+    (prior_grad, source_grads), vector_grads = _run(formulas.merge_backward, backend, form, query_and_gain, rows)
     return vector_grads, prior_grad, source_grads
 
 
 merge.defvjp(_merge_forward, _merge_backward)
 
 
-def _run(formula: Formula, backend: str, eps: float, vectors: Any, rows: Any) -> Any:
+def _run(formula: Formula, backend: str, form: Form, vectors: Any, rows: Any) -> Any:
     # As a call of its own, a phase frees its temporaries at once, and compiles alike wherever it stands.
     # XLA aborts on some such calls after partitioning them.
     stays_a_call = backend == "xla" and not is_partitioned()
-    return _jitted(backend, stays_a_call)(formula, vectors, rows, eps)
+    return _jitted(backend, stays_a_call)(formula, vectors, rows, form)
 
 
 @functools.cache

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from attnres_jax.base.arithmetic import round_up
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.sharding import RULES, is_partitioned, partition
-from attnres_jax.residuals.two_phase.formulas import Formula
+from attnres_jax.residuals.two_phase.formulas import Form, Formula
 
 type Rows = Sequence[Float[Array, "_tokens _d_or_1"]]
 type Vectors = Float[Array, "_count d"]
@@ -51,14 +50,14 @@ class KernelOp(NamedTuple):
 type Kernel = Callable[[KernelOp, Vectors, Rows], tuple[Rows, Vectors | None]]
 
 
-def launch(kernel: Kernel, formula: Formula, vectors: Any, rows: Any, eps: float) -> Any:
-    """Computes `formula(vectors, rows, eps)` with a kernel, on each device's own tokens."""
+def launch(kernel: Kernel, formula: Formula, vectors: Any, rows: Any, form: Form) -> Any:
+    """Computes `formula(vectors, rows, form)` with a kernel, on each device's own tokens."""
     flat_vectors, vector_tree = jax.tree.flatten(vectors)
     flat_rows, row_tree = jax.tree.flatten(rows)
 
     def apply(flat_vectors: Sequence[Array], flat_rows: Sequence[Array]) -> Any:
         wide_rows = [widen(row) for row in flat_rows]
-        return formula(jax.tree.unflatten(vector_tree, flat_vectors), jax.tree.unflatten(row_tree, wide_rows), eps)
+        return formula(jax.tree.unflatten(vector_tree, flat_vectors), jax.tree.unflatten(row_tree, wide_rows), form)
 
     def body(flat_vectors: Sequence[Array], flat_rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         new_rows, sums = apply(flat_vectors, flat_rows)
@@ -81,15 +80,6 @@ def pad_tokens(rows: Rows, multiple: int) -> Rows:
     tokens = len(rows[0])
     padding = round_up(tokens, multiple) - tokens
     return [jnp.pad(row, ((0, padding), (0, 0))) for row in rows]
-
-
-def cost(operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]) -> pl.CostEstimate:
-    """Returns a kernel's memory traffic, which the compiler adds to its own count.
-
-    A kernel reads each operand once and writes each result once.
-    """
-    traffic = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves((operands, results)))
-    return pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=traffic)
 
 
 def _row_type(result: jax.ShapeDtypeStruct, source: Array) -> RowType:

@@ -22,8 +22,6 @@ _FLOAT32_BYTES = 4
 
 def _kernel(op: KernelOp, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors | None]:
     width = vectors.shape[1]
-    # In the pipeline, a result must say over which mesh axes it varies.
-    result_type = functools.partial(jax.ShapeDtypeStruct, manual_axis_type=jax.typeof(rows[0]).mat)
     row_widths = [row.shape[1] for row in rows]
     result_widths = [result.width for result in op.results]
     token_bytes = _FLOAT32_BYTES * (sum(row_widths) + sum(result_widths))
@@ -48,10 +46,10 @@ def _kernel(op: KernelOp, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors |
     for row, row_width in zip(rows, row_widths, strict=True):
         operands.append(row.reshape(stored_shape(row_width)))
         operand_specs.append(tile_spec(row_width))
-    results = [result_type(stored_shape(result.width), result.dtype) for result in op.results]
+    results = [jax.ShapeDtypeStruct(stored_shape(result.width), result.dtype) for result in op.results]
     result_specs = [tile_spec(result.width) for result in op.results]
     if op.sums:
-        results.append(result_type((_CORES, op.sums, width), vectors.dtype))
+        results.append(jax.ShapeDtypeStruct((_CORES, op.sums, width), vectors.dtype))
         result_specs.append(pl.BlockSpec((None, op.sums, width), lambda core, step: (core, 0, 0)))
 
     # Even the smallest tile can exceed the budget. It then asks for room for its buffers and temporaries too.
@@ -66,13 +64,19 @@ def _kernel(op: KernelOp, vectors: Vectors, rows: Rows) -> tuple[Rows, Vectors |
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=vmem_limit
         ),
-        cost_estimate=pallas.cost(operands, results),
+        cost_estimate=_cost(operands, results),
         interpret=platform() != "tpu",
         name=op.name,
     )(*operands)
     new_rows = [row.reshape(tokens, -1) for row in outputs[: len(op.results)]]
     sums = outputs[-1].sum(axis=0) if op.sums else None
     return new_rows, sums
+
+
+def _cost(operands: list[Array], results: list[jax.ShapeDtypeStruct]) -> pl.CostEstimate:
+    """The compiler adds this to its own count. The kernel reads each operand once and writes each result once."""
+    traffic = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves((operands, results)))
+    return pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=traffic)
 
 
 def _tile_size(token_bytes: int) -> int:

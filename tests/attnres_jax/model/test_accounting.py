@@ -105,7 +105,7 @@ def test_dense_flops_agree_with_the_traced_forward_and_backward_pass():
 
 
 def test_kimi_linear_flops_agree_with_the_traced_program(monkeypatch):
-    monkeypatch.setattr(experts, "tiled", experts.ragged)  # The tiles' padding is not part of the model.
+    monkeypatch.setitem(experts.FORMS, "tiled", experts.ragged)  # The tiles' padding is not part of the model.
     shape = {"blocks": 5, "width": 256, "head_dim": 32, "mlp_width": 112, "kimi": {"experts": 64, "active_experts": 8}}
     config = make_config(KIMI, {"model": shape, "data.context": 32})
     counted = account(config, 20_480).flops_per_token

@@ -9,6 +9,7 @@ from attnres_jax.parallel.mesh import mesh_shape
 from attnres_jax.records.checkpoints import list_checkpoints
 from attnres_jax.records.run import Timings
 from attnres_jax.residuals import attnres
+from attnres_jax.residuals.tracing import equations
 from attnres_jax.residuals.two_phase import loop
 from attnres_jax.training.checkpoints import (
     CheckpointWriter,
@@ -22,6 +23,7 @@ from tests.support.helpers import (
     KIMI,
     assert_trees_close,
     counting_batches,
+    in_float64,
     loss_and_gradient,
     make_config,
     make_program,
@@ -72,6 +74,71 @@ def test_mesh_remat_and_accumulation_change_no_gradient(model, settings, devices
     assert loss == pytest.approx(expected_loss, abs=1e-5)
     assert_trees_close(gradient, expected_gradient, 1e-4)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4), stats, expected_stats)
+
+
+TRAINED = {"optimizer": {"name": "muon", "qk_clip": 1.0}, "model.kimi.experts": 8, "train.batch": 16}
+
+
+def after_20_steps(settings, devices):
+    config = in_float64(make_config(BASE, MODELS["kimi"], TRAINED, settings))
+    program = make_program(config, devices)
+    state, metrics = train_steps(program, counting_batches(config, 20), 0.01)
+    batch = jax.device_put(random_batch(config)[: program.rows_per_pass], program.batch_sharding)
+    return program, jax.device_get(state.weights), [line["loss"] for line in metrics], batch
+
+
+@functools.cache
+def trained_on_one_device():
+    with jax.enable_x64(True):
+        return after_20_steps({}, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mesh.fsdp": 4, "train.accumulate": 2},
+        {"mesh.fsdp": 2, "mesh.expert": 2, "train": {"accumulate": 2, "gather_once": False}, "model.remat": True},
+    ],
+    ids=["gathered once", "gathered for each use"],
+)
+def test_eight_devices_follow_one_over_20_steps(settings, x64):
+    _, expected_weights, expected_losses, _ = trained_on_one_device()
+    program, weights, losses, _ = after_20_steps(settings, 8)
+    assert program.runs_by_device and expected_losses[-1] < 0.8 * expected_losses[0]
+    np.testing.assert_allclose(losses, expected_losses, rtol=1e-5)
+    assert_trees_close(weights, expected_weights, 1e-4)
+    experts = program.abstract_state.weights["sublayers.3.up"]
+    assert experts.sharding.shard_shape(experts.shape) == (2, *experts.shape[1:])
+
+
+def test_an_evaluation_by_device_gives_the_loss_and_the_magnitudes_of_one():
+    def evaluate(settings, devices):
+        config = make_config(BASE, MODELS["block"], settings)
+        program = make_program(config, devices)
+        with jax.set_mesh(program.mesh):
+            weights = random_weights(program.model, np.float32)
+            return jax.jit(program.eval_step)(weights, random_batch(config), np.arange(8) < 5)
+
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
+    jax.tree.map(close, evaluate({"mesh.fsdp": 2}, 4), evaluate({}, 1))
+
+
+@pytest.mark.parametrize("gather_once", [True, False])
+def test_matrices_travel_in_bfloat16_but_the_router_and_all_gradients_in_float32(gather_once):
+    settings = {"mesh.fsdp": 4, "model.dtype": "bfloat16", "train": {"accumulate": 2, "gather_once": gather_once}}
+    program = make_program(make_config(BASE, MODELS["kimi"], settings), 4)
+    with jax.set_mesh(program.mesh):
+        traced = jax.make_jaxpr(program.loss_and_gradient)(program.abstract_state.weights, program.abstract_batch(8))
+
+    def moved(jaxpr, collective):
+        found = [one.outvars[0].aval for one in equations(jaxpr) if one.primitive.name == collective]
+        return {(aval.shape, aval.dtype.name) for aval in found}
+
+    assert {((4, 8, 12), "bfloat16"), ((8, 4), "float32")} <= moved(traced.jaxpr, "all_gather")
+    assert {dtype for _, dtype in moved(traced.jaxpr, "reduce_scatter")} == {"float32"}
+    loop_over_parts = next(one for one in equations(traced.jaxpr) if one.primitive.name == "scan").params["jaxpr"]
+    assert bool(moved(loop_over_parts.jaxpr, "all_gather")) != gather_once
 
 
 def test_fsdp_splits_weights_and_moments_and_leaves_their_values():

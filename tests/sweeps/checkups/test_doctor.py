@@ -3,9 +3,9 @@ import json
 import jax.numpy as jnp
 import pytest
 
-from attnres_jax.layers.kernels import experts, flash
+from attnres_jax.layers.kernels import experts
 from attnres_jax.parallel import runtime
-from sweeps.checkups import doctor, kernel_pairs
+from sweeps.checkups import doctor
 from tests.support.helpers import attnres
 
 
@@ -19,14 +19,10 @@ def test_a_cpu_is_healthy_and_the_folder_is_left_as_it_was(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.slow
-def test_the_tpus_kernels_pass_when_they_are_interpreted_and_a_wrong_one_fails(monkeypatch):
-    splash = flash.splash
-    monkeypatch.setattr(flash, "splash", lambda *inputs: splash(*inputs, interpret=True))
-    assert doctor._compare(kernel_pairs.attention("splash", flash.Problem(128, 192, 128, "bfloat16")))["status"] == "ok"
-    assert doctor._compare(kernel_pairs.depth_attention("pallas_tpu"))["status"] == "ok"
-    monkeypatch.setattr(experts, "tiled", lambda rows, loads, weights: jnp.full_like(rows, jnp.nan))
-    assert doctor._compare(kernel_pairs.experts())["status"] == "failed"
+def test_a_wrong_form_fails(monkeypatch):
+    [make_pair] = [make_pair for name, _, make_pair in doctor._fast_forms() if name == "experts"]
+    monkeypatch.setitem(experts.FORMS, "tiled", lambda rows, shares, loads, weights: jnp.nan * rows)
+    assert doctor._compare("tiled", make_pair)["status"] == "failed"
 
 
 def test_an_accelerator_that_jax_does_not_use_is_a_failure_with_a_remedy(monkeypatch):

@@ -4,13 +4,13 @@ import functools
 import importlib.util
 import re
 
-import jax
 import numpy as np
 import pytest
 
-from attnres_jax.base.errors import UserError
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
-from attnres_jax.residuals.two_phase import loop, pallas_gpu
+from attnres_jax.residuals import dispatch
+from attnres_jax.residuals.attnres import BlockSettings
+from attnres_jax.residuals.two_phase import loop
 from attnres_jax.training.program import Program
 from sweeps.placement.target import slice_devices
 from tests.support.helpers import (
@@ -21,7 +21,6 @@ from tests.support.helpers import (
     random_batch,
     random_weights,
 )
-from tests.support.marks import slow
 
 # The least that runs both phases: the second block's three sites share two sources.
 KERNEL_MODEL = {"variant": "block", "model": {"blocks": 3, "width": 128}, "residual.sublayers_per_block": 3}
@@ -67,13 +66,11 @@ def test_the_tpus_longer_groups_give_the_direct_loops_gradient():
     [
         ("pallas_tpu", {"mesh.tensor": 2}),
         ("pallas_tpu", {"mesh.stage": 2, "model.remat": True}),
-        ("pallas_gpu", {"mesh.tensor": 2}),
+        ("pallas_gpu", {"mesh.fsdp": 2}),
         ("xla", {"mesh.tensor": 2, "mesh.fsdp": 2}),
     ],
 )
-def test_kernels_work_under_sharding_and_in_the_pipeline(backend, layout, monkeypatch, short_groups):
-    # JAX's interpreters cannot run where a mesh's variance is checked, and the GPU's not in a pipeline at all.
-    monkeypatch.setattr(jax, "shard_map", functools.partial(jax.shard_map, check_vma=False))
+def test_kernels_work_under_sharding_and_in_the_pipeline(backend, layout, short_groups):
     # With fewer blocks, neither of two stages would run phase 1.
     blocks = 6 if "mesh.stage" in layout else 3
     weights, batch, expected_loss, expected_gradient = by_the_direct_loop(blocks)
@@ -81,18 +78,6 @@ def test_kernels_work_under_sharding_and_in_the_pipeline(backend, layout, monkey
     loss, gradient, _ = loss_and_gradient(split, weights, batch)
     assert loss == pytest.approx(expected_loss, abs=1e-5)
     assert_trees_close(gradient, expected_gradient, 1e-4)
-
-
-@pytest.mark.parametrize("layout", [LAYOUTS[0], slow(LAYOUTS[1])])
-def test_the_gpu_kernels_lower_for_cuda(layout, monkeypatch, request):
-    monkeypatch.setattr(pallas_gpu, "platform", lambda: "cuda")
-    request.addfinalizer(jax.clear_caches)  # No later test may find these traces.
-    program = make_program(make_config(KERNEL_MODEL, REAL_SHAPE, layout, {"model.depth_backend": "pallas_gpu"}), 4)
-    with jax.set_mesh(program.mesh):
-        traced = jax.jit(program.loss_and_gradient).trace(program.abstract_state.weights, program.abstract_batch(8))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    calls = "".join(line for line in text.splitlines() if "custom_call @mosaic_gpu" in line)
-    assert set(re.findall(r"depth_(?:attend|merge)(?:_backward)?", calls)) == KERNELS
 
 
 @pytest.mark.slow
@@ -107,6 +92,6 @@ def test_the_tpu_kernels_are_the_default_there_and_compile(target, layout, short
     assert {name for line in calls for name in re.findall(r"%(depth_[a-z_]+)[.\d]* = ", line)} == KERNELS
 
 
-def test_the_gpu_kernel_refuses_a_width_that_its_threads_cannot_share():
-    with pytest.raises(UserError, match="multiple of 128"):
-        make_config({"model.depth_backend": "pallas_gpu"})
+@pytest.mark.slow
+def test_the_gpu_kernel_passes_its_own_trial_at_a_width_that_is_no_power_of_two():
+    assert dispatch.pair("pallas_gpu", 40, BlockSettings()).error() < 1e-4

@@ -67,7 +67,7 @@ def test_every_back_end_follows_an_edit(monkeypatch, owner, name, edited):
     assert not np.allclose(expected, before, atol=1e-3)
     for backend in ("auto", "xla", "one_token", "pallas_tpu", "pallas_gpu"):
         np.testing.assert_array_equal(run_depth(scheme, toy_branch, EMBEDDING, backend=backend)[0], expected)
-    backends = backends_of(config, make_model(config), "cpu")
+    backends = backends_of(make_model(config), "cpu")
     assert backends.names["depth"] == "direct"
     assert "has been edited" in backends.fallbacks[0]
 
