@@ -45,9 +45,10 @@ $(INSTALLED): requirements.txt pyproject.toml
 	@touch $@
 
 # Some package mirrors do not carry libtpu, which must not keep the other slow tests from running.
-$(EXTRAS): $(INSTALLED) requirements-extras.txt requirements-tpu.txt requirements-cuda.txt
+$(EXTRAS): $(INSTALLED) requirements-extras.txt requirements-tpu.txt requirements-cuda.txt requirements-torch.txt
 	$(INSTALL) -r requirements.txt -r requirements-extras.txt
 	$(INSTALL) -r requirements-tpu.txt \
 		|| echo "warning: libtpu could not be installed, so the tests that compile for a TPU will be skipped."
 	[ "$$(uname)" != Linux ] || $(INSTALL) --no-deps --target $(VENV)/cuda -r requirements-cuda.txt
+	python3 -m venv $(VENV)/torch && $(VENV)/torch/bin/python -m pip install --quiet -r requirements-torch.txt
 	@touch $@

@@ -2,7 +2,8 @@
 
 The names in `__all__` are the public interface. `ResidualStack` joins your own sublayers by any residual scheme, and
 `depth_attention` is the bare operator of Attention Residuals. `load` opens a trained run. The other names serve to
-write a scheme of your own, and the built-in schemes and their settings are among them as bases to build on.
+write a scheme, a sublayer or an optimizer of your own. The built-in schemes and their settings are among them as bases
+to build on.
 
 They load on first use, so that reading a run's records does not import JAX.
 """
@@ -25,6 +26,11 @@ _HOMES = {
     "UserError": "base.errors",
     "declare": "nn.params",
     "register_scheme": "residuals.registry",
+    "Sublayer": "layers.sublayer",
+    "SublayerShape": "layers.sublayer",
+    "Linear": "nn.linear",
+    "register_sublayer": "layers.sublayer",
+    "register_optimizer": "training.optimizer",
     "depth_attention": "residuals.depth_attention",
     "BlockSettings": "residuals.attnres",
     "FullSettings": "residuals.attnres",

@@ -102,7 +102,7 @@ def losses_by_rate(width: int, optimizer: str, base_width: int | None, steps: in
         program = make_program(width, optimizer, base_width, settings)
         rates = [learning_rate(program.config.optimizer, step, steps) for step in range(1, steps + 1)]
         weights = train(program, program.compiled_steps().train, rates)
-        loss = Validator(program, open_corpus(STDLIB)).loss(weights)
+        loss = Validator(program, open_corpus(STDLIB)).losses(weights)[0]
         return loss if math.isfinite(loss) else math.inf
 
     losses: dict[float, float] = {}

@@ -101,8 +101,9 @@ def _plain(value: object) -> Any:
 def _check_that_workers_know_the_schemes(study: Study) -> None:
     for cell in study.cells.values():
         config = cell.config
-        if config.uses_plugin_scheme and not config.plugins:
+        if config.own_parts and not config.plugins:
+            kind, name = config.own_parts[0]
             raise UserError(
-                f"The scheme '{config.scheme}' is registered only in this process, and runs train in others. Save it "
+                f"The {kind} '{name}' is registered only in this process, and runs train in others. Save it "
                 "in a Python file, in a notebook with %%writefile, and list that file under `base.plugins`."
             )

@@ -31,6 +31,8 @@ _SETTINGS_WITH_ROLES = (
 )
 # The further validation sets change no run, and their paths say something only about the machine.
 _VALIDATION_SETS = "data.eval_corpora"
+# Its fingerprint and its name stand for it.
+_MIXTURE = "data.mixture"
 # Between the entries of a cell that lists a run's shares of the machine, or its setups.
 SHARE_SEPARATOR = "; "
 _MOST_FILES_NAMED = 20
@@ -173,7 +175,7 @@ def dotted_settings(config: Mapping[str, Any]) -> dict[str, str]:
         for key, value in flat.items():
             if key == "train.init_from" and value:
                 value = _last_name(value)
-            if key not in _SETTINGS_WITH_ROLES and not key.startswith(_VALIDATION_SETS):
+            if key not in _SETTINGS_WITH_ROLES and not key.startswith((_VALIDATION_SETS, _MIXTURE)):
                 settings[key] = value
     return _as_texts(settings)
 
@@ -276,7 +278,7 @@ def _row(run: PlannedRun, planned: dict[str, Any], result: Result | None) -> dic
     if result is None:
         return row | {"status": Status.MISSING.value, "loss": None, "seconds": None, "device": None}
     row |= {"status": result.status.value, "loss": result.val_loss, "seconds": result.seconds, "device": result.device}
-    row["corpus_name"] = _last_name(str(result.config.get("data", {}).get("corpus", "")))
+    row["corpus_name"] = _corpus_name(result.config.get("data", {}))
     row["tokenizer_name"] = _last_name(result.vocabulary.name)
     if result.shares:
         row["shares"] = SHARE_SEPARATOR.join(result.shares)
@@ -285,6 +287,11 @@ def _row(run: PlannedRun, planned: dict[str, Any], result: Result | None) -> dic
     if result.clock and result.clock.reference and result.clock.reference_calls:
         row["pace"] = result.clock.reference / result.clock.reference_calls
     return row | dotted_settings(result.config) | validation_sets.as_columns(result.eval_corpora or {})
+
+
+def _corpus_name(data: Mapping[str, Any]) -> str:
+    mixed = [f"{weight:g} x {_last_name(corpus)}" for corpus, weight in data.get("mixture", {}).items()]
+    return " + ".join(sorted(mixed, reverse=True)) or _last_name(str(data.get("corpus", "")))
 
 
 def _last_name(location: str) -> str:

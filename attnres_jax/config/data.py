@@ -15,6 +15,8 @@ STDLIB = "stdlib"
 # The ways to give a run's length. Exactly one of them is set.
 BUDGET_KEYS = ("steps", "tokens", "tokens_per_param", "flops")
 MAX_EVAL_CORPORA = 1000
+MAX_MIXED_CORPORA = 100
+_MOST_WEIGHT_RATIO = 1_000_000
 
 
 class DataConfig(Settings):
@@ -24,15 +26,36 @@ class DataConfig(Settings):
     """`stdlib` (the source of Python's standard library), a token store, or a file, folder or glob of documents:
     text, JSON, CSV, Parquet or Arrow. See [data](../guides/data.md)."""
 
+    mixture: Annotated[dict[Location, Positive], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=dict)
+    """In place of `corpus`, several corpora with their weights. See [mixtures](../guides/data.md#mixtures)."""
+
+    mask_documents: bool = False
+    """Whether a token sees only its own document. A separator counts as the start of the document after it."""
+
     context: Count = 64
     """Tokens in a sequence."""
 
     eval_tokens: Count = 131_072
-    """The most validation tokens that a validation loss is taken over."""
+    """The most validation tokens that a validation loss is taken over. In a mixture it holds for each corpus."""
 
     eval_corpora: Annotated[dict[str, Location], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=dict)
     """Further corpora by name, on whose validation splits the run is also scored. See
     [further validation sets](../guides/data.md#further-validation-sets)."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each corpus that the run trains on, be it one or a mixture."""
+        return self.mixture or {self.corpus: 1.0}
+
+    @pydantic.model_validator(mode="after")
+    def _check_mixture(self) -> Self:
+        if self.mixture and self.corpus != STDLIB:
+            raise ValueError("set either corpus or mixture, not both.")
+        if len(self.mixture) > MAX_MIXED_CORPORA:
+            raise ValueError(f"a mixture may have at most {MAX_MIXED_CORPORA} corpora, got {len(self.mixture)}.")
+        if max(self.weights.values()) > _MOST_WEIGHT_RATIO * min(self.weights.values()):
+            raise ValueError(f"one weight of the mixture is over {_MOST_WEIGHT_RATIO:,} times another.")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_evaluation(self) -> Self:

@@ -1,12 +1,14 @@
 """The section `optimizer`, with the lengths of the schedule's phases."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.settings import Count, CountOrZero, NonNegative, Positive, Settings, Share
+from attnres_jax.base.settings import Count, CountOrZero, Mark, NonNegative, Positive, Settings, Share
+
+OPTIMIZERS = ("adamw", "muon")
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
@@ -27,8 +29,12 @@ class QueryOptimizerConfig(Settings):
 class OptimizerConfig(Settings):
     """The optimizer and its schedule. `training/optimizer.py` builds them from these settings."""
 
-    name: Literal["adamw", "muon"] = "adamw"
-    """Muon takes the matrices of the sublayers and leaves the rest to AdamW."""
+    name: str = "adamw"
+    """`adamw`, `muon` or a [plugin's](../guides/backbones.md#an-optimizer-of-your-own). Muon takes the matrices of
+    the sublayers and leaves the rest to AdamW."""
+
+    settings: Annotated[dict[str, Any], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=dict)
+    """The settings of a plugin's optimizer."""
 
     lr: Positive = 3e-3
     """The peak learning rate."""
@@ -104,6 +110,12 @@ class OptimizerConfig(Settings):
                 f"optimizer.warmup_steps ({self.warmup_steps}) exceeds the {room} steps that the run takes"
                 f"{before_cooldown}. Shorten the warm-up, or train for longer."
             )
+
+    @pydantic.model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        if self.settings and self.name in OPTIMIZERS:
+            raise ValueError(f"settings is for a plugin's optimizer, and {self.name} has no use for it.")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_schedule(self) -> Self:

@@ -12,8 +12,8 @@ from attnres_jax.base.arithmetic import round_up
 from attnres_jax.base.settings import Mark, Seed, Settings, validate, with_former_defaults
 from attnres_jax.config.data import DataConfig, TrainConfig
 from attnres_jax.config.execution import CheckpointConfig, Label, LoggingConfig, MeshConfig, PipelineConfig
-from attnres_jax.config.model import ModelConfig
-from attnres_jax.config.optimizer import OptimizerConfig
+from attnres_jax.config.model import FEED_FORWARDS, MIXERS, SOFTMAX, ModelConfig
+from attnres_jax.config.optimizer import OPTIMIZERS, OptimizerConfig
 from attnres_jax.residuals import registry
 from attnres_jax.residuals.scheme import Scheme
 
@@ -31,7 +31,7 @@ class RunConfig(Settings):
     """Decides the initial weights and the order of the batches. A study sets it."""
 
     plugins: Annotated[list[str], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=list)
-    """Python files that [register schemes](schemes.md)."""
+    """Python files that register [schemes](schemes.md), [sublayers or optimizers](../guides/backbones.md)."""
 
     residual: Annotated[dict[str, Any], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=dict)
     """`scheme`, and that [scheme's settings](schemes.md)."""
@@ -82,15 +82,57 @@ class RunConfig(Settings):
     def scheme_class(self) -> type[Scheme]:
         return registry.find(self.scheme, self.plugins)
 
+    def own_sublayer(self, kind: str) -> tuple[Any, Settings]:
+        """Returns the class of one of `model.own_kinds`, and its settings."""
+        sublayer = registry.look_up("sublayer", kind, self.plugins, dict.fromkeys(MIXERS + FEED_FORWARDS))
+        values = self.model.settings.get(kind, {})
+        return sublayer, validate(sublayer.settings_class, values, prefix=("model", "settings", kind))
+
     @property
-    def uses_plugin_scheme(self) -> bool:
-        """Whether the scheme comes from one of `plugins`."""
-        return self.scheme_class is not registry.BUILT_IN.get(self.scheme)
+    def own_optimizer(self) -> tuple[Any, Settings] | None:
+        """What `register_optimizer` was given and its settings, or None for a built-in optimizer."""
+        recipe = registry.look_up("optimizer", self.optimizer.name, self.plugins, dict.fromkeys(OPTIMIZERS))
+        if recipe is None:
+            return None
+        return recipe, validate(recipe.settings_class, self.optimizer.settings, prefix=("optimizer", "settings"))
+
+    @property
+    def own_settings(self) -> dict[str, Settings]:
+        """The settings of the scheme, and of the sublayers and the optimizer that are not built in, by dotted key."""
+        found = {"residual": self.scheme_settings}
+        found |= {f"model.settings.{kind}": self.own_sublayer(kind)[1] for kind in self.model.own_kinds}
+        if self.own_optimizer is not None:
+            found["optimizer.settings"] = self.own_optimizer[1]
+        return found
+
+    @property
+    def own_parts(self) -> list[tuple[registry.Kind, str]]:
+        """The kind and the name of all that the run uses and that is not built in."""
+        parts: list[tuple[registry.Kind, str]] = []
+        if self.scheme_class is not registry.BUILT_IN.get(self.scheme):
+            parts.append(("scheme", self.scheme))
+        parts += [("sublayer", kind) for kind in self.model.own_kinds]
+        if self.optimizer.name not in OPTIMIZERS:
+            parts.append(("optimizer", self.optimizer.name))
+        return parts
 
     @property
     def active_plugins(self) -> list[str]:
-        """The plugins that the run computes with. A built-in scheme has none, whatever its study lists."""
-        return self.plugins if self.uses_plugin_scheme else []
+        """The plugins that the run computes with. A run of built-in parts has none, whatever its study lists."""
+        return self.plugins if self.own_parts else []
+
+    @property
+    def has_patches(self) -> bool:
+        """Whether one of those plugins changes the library's own code."""
+        return any(registry.loaded(plugin).patches for plugin in self.active_plugins)
+
+    @property
+    def embedding_factor(self) -> float:
+        """What the rows of the embedding are multiplied by. A tied table starts as small as a head does."""
+        model = self.model
+        if not model.tie_embeddings:
+            return 1.0
+        return model.embedding_scale * model.width / math.sqrt(self.optimizer.base_width or model.width)
 
     @property
     def scheme_settings(self) -> Settings:
@@ -121,7 +163,15 @@ class RunConfig(Settings):
     def _check_scheme(self) -> Self:
         for plugin in self.plugins:
             registry.load_plugin(Path(plugin))
-        _ = self.scheme_settings  # Building them checks them.
+        _ = self.own_settings  # Building them checks them.
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_qk_clip(self) -> Self:
+        if self.optimizer.qk_clip is not None and self.model.qk_norm:
+            raise ValueError("optimizer.qk_clip would do nothing under model.qk_norm, which undoes any rescaling.")
+        if self.optimizer.qk_clip is not None and not (self.model.has(*SOFTMAX) or self.model.own_kinds):
+            raise ValueError("optimizer.qk_clip needs softmax attention among model.mixers.")
         return self
 
     @pydantic.model_validator(mode="after")
@@ -139,8 +189,8 @@ class RunConfig(Settings):
 
     def _check_mesh(self) -> None:
         model = self.model
-        if self.mesh.expert > 1 and (model.backbone == "dense" or model.blocks == 1):
-            raise ValueError("mesh.expert needs a model with experts: kimi_linear, with 2 blocks or more.")
+        if self.mesh.expert > 1 and "moe" not in model.kinds:
+            raise ValueError("mesh.expert needs a model with experts, such as kimi_linear with 2 blocks or more.")
         must_divide = [
             ("fsdp", "model.width", model.width),
             ("tensor", "model.heads", model.heads),

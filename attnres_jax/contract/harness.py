@@ -80,13 +80,13 @@ class Harness:
     def draws(self) -> Draws:
         """The values of the parameters that the checks try."""
         random = np.random.default_rng(0)
-        by_path = {path: _draw(path, param, random) for path, param in self.params.items()}
+        by_path = {path: draw(path, param, random) for path, param in self.params.items()}
         for keys, module in nnx.iter_modules(self.scheme):
             if isinstance(module, Clock):
                 prefix = ".".join(str(key) for key in keys)
                 by_path[f"{prefix}.updates"] = [np.asarray(step, np.float32) for step in _STEPS]
                 by_path[f"{prefix}.seed"] = [np.abs(words) for words in by_path[f"{prefix}.seed"]]
-        return Draws(*({path: values[draw] for path, values in by_path.items()} for draw in range(len(_STEPS))))
+        return Draws(*({path: values[which] for path, values in by_path.items()} for which in range(len(_STEPS))))
 
     @functools.cached_property
     def sources(self) -> Sources:
@@ -122,7 +122,7 @@ class Harness:
         return self._programs[training, time]
 
 
-def _draw(path: str, param: nnx.Param, random: np.random.Generator) -> list[np.ndarray]:
+def draw(path: str, param: nnx.Param, random: np.random.Generator) -> list[np.ndarray]:
     """Returns one parameter's values, in the order of `Draws`."""
     initial = np.asarray(initial_value(f"residual.{path}", param, seed=0))
     is_summed_over = param.role in ("matrix", "filter", "query") and initial.ndim > 0

@@ -32,9 +32,12 @@ class Finding(Record):
 
 
 class Report(Record):
-    """What the checks found in one scheme."""
+    """What the checks found in one scheme, sublayer or optimizer."""
 
     scheme: str
+    """Its name."""
+
+    kind: str = "scheme"
 
     findings: dict[str, list[Finding]]
     """The findings of each check that ran, by its name. A check that had nothing to say has an empty list."""

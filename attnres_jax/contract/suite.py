@@ -190,14 +190,25 @@ def _entries(harness: Harness) -> int:
     return in_sources + sum(math.prod(param.shape) for param in harness.params.values())
 
 
-def schemes_of(plugin: Path) -> dict[str, type[Scheme]]:
-    """Runs a plugin file, and returns its schemes by name.
+def registered_by(plugin: Path) -> registry.Registered:
+    """Runs a plugin file, and returns what it registers by kind and name.
 
     Raises:
         UserError: The file cannot be loaded, or it registers nothing or a built-in name.
     """
-    schemes = registry.load_plugin(plugin).schemes
+    registered = registry.load_plugin(plugin).registered
     registry.check_names(plugin)
+    if not registered:
+        raise UserError(
+            f'{plugin} registers no scheme, sublayer or optimizer. End it with register_scheme("a_name", YourScheme), '
+            "register_sublayer or register_optimizer."
+        )
+    return registered
+
+
+def schemes_of(plugin: Path) -> dict[str, type[Scheme]]:
+    """Is like `registered_by`, for the schemes alone."""
+    schemes = {name: scheme for (kind, name), scheme in registered_by(plugin).items() if kind == "scheme"}
     if not schemes:
-        raise UserError(f'{plugin} registers no scheme. End it with register_scheme("a_name", YourScheme).')
+        raise UserError(f"{plugin} registers no scheme, and only schemes can be measured here.")
     return schemes

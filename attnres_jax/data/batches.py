@@ -8,8 +8,11 @@ get that far have the mended order in their identity.
 """
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import jax
 import numpy as np
@@ -17,6 +20,7 @@ from jaxtyping import Array, Bool, Int
 
 from attnres_jax.config import DataConfig
 from attnres_jax.data import packing
+from attnres_jax.data.mixture import Corpus, Mixture
 from attnres_jax.data.store import TokenStore
 from attnres_jax.records.store import Split
 
@@ -30,23 +34,25 @@ _LEAST_CIPHER_BITS = 16
 _CIPHER_ROUNDS = 4
 # A run's seed is always below this.
 _FIRST_DERIVED_SEED = 2**31
+_ENDLESS = 2**48
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingWindows:
     """The windows of every training batch, indexed by step."""
 
-    count: int
+    at: Callable[[range], list[int]]
+    """Gives the windows at some positions of the endless sequence."""
+
     batch: int
-    seed: int
     skip: int
 
     def __getitem__(self, step: int) -> Windows:
         first = self.skip + step * self.batch
-        return np.array(windows_at(range(first, first + self.batch), self.count, self.seed), np.int64)
+        return np.array(self.at(range(first, first + self.batch)), np.int64)
 
 
-def training_windows(store: TokenStore, context: int, batch: int, seed: int, skip: int = 0) -> TrainingWindows:
+def training_windows(store: Corpus, context: int, batch: int, seed: int, skip: int = 0) -> TrainingWindows:
     """Returns the windows of every training batch, indexed by step.
 
     A batch depends on the seed and the step alone, so a resumed run needs no iterator state.
@@ -58,7 +64,10 @@ def training_windows(store: TokenStore, context: int, batch: int, seed: int, ski
         seed: It decides the order.
         skip: How many windows of that order were seen already, by the runs that this one continues.
     """
-    return TrainingWindows(packing.window_count(store, "train", context), batch, seed, skip)
+    if isinstance(store, Mixture):
+        return TrainingWindows(_mixed_order(store, seed), batch, skip)
+    count = packing.window_count(store, "train", context)
+    return TrainingWindows(functools.partial(windows_at, count=count, seed=seed), batch, skip)
 
 
 def validation_windows(
@@ -74,7 +83,7 @@ def validation_windows(
 
 
 def load(
-    store: TokenStore, split: Split, windows: Windows, context: int, sharding: jax.sharding.Sharding
+    store: Corpus, split: Split, windows: Windows, context: int, sharding: jax.sharding.Sharding
 ) -> Int[Array, "batch tokens"]:
     """Reads a batch onto the devices. Each host reads only the rows that its own devices hold.
 
@@ -116,7 +125,7 @@ def windows_at(positions: range, count: int, seed: int) -> list[int]:
     return windows
 
 
-def identity_entries(store: TokenStore, context: int, windows: int) -> dict[str, str]:
+def identity_entries(store: Corpus, context: int, windows: int) -> dict[str, str]:
     """Returns what the order adds to a run's identity, which is nothing if its batches are those of Grain's shuffle.
 
     Args:
@@ -124,9 +133,30 @@ def identity_entries(store: TokenStore, context: int, windows: int) -> dict[str,
         context: The number of inputs in a window.
         windows: How far along the sequence the run ends: the windows that it skips, plus its steps times its batch.
     """
+    if isinstance(store, Mixture):
+        return {}  # It has only ever had the mended order.
     count = packing.window_count(store, "train", context)
     unchanged = count - 1 if _overflows_cipher(count - 1) else count
     return {"data.order": ORDER} if windows > unchanged else {}
+
+
+def _mixed_order(mixture: Mixture, seed: int) -> Callable[[range], list[int]]:
+    """Grain deals the positions out to the corpora in a fixed rotation. Each corpus has its own endless sequence."""
+    from grain import MapDataset
+
+    def sequence(first: int, end: int) -> MapDataset[int]:
+        own_positions = MapDataset.range(_ENDLESS)
+        return own_positions.map(
+            lambda position: first + windows_at(range(position, position + 1), end - first, seed)[0]
+        )
+
+    # Grain would cut the weights down to whole numbers, with 100 for the least. Rounding them is nearer.
+    least = min(part.share for part in mixture.parts)
+    weights = [round(100 * part.share / least) for part in mixture.parts]
+    mixed = MapDataset.mix(
+        [sequence(*bounds) for bounds in itertools.pairwise(mixture.first_windows.tolist())], weights
+    )
+    return lambda positions: [cast(int, mixed[position]) for position in positions]
 
 
 def _seed_of_epoch(seed: int, epoch: int) -> int:

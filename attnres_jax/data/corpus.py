@@ -1,4 +1,4 @@
-"""From the settings `data.corpus` and `data.eval_corpora` to token stores.
+"""From the settings `data.corpus`, `data.mixture` and `data.eval_corpora` to token stores.
 
 A small corpus needs no preparing: its documents are read as `attnres prepare` reads them, and tokenized into the cache.
 Which of its bytes are read, and how they are split, enters the identity of every run that uses it.
@@ -9,7 +9,10 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
+import math
 import os
+import re
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +25,7 @@ from attnres_jax.base.paths import cache_folder, is_remote, locate
 from attnres_jax.config import STDLIB, DataConfig
 from attnres_jax.data import packing, summary
 from attnres_jax.data.holdout import TOO_LITTLE, Holdout
+from attnres_jax.data.mixture import Corpus, Mixture, Part
 from attnres_jax.data.preparation import Preparation
 from attnres_jax.data.sources.corpus_files import CorpusFiles, SourceOptions, select
 from attnres_jax.data.sources.documents import TEXT_PIECE_CHARACTERS, Skipped, read_documents
@@ -94,6 +98,39 @@ def open_corpus(corpus: str) -> TokenStore:
     return store
 
 
+def open_data(data: DataConfig) -> Corpus:
+    """Returns what a run trains on, be it `data.corpus` or `data.mixture`. It raises what `open_corpus` does."""
+    if not data.mixture:
+        return open_corpus(data.corpus)
+    try:
+        stores = {corpus: open_corpus(corpus) for corpus in data.mixture}
+    except UserError as error:
+        error.args = (str(error).replace("data.corpus", "data.mixture"),)  # Its class tells a plan whether to go on.
+        raise
+    for one, other in itertools.combinations(stores, 2):
+        if stores[one].vocabulary.fingerprint != stores[other].vocabulary.fingerprint:
+            names = " and ".join(Path(stores[corpus].vocabulary.name).name for corpus in (one, other))
+            raise UserError(f"data.mixture: {one} and {other} have different tokenizers ({names}). Prepare them alike.")
+        if stores[one].digests["train"] == stores[other].digests["train"]:
+            raise UserError(f"data.mixture: {one} and {other} hold the same text. List it once.")
+    if len(stores) == 1:
+        return stores.popitem()[1]
+
+    total = math.fsum(data.mixture.values())
+    parts: list[Part] = []
+    for corpus in sorted(stores, key=lambda corpus: stores[corpus].digests["train"]):
+        name = _free_name(corpus, taken=[*data.eval_corpora, *(part.name for part in parts)])
+        parts.append(Part(name, corpus, stores[corpus], data.mixture[corpus] / total))
+    return Mixture(tuple(parts), data.context)
+
+
+def _free_name(corpus: str, taken: Sequence[str]) -> str:
+    """Names a corpus by its file or folder, in the letters that `data.eval_corpora` allows."""
+    stem = re.sub(r"[^\w-]+", "_", Path(corpus).name.partition(".")[0]).strip("_-")[:40] or "corpus"
+    candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(name for name in candidates if name not in taken)
+
+
 @functools.cache
 def open_validation_set(corpus: str, vocabulary: Vocabulary) -> TokenStore:
     """Returns a store whose validation split is a further validation set for runs with this vocabulary.
@@ -128,18 +165,29 @@ def open_validation_set(corpus: str, vocabulary: Vocabulary) -> TokenStore:
     return store
 
 
-def open_corpus_of_run(data: DataConfig, fingerprints: Mapping[str, str]) -> TokenStore | None:
+def open_stdlib(vocabulary: Vocabulary) -> TokenStore:
+    """Returns a store whose validation split is that of the built-in corpus, in any tokenizer's tokens."""
+
+    def held_out() -> Documents:
+        texts = [document.decode(errors="replace").encode() for document in _stdlib_documents()["validation"]]
+        return {"train": [], "validation": texts}
+
+    store, _ = _cached_store(held_out(), held_out, vocabulary)
+    return store
+
+
+def open_corpus_of_run(data: DataConfig, fingerprints: Mapping[str, str]) -> Corpus | None:
     """Returns a stored run's corpus, split as it was for that run, or None if it no longer gives that validation set.
 
     Raises:
         UserError: The corpus is gone or cannot be read.
     """
 
-    def is_the_runs(store: TokenStore) -> bool:
+    def is_the_runs(store: Corpus) -> bool:
         return packing.fingerprints(store, data)["eval_set"] == fingerprints["eval_set"]
 
     try:
-        store = open_corpus(data.corpus)
+        store = open_data(data)
     except UserError:
         earlier = next(filter(is_the_runs, earlier_splits(data.corpus)), None)
         if earlier is None:

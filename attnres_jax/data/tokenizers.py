@@ -17,6 +17,7 @@ Tokens = UInt[np.ndarray, " tokens"]
 
 BYTES = "bytes"
 UNKNOWN = "unknown"
+TOKENIZER_FILE = "tokenizer.json"
 _BYTE_SEPARATOR = 256
 _USUAL_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
@@ -80,7 +81,10 @@ class HuggingFaceTokenizer:
         except Exception as error:  # The library and the hub's client raise errors of many kinds.
             raise UserError(f"Cannot load the tokenizer '{name}': {str(error).splitlines()[0]}") from None
 
+        self.definition: str = loaded.to_str() if file is None else file.read_text("utf-8")
+        """What its `tokenizer.json` holds."""
         self._separator = self._find_separator(separator)
+        self.separator_text: str = self._compiled.id_to_token(self._separator)
         ids = self._compiled.get_vocab()
         size = max(ids.values()) + 1
         self.vocabulary = Vocabulary(
@@ -178,7 +182,7 @@ def _tokenizer_file(name: str) -> Path | None:
     """Returns the local file that `name` stands for, or None if it is a name on the hub."""
     path = Path(name)
     if path.is_dir():
-        return path / "tokenizer.json"
+        return path / TOKENIZER_FILE
     if path.is_file() or path.suffix == ".json":
         return path
     return None

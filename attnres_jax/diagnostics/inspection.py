@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.data import packing
+from attnres_jax.data.mixture import parts_of
 from attnres_jax.diagnostics import collapse, mixing_matrix
 from attnres_jax.diagnostics.collapse import CollapseMeasures
 from attnres_jax.diagnostics.mixing_matrix import MixingSummary
@@ -46,14 +47,15 @@ def losses_without_each_sublayer(
     @jax.jit
     def summed_loss(weights: Weights, batch: Int[Array, "batch tokens"], dropped: Int[Array, ""]) -> Float[Array, ""]:
         bound = bind(model, weights)
+        run_sublayer = bound.branch_for(batch[:, :-1])
 
         def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
-            output, _ = bound.branch(index, x)
+            output, _ = run_sublayer(index, x)
             is_kept = index != dropped
             return output * is_kept, {}
 
         hidden, _ = run_depth(bound.residual, branch, bound.embed(batch[:, :-1]))
-        return bound.head.cross_entropy(hidden, batch[:, 1:]).sum()
+        return bound.output.cross_entropy(hidden, batch[:, 1:]).sum()
 
     batches = [rows[start : start + ROWS_PER_PASS] for start in range(0, len(rows), ROWS_PER_PASS)]
 
@@ -208,11 +210,13 @@ def inspect_run(run: TrainedRun, tokens: int) -> RunInspection:
 
 def _validation_rows(run: TrainedRun, tokens: int) -> Int[np.ndarray, "rows tokens"]:
     """Returns at least one window of the validation split. Several are evenly spaced over it."""
-    store = run.corpus()
     context = run.config.data.context
-    data = run.config.data.model_copy(update={"eval_tokens": max(tokens, context)})
-    starts = packing.evaluation_windows(store, data) * context
-    return store.read("validation", starts, context + 1)
+    rows = []
+    for part in parts_of(run.corpus()):
+        data = run.config.data.model_copy(update={"eval_tokens": max(round(part.share * tokens), context)})
+        starts = packing.evaluation_windows(part.store, data) * context
+        rows.append(part.store.read("validation", starts, context + 1))
+    return np.concatenate(rows)
 
 
 def _rows_to_trace(rows: Int[np.ndarray, "rows tokens"]) -> Int[np.ndarray, "fewer_rows time"]:

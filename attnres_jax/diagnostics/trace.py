@@ -23,7 +23,7 @@ class Trace(NamedTuple):
 
 def trace_model(model: Decoder, tokens: Int[Array, "batch time"]) -> Trace:
     """Runs a model, whose weights must be bound, and keeps what passes between its sublayers."""
-    return trace_depth(model.residual, model.branch, model.embed(tokens))
+    return trace_depth(model.residual, model.branch_for(tokens), model.embed(tokens))
 
 
 def trace_depth(scheme: Scheme, branch: Branch, embedding: Hidden) -> Trace:

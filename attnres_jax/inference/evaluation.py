@@ -1,6 +1,5 @@
 """Evaluating finished runs: their bits per byte, and their scores on tasks of lm-evaluation-harness."""
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from attnres_jax.inference.scoring import Predictor
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.records.files import Record
 from attnres_jax.records.scores import Scores
+from attnres_jax.training.validation import Validator
 
 if TYPE_CHECKING:
     from attnres_jax.inference.lm_eval_adapter import TaskRunner
@@ -81,13 +81,10 @@ def bits_per_byte(run: TrainedRun, tokenizer: Tokenizer) -> float | None:
     except MissingCorpusError as error:
         warn(f"No bits per byte: {error}")
         return None
-    data = run.config.data
-    first_targets = packing.evaluation_windows(store, data) * data.context + 1
-    targets = store.read("validation", first_targets, data.context)
-    text_bytes = sum(tokenizer.count_bytes(row.tolist()) for row in targets)
-    assert run.result.val_loss is not None  # A finished run has one.
-    nats = run.result.val_loss * targets.size
-    return nats / text_bytes / math.log(2)
+    loss = run.result.val_loss
+    if loss is None:  # An imported model has not been validated.
+        loss, _ = Validator(run.program, store).losses(run.weights)
+    return packing.bits_per_byte(loss, store, run.config.data, tokenizer)
 
 
 def _add_tasks(scores: Scores, harness: "TaskRunner", run: TrainedRun, tokenizer: Tokenizer, batch: int) -> Scores:

@@ -1,5 +1,10 @@
-"""Writing a run's weights as safetensors, with a config. docs/reference/formats.md names them."""
+"""Writing a run's weights as safetensors, with a config: in our own layout, or in that of Hugging Face.
 
+docs/reference/formats.md names our weights.
+"""
+
+import importlib.resources
+import json
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,12 +14,16 @@ import safetensors.numpy
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import PARTIAL_SUFFIX, is_remote, write_bytes
 from attnres_jax.base.settings import Mark, dump_without
+from attnres_jax.config.model import ROTARY
+from attnres_jax.data.tokenizers import BYTES, TOKENIZER_FILE, HuggingFaceTokenizer, tokenizer_of
+from attnres_jax.inference import hugging_face
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.records.files import StoredRecord, list_writable_folder
 from attnres_jax.records.plugins import plugins_of
 from attnres_jax.records.store import Vocabulary
 
 WEIGHTS_FILE = "model.safetensors"
+_BYTE_SEPARATOR = "<|endoftext|>"
 
 
 class ExportedConfig(StoredRecord):
@@ -41,7 +50,7 @@ class ExportedConfig(StoredRecord):
     """The tokenizer's name, size and separator."""
 
     plugins: list[str]
-    """The copies of the plugin files that define the scheme, relative to this file."""
+    """The copies of the plugin files that define its parts, relative to this file."""
 
 
 def export(run: TrainedRun, out: Path) -> ExportedConfig:
@@ -71,6 +80,63 @@ def export(run: TrainedRun, out: Path) -> ExportedConfig:
         _write_once(out / copy, Path(source).read_bytes())
     _write_weights(out / WEIGHTS_FILE, weights)
     return config
+
+
+def export_for_transformers(run: TrainedRun, out: Path) -> None:
+    """Writes a folder that transformers loads, with the tokenizer, and for AttnRes with its modelling file.
+
+    Raises:
+        UserError: The layout cannot hold the model, or `out` holds something other than this export.
+    """
+    model = run.program.model
+    config = hugging_face.config_from(run.config, model, run.vocabulary.separator)
+    config["exported_from"] = {"identity": run.header.identity, "step": run.step}
+    files = {ExportedConfig.FILE: json.dumps(config, indent=2) + "\n", **_tokenizer_files(run.vocabulary)}
+    if "auto_map" in config:
+        stock = config["model_type"].removeprefix(hugging_face.ATTNRES)
+        code = importlib.resources.files(__package__).joinpath(f"{hugging_face.MODELING_FILE}.txt").read_text("utf-8")
+        files[hugging_face.MODELING_FILE] = code.replace("Llama", hugging_face.ARCHITECTURES[stock]).replace(
+            "llama", stock
+        )
+
+    names = sorted(name for name in list_writable_folder(out) if not name.endswith(PARTIAL_SUFFIX))
+    if names and ExportedConfig.FILE not in names:
+        raise UserError(f"{out} holds something else ({', '.join(names[:3])}). Choose a new or empty folder.")
+    weights = {path: np.asarray(weight) for path, weight in run.weights.items()}
+    if model.config.tie_embeddings:
+        # Their embedding has no factor. So the table takes it, and the final norm takes it out for the head.
+        final_gain = f"residual.norms.{model.config.sublayers}.gain"
+        weights["embedding"] = weights["embedding"] * model.embedding_factor
+        weights[final_gain] = weights[final_gain] / model.embedding_factor
+    theirs = {name: np.asarray(place.take(weights), order="C") for name, place in hugging_face.places(model).items()}
+    for name, text in files.items():
+        _write_once(out / name, text.encode())
+    _write_weights(out / WEIGHTS_FILE, theirs)
+
+
+def byte_tokenizer_definition() -> str:
+    """Returns our tokenizer of bytes as a `tokenizer.json`: a vocabulary without merges, which falls back on bytes."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {_BYTE_SEPARATOR: 256}
+    definition = {
+        "version": "1.0",
+        "added_tokens": [{"id": 256, "content": _BYTE_SEPARATOR, "special": True, **flags}],
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": []},
+    }
+    return json.dumps(definition) + "\n"
+
+
+def _tokenizer_files(vocabulary: Vocabulary) -> dict[str, str]:
+    if vocabulary.separator is None:
+        return {}
+    definition, separator = byte_tokenizer_definition(), _BYTE_SEPARATOR
+    if vocabulary.name != BYTES:
+        tokenizer = tokenizer_of(vocabulary)
+        assert isinstance(tokenizer, HuggingFaceTokenizer)
+        definition, separator = tokenizer.definition, tokenizer.separator_text
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": separator, "eos_token": separator}
+    return {TOKENIZER_FILE: definition, "tokenizer_config.json": json.dumps(settings, indent=2) + "\n"}
 
 
 def _write_once(path: Path, content: bytes) -> None:
@@ -114,7 +180,9 @@ def _model_settings(run: TrainedRun) -> dict[str, Any]:
     vocab_size, _ = run.program.model.embedding.shape
     settings = dump_without(model, Mark.OUTSIDE_IDENTITY)
     settings |= {"head_dim": model.head_size, "mlp_width": model.hidden_width, "vocab_size": vocab_size}
-    if model.backbone == "dense":
+    if model.tie_embeddings:  # An export has no optimizer, on whose base width the table's factor depends.
+        settings["embedding_scale"] = run.config.embedding_factor * model.width**-0.5
+    if model.has(*ROTARY):
         settings["kv_heads"] = model.kv_heads or model.heads
     return settings
 

@@ -85,7 +85,7 @@ class Generator:
             model = bind(program.model, weights)
             hidden, caches = model.decode(tokens, caches, span)
             last_hidden = hidden[:, -1:]
-            logits = model.head(last_hidden)[:, 0, :vocab_size]
+            logits = model.output(last_hidden)[:, 0, :vocab_size]
             return Cursor(logits, caches, Span(span.start + tokens.shape[1], span.padding))
 
         # The caches are donated, so that a token updates them without a copy.
@@ -98,6 +98,9 @@ class Generator:
         All lengths are rounded up, so that few shapes compile.
         """
         check_prompts(prompts, self.program.config.data.context)
+        model = self.program.model
+        if model.masks_documents:
+            prompts = [_last_document(prompt, model.separator) for prompt in prompts]
         mesh = self.program.mesh
         longest = max(len(prompt) for prompt in prompts)
         chunk = min(self.chunk, next_power_of_two(longest))
@@ -141,6 +144,12 @@ class Generator:
             yield tokens.tolist()
             if step + 1 < count:
                 cursor = self.advance(cursor, tokens)
+
+
+def _last_document(prompt: Ids, separator: int | None) -> Ids:
+    """A model that masks its documents sees nothing before the last separator."""
+    starts = [place for place, token in enumerate(prompt) if token == separator]
+    return prompt[max(starts, default=0) :]
 
 
 def check_prompts(prompts: Sequence[Ids], context: int) -> None:

@@ -159,7 +159,7 @@ class Model:
 
     def _depth_weights(self, weights: Weights, tokens: Int[Array, "batch time"]) -> Array:
         model = bind(self._decoder, weights)
-        by_site = site_weights(model.residual, model.branch, model.embed(tokens))
+        by_site = site_weights(model.residual, model.branch_for(tokens), model.embed(tokens))
         if by_site is None:
             raise UserError(
                 f"The scheme '{self._run.config.scheme}' reports no depth weights. `attnres inspect` shows how any "

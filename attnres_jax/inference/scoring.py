@@ -62,8 +62,8 @@ class Predictor:
             hidden, _ = model.hidden(rows[:, :-1])
             targets = rows[:, 1:]
             # One row at a time, so that the logits of the whole batch never exist at once.
-            likeliest = jax.lax.map(lambda row: model.head(row)[:, :vocab_size].argmax(axis=-1), hidden)
-            return -model.head.cross_entropy(hidden, targets), likeliest == targets
+            likeliest = jax.lax.map(lambda row: model.output(row[None])[0, :, :vocab_size].argmax(axis=-1), hidden)
+            return -model.output.cross_entropy(hidden, targets), likeliest == targets
 
         self._score = jax.jit(score)
 

@@ -9,9 +9,10 @@ import jax
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import Mark, dump_without, validate
-from attnres_jax.config import RunConfig
-from attnres_jax.data.corpus import open_corpus_of_run
-from attnres_jax.data.store import TokenStore
+from attnres_jax.config import STDLIB, RunConfig
+from attnres_jax.data.corpus import open_corpus_of_run, open_stdlib, open_validation_set
+from attnres_jax.data.mixture import Corpus
+from attnres_jax.data.tokenizers import TOKENIZER_FILE
 from attnres_jax.nn.params import Weights, any_role
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import kept_steps
@@ -77,7 +78,14 @@ class TrainedRun:
     @property
     def vocabulary(self) -> Vocabulary:
         """The vocabulary of the corpus that the run was trained on."""
-        return self.header.vocabulary
+        vocabulary = self.header.vocabulary
+        if self.is_imported and (self.folder / TOKENIZER_FILE).exists():  # The folder may have moved.
+            return vocabulary.model_copy(update={"name": str((self.folder / TOKENIZER_FILE).absolute())})
+        return vocabulary
+
+    @property
+    def is_imported(self) -> bool:
+        return isinstance(self.header, Result) and self.header.imported_from is not None
 
     @functools.cached_property
     def program(self) -> Program:
@@ -89,18 +97,28 @@ class TrainedRun:
         vocab_size = self.config.model.vocab_size or self.vocabulary.size
         registry.activate(self.config.active_plugins)
         with any_role():
-            return Program(self.config, vocab_size, make_mesh({"tensor": wanted}, devices[:wanted]))
+            return Program(
+                self.config, vocab_size, make_mesh({"tensor": wanted}, devices[:wanted]), self.vocabulary.separator
+            )
 
     @functools.cached_property
     def weights(self) -> Weights:
         check_same_model(self.config, self.folder)
         return load_weights(self.folder, self.program.abstract_state.weights, self.step)
 
-    def corpus(self) -> TokenStore:
-        """Opens the run's corpus, and checks that it still gives the validation set that the run used."""
+    def corpus(self) -> Corpus:
+        """Opens the run's corpus, and checks that it still gives the validation set that the run used.
+
+        An imported model has seen no corpus of ours. It is given the held-out text that its import named.
+        """
+        if self.is_imported:
+            corpus = self.config.data.corpus
+            return open_stdlib(self.vocabulary) if corpus == STDLIB else open_validation_set(corpus, self.vocabulary)
         store = open_corpus_of_run(self.config.data, self.header.fingerprints)
         if store is None:
-            raise UserError(f"The corpus {self.config.data.corpus} is no longer the one that {self.folder} used.")
+            raise UserError(
+                f"The corpus {' + '.join(self.config.data.weights)} is no longer the one that {self.folder} used."
+            )
         return store
 
 

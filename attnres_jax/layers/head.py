@@ -29,9 +29,9 @@ type Table = Float[Array, "vocab width"]
 
 
 class Head(nnx.Module):
-    """A matrix with a row for each token of the vocabulary."""
+    """A matrix with a row for each token of the vocabulary. `weight` is its declaration, or the array itself."""
 
-    def __init__(self, weight: nnx.Param | Table) -> None:
+    def __init__(self, weight: Any) -> None:
         self.weight = weight
 
     def __call__(self, x: Hidden) -> Logits:
@@ -81,7 +81,7 @@ def _loss_and_gradients(x: Hidden, table: Table, targets: Tokens, shares: PerTok
     rounded = table.astype(x.dtype)  # Once, and not for each chunk.
     with_gradients: Callable[..., Any] = jax.value_and_grad(_weighted_loss, argnums=(0, 1))
 
-    def add_chunk(table_grad: Table, chunk: tuple[Hidden, Tokens, PerToken]) -> tuple[Table, tuple[Array, Hidden]]:
+    def add_chunk(table_grad: Table, chunk: tuple[Array, ...]) -> tuple[Table, tuple[Array, Hidden]]:
         x, targets, shares = chunk
         loss, (x_grad, own_table_grad) = with_gradients(x, rounded.astype(wide), targets, shares)
         return table_grad + own_table_grad, (loss, x_grad)

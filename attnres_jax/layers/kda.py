@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from attnres_jax.config import ModelConfig
+from attnres_jax.base.settings import Settings
 from attnres_jax.layers.kernels.delta_rule import State, choose, delta_rule
+from attnres_jax.layers.kernels.visibility import Documents
 from attnres_jax.layers.multihead import merge_heads, split_heads
-from attnres_jax.layers.sublayer import Choices, Span, Sublayer
+from attnres_jax.layers.sublayer import Choices, Span, Sublayer, SublayerShape
 from attnres_jax.nn.linear import WRITES, Linear
 from attnres_jax.nn.norm import RMSNorm, widen
 from attnres_jax.nn.params import Normal, Shape, declare
@@ -26,6 +27,8 @@ from attnres_jax.residuals.scheme import SublayerInput, three_inputs
 
 # The tokens that a convolution sees: the current one and those just before it.
 CONV_WIDTH = 4
+# A log decay whose exponential is exactly zero, even in float64. An infinite one would make the chunks' sums NaN.
+_FORGET_ALL = -1000.0
 
 # The last CONV_WIDTH - 1 inputs of a convolution, which it needs in order to continue.
 type Tail = Float[Array, "batch tail channels"]
@@ -48,7 +51,7 @@ class ShortConv(nnx.Module):
         self.taps = declare((CONV_WIDTH, outputs), Normal(CONV_WIDTH**-0.5), "filter", axes=(None, "hidden"))
 
     def __call__(
-        self, x: Float[Array, "batch time width"], tail: Tail | None
+        self, x: Float[Array, "batch time width"], tail: Tail | None, documents: Documents | None = None
     ) -> tuple[Float[Array, "batch time channels"], Tail]:
         """Returns the output for tokens that follow `tail`, or that begin a text if it is None, and the new tail."""
         time = x.shape[1]
@@ -59,28 +62,30 @@ class ShortConv(nnx.Module):
             extended = jnp.concatenate([tail, projected], axis=1)
 
         terms = [self.taps[tap] * extended[:, tap : tap + time] for tap in range(CONV_WIDTH)]
+        if documents is not None:
+            terms = [jnp.where(_continues(documents, CONV_WIDTH - 1 - tap), term, 0) for tap, term in enumerate(terms)]
         convolved = sum(terms[1:], start=terms[0]).astype(x.dtype)
         return jax.nn.silu(convolved), extended[:, time:]
 
 
 class KDA(Sublayer):
-    """The linear attention sublayer of the Kimi Linear backbone.
+    """The linear attention sublayer of the Kimi Linear backbone."""
 
-    Args:
-        init_scale: A factor on the initial value and output matrices.
-    """
+    mixes_tokens = True
+    takes_three_inputs = True
 
-    def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
+    def __init__(self, shape: SublayerShape, settings: Settings) -> None:
+        super().__init__(shape, settings)
+        config = shape.model
         self.heads = config.heads
         self.size = config.head_size
         self.chunk = config.kimi.chunk
-        self.dtype = config.dtype
         width = config.width
         channels = self.heads * self.size
 
         self.query = ShortConv(width, channels)
         self.key = ShortConv(width, channels)
-        self.value = ShortConv(width, channels, scale=init_scale)
+        self.value = ShortConv(width, channels, scale=shape.init_scale)
 
         # How fast each key channel of the state decays: a rate per head, times a step that depends on the token.
         self.decay_down = Linear(width, self.size, axes=("width", None))
@@ -97,10 +102,12 @@ class KDA(Sublayer):
         self.norm = RMSNorm(self.size, config.norm_eps)
         self.gate_down = Linear(width, self.size, axes=("width", None))
         self.gate_up = Linear(self.size, channels, axes=(None, "hidden"))
-        self.output = Linear(channels, width, axes=WRITES, scale=init_scale)
+        self.output = Linear(channels, width, axes=WRITES, scale=shape.init_scale)
 
-    def __call__(self, x: SublayerInput) -> tuple[Float[Array, "batch time width"], Stats]:
-        output, _ = self._continue(x, Memory())
+    def __call__(
+        self, x: SublayerInput, documents: Documents | None = None
+    ) -> tuple[Float[Array, "batch time width"], Stats]:
+        output, _ = self._continue(x, Memory(), documents)
         return output, {}
 
     def new_cache(self, batch: int, slots: int, dtype: DTypeLike) -> Memory:
@@ -128,21 +135,25 @@ class KDA(Sublayer):
 
     def choose_kernels(self, platform: str, context: int) -> Choices:
         """Names the form of the recurrence."""
-        return {"delta_rule": choose(platform, self.size, self.chunk, self.dtype)}
+        return {"delta_rule": choose(platform, self.size, self.chunk, self.shape.model.dtype)}
 
-    def _continue(self, x: SublayerInput, memory: Memory) -> tuple[Float[Array, "batch time width"], Memory]:
+    def _continue(
+        self, x: SublayerInput, memory: Memory, documents: Documents | None = None
+    ) -> tuple[Float[Array, "batch time width"], Memory]:
         """Returns the output for tokens that follow `memory`, and the memory after them."""
         inputs = three_inputs(x)
         dtype = inputs.query.dtype
-        query, query_tail = self.query(inputs.query, memory.query_tail)
-        key, key_tail = self.key(inputs.key, memory.key_tail)
-        value, value_tail = self.value(inputs.value, memory.value_tail)
+        query, query_tail = self.query(inputs.query, memory.query_tail, documents)
+        key, key_tail = self.key(inputs.key, memory.key_tail, documents)
+        value, value_tail = self.value(inputs.value, memory.value_tail, documents)
         query = split_heads(query, self.size)
         key = split_heads(key, self.size)
         value = split_heads(value, self.size)
 
         # What decides how a token writes goes with its key, and what gates its reading goes with its query.
         log_decay = self._log_decay(inputs.key)
+        if documents is not None:
+            log_decay = jnp.where(_continues(documents, lag=1)[..., None], log_decay, _FORGET_ALL)
         beta = jax.nn.sigmoid(widen(self.beta(inputs.key)))
         with jax.named_scope("scores"):
             query = (_unit_length(query) * self.size**-0.5).astype(dtype)
@@ -160,6 +171,12 @@ class KDA(Sublayer):
         if self.decay_bound is None:
             return -rate * jax.nn.softplus(logit)
         return self.decay_bound * jax.nn.sigmoid(rate * logit)
+
+
+def _continues(documents: Documents, lag: int) -> Bool[Array, "batch time 1"]:
+    """Tells for each token whether the one `lag` places back is of the same document."""
+    earlier = jnp.pad(documents, ((0, 0), (lag, 0)), mode="edge")[:, : documents.shape[1]]
+    return (earlier == documents)[..., None]
 
 
 def _unit_length(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:

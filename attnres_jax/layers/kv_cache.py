@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from attnres_jax.layers.kernels.visibility import is_within_reach
 from attnres_jax.layers.multihead import Mixed, Queries
 from attnres_jax.layers.sublayer import Span
 from attnres_jax.nn.norm import wide_dtype
@@ -23,6 +24,8 @@ def cached_attention(
     keys: Float[Array, "batch groups slots key_size"],
     values: Float[Array, "batch groups slots value_size"],
     span: Span,
+    window: int | None = None,
+    key_scales: Float[Array, "batch slots heads"] | None = None,
 ) -> Mixed:
     """Lets new tokens attend to the text up to themselves.
 
@@ -31,24 +34,27 @@ def cached_attention(
         keys: The cached keys, with those of the new tokens stored already.
         values: The cached values, likewise.
         span: Where the new tokens lie in the cache.
+        window: If given, a token sees only this many, with itself.
+        key_scales: If given, a factor on each key as each head sees it.
     """
     batch, time, heads, size = query.shape
     _, groups, slots, _ = keys.shape
-    is_visible = _visible_slots(span, time, slots)
+    is_visible = _visible_slots(span, time, slots, window)
 
     # Axes: b batch, t new token, s slot, g group, h head in its group, k key channel, v value channel.
     query = query.reshape(batch, time, groups, heads // groups, size)
     logits = jnp.einsum("btghk,bgsk->bghts", query, keys, preferred_element_type=wide_dtype(query.dtype))
+    if key_scales is not None:
+        logits = logits * key_scales.swapaxes(1, 2).reshape(batch, groups, -1, 1, slots)
     logits = jnp.where(is_visible[:, None, None], logits, -jnp.inf)
     weights = jax.nn.softmax(logits).astype(values.dtype)
     mixed = jnp.einsum("bghts,bgsv->btghv", weights, values)
     return mixed.reshape(batch, time, heads, -1)
 
 
-def _visible_slots(span: Span, time: int, slots: int) -> Bool[Array, "batch time slots"]:
+def _visible_slots(span: Span, time: int, slots: int, window: int | None) -> Bool[Array, "batch time slots"]:
     own_slot = span.start + jnp.arange(time)[:, None]
     slot = jnp.arange(slots)
-    is_not_ahead = slot <= own_slot
     # A token of padding sees only itself. If it saw nothing, its softmax would be NaN.
     first_visible = jnp.minimum(span.padding[:, None, None], own_slot)
-    return is_not_ahead & (slot >= first_visible)
+    return is_within_reach(own_slot, slot, window) & (slot >= first_visible)

@@ -14,130 +14,99 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from attnres_jax.config import ModelConfig
-from attnres_jax.layers.kernels.softmax_attention import (
-    Problem,
-    causal_attention,
-    causal_score_flops,
-    choose,
-    clip_factor,
-    held_scores,
-)
+from attnres_jax.base.settings import Settings
+from attnres_jax.layers.attention import SoftmaxMixer
+from attnres_jax.layers.kernels.softmax_attention import clip_factor
+from attnres_jax.layers.kernels.visibility import Documents
 from attnres_jax.layers.kv_cache import cached_attention, store
-from attnres_jax.layers.multihead import merge_heads, split_heads
-from attnres_jax.layers.sublayer import Choices, Span, Sublayer
-from attnres_jax.nn.linear import WRITES, Linear
-from attnres_jax.nn.norm import RMSNorm
+from attnres_jax.layers.multihead import Keys, split_heads
+from attnres_jax.layers.sublayer import Span, SublayerShape
+from attnres_jax.nn.linear import Linear
+from attnres_jax.nn.norm import RMSNorm, inverse_rms
 from attnres_jax.nn.stats import Stats
-from attnres_jax.residuals.scheme import AttentionInputs, SublayerInput, three_inputs
+from attnres_jax.residuals.scheme import AttentionInputs, Hidden, SublayerInput, three_inputs
 
-# For each token, its latent followed by its shared key channels, and then by the value's own latent if there is one.
-# All heads read it, as one group.
+# For each token: its latent, its shared key channels, the value's own latent if there is one, and under QK-norm one
+# over the RMS of each head's key. All heads read it, as one group.
 type LatentCache = Float[Array, "batch 1 slots compressed"]
 
 
-class MLA(Sublayer):
-    """The softmax attention sublayer of the Kimi Linear backbone.
+class MLA(SoftmaxMixer):
+    """The softmax attention sublayer of the Kimi Linear backbone."""
 
-    Args:
-        init_scale: A factor on the initial value and output matrices.
-        logit_limit: That of QK-Clip, if the run uses it.
-    """
-
-    def __init__(self, config: ModelConfig, init_scale: float = 1.0, logit_limit: float | None = None) -> None:
-        self.heads = config.heads
-        self.size = config.head_size
-        self.shared_size = self.size // 2
-        self.key_size = self.size + self.shared_size
-        self.latent_size = 4 * self.size
-        self.dtype = config.dtype
-        self.logit_limit = logit_limit
+    def __init__(self, shape: SublayerShape, settings: Settings) -> None:
+        model = shape.model
+        self.shared_size = model.head_size // 2
+        self.latent_size = 4 * model.head_size
+        super().__init__(shape, settings, groups=model.heads, key_size=model.head_size + self.shared_size)
         channels = self.heads * self.size
 
-        self.query = Linear(config.width, self.heads * self.key_size)
-        self.compress = Linear(config.width, self.latent_size + self.shared_size, axes=("width", None))
-        self.norm = RMSNorm(self.latent_size, config.norm_eps)
+        self.compress = Linear(model.width, self.latent_size + self.shared_size, axes=("width", None))
+        self.norm = RMSNorm(self.latent_size, model.norm_eps)
         self.key = Linear(self.latent_size, channels, axes=(None, "hidden"))
-        self.value = Linear(self.latent_size, channels, axes=(None, "hidden"), scale=init_scale)
-        self.output = Linear(channels, config.width, axes=WRITES, scale=init_scale)
+        self.value = Linear(self.latent_size, channels, axes=(None, "hidden"), scale=shape.init_scale)
 
-    def __call__(self, x: SublayerInput) -> tuple[Float[Array, "batch time width"], Stats]:
-        """Returns the output, and each head's largest logit as the stat `max_logit`."""
+    def __call__(self, x: SublayerInput, documents: Documents | None = None) -> tuple[Hidden, Stats]:
         inputs = three_inputs(x)
-        batch, time, _ = inputs.query.shape
         latent, shared_key = self._compressed(inputs.key)
         value_latent = self._latent(inputs.value) if isinstance(x, AttentionInputs) else latent
-
-        shared_key = jnp.broadcast_to(shared_key[:, :, None], (batch, time, self.heads, self.shared_size))
-        own_key = split_heads(self.key(latent), self.size)
-        key = jnp.concatenate([own_key, shared_key], axis=-1)
-        query = split_heads(self.query(inputs.query), self.key_size)
+        key = self._keys(latent, shared_key)
+        key = self.key_norm(key) if self.shape.model.qk_norm else key
         value = split_heads(self.value(value_latent), self.size)
-
-        mixed, largest_logit = causal_attention(query, key, value, logit_limit=self.logit_limit)
-        return self.output(merge_heads(mixed)), {"max_logit": largest_logit}
+        return self._attend(inputs, self._queries(inputs), key, value, documents)
 
     def new_cache(self, batch: int, slots: int, dtype: DTypeLike) -> LatentCache:
         """Returns room for one latent and one shared key per slot."""
-        return jnp.zeros((batch, 1, slots, self.latent_size + self.shared_size), dtype)
+        key_scales = self.heads if self.shape.model.qk_norm else 0
+        return jnp.zeros((batch, 1, slots, self.latent_size + self.shared_size + key_scales), dtype)
 
     def new_split_cache(self, batch: int, slots: int, dtype: DTypeLike) -> LatentCache:
         """Returns room for the value's own latent too."""
-        return jnp.zeros((batch, 1, slots, 2 * self.latent_size + self.shared_size), dtype)
+        return jnp.pad(self.new_cache(batch, slots, dtype), [(0, 0)] * 3 + [(0, self.latent_size)])
 
     def decode(
         self, x: SublayerInput, cache: LatentCache, span: Span
     ) -> tuple[Float[Array, "batch new width"], LatentCache]:
         """Attends to the cached latents themselves, without ever expanding them to keys and values.
 
-        As q (latent K)^T = (q K^T) latent^T, the key matrix can act on the queries instead. Likewise the value matrix
-        acts once on the mixture of latents.
+        As q (latent K)^T = (q K^T) latent^T, the key matrix can act on the queries instead. So can the gain of the
+        keys' norm. Likewise the value matrix acts once on the mixture of latents.
         """
         inputs = three_inputs(x)
         dtype = inputs.query.dtype
         is_split = isinstance(x, AttentionInputs)
-        parts = list(self._compressed(inputs.key))
+        has_norms = self.shape.model.qk_norm
+        latent, shared_key = self._compressed(inputs.key)
+        parts = [latent, shared_key]
         if is_split:
             parts.append(self._latent(inputs.value))
-        entry = jnp.concatenate(parts, axis=-1)
-        cache = store(cache, entry[:, :, None], span)
+        if has_norms:
+            parts.append(inverse_rms(self._keys(latent, shared_key), self.key_norm.eps)[..., 0].astype(dtype))
+        cache = store(cache, jnp.concatenate(parts, axis=-1)[:, :, None], span)
 
         by_head = (self.latent_size, self.heads, self.size)
         key_matrix = self.key.weight[...].astype(dtype).reshape(by_head)
         value_matrix = self.value.weight[...].astype(dtype).reshape(by_head)
 
         # Axes: b batch, t new token, h head, l latent channel, k key channel, v value channel.
-        query = split_heads(self.query(inputs.query), self.key_size) * self.key_size**-0.5
+        query = self._queries(inputs) * self.key_size**-0.5
+        query = (query * self.key_norm.gain[...]).astype(dtype) if has_norms else query
         own_query, shared_query = jnp.split(query, [self.size], axis=-1)
         latent_query = jnp.einsum("bthk,lhk->bthl", own_query, key_matrix)
         query = jnp.concatenate([latent_query, shared_query], axis=-1)
 
-        keys, values = jnp.split(cache, [query.shape[-1]], axis=-1) if is_split else (cache, cache)
-        mixed_entries = cached_attention(query, keys, values, span)
+        keys = cache[..., : query.shape[-1]]
+        values = cache[..., query.shape[-1] :] if is_split else keys
+        key_scales = cache[:, 0, :, -self.heads :] if has_norms else None
+        mixed_entries = cached_attention(query, keys, values, span, self.window, key_scales)
         mixed_latents = mixed_entries[..., : self.latent_size]
         mixed = jnp.einsum("bthl,lhv->bthv", mixed_latents, value_matrix)
-        return self.output(merge_heads(mixed)), cache
-
-    def score_flops(self, context: int) -> float:
-        """Counts the logits and the weighted sum of the values, in the expanded form that training uses."""
-        return causal_score_flops(self.heads, key_size=self.key_size, value_size=self.size, context=context)
+        return self._finish(inputs, mixed), cache
 
     def split_flops(self) -> float:
         """Counts the compression of the value's own input."""
         width, _ = self.compress.weight.shape
         return 2.0 * width * self.latent_size
-
-    def activations(self, context: int) -> float:
-        """Counts the latents, the queries, keys, values and results, and the scores if no kernel will serve."""
-        by_head = 2.5 * (self.key_size + self.size) + held_scores(self._problem(context))
-        return 3 * self.latent_size + self.heads * by_head
-
-    def choose_kernels(self, platform: str, context: int) -> Choices:
-        """Names the form of the softmax."""
-        return {"attention": choose(platform, self._problem(context))}
-
-    def _problem(self, context: int) -> Problem:
-        return Problem(context, 1, self.key_size, self.size, self.dtype)
 
     def after_update(self, stats: Stats, max_logit: float | None) -> None:
         """Applies QK-Clip, which shrinks the query and key weights of each head whose logits exceeded `max_logit`."""
@@ -149,6 +118,11 @@ class MLA(Sublayer):
         on_shared_channels = jnp.repeat(factor, self.shared_size, axis=1)
         self.query.weight[...] *= jnp.concatenate([on_own_channels, on_shared_channels], axis=1).ravel()
         self.key.weight[...] *= on_own_channels.ravel()
+
+    def _keys(self, latent: Float[Array, "batch time latent"], shared_key: Float[Array, "batch time shared"]) -> Keys:
+        own_key = split_heads(self.key(latent), self.size)
+        shared_key = jnp.broadcast_to(shared_key[:, :, None], (*own_key.shape[:3], self.shared_size))
+        return jnp.concatenate([own_key, shared_key], axis=-1)
 
     def _compressed(
         self, x: Float[Array, "batch time width"]

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from attnres_jax.config import KimiConfig, ModelConfig
+from attnres_jax.base.settings import Settings
+from attnres_jax.config import KimiConfig
 from attnres_jax.layers.kernels.experts import ExpertWeights, choose, mix_sharded_experts
 from attnres_jax.layers.mlp import SwiGLU
-from attnres_jax.layers.sublayer import Choices, RealRows, Sublayer
+from attnres_jax.layers.sublayer import Choices, Rows, Sublayer, SublayerShape
 from attnres_jax.nn.linear import READS, WRITES, Linear
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.params import Normal, declare
@@ -23,32 +24,29 @@ type Scores = Float[Array, "batch time experts"]
 
 
 class MoE(Sublayer):
-    """A feed-forward sublayer of many small SwiGLU experts, of which each token uses a few.
+    """A feed-forward sublayer of many small MLPs, the experts, of which each token uses a few."""
 
-    Args:
-        init_scale: A factor on the initial matrices of all experts.
-    """
-
-    def __init__(self, config: ModelConfig, init_scale: float = 1.0) -> None:
-        self.config = config.kimi
-        self.dtype = config.dtype
-        width = config.width
-        hidden = config.hidden_width
+    def __init__(self, shape: SublayerShape, settings: Settings) -> None:
+        super().__init__(shape, settings)
+        self.config = shape.model.kimi
+        width = shape.width
+        hidden = shape.model.hidden_width
+        init_scale = shape.init_scale
 
         self.router = Linear(width, self.config.experts, axes=("width", None))
         self.router.weight.set_metadata(full_precision=True)
         self.bias = declare((self.config.experts,), 0.0, "state", active=0.0)
-        self.gate = _matrix_per_expert(self.config, width, hidden, READS, init_scale)
+        self.gate = _matrix_per_expert(self.config, width, hidden, READS, init_scale) if shape.model.is_gated else None
         self.up = _matrix_per_expert(self.config, width, hidden, READS, init_scale)
         self.down = _matrix_per_expert(self.config, hidden, width, WRITES, init_scale)
-        self.shared = SwiGLU(width, hidden, init_scale)
+        self.shared = SwiGLU(shape, settings, hidden)
 
     def __call__(self, x: Float[Array, "batch time width"]) -> tuple[Float[Array, "batch time width"], Stats]:
         """Returns the output, and the number of tokens that chose each expert as the stat `load`."""
-        return self.on_rows(x, is_real=None)
+        return self.on_rows(x, Rows())
 
     def on_rows(
-        self, x: Float[Array, "batch time width"], is_real: RealRows | None
+        self, x: Float[Array, "batch time width"], rows: Rows
     ) -> tuple[Float[Array, "batch time width"], Stats]:
         """Does the same, and counts only the tokens of real rows."""
         scores = self._scores(x)
@@ -56,9 +54,10 @@ class MoE(Sublayer):
         is_chosen = chosen[..., None] == jnp.arange(self.config.experts)
         shares = self._shares(scores, is_chosen)
 
-        weights = ExpertWeights(self.gate[...], self.up[...], self.down[...])
+        gate = None if self.gate is None else self.gate[...]
+        weights = ExpertWeights(gate, self.up[...], self.down[...], self.shape.model.activation)
         from_routed = mix_sharded_experts(x, chosen, shares, weights)
-        counts = is_chosen if is_real is None else is_chosen & is_real[:, None, None, None]
+        counts = is_chosen if rows.is_real is None else is_chosen & rows.is_real[:, None, None, None]
         load = jnp.sum(counts, axis=(0, 1, 2))
         from_shared, _ = self.shared(x)
         return from_routed + from_shared, {"load": load}
@@ -78,7 +77,7 @@ class MoE(Sublayer):
     def choose_kernels(self, platform: str, context: int) -> Choices:
         """Names the form of the experts' matmuls."""
         _, hidden, width = self.down.shape
-        return {"experts": choose(platform, width, hidden, self.dtype)}
+        return {"experts": choose(platform, width, hidden, self.shape.model.dtype)}
 
     def _scores(self, x: Float[Array, "batch time width"]) -> Scores:
         # Rounding could change which experts are chosen, so the router always runs in full float32.

@@ -9,6 +9,7 @@ from flax import nnx
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.model.decoder import Decoder
+from attnres_jax.model.pattern import score_flops
 from attnres_jax.nn.params import parameters
 from attnres_jax.residuals.clock import MAX_STEPS, clocks_of
 from attnres_jax.residuals.tracing import (
@@ -30,7 +31,7 @@ class Account:
 
     params_by_part: dict[str, int]
     """The activated parameters, which are those that one token uses, of `backbone`, `residual`, `embedding` and
-    `head`. Here `backbone` means the sublayers alone."""
+    `head`. Here `backbone` means the sublayers alone, and a tied head counts as none."""
 
     total_params: int
     """All parameters, with the experts that a token does not use."""
@@ -84,7 +85,7 @@ def account(config: RunConfig, vocab_size: int) -> Account:
         "backbone": _activated(parameters(model.sublayers).values()),
         "residual": _activated(parameters(model.residual).values()),
         "embedding": _activated([model.embedding]),
-        "head": _activated([model.head.weight]),
+        "head": 0 if config.model.tie_embeddings else _activated([model.head.weight]),
     }
     scheme_flops, mixing_count = mixing_cost(model.residual, config.data.context)
     forward_flops = _forward_flops_per_token(model, config.data.context, scheme_flops)
@@ -125,8 +126,8 @@ def _forward_flops_per_token(model: Decoder, context: int, scheme_flops: float) 
     multiplied = [param for param in parameters(model.sublayers).values() if param.role in ("matrix", "filter")]
     return {
         "matmuls": FLOPS_PER_MULTIPLY_ADD * _activated(multiplied),
-        "attention_scores": sum(sublayer.score_flops(context) for sublayer in model.sublayers),
-        "head": FLOPS_PER_MULTIPLY_ADD * _activated([model.head.weight]),
+        "attention_scores": sum(score_flops(sublayer, context) for sublayer in model.sublayers),
+        "head": FLOPS_PER_MULTIPLY_ADD * _activated([model.output.weight]),
         "depth_mixing": scheme_flops + _split_flops(model, context),
     }
 

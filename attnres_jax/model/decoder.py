@@ -6,10 +6,8 @@ The design, in brief:
   They, the embedding and the head are the *backbone*, which is the same whatever the scheme.
 - There is no `x + f(norm(x))` in this file. The residual scheme decides what each sublayer reads and what becomes of
   its output, and it owns the norms around the sublayers, the last one included. See residuals/scheme.py.
-- The `dense` backbone is like Llama, with rotary positions, grouped-query attention and SwiGLU.
-- The `kimi_linear` backbone has three KDA sublayers to each MLA one, no position embedding, and a mixture of experts
-  in every block but the first.
-- No matmul has a bias, there is no dropout, and the head is not tied to the embedding.
+- The settings give the sublayers as a pattern, and `dense` and `kimi_linear` name two such. See pattern.py.
+- No matmul has a bias, and there is no dropout.
 - A matrix starts with standard deviation 1 / sqrt(fan-in). Each weight is drawn from the seed and its own path, so
   with one seed all schemes start from the same random numbers in the backbone. See nn/params.py.
 - Weights are float32. Activations have `model.dtype`, but norms, softmaxes and the loss use at least float32.
@@ -26,15 +24,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from attnres_jax.base.errors import UserError
-from attnres_jax.config import ModelConfig, RunConfig
-from attnres_jax.layers.attention import Attention
+from attnres_jax.config import RunConfig
 from attnres_jax.layers.head import Head, Tokens
-from attnres_jax.layers.kda import KDA
-from attnres_jax.layers.mla import MLA
-from attnres_jax.layers.mlp import SwiGLU
-from attnres_jax.layers.moe import MoE
-from attnres_jax.layers.sublayer import Cache, RealRows, Span, Sublayer
+from attnres_jax.layers.kernels.visibility import Documents
+from attnres_jax.layers.sublayer import Cache, RealRows, Rows, Span, Sublayer
+from attnres_jax.model.pattern import build_sublayers, check_can_decode, check_declared, check_inputs
 from attnres_jax.model.pipeline import run_pipeline
 from attnres_jax.model.pipeline_schedule import PipelineSchedule
 from attnres_jax.nn.norm import true_to
@@ -46,11 +40,8 @@ from attnres_jax.residuals.clock import clocks_of
 from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.faults import blaming
 from attnres_jax.residuals.scheme import Hidden, Scheme, StackShape, SublayerInput
-from attnres_jax.residuals.stack import Observer
+from attnres_jax.residuals.stack import Branch, Observer
 from attnres_jax.residuals.tracing import check_trainable, split_sites
-
-# In Kimi Linear, one block in this many has softmax attention.
-MLA_EVERY = 4
 
 # Is given a sublayer's index and the sublayer, whose weights are shards. Returns it with its whole weights.
 type Fetch = Callable[[int, Sublayer], Sublayer]
@@ -64,9 +55,10 @@ class Decoder(nnx.Module):
     Args:
         config: The run's settings, of which it uses the backbone's and the scheme's.
         vocab_size: The number of rows in the embedding and in the head.
+        separator: The token between documents. Only a pass under `data.mask_documents` needs it.
     """
 
-    def __init__(self, config: RunConfig, vocab_size: int) -> None:
+    def __init__(self, config: RunConfig, vocab_size: int, separator: int | None = None) -> None:
         model = config.model
         shape = StackShape(model.width, model.sublayers, model.norm_eps)
         scheme_class = config.scheme_class
@@ -76,20 +68,31 @@ class Decoder(nnx.Module):
         self.config = model
         self.context = config.data.context
         self.takes_batch_in_parts = config.train.accumulate > 1 or config.mesh.stage > 1
-        self.embedding = declare(
-            (vocab_size, model.width), Normal(model.embedding_scale), "embedding", axes=("vocab", "width")
-        )
+        self.masks_documents = config.data.mask_documents
+        self.separator = separator
+        self.embedding_factor = config.embedding_factor
+
+        table = functools.partial(declare, (vocab_size, model.width), axes=("vocab", "width"))
+        if model.tie_embeddings:
+            self.embedding = table(Normal(model.width**-0.5), "head")
+        else:
+            self.embedding = table(Normal(model.embedding_scale), "embedding")
+            self.head = Head(table(Normal(model.width**-0.5), "head"))
         with blaming(scheme_class):
             self.residual = scheme_class(shape, config.scheme_settings)
             init_scale = scheme_class.branch_init_scale(shape)
-        _check_declared(self.residual, config.scheme)
-        self.sublayers = nnx.List(build_sublayers(model, init_scale, config.optimizer.qk_clip))
-        self.head = Head(declare((vocab_size, model.width), Normal(model.width**-0.5), "head", axes=("vocab", "width")))
+        check_declared(self.residual, f"scheme '{config.scheme}'")
+        self.sublayers = nnx.List(build_sublayers(config, init_scale))
+
+    @property
+    def output(self) -> Head:
+        """The head, be it tied to the embedding or not."""
+        return Head(self.embedding) if self.config.tie_embeddings else self.head
 
     def __call__(self, tokens: Tokens) -> Float[Array, "batch time vocab"]:
         """Returns, at each position, the logits of the token that comes next."""
         hidden, _ = self.hidden(tokens)
-        return self.head(hidden)
+        return self.output(hidden)
 
     def losses(
         self, batch: Int[Array | np.ndarray, "batch tokens"], **options: Any
@@ -105,7 +108,7 @@ class Decoder(nnx.Module):
         """
         hidden, stats = self.hidden(batch[:, :-1], **options)
         with jax.named_scope("part_head"):
-            return self.head.cross_entropy(hidden, batch[:, 1:]), stats
+            return self.output.cross_entropy(hidden, batch[:, 1:]), stats
 
     def training_loss(
         self, batch: Int[Array, "batch tokens"], shares: Float[Array, "batch tokens-1"], **options: Any
@@ -113,7 +116,7 @@ class Decoder(nnx.Module):
         """Returns the sum of `shares` times `losses` in a training pass, and each sublayer's stats."""
         hidden, stats = self.hidden(batch[:, :-1], training=True, **options)
         with jax.named_scope("part_head"):
-            return self.head.training_loss(hidden, batch[:, 1:], shares), stats
+            return self.output.training_loss(hidden, batch[:, 1:], shares), stats
 
     def hidden(
         self,
@@ -147,11 +150,12 @@ class Decoder(nnx.Module):
             scheme = _without_gradient_of_state(scheme)
         with true_to(self.config.dtype):
             if schedule is None:
-                branch = functools.partial(self.branch, is_real=is_real, fetch=fetch)
+                branch = self.branch_for(tokens, is_real, fetch)
                 hidden, stats = run_depth(scheme, branch, embedded, remat, backend, observe, training)
             else:
                 sublayers = list(self.sublayers)
-                hidden, stats = run_pipeline(schedule, scheme, sublayers, embedded, remat, backend, training, is_real)
+                rows = Rows(is_real, self._documents(tokens))
+                hidden, stats = run_pipeline(schedule, scheme, sublayers, embedded, remat, backend, training, rows)
         return self._to_backbone(hidden), stats
 
     def activate_plugins(self) -> None:
@@ -161,6 +165,7 @@ class Decoder(nnx.Module):
     def check_trainable(self) -> None:
         """Refuses a scheme that this run could not train as it is written. It needs no weights and no device."""
         check_trainable(self.residual, self.context, self.takes_batch_in_parts)
+        check_inputs(self.sublayers, self.residual, self.context)
 
     def after_update(self, stats: list[Stats], max_logit: float | None) -> None:
         """Lets the sublayers and the scheme change their own weights in place, after a step of the optimizer.
@@ -178,23 +183,27 @@ class Decoder(nnx.Module):
     def embed(self, tokens: Tokens) -> Hidden:
         """Returns the tokens' rows of the embedding, from which the residual scheme starts."""
         with jax.named_scope("part_embedding"):
-            return self._to_backbone(self.embedding[...][tokens])
+            return self._to_backbone(self.embedding[...][tokens] * self.embedding_factor)
 
-    def branch(
-        self, index: int, x: SublayerInput, is_real: RealRows | None = None, fetch: Fetch | None = None
-    ) -> tuple[Hidden, Stats]:
-        """Runs one sublayer on the input that the scheme made for it. The depth loop calls this for each in turn."""
-        sublayer = self.sublayers[index]
-        with jax.named_scope(f"part_{type(sublayer).__name__}"):
-            if fetch is not None or platform() == "gpu":
-                sublayer, x = _in_turn(sublayer, x)
-            if fetch is not None:
-                sublayer = fetch(index, sublayer)
-            output, stats = sublayer.on_rows(self._sublayer_input(x), is_real)
-        return _split_by_token(output), stats
+    def branch_for(self, tokens: Tokens, is_real: RealRows | None = None, fetch: Fetch | None = None) -> Branch:
+        """Returns what runs one sublayer of a pass over `tokens`, on the input that the scheme made for it."""
+        rows = Rows(is_real, self._documents(tokens))
+
+        def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
+            sublayer = self.sublayers[index]
+            with jax.named_scope(f"part_{sublayer.shape.kind}"):
+                if fetch is not None or platform() == "gpu":
+                    sublayer, x = _in_turn(sublayer, x)
+                if fetch is not None:
+                    sublayer = fetch(index, sublayer)
+                output, stats = sublayer.on_rows(self._sublayer_input(x), rows)
+            return _split_by_token(output), stats
+
+        return branch
 
     def new_caches(self, batch: int, slots: int) -> list[Cache]:
         """Returns each sublayer's empty cache, for generating `batch` texts of up to `slots` tokens."""
+        check_can_decode(self.sublayers)
         is_split = split_sites(self.residual, self.context)
         caches = []
         for index, sublayer in enumerate(self.sublayers):
@@ -232,6 +241,13 @@ class Decoder(nnx.Module):
             hidden, _ = run_depth(self.residual, cached_branch, self.embed(tokens), backend=backend)
         return self._to_backbone(hidden), updated_caches
 
+    def _documents(self, tokens: Tokens) -> Documents | None:
+        """A separator begins a document, as it does a prompt, so a text's first token is predicted from it alone."""
+        if not self.masks_documents:
+            return None
+        assert self.separator is not None, "A model that masks documents must be told their separator."
+        return jnp.cumsum(jnp.asarray(tokens) == self.separator, axis=1, dtype=jnp.int32)
+
     def _to_backbone(self, x: Hidden) -> Hidden:
         """A scheme may compute in float32, which must not turn the backbone's matmuls into float32 too."""
         return _split_by_token(x.astype(self.config.dtype))
@@ -240,42 +256,6 @@ class Decoder(nnx.Module):
         """Gathers whole sequences on each device, as attention needs them."""
         # It is pinned as split first. Otherwise the compiler would gather all that the scheme made it from.
         return jax.tree.map(lambda way: constrain(self._to_backbone(way), "batch"), x)
-
-
-def build_sublayers(model: ModelConfig, init_scale: float, logit_limit: float | None) -> list[Sublayer]:
-    """Returns the backbone's sublayers in order. `init_scale` is the scheme's factor on their initial weights."""
-    sublayers = []
-    for block in range(1, model.blocks + 1):
-        sublayers.append(_token_mixer(model, block, init_scale, logit_limit))
-        sublayers.append(_feed_forward(model, block, init_scale))
-    return sublayers
-
-
-def _token_mixer(model: ModelConfig, block: int, init_scale: float, logit_limit: float | None) -> Sublayer:
-    """Blocks count from 1."""
-    if model.backbone == "dense":
-        return Attention(model, init_scale, logit_limit)
-    if block % MLA_EVERY == 0 or block == model.blocks:
-        return MLA(model, init_scale, logit_limit)
-    return KDA(model, init_scale)
-
-
-def _feed_forward(model: ModelConfig, block: int, init_scale: float) -> Sublayer:
-    """Blocks count from 1."""
-    if model.backbone == "dense":
-        return SwiGLU(model.width, model.hidden_width, init_scale)
-    if block == 1:
-        # The first block is dense, and as wide as the routed and shared experts that a token would use.
-        experts_per_token = model.kimi.active_experts + 1
-        return SwiGLU(model.width, experts_per_token * model.hidden_width, init_scale)
-    return MoE(model, init_scale)
-
-
-def _check_declared(scheme: Scheme, name: str) -> None:
-    """Refuses a plain `nnx.Param` in a scheme, as it has no role for the optimizer and no initializer."""
-    for path, param in parameters(scheme).items():
-        if not param.has_metadata("role"):
-            raise UserError(f"The scheme '{name}' must make '{path}' with attnres_jax.declare.")
 
 
 def _without_gradient_of_state(scheme: Scheme) -> Scheme:

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from attnres_jax.config import RunConfig
-from attnres_jax.layers.sublayer import RealRows, Sublayer
+from attnres_jax.layers.sublayer import Rows, Sublayer
 from attnres_jax.model.pipeline_schedule import PipelineSchedule
 from attnres_jax.nn.params import Weights, bind, parameters
 from attnres_jax.nn.sharding import RULES, constrain
@@ -58,7 +58,7 @@ def run_pipeline(
     remat: bool,
     backend: str,
     training: bool = False,
-    is_real: RealRows | None = None,
+    rows: Rows | None = None,
 ) -> tuple[Hidden, list[Stats]]:
     """Computes what `run_depth` does, with the sublayers spread over the ranks.
 
@@ -70,7 +70,7 @@ def run_pipeline(
         remat: Whether the backward pass of a chunk recomputes each of its sublayers once more, to save memory.
         backend: How the depth loop is evaluated, as in `model.depth_backend`.
         training: Whether this is a training pass, whose stats also hold the scheme's extras.
-        is_real: For a padded batch, the rows that the sublayers' stats count.
+        rows: What the sublayers are told of the batch.
 
     Returns:
         The head's input, and each sublayer's stats over the whole batch.
@@ -79,12 +79,12 @@ def run_pipeline(
     scheme_weights = {path: param[...] for path, param in parameters(scheme).items()}
     extra_shapes = _extra_shapes(scheme, embedding) if training else None
 
-    def by_microbatch(rows: Array) -> Array:
+    def by_microbatch(array: Array) -> Array:
         """A microbatch takes every n-th row, so that it stays spread over the data axes."""
-        split = rows.reshape(-1, schedule.microbatches, *rows.shape[1:]).swapaxes(0, 1)
+        split = array.reshape(-1, schedule.microbatches, *array.shape[1:]).swapaxes(0, 1)
         return constrain(split, None, "batch")
 
-    inputs = jax.tree.map(by_microbatch, _Rows(embedding, is_real))
+    inputs = jax.tree.map(by_microbatch, _Rows(embedding, *(rows or Rows())))
 
     def on_rank(stacks: Stacks, scheme_weights: Weights, inputs: _Rows) -> tuple[Array, list[Stats]]:
         # A rank sees only its own row of each stack.
@@ -113,6 +113,7 @@ class _Rows(NamedTuple):
 
     embedding: Float[Array, "*rows time width"]
     is_real: Bool[Array, "*rows"] | None
+    documents: Int[Array, "*rows time"] | None
 
 
 class _Message(NamedTuple):
@@ -242,7 +243,7 @@ class _Rank:
 
     def _branch(self, rows: _Rows, index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
         x = jax.tree.map(lambda way: way.astype(rows.embedding.dtype), x)
-        output, stats = self.sublayers[index].on_rows(x, rows.is_real)
+        output, stats = self.sublayers[index].on_rows(x, Rows(rows.is_real, rows.documents))
         return output, jax.lax.stop_gradient(stats)
 
     def _sealed_before(self, chunk: int, message: _Message, kept: list[Carry]) -> list[Carry]:

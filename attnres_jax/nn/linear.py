@@ -23,8 +23,14 @@ class Linear(nnx.Module):
     Args:
         inputs: The size of the input's last axis.
         outputs: The size of the output's last axis.
-        axes: The logical names of the matrix's two axes, which decide how it is sharded.
+        axes: The logical names of the matrix's two axes, which decide how it is sharded. The default suits one that
+            reads the hidden state, and `("hidden", "width")` one that writes to it.
         scale: The initial entries are normal, with standard deviation `scale / sqrt(inputs)`.
+
+    Examples:
+        >>> from attnres_jax import Linear
+        >>> Linear(8, 32).weight.shape
+        (8, 32)
     """
 
     def __init__(
@@ -33,6 +39,11 @@ class Linear(nnx.Module):
         self.weight = declare((inputs, outputs), Normal(scale * inputs**-0.5), "matrix", axes=axes)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        """Returns the product.
+
+        Args:
+            x: An array whose last axis has `inputs` entries.
+        """
         if is_partitioned():
             return mixed_matmul(x, self.weight[...], x.dtype)
         # With one axis of tokens, XLA takes the weight's gradient on a CPU without first transposing the output's.

@@ -68,7 +68,7 @@ def declare(
     *,
     axes: tuple[str | None, ...] | None = None,
     active: float = 1.0,
-    fan_in: int | None = None,
+    fan_in: float | None = None,
     full_precision: bool = False,
 ) -> nnx.Param:
     """Makes a float32 parameter that has no value yet. A residual scheme must make all of its parameters this way.

@@ -181,6 +181,9 @@ class Outcome(Record):
     val_loss: float | None
     """The final validation loss in nats per token. Only a run that finished or collapsed has one."""
 
+    imported_from: str | None = None
+    """For a model that `attnres import` made, its source. It counts as finished after no steps, and has no loss."""
+
     @property
     def is_done(self) -> bool:
         """Whether training it again would be pointless. One that collapsed or diverged would do so again."""
@@ -193,7 +196,7 @@ class Outcome(Record):
 
     @pydantic.model_validator(mode="after")
     def _check_loss(self) -> Self:
-        if self.has_final_weights and self.val_loss is None:
+        if self.has_final_weights and self.val_loss is None and not self.imported_from:
             raise ValueError(f"the run {self.status} but has no val_loss")
         return self
 

@@ -13,24 +13,26 @@ current block's sum so far. Full AttnRes is the case S = 1. With S = 2 and the o
 The carry starts as the embedding, and is sealed when the next block begins. So no source is an empty sum, and a block
 of odd length or a short last block needs no special case.
 
-The ablations always run the code below. Plain AttnRes may take the faster route of two_phase/ to the same function.
+The paper's ablations and `split_queries` always run the code below. The rest may take the faster route of two_phase/ to
+the same function.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pydantic
 from flax import nnx
 from jaxtyping import Array, Float
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.settings import Count, Settings
+from attnres_jax.base.settings import Count, Positive, Settings
 from attnres_jax.nn.norm import inverse_rms, widen
 from attnres_jax.nn.params import declare
 from attnres_jax.residuals.depth_attention import EXACT, depth_softmax, score, weighted_sum
-from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights, StackShape
+from attnres_jax.residuals.scheme import AttentionInputs, Hidden, Scheme, SourceWeights, StackShape, SublayerInput
 
 PAPER_BLOCK_COUNT = 8
 
@@ -41,7 +43,8 @@ type KeyScale = Float[Array, "batch time 1"]
 
 
 class FullSettings(Settings):
-    """The settings of Full AttnRes. The defaults are the paper's method, and each other value is an ablation."""
+    """The settings of Full AttnRes. The defaults are the paper's method, and each other value is an ablation or a
+    later form."""
 
     query: Literal["learned", "projected", "none"] = "learned"
     """Where the scores come from. `learned` is a vector for each site. `projected` is a d x d map of the normed latest
@@ -59,10 +62,30 @@ class FullSettings(Settings):
     heads: Count = 1
     """The channels form this many groups, each with a softmax of its own. The keys are normed as a whole."""
 
+    value_norm: bool = False
+    """Whether each source is divided by its RMS before it is mixed, as in Inkling 2. The keys then have no gain."""
+
+    score_scale: bool | Positive = False
+    """A factor on the scores. `true` is one over the root of the key's width, as in Inkling 2."""
+
+    split_queries: bool | Annotated[list[bool], pydantic.Field(min_length=1)] = False
+    """Whether a mixer's queries, keys and values each read a mixture of their own, as in Inkling 2. A list says so
+    for each transformer block, and repeats."""
+
+    key_share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    """A key is this share of a source's channels, the last ones, normed after slicing (arXiv 2607.09694). It is
+    rounded to whole channels."""
+
     @pydantic.model_validator(mode="after")
     def _check_keys(self) -> Self:
         if self.query == "none" and not self.key_norm:
             raise ValueError("key_norm has no meaning with `query: none`, which uses no keys.")
+        if self.value_norm and not self.key_norm:
+            raise ValueError("value_norm needs key_norm, as the normed source is the key too.")
+        if self.query != "learned" and (self.score_scale or self.split_queries or self.key_share < 1):
+            raise ValueError("score_scale, split_queries and key_share need `query: learned`.")
+        if self.heads > 1 and self.key_share < 1:
+            raise ValueError("key_share cannot go with heads, each of which needs its own channels as its key.")
         return self
 
 
@@ -78,13 +101,13 @@ class Sealed(NamedTuple):
     """A source, together with the work on it that would be the same at every site that reads it."""
 
     value: Hidden
-    """The embedding, or a sum of outputs."""
+    """The embedding, or a sum of outputs. Under `value_norm` it is normed."""
 
     key_scale: KeyScale | None
-    """One over the RMS of `value`. It is None if keys are not normed, or if `scores` already includes it."""
+    """One over the RMS of its key. It is None if keys are not normed, or if `value` or `scores` includes it."""
 
     scores: dict[int, Score]
-    """The source's score at each site that reads it. Only learned queries, which ignore the input, allow this."""
+    """Its score for each row of `queries` that reads it. Only learned queries, which ignore the input, allow this."""
 
 
 class BlockAttnRes(Scheme):
@@ -118,11 +141,17 @@ class BlockAttnRes(Scheme):
             raise UserError(f"residual.heads ({settings.heads}) must divide the width ({shape.width}).")
         self.block_size = self._block_size()
         sites = shape.sublayers + 1
-        self.norms = shape.norms(sites)
+        self.key_width = max(round(settings.key_share * shape.width), 1)
+        self.score_scale = self.key_width**-0.5 if settings.score_scale is True else float(settings.score_scale or 1)
+        # Each site has a row of queries and norms. One with split queries has two more, for its key and its value.
+        pattern = settings.split_queries if isinstance(settings.split_queries, list) else [settings.split_queries]
+        self.split_sites = tuple(site for site in range(0, shape.sublayers, 2) if pattern[site // 2 % len(pattern)])
+        rows = sites + 2 * len(self.split_sites)
+        self.norms = shape.norms(rows)
 
         # Zero scores weigh all sources alike, so after the norm the model starts as PreNorm's function.
         if settings.query == "learned":
-            self.queries = declare((sites, shape.width), 0.0, "query")
+            self.queries = declare((rows, self.key_width), 0.0, "query", fan_in=self.key_width * self.score_scale)
         elif settings.query == "projected":
             square = (shape.width, shape.width)
             axes = ("width", "hidden")
@@ -132,8 +161,21 @@ class BlockAttnRes(Scheme):
         else:
             counts = [self.source_count(site) for site in range(sites)]
             self.logits = nnx.List(declare((count, settings.heads), 0.0, "query", fan_in=1) for count in counts)
-        if settings.query != "none" and settings.key_norm:
-            self.key_gains = declare((sites, shape.width), 1.0, "gain")
+        self.has_key_gains = settings.query != "none" and settings.key_norm and not settings.value_norm
+        if self.has_key_gains:
+            self.key_gains = declare((rows, self.key_width), 1.0, "gain")
+
+    def rows_of(self, index: int) -> list[int]:
+        """Returns a site's rows of `queries` and `norms`: its own, or those of its query, its key and its value."""
+        if index not in self.split_sites:
+            return [index]
+        of_key = self.shape.sublayers + 1 + 2 * self.split_sites.index(index)
+        return [index, of_key, of_key + 1]
+
+    def folded_queries(self) -> Float[Array, "rows key_width"]:
+        """Returns the learned queries, times the keys' gains and the scores' factor."""
+        queries = self.queries[...] * self.score_scale
+        return queries * self.key_gains[...] if self.has_key_gains else queries
 
     def seals(self, index: int) -> bool:
         """Tells whether a block begins here. The carry is then the finished block before it, or the embedding."""
@@ -155,15 +197,18 @@ class BlockAttnRes(Scheme):
         oldest = max(history_length - sealed_in_window, 1)
         return [0, *range(oldest, history_length)]
 
-    def read(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> tuple[Hidden, BySource]:
-        """Returns the normed mixture of the sources, and the weights that made it."""
+    def read(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> tuple[SublayerInput, BySource]:
+        """Returns the normed mixture of the sources, and the weights that made it, or else the value's of three."""
         if not self.seals(index):
             partial_sum = self._prepare(carry, [index])
             sources = [*sources, partial_sum]
-        weights = self.weights(index, carry, sources)
         values = tuple(self._split_heads(source.value) for source in sources)
-        mix = weighted_sum(weights, values).reshape(carry.shape)
-        return self.norms[index](mix), weights
+        inputs = []
+        for row in self.rows_of(index):
+            weights = self.weights(row, carry, sources)
+            mix = weighted_sum(weights, values).reshape(carry.shape)
+            inputs.append(self.norms[row](mix))
+        return (inputs[0] if len(inputs) == 1 else AttentionInputs(*inputs)), weights
 
     def write(self, index: int, carry: Hidden, output: Hidden, memo: BySource) -> Hidden:
         """Adds the output to its block's sum, which starts anew with the block's first sublayer."""
@@ -201,10 +246,10 @@ class BlockAttnRes(Scheme):
     def mixing_flops(self) -> float:
         """Counts each source's score and its term of the weighted sum, and the projection of a query."""
         width = self.shape.width
-        products_per_source = 1 if self.settings.query == "none" else 2
+        per_source = width if self.settings.query == "none" else width + self.key_width
         multiply_adds = 0
         for site in range(self.shape.sublayers + 1):
-            multiply_adds += products_per_source * width * self.source_count(site)
+            multiply_adds += len(self.rows_of(site)) * per_source * self.source_count(site)
             if self.settings.query == "projected":
                 multiply_adds += width**2
         return 2.0 * multiply_adds
@@ -222,25 +267,26 @@ class BlockAttnRes(Scheme):
         return self.reads(index, history_length)
 
     def _prepare(self, value: Hidden, sites: list[int]) -> Sealed:
-        """Makes `value` a source for `sites`, which are always consecutive."""
-        key_scale = inverse_rms(value, self.shape.eps) if self.settings.key_norm else None
+        """Makes `value` a source for `sites`."""
+        key = value[..., -self.key_width :]
+        key_scale = inverse_rms(key, self.shape.eps) if self.settings.key_norm else None
+        if self.settings.value_norm:
+            value = (value * inverse_rms(value, self.shape.eps)).astype(value.dtype)
         if self.settings.query != "learned" or not sites:
-            return Sealed(value, key_scale, scores={})
+            return Sealed(value, None if self.settings.value_norm else key_scale, scores={})
 
-        queries = self.queries[...]
-        if self.settings.key_norm:
-            queries = queries * self.key_gains[...]
-        queries = self._split_heads(queries[sites[0] : sites[-1] + 1])
+        rows = [row for site in sites for row in self.rows_of(site)]
+        queries = self._split_heads(self.folded_queries()[np.array(rows)])
         score_by_head = score if self.settings.heads == 1 else jax.vmap(score, in_axes=-2, out_axes=-1)
-        raw_scores = score_by_head(queries, self._split_heads(value))
+        raw_scores = score_by_head(queries, self._split_heads(key))
         scores = jnp.unstack(self._scaled(raw_scores, key_scale))
-        return Sealed(value, key_scale=None, scores=dict(zip(sites, scores, strict=True)))
+        return Sealed(value, key_scale=None, scores=dict(zip(rows, scores, strict=True)))
 
     def _projected_scores(self, index: int, carry: Hidden, sources: Sequence[Sealed]) -> BySource:
         """Scores the sources with a query that each token computes from its carry."""
         normed = widen(carry) * inverse_rms(carry, self.shape.eps)
         query = jnp.matmul(normed, self.projections[index][...], precision=EXACT)
-        if self.settings.key_norm:
+        if self.has_key_gains:
             query = query * self.key_gains[index]
         raw_scores = [self._split_heads(query * source.value).sum(axis=-1) for source in sources]
         scores = [self._scaled(raw, source.key_scale) for raw, source in zip(raw_scores, sources, strict=True)]

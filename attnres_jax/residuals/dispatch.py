@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
@@ -78,15 +79,15 @@ def choose_backend(scheme: Scheme, backend: str, platform_name: str) -> kernels.
 def pair(backend: str, width: int, settings: Settings) -> kernels.Pair:
     """Returns a two-phase back end beside the direct loop, over simple sublayers that are enough for both phases."""
     shape = StackShape(width, sublayers=16, eps=1e-6)
-    scheme = BlockAttnRes(shape, BlockSettings(**settings.model_dump() | {"sublayers_per_block": 4}))
+    scheme = BlockAttnRes(shape, BlockSettings.model_validate(settings.model_dump() | {"sublayers_per_block": 4}))
     params = parameters(scheme)
     embedding, *arrays = kernels.random_arrays((2, 67, width), *(param.shape for param in params.values()))
     drawn = dict(zip(params, arrays, strict=True))
     # One array for all weights keeps those without a gradient, such as the first query, from dividing by zero.
-    flat, unflatten = ravel_pytree(drawn | {"queries": drawn["queries"] * width**-0.5})
+    flat, unflatten = ravel_pytree(drawn | {"queries": drawn["queries"] * width**-0.5 / scheme.score_scale})
 
     def sublayer(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
-        return jax.numpy.sin(three_inputs(x).value + index), {}
+        return jnp.sin(three_inputs(x).value + index), {}
 
     def run(make: Callable[..., DepthLoop], weights: Array, embedding: Hidden) -> Hidden:
         loop = make(bind(scheme, unflatten(weights)), sublayer, remat=False)

@@ -1,5 +1,6 @@
 """Any residual scheme around a user's own Flax sublayers."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ class ResidualStack(nnx.Module):
     `Clock` or overrides `after_update` is refused.
 
     Args:
-        sublayers: Modules from `[batch, time, width]` to the same shape, two for each transformer block.
+        sublayers: Modules from `[batch, time, width]` to the same shape, two for each transformer block. One may
+            also return a pair, of its output and anything else.
         width: The number of channels.
         scheme: The name of a built-in scheme, or one given to `register_scheme`.
         seed: The seed of the scheme's own random weights, if it has any.
@@ -66,27 +68,58 @@ class ResidualStack(nnx.Module):
             raise UserError(f"ResidualStack cannot run '{scheme}', whose state only our training step would update.")
         self.residual = initialize(declared, seed)
 
-    def __call__(self, x: Hidden, *args: Any, **kwargs: Any) -> Hidden:
+    def __call__(self, x: Hidden, *args: Any, **kwargs: Any) -> Hidden | tuple[Hidden, list[Any]]:
         """Runs all sublayers.
 
         Args:
             x: The embedded tokens, `[batch, time, width]`.
-            *args: Further arguments, such as a mask, which go to every sublayer.
-            **kwargs: Keyword arguments, which also go to every sublayer.
+            *args: Further arguments, such as a mask, which go to the sublayers that take any by position.
+            **kwargs: Keyword arguments, each of which goes to the sublayers that take it. An `nnx.Sequential` takes
+                what its first layer does.
 
         Returns:
-            The final hidden state, with the shape of `x`. It is already normed, and ready for a head.
+            The final hidden state, with the shape of `x`. It is already normed, and ready for a head. If any
+            sublayer returns a pair, so does the stack: the state, and a list with each one's second result or None.
+
+        Raises:
+            UserError: No sublayer takes one of the arguments.
         """
         width = self.residual.shape.width
         if x.ndim != 3 or x.shape[-1] != width:
             raise UserError(f"ResidualStack expects [batch, time, {width}], got {x.shape}.")
 
+        auxiliary = {}
+        unused = {*kwargs, *(["a further positional argument"] if args else [])}
+
         def branch(index: int, x: SublayerInput) -> tuple[Hidden, Stats]:
             inputs = tuple(x) if isinstance(x, AttentionInputs) else (x,)
-            output = self.sublayers[index](*inputs, *args, **kwargs)
+            sublayer = self.sublayers[index]
+            own_args, own_kwargs = _arguments_for(sublayer, len(inputs), args, kwargs)
+            unused.difference_update(own_kwargs, ["a further positional argument"] if own_args else [])
+            output = sublayer(*inputs, *own_args, **own_kwargs)
+            if isinstance(output, tuple):
+                output, auxiliary[index] = output
             return output.astype(inputs[0].dtype), {}
 
         # The direct loop needs no mesh of ours, and under `jax.vmap` or another sharding it behaves as any JAX code.
         with extras.in_users_model():
             hidden, _ = run_depth(self.residual, branch, x, backend="direct")
-        return hidden
+        if unused:
+            raise UserError(f"No sublayer of the ResidualStack takes {', '.join(sorted(unused))}.")
+        return (hidden, [auxiliary.get(index) for index in range(len(self.sublayers))]) if auxiliary else hidden
+
+
+def _arguments_for(
+    sublayer: Any, inputs: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns those of the further arguments that a sublayer has parameters for, beyond its inputs."""
+    if isinstance(sublayer, nnx.Sequential) and sublayer.layers:
+        own_args, own_kwargs = _arguments_for(sublayer.layers[0], inputs, args, kwargs)
+        return own_args, own_kwargs | {name: kwargs[name] for name in kwargs.keys() & {"rngs"}}
+    parameters = inspect.signature(sublayer).parameters.values()
+    kinds = [parameter.kind for parameter in parameters]
+    # Flax's own layers take an `out_sharding` by position, which is no place for a mask.
+    by_position = [one for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD and one.name != "out_sharding"]
+    takes_args = inspect.Parameter.VAR_POSITIONAL in kinds or len(by_position) > inputs
+    names = kwargs.keys() if inspect.Parameter.VAR_KEYWORD in kinds else {parameter.name for parameter in parameters}
+    return args if takes_args else (), {name: value for name, value in kwargs.items() if name in names}

@@ -15,15 +15,15 @@ def is_users(scheme_class: type) -> bool:
 
 
 @contextlib.contextmanager
-def blaming(scheme_class: type) -> Iterator[None]:
-    """Raises a `UserError` in place of whatever a user's scheme raises in the block. The original is its cause."""
+def blaming(scheme_class: type, kind: str = "scheme") -> Iterator[None]:
+    """Raises a `UserError` in place of whatever a user's scheme or sublayer raises. The original is its cause."""
     try:
         yield
     except Exception as error:
         if not is_users(scheme_class):
             raise
         place = last_place(error, _source_files(scheme_class))
-        raise UserError(f"The scheme {scheme_class.__name__} fails{place}: {cause(error)}") from error
+        raise UserError(f"The {kind} {scheme_class.__name__} fails{place}: {cause(error)}") from error
 
 
 def last_place(error: BaseException, files: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""The residual schemes by name: the built-in ones of `base/catalogue.py`, and those that plugins register.
+"""The built-in residual schemes of `base/catalogue.py`, and the schemes, sublayers and optimizers of plugins, by name.
 
 What a plugin file registers or patches is kept with that file. So a name means for each run what that run's own plugins
 make of it, and no other plugin reaches the run.
@@ -10,9 +10,9 @@ import importlib.util
 import pkgutil
 import sys
 import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 from attnres_jax.base.errors import UserError, suggest
@@ -22,6 +22,8 @@ from attnres_jax.residuals.faults import cause, last_place
 from attnres_jax.residuals.scheme import Scheme
 
 type Schemes = dict[str, type[Scheme]]
+type Kind = Literal["scheme", "sublayer", "optimizer"]
+type Registered = dict[tuple[Kind, str], Any]
 
 BUILT_IN: Schemes = {
     name: pkgutil.resolve_name(f"attnres_jax.residuals.{entry.home}") for name, entry in BUILT_IN_SCHEMES.items()
@@ -33,18 +35,22 @@ class LoadedPlugin(NamedTuple):
     """A plugin file, as it last ran in this process."""
 
     sha256: str
-    schemes: Schemes
+    registered: Registered
     patches: list[patches.Patch]
 
     helpers: dict[Path, str | None]
     """The hash of each module that it imported, other than ours, Python's and installed ones."""
 
+    @property
+    def schemes(self) -> Schemes:
+        return {name: scheme for (kind, name), scheme in self.registered.items() if kind == "scheme"}
+
 
 # What the program itself registered, outside any plugin file.
-_of_program: Schemes = {}
+_of_program: Registered = {}
 _plugins: dict[Path, LoadedPlugin] = {}  # By resolved path.
 _helper_modules: set[str] = set()
-_of_loading_plugin: contextvars.ContextVar[Schemes | None] = contextvars.ContextVar("loading", default=None)
+_of_loading_plugin: contextvars.ContextVar[Registered | None] = contextvars.ContextVar("loading", default=None)
 
 
 def register_scheme(name: str, scheme: type[Scheme]) -> None:
@@ -66,31 +72,43 @@ def register_scheme(name: str, scheme: type[Scheme]) -> None:
     """
     if not (isinstance(scheme, type) and issubclass(scheme, Scheme)):
         raise UserError(f"The scheme '{name}' must be a subclass of attnres_jax.Scheme.")
+    register("scheme", name, scheme, BUILT_IN)
+
+
+def register(kind: Kind, name: str, thing: Any, built_in: Collection[str]) -> None:
+    """Keeps a scheme, a sublayer or an optimizer with the plugin that is loading, or else with the program."""
     of_plugin = _of_loading_plugin.get()
-    if of_plugin is not None:
-        of_plugin[name] = scheme  # A stored run's plugin may be older than the built-in name, so `check_names` decides.
-    elif name in BUILT_IN:
-        raise UserError(f"'{name}' is a built-in scheme. Register yours under another name.")
-    else:
-        _of_program[name] = scheme
+    # A stored run's plugin may be older than a built-in scheme's name, so for those `check_names` decides.
+    if name in built_in and (of_plugin is None or kind != "scheme"):
+        raise UserError(f"'{name}' is a built-in {kind}. Register yours under another name.")
+    if kind == "sublayer" and not (isinstance(name, str) and name.isidentifier()):
+        raise UserError(f"A sublayer's name must be letters, digits and '_', as it is part of keys; got {name!r}.")
+    (_of_program if of_plugin is None else of_plugin)[kind, name] = thing
 
 
 def find(name: object, plugins: Iterable[str | Path] | None = None) -> type[Scheme]:
-    """Returns the scheme of that name, or raises a `UserError` that suggests a known one.
+    """Returns the scheme of that name, or raises a `UserError` that suggests a known one."""
+    return look_up("scheme", name, plugins or (), BUILT_IN)
+
+
+def look_up(kind: Kind, name: object, plugins: Iterable[str | Path], built_in: Mapping[str, Any]) -> Any:
+    """Returns what a name stands for, or raises a `UserError` that suggests a known one.
 
     Args:
-        name: The scheme's name.
+        kind: What it must be.
+        name: Its name.
         plugins: The plugin files of the run, which are loaded if need be.
+        built_in: What the library's own names stand for.
     """
-    known = BUILT_IN | _of_program
-    for plugin in plugins or ():
-        known |= loaded(plugin).schemes
+    known = dict(built_in)
+    for registered in (_of_program, *(loaded(plugin).registered for plugin in plugins)):
+        known |= {its_name: thing for (its_kind, its_name), thing in registered.items() if its_kind == kind}
     if isinstance(name, str) and name in known:
         return known[name]
     for path, other in _plugins.items():
-        if isinstance(name, str) and name in other.schemes:
-            raise UserError(f"the scheme '{name}' is from {path}, which this run does not list under `plugins`.")
-    raise UserError(f"unknown residual scheme {name!r}. {suggest(name, known)}")
+        if isinstance(name, str) and (kind, name) in other.registered:
+            raise UserError(f"the {kind} '{name}' is from {path}, which this run does not list under `plugins`.")
+    raise UserError(f"unknown {'residual scheme' if kind == 'scheme' else kind} {name!r}. {suggest(name, known)}")
 
 
 def activate(plugins: Iterable[str]) -> None:
@@ -104,14 +122,19 @@ def check_names(plugin: str | Path) -> None:
         raise UserError(f"plugins: '{name}' is a built-in scheme. Register that of {plugin} under another name.")
 
 
-def check_plugins(scheme: str, plugins: Sequence[str]) -> None:
-    """Refuses a new run that would get a patch meant for another scheme, or miss one meant for it."""
-    is_built_in = scheme in BUILT_IN
+def check_plugins(used: Sequence[tuple[Kind, str]], plugins: Sequence[str]) -> None:
+    """Refuses a new run that would get a patch meant for another, or miss one meant for it.
+
+    Args:
+        used: What the run uses that is not built in.
+        plugins: Its plugin files.
+    """
+    is_built_in = not used
     patched: set[str] = set()
     for path in plugins:
         check_names(path)
         plugin = loaded(path)
-        if not plugin.patches or (is_built_in and plugin.schemes):
+        if not plugin.patches or (is_built_in and plugin.registered):
             continue
         finding = f"plugins: {path} changes {plugin.patches[0].name}"
         if is_built_in:
@@ -119,8 +142,8 @@ def check_plugins(scheme: str, plugins: Sequence[str]) -> None:
                 f"{finding} but registers no scheme, and a built-in scheme runs no plugin. Register a scheme in it, "
                 "such as PreNorm under a name of your own."
             )
-        if plugin.schemes and scheme not in plugin.schemes:
-            raise UserError(f"{finding}, which would reach '{scheme}' too. List it under its own variant only.")
+        if plugin.registered and plugin.registered.keys().isdisjoint(used):
+            raise UserError(f"{finding}, which would reach '{used[0][1]}' too. List it under its own variant only.")
         names = {patch.name for patch in plugin.patches}
         if names & patched:
             raise UserError(f"plugins: two of them change {min(names & patched)}. Join them in one file.")
@@ -157,7 +180,7 @@ def _run(path: Path, source: bytes) -> LoadedPlugin:
     # Each plugin imports its helpers afresh, so that it gets their present code and all that they register or patch.
     while _helper_modules:
         sys.modules.pop(_helper_modules.pop(), None)
-    registered: Schemes = {}
+    registered: Registered = {}
     with patches.recording() as patched:
         earlier_modules = set(sys.modules)
         token = _of_loading_plugin.set(registered)

@@ -79,7 +79,7 @@ def trace_scheme(scheme: Scheme, context: int = _DEFAULT_CONTEXT) -> SchemeTrace
     """
     key = (type(scheme), scheme.shape, repr(getattr(scheme, "settings", None)), context)
     if key not in _traced:
-        with blaming(type(scheme)), _on_some_mesh():
+        with blaming(type(scheme)), on_some_mesh():
             fewer, more = (_trace(scheme, rows, context) for rows in _BATCHES)
         _traced[key] = SchemeTrace(
             flops=(more.flops - fewer.flops) / context,
@@ -127,7 +127,7 @@ def streams(scheme: Scheme, context: int) -> float:
     shape = scheme.shape
     weights = {path: jax.ShapeDtypeStruct(param.shape, jnp.float32) for path, param in parameters(scheme).items()}
     embedding = jax.ShapeDtypeStruct((1, context, shape.width), jnp.float32)
-    with blaming(type(scheme)), _on_some_mesh():
+    with blaming(type(scheme)), on_some_mesh():
         carry = jax.eval_shape(lambda weights, x: _own_copy(scheme, weights).start(x), weights, embedding)
         sealed = sum(bool(scheme.seals(site)) for site in range(shape.sublayers))
     in_carry = sum(array.size for array in jax.tree.leaves(carry)) / embedding.size
@@ -186,7 +186,7 @@ def _declares_flops(scheme_class: type[Scheme]) -> bool:
     return author is not Scheme and is_users(author) == is_users(scheme_class)
 
 
-def _on_some_mesh() -> contextlib.AbstractContextManager[Any]:
+def on_some_mesh() -> contextlib.AbstractContextManager[Any]:
     """In training a scheme may name the axes of the mesh, so without a mesh it gets one of a single device."""
     if not jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
@@ -292,12 +292,12 @@ def _changes(before: dict[str, _Held], scheme: Scheme) -> list[str]:
     return changed
 
 
-def count_flops(jaxpr: core.Jaxpr) -> float:
-    """Returns the FLOPs of one run of a program.
+def count_flops(jaxpr: core.Jaxpr, elementwise: bool = True) -> float:
+    """Returns the FLOPs of one run of a program. Without `elementwise`, only matrix products and convolutions count.
 
     Of the branches of a condition the dearest counts. A `while` loop counts once, as its length is not known.
     """
-    return sum(_flops(equation) for equation in jaxpr.eqns if not _is_in_norm(equation))
+    return sum(_flops(equation, elementwise) for equation in jaxpr.eqns if not _is_in_norm(equation))
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
@@ -312,8 +312,8 @@ def _is_in_norm(equation: core.JaxprEqn) -> bool:
     return any(scope.name == NORM_SCOPE for scope in equation.source_info.name_stack.stack)
 
 
-def _flops(equation: core.JaxprEqn) -> float:
-    inner = [count_flops(jaxpr) for jaxpr in core.jaxprs_in_params(equation.params)]
+def _flops(equation: core.JaxprEqn, elementwise: bool) -> float:
+    inner = [count_flops(jaxpr, elementwise) for jaxpr in core.jaxprs_in_params(equation.params)]
     match equation.primitive.name:
         case "scan":
             return equation.params["length"] * sum(inner)
@@ -321,6 +321,8 @@ def _flops(equation: core.JaxprEqn) -> float:
             return math.prod(equation.params["grid_mapping"].grid) * sum(inner)
         case "cond":
             return max(inner)
+        case "mul" | "div" if not elementwise:
+            return 0.0
         case _:
             return sum(inner) + FLOPS_PER_MULTIPLY_ADD * _multiply_adds(equation)
 

@@ -41,6 +41,7 @@ from attnres_jax.records.files import CheckedRecord, DamagedRecordError
 from attnres_jax.records.finished import remedy_for_lost_weights
 from attnres_jax.records.run import Timings
 from attnres_jax.training import verification
+from attnres_jax.training.optimizer import PLUGIN
 from attnres_jax.training.program import TrainState
 from attnres_jax.training.verification import scramble
 
@@ -119,7 +120,7 @@ class CheckpointWriter:
         parts = {WEIGHTS: state.weights, OPTIMIZER: _by_name(state.optimizer)}
         arrays = {part: checksums(named) for part, named in parts.items()}
         progress = progress.model_copy(update={"step": step, "arrays": arrays})
-        items: dict[str, Any] = {part: ocp.args.StandardSave(named) for part, named in parts.items()}
+        items: dict[str, Any] = {part: ocp.args.StandardSave(named) for part, named in parts.items() if named}
         items[PROGRESS] = ocp.args.JsonSave(progress.to_stored_json())
 
         folder = self._run_folder / (FORKS if as_fork else CHECKPOINTS) / str(step)
@@ -285,6 +286,10 @@ def _by_name(optimizer: optax.OptState) -> dict[str, Array]:
 def _leaf_name(keys: jax.tree_util.KeyPath) -> str:
     """Returns `group.field.parameter`, such as `adamw.mu.embedding`. A group's step count has no parameter."""
     dictionary_keys = [key.key for key in keys if isinstance(key, jax.tree_util.DictKey)]
+    if dictionary_keys[0].startswith(PLUGIN):
+        # Any optimizer's fields may repeat, so these names spell out the way from the group on.
+        start = keys.index(jax.tree_util.DictKey(dictionary_keys[0]))
+        return jax.tree_util.keystr(keys[start:], simple=True, separator=".")
     attributes = [key.name for key in keys if isinstance(key, jax.tree_util.GetAttrKey)]
     words = [dictionary_keys[0], attributes[-1]]
     if isinstance(keys[-1], jax.tree_util.DictKey):
@@ -300,6 +305,8 @@ def checksums(arrays: Mapping[str, Array]) -> dict[str, int]:
 
 @jax.jit
 def _checksum(array: Shaped[Array, "..."]) -> UInt32[Array, ""]:
+    if array.dtype.itemsize < 4:  # As a plugin's optimizer may keep.
+        array = array.astype(jnp.float32)
     words = jax.lax.bitcast_convert_type(array, jnp.uint32)
     return jnp.sum(scramble(words, _positions(words.shape)), dtype=jnp.uint32)
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import filecmp
 import functools
-import math
+import itertools
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
@@ -14,6 +14,7 @@ from attnres_jax.base.settings import validate
 from attnres_jax.config import STDLIB, DataConfig, RunConfig
 from attnres_jax.data import packing
 from attnres_jax.data.corpus import MAX_TEXT_BYTES, earlier_splits, open_corpus, open_validation_set, source_files
+from attnres_jax.data.mixture import Corpus, parts_of
 from attnres_jax.data.overlap import count_overlap
 from attnres_jax.data.store import TokenStore
 from attnres_jax.data.tokenizers import tokenizer_of
@@ -23,6 +24,8 @@ from attnres_jax.training.init_from import ancestors_windows, find_parent
 # Unrelated corpora have some headings and boilerplate in common, and tiny files such as an empty `__init__.py`.
 _MOST_SHARED = 0.1
 _LEAST_FILE_BYTES = 64
+# Every run of a study asks about the same training and validation splits.
+_found_apart: set[tuple[str, str]] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +53,10 @@ class EvalSet:
         except UserError as error:
             warn(f"No bits per byte: {error}")  # That must not cost a finished run its result.
             return None
-        text_bytes = packing.evaluation_bytes(self.store, self.data, tokenizer)
-        tokens = len(packing.evaluation_windows(self.store, self.data)) * self.data.context
-        return loss * tokens / text_bytes / math.log(2) if text_bytes else None
+        return packing.bits_per_byte(loss, self.store, self.data, tokenizer)
 
 
-def open_eval_sets(data: DataConfig, store: TokenStore) -> dict[str, EvalSet]:
+def open_eval_sets(data: DataConfig, store: Corpus) -> dict[str, EvalSet]:
     """Opens the further validation sets of a run that trains on `store`.
 
     Raises:
@@ -72,19 +73,26 @@ def open_eval_sets(data: DataConfig, store: TokenStore) -> dict[str, EvalSet]:
     return eval_sets
 
 
-def identity_entries(data: DataConfig, store: TokenStore) -> dict[str, str]:
+def identity_entries(data: DataConfig, store: Corpus) -> dict[str, str]:
     """Returns what `data.eval_corpora` stands for in a run's identity, by dotted key."""
     eval_sets = open_eval_sets(data, store)
     return {f"data.eval_corpora.{name}": eval_set.fingerprint for name, eval_set in eval_sets.items()}
 
 
-def check_held_out(config: RunConfig, store: TokenStore) -> None:
+def check_held_out(config: RunConfig, store: Corpus) -> None:
     """Refuses a run whose own validation split it, or a run that it continues, is known to train on."""
     corpus = config.data.corpus
-    if store.digests["train"] == store.digests["validation"]:
-        raise UserError(f"data.corpus: the two splits of {corpus} are identical. Prepare it with held-out text.")
+    parts = parts_of(store, corpus)
+    for part in parts:
+        if part.store.digests["train"] == part.store.digests["validation"]:
+            raise UserError(
+                f"data.corpus: the two splits of {part.corpus} are identical. Prepare it with held-out text."
+            )
+    for scored, other in itertools.permutations(parts, 2):
+        finding = f"data.mixture: the validation split of {scored.corpus} has text that {other.corpus} trains on"
+        _refuse_overlap(other.store, scored.store, finding)
     parent = find_parent(config)
-    if parent is None or corpus == STDLIB:
+    if parent is None or corpus == STDLIB or parent.result.imported_from:
         return
 
     finding = f"train.init_from: {parent.folder} was trained on another split of {corpus}, and saw its validation text."
@@ -98,15 +106,16 @@ def check_held_out(config: RunConfig, store: TokenStore) -> None:
         raise UserError(f"{finding} Restore that corpus. If {corpus} now holds other text, give it another name.")
 
 
-def _open(corpus: str, data: DataConfig, store: TokenStore) -> EvalSet:
+def _open(corpus: str, data: DataConfig, store: Corpus) -> EvalSet:
     opened = open_validation_set(corpus, store.vocabulary)
     if packing.window_count(opened, "validation", data.context) < 1:
         raise UserError(
             f"{corpus} is too small. It has {opened.lengths['validation']} tokens to validate on, and one window of "
             f"context {data.context} needs {data.context + 1}."
         )
-    if opened.digests["validation"] != store.digests["validation"]:
-        _refuse_training_text(corpus, data.corpus)
+    for part in parts_of(store, next(iter(data.weights))):
+        if opened.digests["validation"] != part.store.digests["validation"]:
+            _refuse_training_text(corpus, part.corpus)
     return EvalSet(opened, data)
 
 
@@ -119,15 +128,23 @@ def _refuse_training_text(corpus: str, training_corpus: str) -> None:
         raise UserError(f"{finding}: {shared}. Name held-out text.")
 
     trained = open_corpus(training_corpus)
+    _refuse_overlap(trained, open_validation_set(corpus, trained.vocabulary), finding)
+
+
+def _refuse_overlap(trained: TokenStore, scored: TokenStore, finding: str) -> None:
     separator = trained.vocabulary.separator
     if separator is None or is_remote(trained.folder) or trained.lengths["train"] > MAX_TEXT_BYTES:
         return
-    overlap = count_overlap(trained, open_validation_set(corpus, trained.vocabulary), separator)
+    key = (trained.digests["train"], scored.digests["validation"])
+    if key in _found_apart:
+        return
+    overlap = count_overlap(trained, scored, separator)
     counts = f"{overlap.found:,} of {overlap.checked:,} documents"
     if overlap.found > _MOST_SHARED * overlap.checked:
         raise UserError(f"{finding}: {counts}. Name held-out text.")
     if overlap.found:
         warn(f"{finding}: {counts}.")
+    _found_apart.add(key)
 
 
 def _first_copy(files: list[Path], others: list[Path]) -> Path | None:

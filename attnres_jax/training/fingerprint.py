@@ -69,7 +69,8 @@ class Probe(NamedTuple):
 def probe_of(config: RunConfig) -> Probe:
     """Shrinks a run to the smallest model that its scheme accepts. It needs no device."""
     blocks = config.model.blocks
-    shapes = itertools.product((2, blocks), (*_WIDTHS, config.model.width), (_CONTEXT, config.data.context))
+    whole_pattern = max(2, len(config.model.mixers or ()), len(config.model.feed_forwards or ()))
+    shapes = itertools.product((whole_pattern, blocks), (*_WIDTHS, config.model.width), (_CONTEXT, config.data.context))
     for shape in shapes:
         settings = _tiny_settings(config, *shape)
         with contextlib.suppress(UserError):
@@ -95,7 +96,7 @@ def take_fingerprints(probes: list[Probe]) -> list[Fingerprint]:
         tolerated = (Exception,) if config.active_plugins else ()
         with contextlib.suppress(*tolerated), jax.set_mesh(mesh), jax.default_device(cpu), jax.enable_x64(False):
             if probe.settings not in of_model:
-                program = Program(config, _VOCAB_SIZE, mesh)
+                program = Program(config, _VOCAB_SIZE, mesh, separator=0)
                 of_model[probe.settings] = _train_and_evaluate(program) | _load_batches(program)
             numbers = of_model[probe.settings] | _run_scheme_alone(config, probe.blocks)
         plugins = [registry.loaded(path) for path in config.active_plugins]
@@ -132,6 +133,7 @@ def _optimizer_settings(config: RunConfig) -> dict[str, Any]:
         "queries": {"name": optimizer.queries.name},
         "base_width": optimizer.base_width and 8,
         "qk_clip": optimizer.qk_clip and 1.0,
+        **optimizer.model_dump(include={"settings"}, exclude_defaults=True),
     }
 
 
@@ -140,12 +142,17 @@ def _tiny_settings(config: RunConfig, blocks: int, width: int, context: int) -> 
     model |= {key: size for key, size in (("kv_heads", 1), ("head_dim", 8), ("mlp_width", 24)) if key in model}
     if config.model.backbone == "kimi_linear":
         model["head_dim"] = 8
-        model["kimi"] = model.get("kimi", {}) | {"experts": 4, "active_experts": 2, "chunk": 8}
+    if config.model.has("moe"):
+        model["kimi"] = model.get("kimi", {}) | {"experts": 4, "active_experts": 2}
+    if config.model.has("kda"):
+        model["kimi"] = model.get("kimi", {}) | {"chunk": 8}
+    if config.model.sliding_window is not None:
+        model["sliding_window"] = _CONTEXT // 3
     return {
         "plugins": config.active_plugins,
         "residual": config.residual | {"scheme": config.scheme},
         "model": model,
-        "data": {"context": context},
+        "data": {"context": context} | config.data.model_dump(include={"mask_documents"}, exclude_defaults=True),
         "train": {"batch": _BATCH, "steps": _STEPS},
         "optimizer": _optimizer_settings(config),
     }

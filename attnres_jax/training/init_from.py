@@ -1,16 +1,18 @@
 """The setting `train.init_from`, which starts a run from the final weights of another run, its parent."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.base.settings import Mark, Settings, dump_without, validate, with_former_defaults
-from attnres_jax.config import ModelConfig, RunConfig
+from attnres_jax.config import ModelConfig, OptimizerConfig, RunConfig
 from attnres_jax.records.finished import FinishedRun
 from attnres_jax.records.run import Result
 from attnres_jax.records.study import RUNS, StudyManifest
+from attnres_jax.residuals.attnres import BlockAttnRes, FullAttnRes
 
 
 def find_parent(config: RunConfig) -> FinishedRun | None:
@@ -55,6 +57,13 @@ def check_parent(config: RunConfig, tokenizer: str) -> None:
         raise UserError(f"train.init_from: {error}") from None
 
 
+def is_retrofit(config: RunConfig, parent: FinishedRun) -> bool:
+    """Tells whether a run of Block or Full AttnRes starts from one of PreNorm."""
+    stored = parent.result.config
+    is_attnres = config.scheme_class in (BlockAttnRes, FullAttnRes)
+    return is_attnres and stored["residual"].get("scheme", stored["variant"]) == "prenorm"
+
+
 def windows_to_skip(config: RunConfig, fingerprints: Mapping[str, str]) -> int:
     """Returns how far a run's ancestors have read in its own order of batches. That is where it starts.
 
@@ -75,6 +84,8 @@ def ancestors_windows(config: RunConfig) -> dict[str, int]:
 
 def _windows_read(result: Result) -> dict[str, int]:
     """Returns what a finished run and its ancestors have read together."""
+    if result.imported_from:
+        return {}
     key = _order_key(result.fingerprints, result.seed)
     own_windows = result.steps * result.config["train"]["batch"]
     if result.ancestors_windows is not None:
@@ -143,8 +154,29 @@ def _check_compatible(config: RunConfig, tokenizer: str, parent: FinishedRun) ->
 
     _check_section(config.model, _stored_section(ModelConfig, stored["model"]), parent)
     _check_equal("tokenizer", tokenizer, parent.result.fingerprints["tokenizer"], parent)
+    _check_embedding_factor(config, parent)
+    if is_retrofit(config, parent):
+        _check_starts_as_prenorm(config)
+        return
     _check_equal("scheme", config.scheme, their_scheme, parent)
     _check_section(config.scheme_settings, _stored_section(type(config.scheme_settings), their_residual), parent)
+
+
+def _check_embedding_factor(config: RunConfig, parent: FinishedRun) -> None:
+    """Under tied embeddings, two settings that otherwise only steer training are part of the model."""
+    stored = parent.result.config
+    sections: dict[str, type[Settings]] = {"model": ModelConfig, "optimizer": OptimizerConfig}
+    theirs = config.model_copy(update={key: _stored_section(cls, stored[key]) for key, cls in sections.items()})
+    if not math.isclose(config.embedding_factor, theirs.embedding_factor, rel_tol=1e-6):
+        needed = config.model.embedding_scale * theirs.embedding_factor / config.embedding_factor
+        raise UserError(f"the tied embedding of {parent.folder} needs model.embedding_scale: {needed:.8g} here.")
+
+
+def _check_starts_as_prenorm(config: RunConfig) -> None:
+    """With queries of zero every source has the same weight, and the norm takes that factor out again."""
+    for key in ("window", "value_norm"):
+        if getattr(config.scheme_settings, key):
+            raise UserError(f"with residual.{key}, {config.scheme} would not begin as its PreNorm parent's function.")
 
 
 def _stored_section(cls: type[Settings], stored: Mapping[str, object]) -> Settings:

@@ -82,7 +82,8 @@ def is_likely_to_fit(config: RunConfig, account: Account, memory: float | None) 
 
 def least_bytes(config: RunConfig, account: Account) -> int:
     """Returns what all of a run's devices together need in any layout, for the weights and the optimizer's state."""
-    return _state_arrays(config) * _FLOAT32 * account.total_params
+    arrays = 1 if config.own_optimizer else _state_arrays(config)
+    return arrays * _FLOAT32 * account.total_params
 
 
 def _with_mesh(config: RunConfig, **sizes: int) -> RunConfig:
@@ -138,7 +139,7 @@ def _weight_bytes(config: RunConfig, account: Account, in_parts: bool) -> float:
     in_sublayers = sum(account.sublayer_params)
     whole_copy = _itemsize(config) + _FLOAT32  # A gathered weight, and its gradient.
     kept = _state_arrays(config) * _FLOAT32 * params / mesh.fsdp
-    at_work = (params - in_sublayers + 2 * max(account.sublayer_params)) * whole_copy
+    at_work = (params - in_sublayers + max(account.sublayer_params)) * whole_copy
 
     # What the other sublayers take meanwhile, for each parameter.
     if config.train.gather_once is False and mesh.tensor == mesh.stage == 1:

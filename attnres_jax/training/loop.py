@@ -22,7 +22,7 @@ from attnres_jax.base.paths import locate
 from attnres_jax.base.progress import Bar
 from attnres_jax.config import RunConfig
 from attnres_jax.data import batches, packing
-from attnres_jax.data.store import TokenStore
+from attnres_jax.data.mixture import Corpus, parts_of
 from attnres_jax.model.accounting import Account
 from attnres_jax.model.backends import Backends, backends_of
 from attnres_jax.nn.stats import Stats
@@ -33,7 +33,7 @@ from attnres_jax.records.run import Measurements
 from attnres_jax.records.status import Status
 from attnres_jax.training import dynamics
 from attnres_jax.training.checkpoints import CheckpointWriter, SavedProgress
-from attnres_jax.training.eval_sets import open_eval_sets
+from attnres_jax.training.eval_sets import EvalSet, open_eval_sets
 from attnres_jax.training.init_from import ancestors_windows, windows_to_skip
 from attnres_jax.training.layout import lay_out
 from attnres_jax.training.monitoring import Monitor
@@ -46,7 +46,7 @@ from attnres_jax.training.validation import Validator, explain_rise
 
 def train(
     config: RunConfig,
-    store: TokenStore,
+    store: Corpus,
     account: Account,
     identity: str,
     folder: Path,
@@ -75,7 +75,7 @@ def train(
     folder = locate(folder)
     config = lay_out(config, account, jax.device_count(), hardware.device_memory())
     mesh = make_mesh(mesh_shape(config, jax.device_count()), jax.devices())
-    program = Program(config, account.vocab_size, mesh)
+    program = Program(config, account.vocab_size, mesh, store.vocabulary.separator)
     is_leader = hosts.is_leader()
     with CheckpointWriter(folder, config.checkpoint.keep) as writer:
         start = find_start(program, account.steps, folder, trunk, trunk_folders)
@@ -93,7 +93,7 @@ class _Loop:
     def __init__(
         self,
         program: Program,
-        store: TokenStore,
+        store: Corpus,
         account: Account,
         writer: CheckpointWriter,
         monitor: Monitor,
@@ -161,7 +161,8 @@ class _Loop:
             self.writer.wait()
         if divergence is not None:
             return self._end(Status.DIVERGED, divergence=divergence)
-        scores = {name: self.eval_sets[name].score(loss) for name, loss in eval_losses.items()}
+        scored = self.eval_sets | {part.name: EvalSet(part.store, self.config.data) for part in parts_of(self.store)}
+        scores = {name: scored[name].score(loss) for name, loss in eval_losses.items()}
         return self._end(Status.FINISHED, val_loss, eval_corpora=scores)
 
     def _divergence(self, val_loss: float, eval_losses: dict[str, float]) -> str | None:
@@ -289,16 +290,17 @@ class _Loop:
             magnitudes[dynamics.GRADIENT] = self.gradient_norms
             self._log(**{key: values.tolist() for key, values in magnitudes.items() if np.isfinite(values).all()})
 
-    def _validator_of(self, store: TokenStore) -> Validator:
+    def _validator_of(self, store: Corpus) -> Validator:
         # The heartbeat goes on, or a long validation would be taken for a hang.
         return Validator(self.program, store, on_batch=lambda: self.monitor.beat(self.step))
 
     def _validate(self) -> tuple[float, dict[str, float]]:
-        """Returns the validation loss and that of each further set, and logs them if they are finite."""
+        """Returns the validation loss and that of each mixed corpus and further set, and logs them if finite."""
         weights = self.state.weights
         with self.stopwatch.charge("evaluation"):
-            val_loss = self.validator.loss(weights)
-            eval_losses = {name: self._validator_of(one.store).loss(weights) for name, one in self.eval_sets.items()}
+            val_loss, eval_losses = self.validator.losses(weights)
+            for name, one in self.eval_sets.items():
+                eval_losses[name], _ = self._validator_of(one.store).losses(weights)
         if _are_finite(val_loss, *eval_losses.values()):
             self._log(val_loss=val_loss, **_present(eval_losses=eval_losses))
         return val_loss, eval_losses

@@ -58,7 +58,7 @@ def _at_twice_the_width(config: RunConfig) -> RunConfig:
 
 
 def _scaling(param: nnx.Param, doubled: nnx.Param, ratio: float) -> Scaling:
-    def growth(size: int, doubled_size: int) -> float:
+    def growth(size: float, doubled_size: float) -> float:
         """Returns a size over what it is at the base width."""
         return ratio ** math.log2(doubled_size / size) if size else 1.0
 

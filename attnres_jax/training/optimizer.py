@@ -4,16 +4,20 @@ A parameter's declared role decides its `Rule`, and the parameters of one rule s
 """
 
 import math
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple
 
 import jax
 import optax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from attnres_jax.config import OptimizerConfig
-from attnres_jax.nn.params import Role
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.settings import Settings
+from attnres_jax.config import OptimizerConfig, RunConfig
+from attnres_jax.config.optimizer import OPTIMIZERS
+from attnres_jax.nn.params import ROLES, Role
+from attnres_jax.residuals import registry
 from attnres_jax.training.mup import Scaling
 
 # The RMS of Muon's update at which it can share a learning rate with AdamW (Moonlight, arXiv 2502.16982).
@@ -23,6 +27,8 @@ MUON_MOMENTUM = 0.95
 MUON_EPS = 1e-8
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# The names of the groups that a plugin's optimizer trains start like this.
+PLUGIN = "plugin_"
 
 
 class Rule(NamedTuple):
@@ -31,15 +37,74 @@ class Rule(NamedTuple):
     group: str
     """The group's name. Checkpoints store it, so it must not change."""
 
-    optimizer: Literal["adamw", "muon"] | None
+    optimizer: Literal["adamw", "muon", "plugin"] | None
     """None leaves the parameters as they are."""
 
     weight_decay: float = 0.0
     lr_scale: float = 1.0
 
 
-def rule_for(role: Role, config: OptimizerConfig) -> Rule:
+class Recipe(NamedTuple):
+    """A plugin's optimizer, as `register_optimizer` describes it."""
+
+    build: Callable[[Any], optax.GradientTransformation]
+    roles: frozenset[str]
+    settings_class: type[Settings]
+    scales_like: str
+
+
+def register_optimizer(
+    name: str,
+    build: Callable[[Any], optax.GradientTransformation],
+    *,
+    roles: Collection[str] = ("matrix",),
+    settings_class: type[Settings] = Settings,
+    scales_like: Literal["adamw", "muon"] = "adamw",
+) -> None:
+    """Makes an optimizer of your own available to studies. Call it in a file that they list under `plugins`.
+
+    It gets gradients that are already clipped. Its updates are multiplied by the scheduled rate, and
+    `optimizer.weight_decay` is added as it is for AdamW.
+
+    Args:
+        name: What `optimizer.name` calls it.
+        build: Takes an instance of `settings_class`. Returns an Optax optimizer without weight decay. Its learning
+            rate is a factor on `optimizer.lr`, and so usually 1.
+        roles: The roles, as `declare` explains them, of the parameters that it trains. The others keep their rules.
+        settings_class: The settings that it takes under `optimizer.settings`.
+        scales_like: Whose factors its rate takes under `optimizer.base_width`.
+
+    Raises:
+        UserError: The name is that of a built-in optimizer, or another argument is not of the kind described.
+
+    Examples:
+        >>> import optax
+        >>> from attnres_jax import register_optimizer
+        >>> register_optimizer("rmsprop", lambda settings: optax.rmsprop(1.0), roles=["matrix", "head"])
+    """
+    trainable = [role for role in ROLES if role != "state"]
+    if not callable(build):
+        raise UserError(
+            f"The optimizer '{name}' needs a function that builds it, as in lambda settings: optax.sgd(1.0)."
+        )
+    if not roles or not set(roles) <= set(trainable):
+        raise UserError(f"The optimizer '{name}' needs a list of roles among {', '.join(trainable)}; got {roles!r}.")
+    if not (isinstance(settings_class, type) and issubclass(settings_class, Settings)):
+        raise UserError(f"The settings_class of the optimizer '{name}' must be a subclass of attnres_jax.Settings.")
+    if scales_like not in OPTIMIZERS:
+        raise UserError(f"The optimizer '{name}' must scale like adamw or muon; got {scales_like!r}.")
+    registry.register("optimizer", name, Recipe(build, frozenset(roles), settings_class, scales_like), OPTIMIZERS)
+
+
+def rule_for(role: Role, config: RunConfig) -> Rule:
     """Returns how a parameter is trained. That follows from the role it was declared with, never from its shape."""
+    rule = _built_in_rule(role, config.optimizer)
+    if config.own_optimizer is not None and role in config.own_optimizer[0].roles:
+        return rule._replace(group=f"{PLUGIN}{rule.group}", optimizer="plugin")
+    return rule
+
+
+def _built_in_rule(role: Role, config: OptimizerConfig) -> Rule:
     if role == "state":
         return Rule("frozen", None)
     if role == "query":
@@ -47,7 +112,7 @@ def rule_for(role: Role, config: OptimizerConfig) -> Rule:
     if role == "matrix" and config.name == "muon":
         return Rule("muon", "muon", config.weight_decay)
     # Moonlight decays the gains of norms; the usual AdamW recipe does not.
-    if role == "scalar" or (role == "gain" and config.name == "adamw"):
+    if role == "scalar" or (role == "gain" and config.name != "muon"):
         return Rule("undecayed", "adamw")
     return Rule("adamw", "adamw", config.weight_decay)
 
@@ -70,33 +135,38 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
 
 
 def make_optimizer(
-    config: OptimizerConfig, params: Mapping[str, nnx.Param], scalings: Mapping[str, Scaling] | None = None
+    config: RunConfig, params: Mapping[str, nnx.Param], scalings: Mapping[str, Scaling] | None = None
 ) -> optax.GradientTransformation:
     """Builds the transformation from gradients to updates, for a learning rate of 1.
 
     The training step multiplies the updates by their group's scheduled rate, which includes the rule's `lr_scale`.
 
     Args:
-        config: The optimizer's settings.
+        config: The run's settings.
         params: The declared parameters by path.
         scalings: Their factors under `base_width`, from `width_scalings`. By default nothing is scaled.
     """
     rules = {path: rule_for(param.role, config) for path, param in params.items()}
     group_of_path = {path: rule.group for path, rule in rules.items()}
     transformations = {rule.group: _transformation(rule, config, scalings or {}) for rule in rules.values()}
-    return optax.chain(optax.clip_by_global_norm(config.clip), optax.partition(transformations, group_of_path))
+    clipping = optax.clip_by_global_norm(config.optimizer.clip)
+    return optax.chain(clipping, optax.partition(transformations, group_of_path))
 
 
-def _transformation(
-    rule: Rule, config: OptimizerConfig, scalings: Mapping[str, Scaling]
-) -> optax.GradientTransformation:
+def _transformation(rule: Rule, config: RunConfig, scalings: Mapping[str, Scaling]) -> optax.GradientTransformation:
     match rule.optimizer:
         case "adamw":
-            direction = optax.scale_by_adam(config.b1, config.b2, config.eps)
+            direction = optax.scale_by_adam(config.optimizer.b1, config.optimizer.b2, config.optimizer.eps)
             factors = {path: scaling.adamw for path, scaling in scalings.items()}
         case "muon":
             direction = _muon_direction()
             factors = {path: scaling.muon for path, scaling in scalings.items()}
+        case "plugin":
+            assert config.own_optimizer is not None
+            recipe, settings = config.own_optimizer
+            # Its updates point downhill already. Turning them by a schedule also gives a stateless one a state to save.
+            direction = optax.chain(recipe.build(settings), optax.scale_by_schedule(lambda _: -1.0))
+            factors = {path: getattr(scaling, recipe.scales_like) for path, scaling in scalings.items()}
         case None:
             return optax.set_to_zero()
     # The decay comes after the factors, so that a weight shrinks by the same share in a step at every width.

@@ -5,7 +5,7 @@ declarations, and `bind` puts the weights into it for the length of one trace.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -71,15 +71,15 @@ _compiled: dict[tuple[Any, ...], CompiledSteps] = {}
 class Program:
     """One run's model and optimizer on one mesh. Making it allocates nothing and compiles nothing."""
 
-    def __init__(self, config: RunConfig, vocab_size: int, mesh: Mesh) -> None:
+    def __init__(self, config: RunConfig, vocab_size: int, mesh: Mesh, separator: int | None = None) -> None:
         self.config = config
         self.mesh = mesh
-        self.model = Decoder(config, vocab_size)
+        self.model = Decoder(config, vocab_size, separator)
         self.params = parameters(self.model)
         self.scalings = width_scalings(config, self.params, vocab_size)
-        self.rules = {path: rule_for(param.role, config.optimizer) for path, param in self.params.items()}
+        self.rules = {path: rule_for(param.role, config) for path, param in self.params.items()}
         self._lr_scales = {rule.group: rule.lr_scale for rule in self.rules.values()}
-        self.optimizer = make_optimizer(config.optimizer, self.params, self.scalings)
+        self.optimizer = make_optimizer(config, self.params, self.scalings)
         self.schedule = make_schedule(config, self.model.residual) if config.mesh.stage > 1 else None
         self.batch_sharding = sharding(mesh, ["batch"])
         self.rows = config.padded_batch(mesh.shape["data"])
@@ -91,12 +91,12 @@ class Program:
         self.abstract_state = self._abstract_state()
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
 
-    def initial_weights(self) -> Weights:
-        """Draws the weights from the run's seed. Each is made already sharded."""
+    def initial_weights(self, paths: Iterable[str] | None = None) -> Weights:
+        """Draws all the weights, or those at `paths`, from the run's seed. Each is made already sharded."""
         layouts = self._state_shardings.weights
         weights = {}
-        for path, param in self.params.items():
-            drawn = initial_value(path, param, self.config.seed, layouts[path])
+        for path in self.params if paths is None else paths:
+            drawn = initial_value(path, self.params[path], self.config.seed, layouts[path])
             factor = self.scalings[path].init
             weights[path] = drawn if factor == 1 else factor * drawn
         return weights
@@ -176,7 +176,9 @@ class Program:
     def compiled_steps(self) -> CompiledSteps:
         """Compiles both steps. A process that trains several seeds, rates or lengths of a model does so once."""
         settings = program_settings(self.config)
-        key = (type(self.model.residual), settings, self.params["embedding"].shape, self.mesh)
+        own_optimizer = self.config.own_optimizer and self.config.own_optimizer[0]
+        code = (*map(type, (self.model.residual, *self.model.sublayers)), own_optimizer)
+        key = (code, settings, self.params["embedding"].shape, self.model.separator, self.mesh)
         if key not in _compiled:
             if len(_compiled) == _PROGRAMS_KEPT:
                 oldest = next(iter(_compiled))
@@ -264,7 +266,7 @@ class Program:
         def with_layout(keys: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
             # An optimizer's moments are keyed by their parameter's path, and share its layout.
             param = self.params.get(getattr(keys[-1], "key", ""))
-            axes = () if param is None else param.axes
+            axes = param.axes if param is not None and param.shape == leaf.shape else ()
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes, leaf.shape))
 
         return jax.tree.map_with_path(with_layout, state)

@@ -11,6 +11,8 @@ from attnres_jax.base.paths import locate
 from attnres_jax.nn.params import Weights
 from attnres_jax.parallel import hosts
 from attnres_jax.records.checkpoints import CHECKPOINTS, FORKS, Checkpoint, numbered_folders
+from attnres_jax.records.finished import FinishedRun
+from attnres_jax.residuals.attnres import BlockAttnRes
 from attnres_jax.training.checkpoints import (
     DamagedCheckpointError,
     SavedProgress,
@@ -19,7 +21,7 @@ from attnres_jax.training.checkpoints import (
     restore_optimizer,
     restore_weights,
 )
-from attnres_jax.training.init_from import find_parent
+from attnres_jax.training.init_from import find_parent, is_retrofit
 from attnres_jax.training.program import Program, TrainState
 from attnres_jax.training.stopwatch import NO_TIME
 
@@ -66,9 +68,24 @@ def starting_weights(program: Program) -> Weights:
     if parent is None:
         return program.initial_weights()
     try:
+        if is_retrofit(program.config, parent):
+            return _retrofitted(program, parent)
         return load_weights(parent.folder, program.abstract_state.weights, parent.result.steps)
     except UserError as error:
         raise UserError(f"train.init_from: {error}") from None
+
+
+def _retrofitted(program: Program, parent: FinishedRun) -> Weights:
+    """AttnRes takes over PreNorm's backbone and norms, and its own weights start as they always do."""
+    as_prenorm = program.config.model_copy(update={"residual": {"scheme": "prenorm"}})
+    like = Program(as_prenorm, program.params["embedding"].shape[0], program.mesh).abstract_state.weights
+    weights = load_weights(parent.folder, like, parent.result.steps)
+    scheme = program.model.residual
+    assert isinstance(scheme, BlockAttnRes)
+    for site in scheme.split_sites:
+        _, *further_rows = scheme.rows_of(site)
+        weights |= {f"residual.norms.{row}.gain": weights[f"residual.norms.{site}.gain"].copy() for row in further_rows}
+    return program.initial_weights(program.params.keys() - weights.keys()) | weights
 
 
 def _candidates(program: Program, steps: int, folder: Path, trunk_folders: Sequence[Path]) -> list[str]:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from attnres_jax.data import batches, packing
+from attnres_jax.data.mixture import Corpus, parts_of
 from attnres_jax.data.store import TokenStore
 from attnres_jax.nn.params import Weights
 from attnres_jax.nn.stats import Stats
@@ -22,44 +23,53 @@ class _Evaluated(NamedTuple):
 
 
 class Validator:
-    """Evaluates weights on the validation split of one store, and calls `on_batch` for each batch."""
+    """Evaluates weights on the validation split of a corpus, and calls `on_batch` for each batch."""
 
-    def __init__(self, program: Program, store: TokenStore, on_batch: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, program: Program, corpus: Corpus, on_batch: Callable[[], None] = lambda: None) -> None:
         self._program = program
-        self._store = store
+        self._parts = parts_of(corpus)
         self._on_batch = on_batch
         self._data = program.config.data
-        self._tokens = len(packing.evaluation_windows(store, self._data)) * self._data.context
         self._eval_step = program.compiled_steps().evaluate
 
-    def loss(self, weights: Weights) -> float:
-        """Returns the mean loss in nats per token, which may not be finite."""
-        sums: list[Scalar] = []
-        for batch in self._batches(weights):
-            if sums:
-                jax.block_until_ready(sums[-1])  # One batch ahead of the device, as in training.
-            sums.append(batch.summed_loss)
-        return float(np.sum(jax.device_get(sums), dtype=np.float64)) / self._tokens
+    def losses(self, weights: Weights) -> tuple[float, dict[str, float]]:
+        """Returns the mean loss in nats per token, which may not be finite, and that of each corpus of a mixture."""
+        by_name = {part.name: self._loss(weights, part.store) for part in self._parts}
+        weighted = sum(part.share * by_name[part.name] for part in self._parts)
+        return weighted, by_name if len(by_name) > 1 else {}
 
     def loss_if_below(self, weights: Weights, limit: float) -> float | None:
         """Returns the mean loss if it is below `limit`, and else None, often after a small part of the batches."""
         total = 0.0
-        for batch in self._batches(weights):
-            total += float(batch.summed_loss)
-            # No token's loss is negative, so the rest could only add to it.
-            if not total / self._tokens < limit:
-                return None
-        return total / self._tokens
+        for part in self._parts:
+            for batch in self._batches(weights, part.store):
+                total += part.share * float(batch.summed_loss) / self._tokens(part.store)
+                # No token's loss is negative, so the rest could only add to it.
+                if not total < limit:
+                    return None
+        return total
 
     def magnitudes(self, weights: Weights) -> Stats:
         """Returns the magnitudes by sublayer, on the first batch."""
-        return jax.device_get(next(self._batches(weights)).magnitudes)
+        heaviest = max(self._parts, key=lambda part: part.share)
+        return jax.device_get(next(self._batches(weights, heaviest.store)).magnitudes)
 
-    def _batches(self, weights: Weights) -> Iterator[_Evaluated]:
+    def _loss(self, weights: Weights, store: TokenStore) -> float:
+        sums: list[Scalar] = []
+        for batch in self._batches(weights, store):
+            if sums:
+                jax.block_until_ready(sums[-1])  # One batch ahead of the device, as in training.
+            sums.append(batch.summed_loss)
+        return float(np.sum(jax.device_get(sums), dtype=np.float64)) / self._tokens(store)
+
+    def _tokens(self, store: TokenStore) -> int:
+        return len(packing.evaluation_windows(store, self._data)) * self._data.context
+
+    def _batches(self, weights: Weights, store: TokenStore) -> Iterator[_Evaluated]:
         layout = self._program.batch_sharding
         rows = self._program.rows_per_pass
-        for windows, is_real in batches.validation_windows(self._store, self._data, rows):
-            batch = batches.load(self._store, "validation", windows, self._data.context, layout)
+        for windows, is_real in batches.validation_windows(store, self._data, rows):
+            batch = batches.load(store, "validation", windows, self._data.context, layout)
             mask = jax.make_array_from_callback(is_real.shape, layout, is_real.__getitem__)
             yield _Evaluated(*self._eval_step(weights, batch, mask))
             self._on_batch()

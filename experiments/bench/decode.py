@@ -56,7 +56,7 @@ class _SharedBackbone:
         """Fills half of a variant's context, and returns a call that decodes the next token."""
         vocab_size = config.model.vocab_size
         assert vocab_size is not None
-        program = Program(config, vocab_size, make_mesh({}, jax.devices()[:1]))
+        program = Program(config, vocab_size, make_mesh({}, jax.devices()[:1]), separator=0)
         generator = Generator(program, self._share(program.initial_weights()), vocab_size)
 
         half = max(config.data.context // 2, 1)

@@ -30,7 +30,7 @@ class Launch(NamedTuple):
     scope: str
     """The named scopes around the JAX operation that it came from."""
 
-    count: int
+    times: int
     """How often it runs in one step."""
 
     flops: float = 0.0
@@ -79,7 +79,7 @@ def _launches(module: Module, name: str, count: int, outer_scope: str) -> Iterat
         elif opcode == "conditional":
             names = re.findall(r"%([\w.-]+)", instruction.attributes.partition("metadata=")[0])
             branches = [list(_launches(module, name, count, scope)) for name in names if name in module.computations]
-            yield from max(branches, key=lambda branch: sum(one.count * one.traffic for one in branch))
+            yield from max(branches, key=lambda branch: sum(one.times * one.traffic for one in branch))
         elif opcode in ("call", "async"):
             yield from _launches(module, instruction.callee("(?:calls|to_apply)"), count, scope)
         elif opcode in _COLLECTIVES:

@@ -160,7 +160,7 @@ def _vocab_size(config: RunConfig) -> int:
 def _program(config: RunConfig, devices: Sequence[jax.Device]) -> Program:
     check_backend(config.model.depth_backend, devices[0])
     mesh = make_mesh(mesh_shape(config, len(devices)), devices)
-    return Program(config, _vocab_size(config), mesh)
+    return Program(config, _vocab_size(config), mesh, separator=0)
 
 
 def _compile(program: Program) -> jax.stages.Compiled:

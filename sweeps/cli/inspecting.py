@@ -1,7 +1,7 @@
-"""Working with trained models: `attnres evaluate`, `generate`, `export`, `inspect` and `collapse`."""
+"""Working with trained models: `attnres evaluate`, `generate`, `import`, `export`, `inspect` and `collapse`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -109,9 +109,38 @@ def generate(
         print("\n---\n".join(generation.prompt + generation.text for generation in generations))
 
 
+def import_(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A Hugging Face name or folder, or an export of ours.")
+    ],
+    out: Annotated[str, typer.Option(metavar="RUN_DIR", help="The run's folder, new or empty.")],
+    context: Annotated[
+        int | None, typer.Option(min=1, help="The longest sequence. By default the model's own, up to 2048.")
+    ] = None,
+    corpus: Annotated[
+        str, typer.Option(metavar="PATH", help="The held-out text on which `evaluate` and `inspect` measure it.")
+    ] = "stdlib",
+    separator: Annotated[
+        str | None, typer.Option(metavar="TOKEN", help="The token between documents. By default the end of text.")
+    ] = None,
+) -> None:
+    """Turn a Llama-style model into a run, with its tokenizer. It reads safetensors, and runs none of its code."""
+    from attnres_jax.inference.importing import RUN_FILE, import_model
+    from attnres_jax.parallel import runtime
+
+    runtime.configure(cpu_devices=1)
+    folder = locate(out)
+    held_out = corpus if corpus == "stdlib" else str(locate(corpus))
+    result = import_model(source, folder, context=context, corpus=held_out, separator=separator)
+    print(f"{folder}: {result.variant}, {result.total_params:,} parameters. To train it on, see {folder / RUN_FILE}.")
+
+
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN_DIR", help="The folder of a finished run, or any with --step.")],
     out: Out,
+    layout: Annotated[
+        Literal["attnres", "hf"], typer.Option("--format", help="Our own layout, or what transformers loads.")
+    ] = "attnres",
     step: Step = None,
     trust_plugins: TrustPlugins = False,
 ) -> None:
@@ -123,7 +152,8 @@ def export(
     trained = TrainedRun.open(locate(run), step=step, trust_plugins=trust_plugins)
     runtime.configure()
     folder = locate(out)
-    exporting.export(trained, folder)
+    write = exporting.export if layout == "attnres" else exporting.export_for_transformers
+    write(trained, folder)
     print(f"{trained.config.name}, step {trained.step}: {folder / exporting.WEIGHTS_FILE}")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,11 +16,12 @@ from sweeps.cli.output import print_json
 if TYPE_CHECKING:
     from attnres_jax.config import RunConfig
     from attnres_jax.contract.report import Report
+    from attnres_jax.residuals.registry import Kind
 
 _Patterns = list[str] | None
 
 Targets = Annotated[
-    list[str], typer.Argument(metavar="PLUGIN.py...", help="Files that register schemes, or names of built-in schemes.")
+    list[str], typer.Argument(metavar="PLUGIN.py...", help="Plugin files, or names of built-in schemes.")
 ]
 Variants = Annotated[
     list[str] | None, typer.Option("--variant", metavar="NAME", help="Check only this scheme of the files. Repeatable.")
@@ -79,16 +80,16 @@ def prepare(
 
 
 def check(targets: Targets, variant: Variants = None, assignments: Assignments = None, as_json: Json = False) -> None:
-    """Check that a plugin's schemes keep the contract. The exit status is 0 only if all do."""
-    from attnres_jax.contract import check_scheme
+    """Check a plugin's schemes, sublayers and optimizers. The exit status is 0 only if all keep their contract."""
+    from attnres_jax.contract import check_part
     from attnres_jax.contract.passes import STAGES
     from attnres_jax.parallel import runtime
 
     runtime.configure(cpu_devices=STAGES)
     reports = []
-    for config in _configs(targets, variant or [], assignments or []):
-        note(f"Checking {config.scheme}.")
-        reports.append(check_scheme(config))
+    for kind, name, config in _subjects(targets, variant or [], assignments or []):
+        note(f"Checking {name}.")
+        reports.append(check_part(config, kind, name))
         if not as_json:
             _print_report(reports[-1])
 
@@ -99,37 +100,47 @@ def check(targets: Targets, variant: Variants = None, assignments: Assignments =
         raise typer.Exit(1)
 
 
-def _configs(targets: Sequence[str], variants: Sequence[str], assignments: Sequence[str]) -> list["RunConfig"]:
-    """Returns the settings of a small run for each scheme that the arguments name."""
+def _subjects(
+    targets: Sequence[str], variants: Sequence[str], assignments: Sequence[str]
+) -> list[tuple["Kind", str, "RunConfig"]]:
+    """Returns each part that the arguments name, with the settings of a small run that uses it."""
     from attnres_jax.base.settings import validate
     from attnres_jax.config import RunConfig
-    from attnres_jax.contract.suite import schemes_of
-    from sweeps.planning.layering import merge, parse_overrides
+    from attnres_jax.contract.suite import registered_by
+    from sweeps.planning.layering import merge, nest, parse_overrides
 
-    layers: list[dict[str, Any]] = []
+    parts: list[tuple[Kind, str, list[str]]] = []
     for target in targets:
         if target in BUILT_IN_SCHEMES:
-            layers.append({"variant": target})
+            parts.append(("scheme", target, []))
         elif Path(target).suffix or Path(target).exists():
-            layers += [{"variant": name, "plugins": [target]} for name in schemes_of(Path(target))]
+            parts += [(kind, name, [target]) for kind, name in registered_by(Path(target))]
         else:
             raise UserError(f"'{target}' is neither a file nor a built-in scheme. {suggest(target, BUILT_IN_SCHEMES)}")
 
-    names = [str(layer["variant"]) for layer in layers]
+    names = [name for _, name, _ in parts]
     for name in variants:
         if name not in names:
             raise UserError(f"--variant: there is no scheme '{name}' to check. {suggest(name, names)}")
-    chosen = [layer for layer in layers if not variants or layer["variant"] in variants]
 
-    configs = []
+    subjects = []
     overrides = parse_overrides(assignments)
-    for layer in chosen:
+    for kind, name, plugins in parts:
+        if variants and name not in variants:
+            continue
+        use: dict[str, dict[str, Any]] = {
+            "scheme": {"variant": name},
+            "sublayer": {"model.mixers": [name]},
+            "optimizer": {"optimizer.name": name},
+        }
         try:
-            configs.append(validate(RunConfig, merge(_SHAPE, layer, overrides)))
+            config = validate(RunConfig, merge(_SHAPE, nest(use[kind]), {"plugins": plugins}, overrides))
         except UserError as error:
-            advice = "Give settings as --set residual.KEY=VALUE, and pick the scheme that has them with --variant."
-            raise UserError(f"{layer['variant']}: {error} {advice}") from None
-    return configs
+            key = {"scheme": "residual", "sublayer": f"model.settings.{name}", "optimizer": "optimizer.settings"}[kind]
+            advice = f"Give settings as --set {key}.KEY=VALUE, and pick the {kind} that has them with --variant."
+            raise UserError(f"{name}: {error} {advice}") from None
+        subjects.append((kind, name, config))
+    return subjects
 
 
 def _print_report(report: "Report") -> None:

@@ -97,7 +97,7 @@ def _changes_since(folder: Path, entry: PlannedRun, successor: Run, is_settled: 
 
 def _change_of_python(old: Result, new: Run) -> list[str]:
     """Returns a phrase if the built-in corpus has changed with Python, which a user would not suspect."""
-    is_built_in = old.config["data"]["corpus"] == new.config.data.corpus == STDLIB
+    is_built_in = old.config["data"]["corpus"] == new.config.data.corpus == STDLIB and STDLIB in new.config.data.weights
     then = old.versions.get("python")
     now = platform.python_version()
     if not is_built_in or old.fingerprints == new.fingerprints or then == now:

@@ -48,21 +48,21 @@ class StepTime(Record):
 def estimate_step(program_text: str, chip: Chip) -> StepTime:
     """Estimates the time of a program that was compiled for `chip`, from its text."""
     found = launches(program_text)
-    by_part: collections.Counter[str] = collections.Counter()
+    by_part: dict[str, float] = collections.defaultdict(float)
     uncosted: collections.Counter[str] = collections.Counter()
     for launch in found:
-        by_part[part_of(launch)] += launch.count * seconds_of(launch, chip)  # type: ignore[assignment]
+        by_part[part_of(launch)] += launch.times * seconds_of(launch, chip)
         if launch.uncosted:
-            uncosted[launch.uncosted] += launch.count
+            uncosted[launch.uncosted] += launch.times
         if launch.is_float32:
-            uncosted["the lower rate of matrix products in float32"] += launch.count
+            uncosted["the lower rate of matrix products in float32"] += launch.times
     return StepTime(
-        seconds=by_part.total(),
-        seconds_by_part=dict(by_part.most_common()),
-        launches=sum(launch.count for launch in found),
-        flops=sum(launch.count * launch.flops for launch in found),
-        collectives=sum(launch.count for launch in found if launch.group),
-        collective_bytes=sum(launch.count * launch.sent for launch in found),
+        seconds=sum(by_part.values()),
+        seconds_by_part=dict(sorted(by_part.items(), key=lambda part: -part[1])),
+        launches=sum(launch.times for launch in found),
+        flops=sum(launch.times * launch.flops for launch in found),
+        collectives=sum(launch.times for launch in found if launch.group),
+        collective_bytes=sum(launch.times * launch.sent for launch in found),
         uncosted=dict(uncosted),
     )
 

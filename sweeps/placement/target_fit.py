@@ -116,7 +116,7 @@ def check_fit(run: Run, devices: Sequence[jax.Device], utilisation: Utilisation)
     assert chip is not None, "Every chip that a target can name has its figures."
     config = lay_out(run.config, run.account, len(devices), chip.usable_memory)
     shape = mesh_shape(config, len(devices))
-    program = Program(config, run.account.vocab_size, make_mesh(shape, devices))
+    program = Program(config, run.account.vocab_size, make_mesh(shape, devices), separator=0)
     state_bytes = _state_bytes_per_chip(program)
     compilation = _compile(program, chip) if state_bytes < chip.usable_memory else _Compilation(fits=False)
 

@@ -42,7 +42,7 @@ class UtilisationSources:
             return Utilisation(self.stated, "stated")
         flops: dict[str, float] = {}
         for run in runs:
-            backbone = run.config.model.backbone
+            backbone = "kimi_linear" if run.config.model.has("moe") else "dense"
             flops[backbone] = flops.get(backbone, 0.0) + run.account.flops
         total = sum(flops.values())
         shares = {backbone: self.measured.get((chip, backbone), ESTIMATES[backbone]) for backbone in flops}
@@ -54,8 +54,12 @@ class UtilisationSources:
 def measure_utilisation(pilot: str) -> dict[tuple[str, str], float]:
     """Returns, by chip and backbone, the share of the peak that a pilot's runs of its largest size reached together."""
     runs, _ = read_source(pilot, {}, {}, [], False)
-    columns = ["device", "model.backbone", "size", "status", "params", "flops", "seconds"]
-    timed = runs.frame.reindex(columns=columns).dropna()
+    columns = ["device", "model.backbone", "model.feed_forwards", "size", "status", "params", "flops", "seconds"]
+    timed = runs.frame.reindex(columns=columns)
+    pattern = timed.pop("model.feed_forwards").astype(str)
+    timed.loc[pattern.str.contains('"mlp"', na=False), "model.backbone"] = "dense"
+    timed.loc[pattern.str.contains('"moe"', na=False), "model.backbone"] = "kimi_linear"
+    timed = timed.dropna()
     timed = timed[(timed.status == Status.FINISHED) & (timed.seconds > 0)]
     measured = {}
     for (device, backbone), alike in timed.groupby(["device", "model.backbone"]):

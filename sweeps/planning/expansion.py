@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.base.settings import validate
-from attnres_jax.config import RunConfig
+from attnres_jax.config import BUDGET_KEYS, RunConfig
 from attnres_jax.records.study import RATE
 from attnres_jax.residuals import registry
 from sweeps.planning.horizons import branch_name, with_horizon
 from sweeps.planning.layering import Tree, flatten, merge, run_layer
-from sweeps.planning.runs import Run, plan_run
+from sweeps.planning.runs import Run, plan_run, vary
 from sweeps.planning.study_config import StudyConfig
 
 # The names of a size and of a variant. The runs of a cell differ only in their seed, and trials in what is tuned.
@@ -52,11 +52,30 @@ def expand(config: StudyConfig, folder: Path, overrides: Tree, need_corpus: bool
                     values = with_horizon(values, horizon)
                 run = plan_run(validate(RunConfig, values), need_corpus)
             except UserError as error:
-                raise UserError(f"size {size}, variant {variant}: {error}") from None
+                is_no_scheme = own and f"unknown residual scheme {variant!r}" in str(error)
+                advice = " If it is only a label, give the variant a residual.scheme, such as prenorm." * bool(
+                    is_no_scheme
+                )
+                raise UserError(f"size {size}, variant {variant}: {error}{advice}") from None
             cells[size, variant] = dataclasses.replace(run, horizon=horizon)
             unused_keys -= run.config.residual.keys()
         _check_unused(unused_keys, overrides, cells.values())
+        for variant, own in own_layers.items():
+            if "tokens" not in config.allow_mismatch and not _sets_length(own):
+                cells[size, variant] = _on_equal_tokens(cells[size, variant], cells[size, config.baseline_name])
     return cells
+
+
+def _sets_length(layer: Tree) -> bool:
+    return any(f"train.{key}" in flatten(layer) for key in BUDGET_KEYS)
+
+
+def _on_equal_tokens(run: Run, baseline: Run) -> Run:
+    """A length per parameter or in FLOPs is the baseline's, so that a variant with another backbone sees its tokens."""
+    train = run.config.train
+    if run.account.tokens == baseline.account.tokens or (train.tokens_per_param is None and train.flops is None):
+        return run
+    return vary(run, {"train.tokens": baseline.account.tokens})
 
 
 class _Size(NamedTuple):

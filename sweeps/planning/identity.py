@@ -42,7 +42,7 @@ def defining_settings(config: RunConfig, steps: int, fingerprints: Mapping[str, 
     """
     settings = _own_settings(config)
     # The rest is what the settings marked RESOLVED_IN_IDENTITY stand for.
-    settings |= flatten({"residual": _own_settings(config.scheme_settings)})
+    settings |= flatten({key: _own_settings(own) for key, own in config.own_settings.items()})
     settings |= flatten({"fingerprint": dict(fingerprints)})
     settings["residual.scheme"] = config.scheme
     settings["train.steps"] = steps
@@ -63,8 +63,8 @@ def parent_entries(config: RunConfig, fingerprints: Mapping[str, str]) -> Tree:
 
 
 def plugin_entries(config: RunConfig) -> Tree:
-    """Returns a hash of each plugin as it was last loaded, if the run's scheme comes from one."""
-    if not config.uses_plugin_scheme:
+    """Returns a hash of each plugin as it was last loaded, if the run uses anything of one."""
+    if not config.own_parts:
         return {}
     return {"plugins": [registry.loaded(path).sha256 for path in config.plugins]}
 

@@ -26,7 +26,9 @@ type Tree = dict[str, Any]
 # Any one of these makes a document a study and not a single run.
 _STUDY_KEYS = ("sizes", "variants", "base", "seeds")
 # By section, the keys that say one thing in different units.
-_ALTERNATIVES = {"train": BUDGET_KEYS, "optimizer": ("warmup", "warmup_steps")}
+_ALTERNATIVES = {"train": BUDGET_KEYS, "optimizer": ("warmup", "warmup_steps"), "data": ("corpus", "mixture")}
+# Its keys are paths, whose dots do not nest.
+_MIXTURE = "data.mixture"
 # The most characters of the input that a message repeats.
 _LONGEST_QUOTE = 200
 # In bytes, on Linux and macOS.
@@ -123,7 +125,7 @@ def nest(values: Tree) -> Tree:
             if not isinstance(section.get(word), dict):
                 section[word] = {}
             section = section[word]
-        if isinstance(value, dict):
+        if value == {}:
             # This is an empty section, which takes nothing from one that is there.
             if not isinstance(section.get(last), dict):
                 section[last] = {}
@@ -138,7 +140,7 @@ def nest(values: Tree) -> Tree:
 def _dotted_items(values: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields every setting and every empty section, in the order of the text, and as often as it is given."""
     for key, value in values.items():
-        if isinstance(value, dict) and value:
+        if isinstance(value, dict) and value and f"{prefix}{key}" != _MIXTURE:
             yield from _dotted_items(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -152,7 +154,7 @@ def flatten(values: Tree) -> Tree:
 def merge(*layers: Tree) -> Tree:
     """Lays each layer over those before it, section by section.
 
-    A layer that sets the length of a run or of its warm-up replaces what earlier layers gave, in whichever unit.
+    A layer that sets a run's length, its warm-up or its corpora replaces what earlier layers gave, in whichever form.
     """
     merged: Tree = {}
     for layer in layers:
@@ -191,6 +193,11 @@ def run_layer(values: Tree, folder: Path) -> Tree:
     if isinstance(data, dict) and isinstance(data.get("eval_corpora"), dict):
         paths = data["eval_corpora"]
         data["eval_corpora"] = {name: path if path == STDLIB else _anchor(path, folder) for name, path in paths.items()}
+    if isinstance(data, dict) and isinstance(data.get("mixture"), dict):
+        weights = data["mixture"]
+        data["mixture"] = {path if path == STDLIB else _anchor(path, folder): weights[path] for path in weights}
+        if len(data["mixture"]) < len(weights):
+            raise UserError("data.mixture names one corpus twice. Give it one weight.")
     return layer
 
 

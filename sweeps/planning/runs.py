@@ -10,10 +10,10 @@ from attnres_jax.base.errors import AbsentError, UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import is_remote
 from attnres_jax.base.settings import validate
-from attnres_jax.config import RunConfig
+from attnres_jax.config import STDLIB, RunConfig
 from attnres_jax.data import batches, packing
-from attnres_jax.data.corpus import open_corpus
-from attnres_jax.data.store import TokenStore
+from attnres_jax.data.corpus import open_data
+from attnres_jax.data.mixture import Corpus
 from attnres_jax.model.accounting import Account, account
 from attnres_jax.records.code import CodeRecord
 from attnres_jax.records.run import ModelShape, RunFacts
@@ -41,7 +41,7 @@ class Run:
     account: Account
     """Its parameters, length and FLOPs."""
 
-    store: TokenStore | None
+    store: Corpus | None
     """Its corpus. It is None only in a plan that was made without the corpus."""
 
     plugin_entries: Tree = dataclasses.field(default_factory=dict)
@@ -138,8 +138,7 @@ class Run:
         """Its passes over the training split, with those of its parents, or None without the corpus."""
         if self.store is None:
             return None
-        windows = packing.window_count(self.store, "train", self.config.data.context)
-        return self._last_window / windows
+        return packing.epochs(self.store, self.config.data.context, self._last_window)
 
     def describe(self) -> RunFacts:
         """Returns the facts with which plans, manifests and the run's own records begin."""
@@ -195,21 +194,23 @@ def plan_run(config: RunConfig, need_corpus: bool = True) -> Run:
     except UserError:
         if need_corpus:
             raise
-    registry.check_plugins(config.scheme, config.plugins)
+    registry.check_plugins(config.own_parts, config.plugins)
     plugin_entries = identity.plugin_entries(config)
     vocab_size = config.model.vocab_size
     try:
-        store = open_corpus(config.data.corpus)
+        store = open_data(config.data)
     except AbsentError as error:
         if need_corpus:
             raise
-        if vocab_size is None and is_remote(config.data.corpus):
+        if vocab_size is None and any(map(is_remote, config.data.weights)):
             vocab_size = ASSUMED_VOCAB_SIZE
         if vocab_size is None:
             raise UserError(f"{error} To plan without it, set model.vocab_size.") from None
         return Run(config, _count(config, vocab_size), store=None, plugin_entries=plugin_entries, is_draft=True)
 
     packing.check_length(store, config.data)
+    if config.data.mask_documents and store.vocabulary.separator is None:
+        raise UserError("data.mask_documents needs to know the separator. Give `attnres prepare` the --tokenizer.")
     if vocab_size is None:
         vocab_size = store.vocabulary.size
     elif vocab_size < store.vocabulary.size:
@@ -296,10 +297,11 @@ def warn_of_repetition(runs: Sequence[Run]) -> None:
 
 def warn_of_unopened_corpora(runs: Sequence[Run]) -> None:
     """Warns of each corpus that runs were planned without."""
-    unopened = {run.config.data.corpus: run for run in runs if run.store is None}
+    unopened = {corpus: run for run in runs if run.store is None for corpus in run.config.data.weights}
     for corpus, run in sorted(unopened.items()):
         if not is_remote(corpus):
-            warn(f"The corpus {corpus} does not exist yet. Make it with `attnres prepare`.")
+            if not (run.config.data.mixture and (corpus == STDLIB or Path(corpus).exists())):
+                warn(f"The corpus {corpus} does not exist yet. Make it with `attnres prepare`.")
         elif run.config.model.vocab_size is None:
             assumption = f"The counts assume a vocabulary of {ASSUMED_VOCAB_SIZE:,}; set model.vocab_size for another."
             warn(f"The corpus {corpus} was not opened. {assumption}")

@@ -12,6 +12,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.base.settings import all_keys
 from attnres_jax.config import RunConfig
+from attnres_jax.config.model import USED_BY
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import parameters
 from attnres_jax.records.study import SHARED_BY_SIZE, SettingValue
@@ -24,7 +25,8 @@ from sweeps.planning.runs import Run, vary
 from sweeps.planning.study_config import StudyConfig, check_tuned_settings
 
 BATCH = "train.batch"
-_BACKBONE_BY_KEY = {"model.kimi": "kimi_linear", "model.kv_heads": "dense", "model.rope_base": "dense"}
+# The keys under these belong to a scheme, a sublayer or an optimizer, which only some variants have.
+_OF_OWN_PARTS = ("residual.", "model.settings.", "optimizer.settings.")
 # How far a length may move so that every listed batch divides it, and so that larger batches do too.
 _MOST_ROUNDING = 0.1
 _MOST_ROUNDING_FOR_GROWTH = 0.02
@@ -167,14 +169,14 @@ def _declared(run: Run) -> dict[str, list[SettingValue]]:
 def _has_key(run: Run, key: str) -> bool:
     """Tells whether a setting exists for the run's scheme and backbone, and has something to act on."""
     config = run.config
-    if key.startswith("residual."):
+    if key.startswith(_OF_OWN_PARTS):
         return key in _values_by_key(config)
     if key.startswith("optimizer.queries."):
         scheme = Decoder(config, run.account.vocab_size).residual
         return any(param.role == "query" for param in parameters(scheme).values())
-    for prefix, backbone in _BACKBONE_BY_KEY.items():
-        if key.startswith(prefix):
-            return config.model.backbone == backbone
+    for setting, kinds in USED_BY.items():
+        if key.startswith(f"model.{setting}"):
+            return config.model.has(*kinds)
     # A key that does not exist counts too, so that the run's validation names it and suggests another.
     return True
 
@@ -192,8 +194,9 @@ def _refuse_unused(key: str, runs: Collection[Run], has_all_variants: bool) -> N
 
 
 def _values_by_key(config: RunConfig) -> Tree:
-    """Returns every setting of a run, with the defaults of its scheme filled in."""
-    return flatten(config.model_dump(mode="json") | {"residual": config.scheme_settings.model_dump(mode="json")})
+    """Returns every setting of a run, with the defaults of its scheme and its plugins' parts filled in."""
+    own = {key: settings.model_dump(mode="json") for key, settings in config.own_settings.items()}
+    return flatten(config.model_dump(mode="json", exclude={"residual"})) | flatten(own)
 
 
 def round_for_batches(config: StudyConfig, cells: Mapping[Cell, Run]) -> dict[Cell, Run]:

@@ -42,20 +42,20 @@ class CheckResult(Record):
 
 
 def check_plugins(runs: Iterable[Run], stop: StopRequest) -> None:
-    """Refuses runs of which a plugin's scheme breaks the contract. If all schemes are built in, it does nothing.
+    """Refuses runs of which a plugin's part breaks its contract. If all parts are built in, it does nothing.
 
     Raises:
         UserError: A scheme leaks, raises an error or loses its state. The message names the line and the remedy.
         StoppedError: `stop` asked for it.
     """
-    configs = {_what_is_checked(run.config): run.config for run in runs if run.config.uses_plugin_scheme}
+    configs = {_what_is_checked(run.config): run.config for run in runs if run.config.own_parts}
     if not configs:
         return
     found = ask_worker(
         CheckResult,
         Order(kind="check", subjects=[config.model_dump(mode="json") for config in configs.values()]),
         stop,
-        failure="The plugins' schemes could not be checked",
+        failure="The plugins could not be checked",
         environment={"JAX_PLATFORMS": "cpu", hosts.COORDINATOR: ""},
     )
     if found.refusal is not None:
@@ -69,4 +69,14 @@ def _what_is_checked(config: RunConfig) -> Hashable:
     model = config.model
     takes_batch_in_parts = config.train.accumulate > 1 or config.mesh.stage > 1
     scheme = (config.scheme, config.model_dump_json(include={"plugins", "residual"}))
-    return scheme, model.width, model.sublayers, model.dtype, model.norm_eps, config.data.context, takes_batch_in_parts
+    others = (*config.own_parts, repr(config.own_settings), config.data.mask_documents)
+    return (
+        scheme,
+        others,
+        model.width,
+        model.sublayers,
+        model.dtype,
+        model.norm_eps,
+        config.data.context,
+        takes_batch_in_parts,
+    )

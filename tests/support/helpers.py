@@ -73,11 +73,11 @@ def random_batch(config, seed=0):
 
 
 def make_model(config):
-    return Decoder(config, VOCAB)
+    return Decoder(config, VOCAB, separator=0)
 
 
 def make_program(config, devices=1):
-    return Program(config, VOCAB, make_mesh(mesh_shape(config, devices), jax.devices()[:devices]))
+    return Program(config, VOCAB, make_mesh(mesh_shape(config, devices), jax.devices()[:devices]), separator=0)
 
 
 def loss_and_gradient(program, weights, batch):

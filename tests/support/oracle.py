@@ -15,14 +15,22 @@ from scipy.special import expit as sigmoid
 
 
 def logits(weights, tokens, config):
-    """Returns the next token's logits at every position."""
+    """Returns the next token's logits at every position. Under document masks, the separator is token 0."""
     model = config.model
 
     def run_sublayer(index, x):
         return sublayer(weights, index, x, model)
 
+    if config.data.mask_documents:
+        unmasked = config.model_copy(update={"data": config.data.model_copy(update={"mask_documents": False})})
+        rows = [[one for one in np.split(row, np.flatnonzero(row == 0)) if len(one)] for row in tokens]
+        return np.stack([np.concatenate([logits(weights, one[None], unmasked)[0] for one in row]) for row in rows])
+
     residuals = Residuals(under(weights, "residual."), config.residual, 2 * model.blocks, model.norm_eps, run_sublayer)
     scheme = getattr(residuals, config.scheme)
+    if model.tie_embeddings:
+        hidden = scheme(weights["embedding"][tokens] * model.embedding_scale * np.sqrt(model.width))
+        return hidden @ weights["embedding"].T
     hidden = scheme(weights["embedding"][tokens])
     return hidden @ weights["head.weight"].T
 
@@ -93,18 +101,39 @@ def sublayer(weights, index, x, model):
     is_dense = model.backbone == "dense"
 
     if is_feed_forward:
-        if is_dense or block == 0:
-            return swiglu(x, w["gate.weight"], w["up.weight"], w["down.weight"])
+        pattern = model.feed_forwards or ["mlp" if is_dense or block == 0 else "moe"]
+        if pattern[block % len(pattern)] == "mlp":
+            return mlp(x, w.get("gate.weight"), w["up.weight"], w["down.weight"], model.activation)
         return moe(w, x, model)
-    if is_dense:
-        return attend(*grouped_heads(w, x, model)) @ w["output.weight"]
-    if block % 4 == 3 or block == model.blocks - 1:
-        return attend(*latent_heads(w, x, model)) @ w["output.weight"]
-    return kda(w, x, model)
+
+    in_kimi_linear = "mla" if block % 4 == 3 or block == model.blocks - 1 else "kda"
+    pattern = model.mixers or ["attention" if is_dense else in_kimi_linear]
+    kind = pattern[block % len(pattern)]
+    if kind == "kda":
+        return kda(w, x, model)
+    window = model.sliding_window if kind == "window" or "window" not in pattern else None
+    mixed = attend(*(latent_heads if kind == "mla" else grouped_heads)(w, x, model), window)
+    if model.attention_gate:
+        mixed = mixed * sigmoid(three_inputs(x)[0] @ w["gate.weight"])
+    return mixed @ w["output.weight"]
 
 
 def swiglu(x, gate, up, down):
     return (silu(x @ gate) * (x @ up)) @ down
+
+
+def mlp(x, gate, up, down, activation):
+    if activation == "swiglu":
+        return swiglu(x, gate, up, down)
+    if activation == "geglu":
+        return (gelu(x @ gate) * (x @ up)) @ down
+    return (gelu(x @ up) if activation == "gelu" else np.maximum(x @ up, 0) ** 2) @ down
+
+
+def qk_normed(w, q, k, model):
+    if not model.qk_norm:
+        return q, k
+    return rms(q, model.norm_eps) * w["query_norm.gain"], rms(k, model.norm_eps) * w["key_norm.gain"]
 
 
 def attention_logits(q, k, window=None, documents=None):
@@ -117,17 +146,30 @@ def attention_logits(q, k, window=None, documents=None):
     return np.where(is_seen, scores, -np.inf)
 
 
-def attend(q, k, v):
+def attend(q, k, v, window=None):
     """Causal softmax attention, with the heads of the result side by side."""
-    probabilities = softmax(attention_logits(q, k), axis=-1)
+    probabilities = softmax(attention_logits(q, k, window), axis=-1)
     return as_channels(np.einsum("bhts,bshv->bthv", probabilities, v))
 
 
-def rope(x, base):
+def slowed(frequency, scaling):
+    """Llama 3's rule, by wavelength."""
+    if scaling.original_context is None:
+        return frequency / scaling.factor
+    wavelength = 2 * np.pi / frequency
+    if wavelength < scaling.original_context / scaling.fast_turns:
+        return frequency
+    if wavelength > scaling.original_context / scaling.slow_turns:
+        return frequency / scaling.factor
+    share = (scaling.original_context / wavelength - scaling.slow_turns) / (scaling.fast_turns - scaling.slow_turns)
+    return share * frequency + (1 - share) * frequency / scaling.factor
+
+
+def rope(x, model):
     """Takes the two halves of a head as real and imaginary parts, and turns them in the complex plane."""
     _, time, _, size = x.shape
     half = size // 2
-    frequencies = base ** (-2 * np.arange(half) / size)
+    frequencies = [slowed(model.rope_base ** (-2 * pair / size), model.rope_scaling) for pair in range(half)]
     angles = np.outer(np.arange(time), frequencies)
     turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)[:, None]
     return np.concatenate([turned.real, turned.imag], axis=-1)
@@ -142,8 +184,9 @@ def grouped_heads(w, x, model):
     """Returns the queries, keys and values of the dense backbone, with shared heads repeated."""
     kv_heads = model.kv_heads or model.heads
     for_query, for_key, for_value = three_inputs(x)
-    q = rope(as_heads(for_query @ w["query.weight"], model.heads), model.rope_base)
-    k = rope(as_heads(for_key @ w["key.weight"], kv_heads), model.rope_base)
+    q = as_heads(for_query @ w["query.weight"], model.heads)
+    k = as_heads(for_key @ w["key.weight"], kv_heads)
+    q, k = (rope(heads, model) for heads in qk_normed(w, q, k, model))
     v = as_heads(for_value @ w["value.weight"], kv_heads)
     repeats = model.heads // kv_heads
     return q, np.repeat(k, repeats, axis=2), np.repeat(v, repeats, axis=2)
@@ -164,7 +207,7 @@ def latent_heads(w, x, model):
     q = as_heads(for_query @ w["query.weight"], model.heads)
     k = np.concatenate([own_key, shared_key], axis=-1)
     v = as_heads(latent(for_value) @ w["value.weight"], model.heads)
-    return q, k, v
+    return *qk_normed(w, q, k, model), v
 
 
 def delta_recurrence(q, k, v, g, beta):
@@ -203,8 +246,10 @@ def kda(w, x, model):
     q = unit(convolved("query", for_query)) / np.sqrt(model.head_size)
     k = unit(convolved("key", for_key))
     v = convolved("value", for_value)
-    step = softplus(for_key @ w["decay_down.weight"] @ w["decay_up.weight"] + w["step_bias"])
-    g = -np.exp(w["log_rate"])[:, None] * as_heads(step, model.heads)
+    raw = as_heads(for_key @ w["decay_down.weight"] @ w["decay_up.weight"] + w["step_bias"], model.heads)
+    rate = np.exp(w["log_rate"])[:, None]
+    bound = model.kimi.decay_bound
+    g = -rate * softplus(raw) if bound is None else bound * sigmoid(rate * raw)
     beta = sigmoid(for_key @ w["beta.weight"])
 
     mixed = delta_recurrence(q, k, v, g, beta)
@@ -221,9 +266,10 @@ def moe(w, x, model):
     picked = np.where(rank < model.kimi.active_experts, scores, 0)
     shares = model.kimi.route_scale * picked / picked.sum(-1, keepdims=True)
 
-    output = swiglu(x, w["shared.gate.weight"], w["shared.up.weight"], w["shared.down.weight"])
+    output = mlp(x, w.get("shared.gate.weight"), w["shared.up.weight"], w["shared.down.weight"], model.activation)
     for expert in range(model.kimi.experts):
-        from_expert = swiglu(x, w["gate"][expert], w["up"][expert], w["down"][expert])
+        gate = w["gate"][expert] if "gate" in w else None
+        from_expert = mlp(x, gate, w["up"][expert], w["down"][expert], model.activation)
         output = output + shares[..., [expert]] * from_expert
     return output
 
@@ -314,7 +360,15 @@ class Residuals:
             sources = attnres_sources(outputs, size, self.settings.get("window"))
             return self._depth_attention(i, np.stack(sources))
 
-        return self._from_all_outputs(embedding, mix)
+        split = np.resize(self.settings.get("split_queries", False), self.depth // 2)
+        outputs, next_row = [embedding], self.depth + 1
+        for i in range(self.depth):
+            x = self.norm(i, mix(i, outputs))
+            if i % 2 == 0 and split[i // 2]:
+                x = (x, *(self.norm(row, mix(row, outputs)) for row in (next_row, next_row + 1)))
+                next_row += 2
+            outputs.append(self.f(i, x))
+        return self.norm(self.depth, mix(self.depth, outputs))
 
     def mrla(self, embedding):
         size = self.settings.get("head_size", 4)
@@ -501,7 +555,8 @@ class Residuals:
         scores = self._depth_scores(i, sources, heads)
         is_sigmoid = self.settings.get("activation") == "sigmoid"
         weights = sigmoid(scores) if is_sigmoid else softmax(scores, axis=0)
-        return as_channels((weights[..., None] * as_heads(sources, heads)).sum(0))
+        values = rms(sources, self.eps) if self.settings.get("value_norm") else sources
+        return as_channels((weights[..., None] * as_heads(values, heads)).sum(0))
 
     def _depth_scores(self, i, sources, heads):
         """Returns scores that broadcast to the axes (sources, batch, time, heads)."""
@@ -509,9 +564,11 @@ class Residuals:
         if kind == "none":
             return self.w[f"logits.{i}"][:, None, None, :]
 
-        keys = sources
+        keys = sources[..., -round(self.settings.get("key_share", 1) * sources.shape[-1]) :]
         if self.settings.get("key_norm", True):
-            keys = rms(sources, self.eps) * self.w["key_gains"][i]
+            keys = rms(keys, self.eps) * (1 if self.settings.get("value_norm") else self.w["key_gains"][i])
+        scale = self.settings.get("score_scale", 1.0)
+        keys = keys * (keys.shape[-1] ** -0.5 if scale is True else scale)
         if kind == "learned":
             query = self.w["queries"][i]
         else:

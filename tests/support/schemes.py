@@ -7,6 +7,7 @@ from attnres_jax.nn.params import bind
 from attnres_jax.residuals.registry import BUILT_IN
 from tests.support.helpers import make_config, make_model, random_weights
 
+INKLING_2 = {"value_norm": True, "score_scale": True, "split_queries": [False, True]}
 ABLATIONS = {
     "block": {"scheme": "block", "sublayers_per_block": 2},
     "block-odd": {"scheme": "block", "sublayers_per_block": 3},
@@ -15,6 +16,9 @@ ABLATIONS = {
     "block-heads": {"scheme": "block", "sublayers_per_block": 4, "heads": 4},
     "block-no-norm": {"scheme": "block", "sublayers_per_block": 4, "key_norm": False},
     "block-all": {"scheme": "block", "sublayers_per_block": 2, "window": 2, "query": "projected", "heads": 2},
+    "block-inkling": {"scheme": "block", "sublayers_per_block": 4, **INKLING_2},
+    "block-sliced": {"scheme": "block", "sublayers_per_block": 3, "key_share": 0.25, "score_scale": 0.7},
+    "full-normed-values": {"scheme": "full", "value_norm": True, "key_share": 0.5},
     "full-projected": {"scheme": "full", "query": "projected"},
     "full-scalars": {"scheme": "full", "query": "none"},
     "full-sigmoid": {"scheme": "full", "activation": "sigmoid"},

@@ -66,7 +66,7 @@ def delta_rule(
         return token_by_token(inputs, state)
 
     form = choose(platform(), size, chunk, query.dtype.name).name
-    run = functools.partial(in_chunks, form, chunk)
+    run: Callable[..., Any] = functools.partial(in_chunks, form, chunk)
     if form == KERNEL:
         layouts = [("batch", None, "heads"), ("batch", "heads")]
         run = per_device(run, inputs=layouts, outputs=layouts)

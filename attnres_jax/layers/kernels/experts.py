@@ -4,6 +4,7 @@ A token is copied into one row per chosen expert, and the rows are sorted by exp
 neighbours, and go through its matrices together. Undoing the sort brings a token's results back side by side.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from attnres_jax.nn import kernels
+from attnres_jax.nn.activations import activate
 from attnres_jax.nn.fusion import recomputed
 from attnres_jax.nn.norm import widen
 from attnres_jax.nn.sharding import is_partitioned, per_device, platform
@@ -28,12 +30,15 @@ type RowShares = Float[Array, "rows 1"]
 type Loads = Int[Array, " experts"]
 
 
-class ExpertWeights(NamedTuple):
-    """The three matrices of a SwiGLU, each stacked over the experts."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExpertWeights:
+    """The matrices of an MLP, each stacked over the experts."""
 
-    gate: Float[Array, "experts width hidden"]
+    gate: Float[Array, "experts width hidden"] | None
     up: Float[Array, "experts width hidden"]
     down: Float[Array, "experts hidden width"]
+    activation: str = dataclasses.field(default="swiglu", metadata={"static": True})
 
     def apply(
         self, x: Float[Array, "*rows width"], shares: Float[Array, "*rows 1"], matmul: Callable[[Array, Array], Array]
@@ -41,11 +46,12 @@ class ExpertWeights(NamedTuple):
         """Returns the weighted outputs. `matmul(x, matrices)` must multiply each row by its own expert's matrix."""
 
         @recomputed
-        def activate(gate: Array, up: Array, shares: Array) -> Array:
+        def weighted_hidden(gate: Array | None, up: Array, shares: Array) -> Array:
             # Weighing the narrow side moves less, and the shares' gradient then needs no output.
-            return (shares * (jax.nn.silu(gate) * up)).astype(x.dtype)
+            return (shares * activate(self.activation, gate, up)).astype(x.dtype)
 
-        return matmul(activate(matmul(x, self.gate), matmul(x, self.up), shares), self.down)
+        gate = None if self.gate is None else matmul(x, self.gate)
+        return matmul(weighted_hidden(gate, matmul(x, self.up), shares), self.down)
 
 
 class _Order(NamedTuple):
@@ -98,10 +104,12 @@ def mix_sharded_experts(x: Activations, chosen: Chosen, shares: Shares, weights:
     if not is_partitioned() and mesh.shape.get("expert", 1) == 1:
         return mix_experts(form, x, chosen, shares, weights)
 
-    def on_device(x: Activations, chosen: Chosen, shares: Shares, *matrices: Array) -> Activations:
+    def on_device(
+        x: Activations, chosen: Chosen, shares: Shares, gate: Array | None, up: Array, down: Array
+    ) -> Activations:
         """The devices on the expert axis pool their tokens, run their own experts, and hand the sums back."""
         x, chosen, shares = jax.lax.all_gather((x, chosen, shares), "expert", tiled=True)
-        own = ExpertWeights(*matrices)
+        own = ExpertWeights(gate, up, down, weights.activation)
         first_expert = jax.lax.axis_index("expert") * len(own.down)
         from_own_experts = mix_experts(form, x, chosen - first_expert, shares, own)
         from_all_experts = jax.lax.psum_scatter(from_own_experts, "expert", tiled=True)
@@ -111,7 +119,7 @@ def mix_sharded_experts(x: Activations, chosen: Chosen, shares: Shares, weights:
     reads = ("running_experts", None, "hidden")
     writes = ("running_experts", "hidden")
     mix = per_device(on_device, inputs=[by_token, by_token, by_token, reads, reads, writes], outputs=by_token)
-    return mix(x, chosen, shares, *weights)
+    return mix(x, chosen, shares, weights.gate, weights.up, weights.down)
 
 
 def mix_experts(form: str, x: Activations, chosen: Chosen, shares: Shares, weights: ExpertWeights) -> Activations:

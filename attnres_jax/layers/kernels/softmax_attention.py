@@ -65,8 +65,10 @@ def causal_attention(
         if form == "plain":
             return _attend_in_blocks(query, key, value, documents, window)
         layout = ("batch", None, "heads")
-        attend = functools.partial(_by_kernel, form, window, floor)
-        attend = per_device(attend, inputs=[layout, layout, layout, ("batch",)], outputs=[layout, ("batch", "heads")])
+        on_device = functools.partial(_by_kernel, form, window, floor)
+        attend = per_device(
+            on_device, inputs=[layout, layout, layout, ("batch",)], outputs=[layout, ("batch", "heads")]
+        )
         mixed, largest_by_device = attend(query, key, value, documents)
         return mixed, largest_by_device.max(axis=0)
 

@@ -20,7 +20,15 @@ from attnres_jax.residuals.two_phase.formulas import Form, Partial
 from attnres_jax.residuals.two_phase.operators import attend, merge
 
 # They are spelt out, since the defaults of the settings may be edited too.
-_PAPER = {"query": "learned", "activation": "softmax", "key_norm": True, "window": None, "heads": 1}
+_PAPER = {
+    "query": "learned",
+    "activation": "softmax",
+    "key_norm": True,
+    "window": None,
+    "heads": 1,
+    "split_queries": False,
+}
+_ANY_VALUE = {"sublayers_per_block", "value_norm", "score_scale", "key_share"}
 
 # Under remat, the arrays with this name are all that a group keeps for the backward pass.
 _SOURCE = "depth_source"
@@ -40,10 +48,10 @@ def applies_to(scheme: Scheme) -> bool:
 
 
 def is_plain(scheme: Scheme) -> TypeGuard[BlockAttnRes]:
-    """Tells whether `scheme` is the paper's method. An ablation is not, nor is a subclass."""
+    """Tells whether `scheme` is a form that the phases compute. An ablation is not, nor is a subclass."""
     if type(scheme) not in (BlockAttnRes, FullAttnRes):
         return False
-    return scheme.settings.model_dump(exclude={"sublayers_per_block"}) == _PAPER
+    return scheme.settings.model_dump(exclude=_ANY_VALUE) == _PAPER
 
 
 def group_size(sublayers: int, block_size: int, backend: str) -> int:
@@ -78,8 +86,9 @@ class TwoPhaseLoop(DepthLoop):
     def __init__(self, scheme: Scheme, branch: Branch, remat: bool, backend: str) -> None:
         super().__init__(scheme, branch, remat)
         self.backend = backend
-        self.form = Form(scheme.shape.eps, scheme.shape.width, scheme.shape.width)
-        self.queries = jnp.unstack(self.scheme.queries[...] * self.scheme.key_gains[...])
+        self.form = Form(scheme.shape.eps, scheme.shape.width, self.scheme.key_width, scheme.settings.value_norm)
+        outside_key = self.form.width - self.form.key_width
+        self.queries = jnp.unstack(jnp.pad(self.scheme.folded_queries(), ((0, 0), (outside_key, 0))))
 
     def seal(self, index: int, carry: Hidden) -> None:
         """Appends a carry to the history. Scoring it is left to the phases."""

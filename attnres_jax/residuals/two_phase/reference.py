@@ -17,10 +17,10 @@ from attnres_jax.residuals import attnres
 from attnres_jax.residuals.stack import DepthLoop
 
 # Change it only when tests/attnres_jax/residuals/two_phase/ shows that the two loops agree again.
-VERIFIED_HASH = "08e7c7f0a2e3937d"
+VERIFIED_HASH = "d500f10d2461aca0"
 
 _OF_SCHEME = ("start", "seals", "seal", "reads", "read", "write", "read_out", "weights")
-_OF_ATTNRES = ("_positions_read", "_prepare", "_scaled", "_split_heads")
+_OF_ATTNRES = ("rows_of", "folded_queries", "_positions_read", "_prepare", "_scaled", "_split_heads")
 _OF_LOOP = ("run", "finish", "read_out", "sources", "_arrive", "_seal", "_step")
 
 

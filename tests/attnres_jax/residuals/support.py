@@ -76,4 +76,4 @@ def registered(scheme_class, *layers):
     try:
         yield make_config({"variant": "under_test"}, *layers)
     finally:
-        del registry._of_program["under_test"]
+        del registry._of_program["scheme", "under_test"]

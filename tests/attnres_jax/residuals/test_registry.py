@@ -74,9 +74,10 @@ PATCHES = """
 import jax
 import attnres_jax
 from attnres_jax.model import decoder
+from attnres_jax.layers.mlp import SwiGLU
 
-plain_mlp, plain_call = decoder.SwiGLU, decoder.Decoder.__call__
-decoder.SwiGLU = lambda width, hidden, scale: plain_mlp(width, 2 * hidden, scale)
+plain_mlp, plain_call = SwiGLU.__init__, decoder.Decoder.__call__
+SwiGLU.__init__ = lambda self, shape, settings: plain_mlp(self, shape, settings, 2 * shape.model.hidden_width)
 decoder.Decoder.__call__ = lambda self, tokens: plain_call(self, tokens) + 100
 attnres_jax.ReZero.seals = lambda self, index: True
 jax.nn.tanh = jax.nn.relu

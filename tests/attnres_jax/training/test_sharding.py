@@ -23,7 +23,6 @@ from tests.support.helpers import (
     KIMI,
     assert_trees_close,
     counting_batches,
-    in_float64,
     loss_and_gradient,
     make_config,
     make_program,
@@ -80,17 +79,15 @@ TRAINED = {"optimizer": {"name": "muon", "qk_clip": 1.0}, "model.kimi.experts": 
 
 
 def after_20_steps(settings, devices):
-    config = in_float64(make_config(BASE, MODELS["kimi"], TRAINED, settings))
+    config = make_config(BASE, MODELS["kimi"], TRAINED, settings)
     program = make_program(config, devices)
     state, metrics = train_steps(program, counting_batches(config, 20), 0.01)
-    batch = jax.device_put(random_batch(config)[: program.rows_per_pass], program.batch_sharding)
-    return program, jax.device_get(state.weights), [line["loss"] for line in metrics], batch
+    return program, jax.device_get(state.weights), [line["loss"] for line in metrics]
 
 
 @functools.cache
 def trained_on_one_device():
-    with jax.enable_x64(True):
-        return after_20_steps({}, 1)
+    return after_20_steps({}, 1)
 
 
 @pytest.mark.slow
@@ -102,9 +99,9 @@ def trained_on_one_device():
     ],
     ids=["gathered once", "gathered for each use"],
 )
-def test_eight_devices_follow_one_over_20_steps(settings, x64):
-    _, expected_weights, expected_losses, _ = trained_on_one_device()
-    program, weights, losses, _ = after_20_steps(settings, 8)
+def test_eight_devices_follow_one_over_20_steps(settings):
+    _, expected_weights, expected_losses = trained_on_one_device()
+    program, weights, losses = after_20_steps(settings, 8)
     assert program.runs_by_device and expected_losses[-1] < 0.8 * expected_losses[0]
     np.testing.assert_allclose(losses, expected_losses, rtol=1e-5)
     assert_trees_close(weights, expected_weights, 1e-4)

@@ -1,4 +1,4 @@
-"""The real CUDA compiler, with no GPU. `make test-slow` keeps it in a folder of its own, or JAX would look for a GPU."""
+"""The real CUDA compiler, with no GPU. It has a folder of its own, as JAX would otherwise always look for a GPU."""
 
 import json
 import os
@@ -90,7 +90,7 @@ def test_each_kernel_declares_the_flops_that_its_plain_form_compiles_to():
     # The kernel skips the masked half, and makes the logits again: 7 products for 6.
     assert ratios["attention"] == pytest.approx(129 / 256 * 7 / 6, rel=1e-3)
     assert ratios["experts"] == pytest.approx(2 / 4, rel=1e-3)  # A token takes 2 of the 4.
-    assert 1 <= ratios["delta rule"] < 1.05  # It also counts its products of single numbers.
+    assert ratios["delta rule"] == pytest.approx(1, rel=1e-3)
 
 
 @pytest.mark.parametrize(

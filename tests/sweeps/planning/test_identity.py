@@ -34,6 +34,7 @@ IGNORED = {
     "plugins": "[tests/__init__.py]",  # The run does not use a plugin's scheme.
     "model.depth_backend": "xla",
     "train.accumulate": "2",
+    "train.gather_once": "false",
     "mesh.data": "2",
     "mesh.fsdp": "2",
     "mesh.tensor": "2",
@@ -57,6 +58,19 @@ FOLLOWED = {
     "seed": "1",
     "residual.scheme": "full",
     "model.backbone": "kimi_linear model.mlp_width=8",
+    "model.mixers": "[attention,kda]",
+    "model.feed_forwards": "[moe] model.mlp_width=8",
+    "model.activation": "gelu",
+    "model.qk_norm": "true",
+    "model.attention_gate": "true",
+    "model.sliding_window": "4",
+    "model.tie_embeddings": "true",
+    "model.rope_scaling.factor": "2",
+    "model.rope_scaling.original_context": "8",
+    "model.rope_scaling.slow_turns": "2",
+    "model.rope_scaling.fast_turns": "2",
+    "model.kimi.decay_bound": f"-5 {KIMI}",
+    "data.mask_documents": "true",
     "model.blocks": "3",
     "model.width": "16",
     "model.heads": "4",
@@ -103,6 +117,7 @@ FOLLOWED = {
     "optimizer.queries.weight_decay": "0.1",
 }
 ATTNRES = {"query": "projected", "activation": "sigmoid", "key_norm": "false", "window": "2", "heads": "2"}
+ATTNRES |= {"value_norm": "true", "score_scale": "true", "split_queries": "true", "key_share": "0.5"}
 # An identity follows every setting of a scheme. The schemes that are not named have none.
 FOLLOWED_BY_SCHEME = {
     "full": ATTNRES,
