@@ -33,6 +33,7 @@ nav:
   - How-to guides:
       - guides/installing.md
       - guides/studies.md
+      - guides/backbones.md
       - guides/tuning.md
       - guides/data.md
       - guides/resuming.md

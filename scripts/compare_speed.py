@@ -67,9 +67,10 @@ def main() -> None:
     parser.add_argument("other", type=Path, help="the other checkout")
     for name, default in {"blocks": 16, "width": 512, "heads": 8, "batch": 4, "context": 256, "rounds": 9}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--model", type=json.loads, default={}, help="further settings of the model, as JSON")
     options = parser.parse_args()
     settings = {
-        "model": {"blocks": options.blocks, "width": options.width, "heads": options.heads},
+        "model": {"blocks": options.blocks, "width": options.width, "heads": options.heads, **options.model},
         "data": {"context": options.context},
         "train": {"batch": options.batch, "steps": 1},
     }

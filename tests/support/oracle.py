@@ -567,7 +567,7 @@ class Residuals:
         keys = sources[..., -round(self.settings.get("key_share", 1) * sources.shape[-1]) :]
         if self.settings.get("key_norm", True):
             keys = rms(keys, self.eps) * (1 if self.settings.get("value_norm") else self.w["key_gains"][i])
-        scale = self.settings.get("score_scale", 1.0)
+        scale = self.settings.get("score_scale") or 1.0
         keys = keys * (keys.shape[-1] ** -0.5 if scale is True else scale)
         if kind == "learned":
             query = self.w["queries"][i]

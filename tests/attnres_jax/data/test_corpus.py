@@ -104,7 +104,7 @@ def test_a_further_validation_set_is_taken_whole_and_counts_its_bytes(tmp_path):
     store = open_validation_set(str(tmp_path / "a.jsonl"), ByteTokenizer.vocabulary)
     assert documents(store, "validation") == ["caf\u00e9", "ab", "ab"]
     # Of 12 tokens the first is no target, and three are separators.
-    assert packing.evaluation_bytes(store, DataConfig(context=1), ByteTokenizer()) == 8
+    assert packing.bits_per_byte(np.log(2), store, DataConfig(context=1), ByteTokenizer()) == pytest.approx(11 / 8)
 
 
 def test_of_a_folder_with_splits_the_validation_files_are_the_further_set(tmp_path):

@@ -2,8 +2,6 @@
 
 import functools
 
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
@@ -94,7 +92,8 @@ def test_it_matches_the_oracle_and_decodes_as_the_full_pass(case, x64):
 def test_with_masks_one_document_changes_no_logit_of_another(dtype):
     config = config_of("masked", {"model.dtype": dtype, "data.context": 24})
     model = make_model(config)
-    logits = partial(jax.jit(lambda weights, tokens: bind(model, weights)(tokens)), random_weights(model, np.float32))
+    forward = jax.jit(lambda weights, tokens: bind(model, weights)(tokens))
+    logits = functools.partial(forward, random_weights(model, np.float32))
     tokens = np.maximum(random_batch(config)[:, :-1], 1)
     tokens[:, [5, 13]] = 0
     changed = tokens.copy()

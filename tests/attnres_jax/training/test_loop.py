@@ -218,7 +218,7 @@ def test_the_line_lies_at_a_rise_of_ten_percent():
     run = plan()
     program = Program(run.config, run.account.vocab_size, make_mesh({"data": 8}, jax.devices()))
     validator, weights = Validator(program, run.store), program.initial_weights()
-    start = validator.loss(weights)
+    start, _ = validator.losses(weights)
     assert explain_rise(validator, weights, 1.099 * start) is None
     assert f"{start:.4g} at step 0" in explain_rise(validator, weights, 1.101 * start)
 

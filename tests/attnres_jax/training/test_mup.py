@@ -76,7 +76,7 @@ def test_the_update_is_scaled_and_the_decay_is_not(name, factor):
     weight, gradient = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
 
     def without_decay(factors):
-        optimizer = make_optimizer(config.optimizer, params, factors)
+        optimizer = make_optimizer(config, params, factors)
         updates, _ = jax.jit(optimizer.update)({path: gradient}, optimizer.init({path: weight}), {path: weight})
         return np.asarray(updates[path]) + 0.1 * weight
 

@@ -66,10 +66,10 @@ def test_each_parameter_gets_its_optimizer_decay_and_rate(column, name):
     params = {path: param for path, param in parameters(model).items() if path in TABLE}
     assert params.keys() == TABLE.keys()
     for path, param in params.items():
-        rule = rule_for(param.role, config.optimizer)
+        rule = rule_for(param.role, config)
         assert (rule.optimizer, rule.weight_decay, rule.lr_scale) == TABLE[path][column], path
     weights, grads = ({p: random_weights(model, np.float32, seed)[p] for p in TABLE} for seed in (0, 1))
-    transform = make_optimizer(config.optimizer, params)
+    transform = make_optimizer(config, params)
     updates, _ = jax.jit(transform.update)(grads, transform.init(weights), weights)
     expected = {path: first_update(np.float64(grads[path]), weights[path], *TABLE[path][column][:2]) for path in TABLE}
     assert_trees_close(updates, expected, 1e-3)
@@ -93,7 +93,7 @@ def test_runs_that_differ_in_the_queries_rate_share_a_program_and_each_gets_its_
 
 def test_muons_second_update_follows_its_nesterov_momentum():
     """The first update cannot show the momentum, as orthogonalising removes its scale."""
-    config = OptimizerConfig(name="muon", weight_decay=0.0, clip=1e9)
+    config = make_config({"optimizer": {"name": "muon", "weight_decay": 0.0, "clip": 1e9}})
     transform = make_optimizer(config, {"matrix": declare((4, 6), 0.0, "matrix")})
     weight, first, second = np.random.default_rng(0).normal(size=(3, 4, 6)).astype(np.float32)
     weights = {"matrix": weight}
@@ -111,7 +111,7 @@ def test_muons_second_update_follows_its_nesterov_momentum():
 def test_gradients_are_clipped_by_their_global_norm():
     config = make_config({"optimizer": {"clip": 0.5, "b1": 0.0}})
     model = make_model(config)
-    weights, transform = (random_weights(model, np.float32), make_optimizer(config.optimizer, parameters(model)))
+    weights, transform = (random_weights(model, np.float32), make_optimizer(config, parameters(model)))
     _, state = jax.jit(transform.update)(weights, transform.init(weights), weights)
     moments = [moment for _, moment in optax.tree.get_all_with_path(state, "mu")]
     assert optax.tree.norm(moments) == pytest.approx(0.5, rel=1e-5)

@@ -16,8 +16,8 @@ def tiny(*assignments):
     [
         ("model.kv_heads=3", "must divide heads"),
         ("model.head_dim=5", "must be even"),
-        ("model.backbone=kimi_linear", "no use for 'kv_heads'"),
-        ("model.kimi.experts=16", "no use for 'kimi'"),
+        ("model.backbone=kimi_linear model.mlp_width=8", "no use for 'kv_heads'"),
+        ("model.kimi.experts=16", "no use for 'kimi.experts'"),
         ("model.kimi.experts=4", "exceeds experts"),
         ("model.vocab_size=100", "below the corpus's"),
         ("variant=block residual.heads=5", "must divide the width"),
