@@ -13,7 +13,7 @@ from sweeps.planning.runs import Run
 Basis = Literal["stated", "pilot", "backbone"]
 
 # Estimated from compiled steps, and never measured. docs/guides/jobs.md has the method.
-ESTIMATES = {"dense": 0.30, "kimi_linear": 0.09}
+ESTIMATES = {"dense": 0.48, "kimi_linear": 0.30}
 
 
 class Utilisation(NamedTuple):

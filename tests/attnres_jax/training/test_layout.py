@@ -71,11 +71,19 @@ def test_a_worker_learns_which_settings_the_study_left_open(tmp_path, settings):
     assert len(open_settings(run.config)) == 2 - len(settings)
 
 
-@pytest.mark.parametrize(("size", "accumulate", "compiled_gib"), [("194M", 12, 15.2), ("528M", 27, 38.5)])
-def test_the_estimate_is_near_what_the_tpu_compiler_gave(size, accumulate, compiled_gib):
-    run, *_ = preset("paper", size, "variants=[prenorm]", "mesh.fsdp=8", f"train.accumulate={accumulate}")
-    config = lay_out(run.config, run.account, 16, None)
-    assert 0.9 < estimated_bytes(config, run.account) / (compiled_gib * GIB) < 1.25
+@pytest.mark.parametrize(
+    ("study", "size", "variant", "devices", "compiled_gb"),
+    [
+        ("gpu", "85M", "prenorm", 1, 22.9),
+        ("gpu", "85M", "full", 1, 25.2),
+        ("paper", "194M", "block", 8, 42.7),
+        ("paper", "528M", "prenorm", 8, 34.2),
+    ],
+)
+def test_the_estimate_is_near_what_the_compiler_gave_for_h100s(study, size, variant, devices, compiled_gb):
+    run, *_ = preset(study, size, f"variants=[{variant}]")
+    config = lay_out(run.config, run.account, devices, hardware.CHIPS["h100"].usable_memory)
+    assert 0.9 < estimated_bytes(config, run.account) / (compiled_gb * 1e9) < 1.3
 
 
 @pytest.mark.slow

@@ -91,9 +91,9 @@ def test_the_printed_plan_says_that_it_is_an_estimate():
 
 def test_the_paper_has_one_cost_from_its_own_backbones_utilisation():
     planned = plan("paper", 8, chip="h100")
-    assert (planned.schedule.utilisation, planned.schedule.utilisation_basis) == (pytest.approx(0.09), "backbone")
+    assert (planned.schedule.utilisation, planned.schedule.utilisation_basis) == (pytest.approx(0.30), "backbone")
     assert planned.to_json()["device_hours"] == 8 * planned.schedule.hours
-    at_full_occupancy = planned.total_flops / (0.09 * 989e12) / 3600
+    at_full_occupancy = planned.total_flops / (0.30 * 989e12) / 3600
     assert 17_000 < at_full_occupancy < planned.device_hours < at_full_occupancy / 0.95**3 / 0.95
     assert "GPU-hours" not in planned.description
 

@@ -32,7 +32,7 @@ def test_a_small_model_compiles_with_real_kernels(tmp_path):
     found = run["target"]
     assert found["fits"] and found["state_bytes"] < found["bytes_per_chip"] < 2**30
     assert found["kernels"]["splash"] >= 2 and found["kernels"]["ragged"] >= 3
-    assert found["chip_hours"] == pytest.approx(run["flops"] / (0.09 * 197e12) / 3600)
+    assert found["chip_hours"] == pytest.approx(run["flops"] / (0.30 * 197e12) / 3600)
 
 
 @pytest.mark.slow
