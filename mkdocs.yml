@@ -30,6 +30,7 @@ nav:
   - Tutorials:
       - tutorials/first-study.md
       - tutorials/own-scheme.md
+      - tutorials/from-a-budget.md
   - How-to guides:
       - guides/installing.md
       - guides/studies.md
@@ -40,6 +41,7 @@ nav:
       - guides/jobs.md
       - guides/sharding.md
       - guides/clusters.md
+      - guides/scores.md
       - guides/reports.md
       - guides/tables.md
       - guides/trained-models.md

@@ -1,7 +1,7 @@
 """One analysis from end to end: read, select, fit, compare."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -18,6 +18,7 @@ from analysis.sources.tables.layouts import as_data_frame
 from analysis.sources.tables.table_options import ColumnMap, parse_filters
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
+from attnres_jax.records.outputs import Files
 from attnres_jax.records.study import MISMATCHES, StudyManifest
 
 _CONVENTIONS = ("full", "6nd")
@@ -37,6 +38,7 @@ def fit(
     allow_mismatch: str | Collection[str] = (),
     floor: float | None = None,
     tie_exponents: bool = False,
+    higher_is_better: bool = False,
 ) -> Analysis:
     """Fits a scaling law to each variant, and compares each variant with the baseline.
 
@@ -49,7 +51,7 @@ def fit(
         baseline: The variant to compare with. By default it is `prenorm`, or a study's own baseline.
         at: The FLOPs at which to read the multiplier off its trend. By default they are the baseline's largest.
         columns: The header of each role that is not recognised. Several headers for `loss` make a wide table.
-            For a study, `{"loss": "eval.NAME.loss"}` or `eval.NAME.bpb` fits one of its further validation sets.
+            For a study, `{"loss": "eval.NAME.bpb"}` takes one of its further scores in place of the loss.
         units: For each role that needs one, a factor or a name such as `M` or `GFLOPs`.
             `{"loss": "nats"}` vouches for a column that looks like a score or a perplexity.
         where: Comparisons such as `"loss < 3.44"` that every row must pass.
@@ -58,6 +60,7 @@ def fit(
         allow_mismatch: The fields in which compared runs may differ.
         floor: The value at which to pin E, under the form `floor` or `chinchilla`. By itself it implies `floor`.
         tie_exponents: Whether to hold beta equal to alpha. By itself it implies `chinchilla`.
+        higher_is_better: Whether the loss column holds a score such as an accuracy. It gets gaps, and no law.
 
     Returns:
         The laws, multipliers, gaps and warnings, from which figures and a report can be made.
@@ -82,7 +85,7 @@ def fit(
     wanted_law = _wanted_law(form, floor, tie_exponents)
 
     filters = parse_filters([where] if isinstance(where, str) else where)
-    runs, filters = read_source(source, columns or {}, units or {}, filters, perplexity)
+    runs, filters = read_source(source, columns or {}, units or {}, filters, perplexity, higher_is_better)
     selection = select(runs, filters, convention.lower(), allowed)
     law = wanted_law or Law(own_form(runs))
     return Analysis(assemble_findings(runs, selection, law, insist=wanted_law is not None, baseline=baseline, at=at))
@@ -122,8 +125,9 @@ def publish_study(
     width: float,
     names: Mapping[str, str],
     colours: Mapping[str, str],
+    study_files: Callable[[], Files],
 ) -> list[str]:
-    """Writes a finished study's tables and figures into `folder`, and returns the names of the figures."""
+    """Writes a finished study's tables, figures and `study_files` into `folder`. Returns the figures' names."""
     # Matplotlib is slow to import, and a fit needs none of it.
     from analysis.report.figures.style import Look
     from analysis.report.publishing import publish
@@ -131,7 +135,7 @@ def publish_study(
     if not (study / StudyManifest.FILE).exists():
         raise UserError(f"{study} has no {StudyManifest.FILE}. Name the folder that `attnres sweep` wrote.")
     findings = _findings_of_study(study)
-    return publish(findings, folder, Look(findings.variants, width, names, colours), figures)
+    return publish(findings, folder, Look(findings.variants, width, names, colours), figures, study_files)
 
 
 def _findings_of_study(folder: Path) -> Findings:

@@ -12,7 +12,7 @@ from analysis.report.fit_json import fit_record
 from analysis.report.labels import DisplayNames
 from analysis.report.methods import methods
 from analysis.report.views import PAGE_WIDTH
-from analysis.report.warnings import warnings_of
+from analysis.report.warnings import notes_of, warnings_of
 from attnres_jax.base.paths import locate
 
 if TYPE_CHECKING:
@@ -80,16 +80,36 @@ class Analysis:
 
     @property
     def warnings(self) -> list[str]:
-        """What could make the result mislead, a sentence or two each."""
+        """What could change a verdict or make the result mislead, a sentence or two each."""
         return warnings_of(self._findings)
 
-    def summary(self, *, names: Mapping[str, str] | None = None) -> str:
-        """Returns what `attnres fit` prints: the answer in sentences and then the tables, within 100 columns.
+    @property
+    def notes(self) -> list[str]:
+        """What helps to read the result, and changes no verdict."""
+        return notes_of(self._findings)
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """A row for each of a study's further scores, and each variant but the baseline. It is empty without any.
+
+        `gap_*` is the mean gap over the sizes, and `multiplier_*` the pooled multiplier of a loss that falls with
+        compute. `verdict` rests on the `corrected_*` intervals, which hold for all rows at once.
+        """
+        return frames.scores_frame(self._findings)
+
+    def summary(self, *, names: Mapping[str, str] | None = None, verbose: bool = True) -> str:
+        """Returns what `attnres fit --verbose` prints: the answer in sentences, the tables and the notes.
 
         Args:
             names: What to call variants, such as `{"gate": "Gated residual"}`.
+            verbose: If false, it has only the verdicts and one table.
         """
-        return plain_text.render(self._findings, self._names(names))
+        render = plain_text.render if verbose else plain_text.render_brief
+        return render(self._findings, self._names(names))
+
+    def score_summary(self) -> str:
+        """Returns what `attnres evaluate` prints of a study: the verdicts on its further scores."""
+        return plain_text.render_scores(self._findings, self._names())
 
     def methods(self, *, names: Mapping[str, str] | None = None) -> str:
         """Returns the report's paragraph on what was trained and how it was fitted.

@@ -131,11 +131,14 @@ def _probe(order: Order) -> Record:
     from sweeps.running.plugin_check import CheckResult
     from sweeps.running.probes import Survey
     from sweeps.running.revisions import Fingerprints
+    from sweeps.running.scoring import Scored
 
     if order.kind == "survey":
         return Survey.take(locate(order.folder))
     if order.kind == "check":
         return CheckResult.of(order.subjects)
+    if order.kind == "score":
+        return Scored.of(order.subjects)
     return Fingerprints(fingerprints=take_fingerprints([Probe(*probe) for probe in order.subjects]))
 
 

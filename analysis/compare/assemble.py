@@ -12,6 +12,7 @@ from analysis.compare.horizons import Lengths
 from analysis.compare.outliers import find_outliers
 from analysis.compare.pairs import NO_SEED, Pairing, VariantRuns
 from analysis.compare.record import Outlier
+from analysis.compare.scores import compare_scores
 from analysis.compare.trial_summary import summarise_trials
 from analysis.compare.verdict import Bias
 from analysis.compare.wall_clock import at_equal_load, why_untimed
@@ -26,6 +27,7 @@ from attnres_jax.base.errors import UserError
 
 _NO_COMPUTE = "the source gives neither FLOPs nor both parameters and tokens (--column ROLE=HEADER names them)"
 _NOT_A_LADDER = "this study compares losses at given sizes, and is no ladder of sizes"
+_NOT_A_LOSS = "only a loss follows a power law, and this is a score"
 
 
 def own_form(source: Runs) -> Form:
@@ -61,6 +63,8 @@ def assemble_findings(
     fits: dict[str, Fit] = {}
     if not wants_a_law:
         refusals = dict.fromkeys(variants, _NOT_A_LADDER)
+    elif source.is_score:
+        refusals = dict.fromkeys(variants, _NOT_A_LOSS)
     elif not selection.has_compute:
         refusals = dict.fromkeys(variants, _NO_COMPUTE)
     else:
@@ -73,11 +77,11 @@ def assemble_findings(
     outliers: list[Outlier] = []
     by_horizon: dict[float | None, dict[str, Comparison]] = {}
     for part in [selection.at_horizon(horizon) for horizon in selection.horizons] or [selection]:
-        of_part = find_outliers(source, _beside_no_collapse(part), baseline)
+        of_part = [] if source.is_score else find_outliers(source, _beside_no_collapse(part), baseline)
         outliers += of_part
         by_horizon[part.horizon] = {}
         if baseline is not None:
-            comparer = _Comparer(part, law, baseline, variants, fits, refusals, mistuned)
+            comparer = _Comparer(part, law, baseline, variants, fits, refusals, mistuned, source.higher_is_better)
             by_horizon[part.horizon] = comparer.compare_each(of_part)
     comparisons = by_horizon[selection.horizon]
 
@@ -94,11 +98,13 @@ def assemble_findings(
     if selection.horizons:
         for name in comparisons:
             findings.lengths[name] = Lengths({horizon: by_horizon[horizon][name] for horizon in selection.horizons})
-        if wants_a_law:
+        if wants_a_law and not source.is_score:
             _add_surfaces(findings)
-    if selection.axis == BLOCKS and baseline is not None:
+    if selection.axis == BLOCKS and baseline is not None and not source.is_score:
         findings.depths = compare_depths(runs, baseline, comparisons)
-    _add_alternatives(findings, by_variant)
+    if source.validation_set is None and baseline is not None:
+        _add_alternatives(findings, by_variant)  # The trials have only the main loss.
+        findings.scores = compare_scores(source, runs, baseline, comparisons, has_law=law.form != Form.ISOFLOP)
     return findings
 
 
@@ -188,6 +194,7 @@ class _Comparer:
     fits: dict[str, Fit]
     refusals: dict[str, str]
     mistuned: set[str]
+    higher_is_better: bool
 
     @property
     def count(self) -> int:
@@ -222,7 +229,7 @@ class _Comparer:
     ) -> Comparison:
         unstable = self.selection.unstable
         bias = Bias(self.baseline in unstable, name in unstable, self.baseline in self.mistuned, name in self.mistuned)
-        gaps = paired_gaps(baseline, variant, self.count, self.selection.axis, bias)
+        gaps = paired_gaps(baseline, variant, self.count, self.selection.axis, bias, self.higher_is_better)
         comparison = Comparison(gaps, untimed=why_untimed(baseline, variant), bias=bias, no_law=refusal)
         if refusal:
             return comparison

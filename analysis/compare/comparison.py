@@ -69,7 +69,12 @@ def _last_shared_checkpoints(runs: pd.DataFrame, other: pd.DataFrame) -> pd.Data
 
 
 def paired_gaps(
-    baseline: pd.DataFrame, variant: pd.DataFrame, comparisons: int, axis: str, bias: Bias = NO_BIAS
+    baseline: pd.DataFrame,
+    variant: pd.DataFrame,
+    comparisons: int,
+    axis: str,
+    bias: Bias = NO_BIAS,
+    higher_is_better: bool = False,
 ) -> pd.DataFrame:
     """Returns the variant's loss minus the baseline's at each shared size, on the seeds that both have.
 
@@ -79,6 +84,7 @@ def paired_gaps(
         comparisons: The number of variants that verdicts are corrected for.
         axis: The column along which the sizes lie, and along which their noise may change.
         bias: What flatters either or holds it back.
+        higher_is_better: Whether the column of the loss holds a score of which more is better.
     """
     sizes = pair_up(VariantRuns.of(baseline, "flops"), VariantRuns.of(variant, "flops"))
     gaps = estimate_gaps(pair_up(VariantRuns.of(baseline, axis), VariantRuns.of(variant, axis)))
@@ -91,7 +97,7 @@ def paired_gaps(
             "flops": math.exp(size.baseline.log_cost.mean()),
             "loss": size.variant.loss.mean(),
             "baseline_loss": size.baseline.loss.mean(),
-            "verdict": bias.allow(decide_on_loss(gap.estimate, gap.dof, comparisons)),
+            "verdict": bias.allow(decide_on_loss(gap.estimate, gap.dof, comparisons, higher_is_better)),
             "corrected_low": for_all_variants.low,
             "corrected_high": for_all_variants.high,
         }

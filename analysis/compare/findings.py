@@ -10,6 +10,7 @@ from analysis.compare.comparison import Comparison
 from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.record import Alternative, Depths, Outlier
+from analysis.compare.scores import ScoreFindings
 from analysis.compare.trial_summary import TrialSummary
 from analysis.fits.base import Fit, last_checkpoints
 from analysis.fits.forms import Form, Law
@@ -71,6 +72,9 @@ class Findings:
 
     depths: Depths | None = None
     """For a study of depth, the comparisons across its shapes."""
+
+    scores: ScoreFindings = dataclasses.field(default_factory=lambda: ScoreFindings([], []))
+    """The comparisons on a study's further corpora and tasks."""
 
     @property
     def form(self) -> Form:

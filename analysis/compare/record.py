@@ -11,6 +11,7 @@ from analysis.fits.estimates import Estimate
 from analysis.fits.forms import Form
 from analysis.sources.differences import Difference
 from analysis.sources.rows.values import Instability
+from analysis.sources.run_table import LossUnit
 from attnres_jax.records.files import Record, StoredRecord
 
 
@@ -237,6 +238,38 @@ class ScoreRecord(RunName):
     value: Number
 
 
+class ScoreComparison(Record):
+    """One variant against the baseline on one further score."""
+
+    score: str
+    """Its column, such as `eval.hellaswag.acc`."""
+
+    label: str
+    variant: str
+    unit: LossUnit
+    higher_is_better: bool
+
+    baseline_value: Number
+    """The baseline's score, as a mean over the sizes."""
+
+    gap: Interval
+    """The variant's score minus the baseline's, as a mean over the sizes. It charges nothing for extra FLOPs."""
+
+    corrected_gap: Interval
+    """The same with the wider interval that holds for all scores and variants at once."""
+
+    multiplier: Interval | None
+    """The pooled multiplier in FLOPs, if the score is a loss that clearly falls with compute."""
+
+    corrected_multiplier: Interval | None
+
+    at_chance: bool
+    """Whether both are no better than a guess, even at the largest size."""
+
+    verdict: Verdict | None
+    """It rests on `corrected_multiplier`, or else on `corrected_gap`. It is null at chance, and without an interval."""
+
+
 class LostRunRecord(RunName):
     """A run that has no loss to fit."""
 
@@ -423,6 +456,9 @@ class FitRecord(StoredRecord):
     scores: list[ScoreRecord]
     """The scores that `attnres evaluate` gave."""
 
+    score_comparisons: list[ScoreComparison] = pydantic.Field(default_factory=list)
+    """Each variant against the baseline, on those of them that all runs have."""
+
     lost_runs: list[LostRunRecord]
     """The runs that collapsed, diverged, failed or are missing."""
 
@@ -430,7 +466,10 @@ class FitRecord(StoredRecord):
     """The variants of which some runs collapsed or diverged."""
 
     warnings: list[str]
-    """Everything that a reader of these numbers should know."""
+    """What could change a verdict, or make these numbers mislead."""
+
+    notes: list[str] = pydantic.Field(default_factory=list)
+    """What helps to read them, and changes no verdict."""
 
     no_law: str | None = None
     """Why there are no laws, if there are none."""
@@ -443,10 +482,13 @@ class FitRecord(StoredRecord):
     """The gaps once more, for the variants that those runs touch."""
 
     loss_unit: str = "nats"
-    """What the losses measure: `nats` or `bits per byte`."""
+    """What the losses measure: `nats`, `bits per byte`, or for a score `its own unit`."""
+
+    higher_is_better: bool = False
+    """Whether they are scores of which more is better."""
 
     validation_set: str | None = None
-    """The further validation set that they were measured on, or null for the main one."""
+    """The further validation set or task that they were measured on, or null for the main one."""
 
     is_earlier: bool = False
     """Whether these are a study's results from before it changed, as its new runs are not done."""

@@ -19,6 +19,7 @@ from analysis.fits.estimates import Estimate
 from analysis.sources.rows.cells import model_of
 from analysis.sources.rows.trials import NOT_ENDED
 from analysis.sources.run_table import Runs
+from analysis.sources.scores import with_main_loss
 from analysis.sources.selection import Selection
 from attnres_jax.records.status import UNSTABLE, Status
 from attnres_jax.records.study import RETREAT
@@ -121,7 +122,7 @@ class TrialSummary:
 def summarise_trials(source: Runs, selection: Selection, variants: Sequence[str]) -> TrialSummary | None:
     """Returns what the trials of `variants` show, or None if none of them has ended."""
     trials = selection.trials
-    if trials.empty or "lr" not in trials:
+    if trials.empty or "lr" not in trials or (source.is_score and source.trials.empty):
         return None
     trials = trials[trials.variant.isin(variants) & ~trials.status.isin(NOT_ENDED)]
     if trials.empty:
@@ -131,7 +132,8 @@ def summarise_trials(source: Runs, selection: Selection, variants: Sequence[str]
 
     points = _points(trials, settings)
     points["is_chosen"] = _are_chosen(points, source, settings)
-    points["noise"] = _noise_of_a_run(selection.all_runs, points[_CELL]) / np.sqrt(points.seeds)
+    runs = with_main_loss(selection.all_runs)  # Tuning went by that.
+    points["noise"] = _noise_of_a_run(runs, points[_CELL]) / np.sqrt(points.seeds)
     if source.trials.empty:
         return TrialSummary(settings, points, efforts={})
 
@@ -140,7 +142,7 @@ def summarise_trials(source: Runs, selection: Selection, variants: Sequence[str]
     searched = trials[~is_retreat]
     efforts = {variant: _effort(searched[searched.variant == variant], settings) for variant in variants}
     retreats = collections.Counter(zip(trials.variant[is_retreat], trials["size"][is_retreat], strict=True))
-    return TrialSummary(settings, points, efforts, dict(retreats), _shortfalls(points, selection.all_runs))
+    return TrialSummary(settings, points, efforts, dict(retreats), _shortfalls(points, runs))
 
 
 def _shortfalls(points: pd.DataFrame, runs: pd.DataFrame) -> list[Shortfall]:

@@ -128,7 +128,7 @@ class Bias(NamedTuple):
 
 
 NO_BIAS = Bias()
-_BY_SIGN_OF_GAIN = {1: Verdict.BETTER, -1: Verdict.WORSE, 0: Verdict.INCONCLUSIVE}
+BY_SIGN_OF_GAIN = {1: Verdict.BETTER, -1: Verdict.WORSE, 0: Verdict.INCONCLUSIVE}
 
 
 def decide(evidence: Evidence, comparisons: int) -> Verdict:
@@ -136,15 +136,16 @@ def decide(evidence: Evidence, comparisons: int) -> Verdict:
     # This needs no correction for several variants: by chance, three sizes all show one sign far less often than 5%.
     sign = sign_at_every_size(evidence)
     if sign != 0:
-        return _BY_SIGN_OF_GAIN[sign]
+        return BY_SIGN_OF_GAIN[sign]
     if _curves_cross(evidence, comparisons):
         return Verdict.CURVES_CROSS
-    return _BY_SIGN_OF_GAIN[corrected(evidence.pooled, evidence.dof, comparisons).sign]
+    return BY_SIGN_OF_GAIN[corrected(evidence.pooled, evidence.dof, comparisons).sign]
 
 
-def decide_on_loss(gap: Estimate, dof: float, comparisons: int) -> Verdict:
+def decide_on_loss(gap: Estimate, dof: float, comparisons: int, higher_is_better: bool = False) -> Verdict:
     """Returns the verdict on the loss at one size, whatever it cost. `gap` is the variant's minus the baseline's."""
-    return _BY_SIGN_OF_GAIN[-corrected(gap, dof, comparisons).sign]
+    sign = corrected(gap, dof, comparisons).sign
+    return BY_SIGN_OF_GAIN[sign if higher_is_better else -sign]
 
 
 def corrected(estimate: Estimate, dof: float, comparisons: int) -> Estimate:

@@ -3,11 +3,13 @@
 Nothing is decided here. Every number and verdict comes from the findings.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
 import pandas as pd
 
+from analysis.compare.alternatives import verdict_of
 from analysis.compare.comparison import Comparison
 from analysis.compare.findings import Findings
 from analysis.compare.horizons import Lengths
@@ -29,8 +31,11 @@ from analysis.report.views import (
 from analysis.report.warnings import on_missing_law
 from analysis.sources.names import listing
 from analysis.sources.rows.cells import at_cell
+from analysis.sources.run_table import LossUnit, Runs
 
 _MOST_SIZES_NAMED = 4
+_MOST_PARAGRAPHS = 4
+_MOST_SCORES_NAMED = 6
 _MULTIPLIER_HEADLINES = {
     Verdict.BETTER: "{variant} is better than {baseline}",
     Verdict.WORSE: "{variant} is worse than {baseline}",
@@ -39,8 +44,8 @@ _MULTIPLIER_HEADLINES = {
     Verdict.UNSTABLE: "{variant} is unstable",
 }
 _GAP_HEADLINES = {
-    Verdict.BETTER: "{variant} has a lower loss than {baseline}",
-    Verdict.WORSE: "{variant} has a higher loss than {baseline}",
+    Verdict.BETTER: "{variant} {better} than {baseline}",
+    Verdict.WORSE: "{variant} {worse} than {baseline}",
     Verdict.INCONCLUSIVE: "{variant} against {baseline} is inconclusive",
     Verdict.UNSTABLE: "{variant} is unstable",
 }
@@ -56,27 +61,65 @@ class Paragraph(NamedTuple):
         return self.opening + self.rest
 
 
-def answer(findings: Findings, names: DisplayNames) -> list[Paragraph]:
-    """Returns a paragraph for each variant, and one on why there is no law if there is none."""
-    if findings.comparisons:
+def answer(findings: Findings, names: DisplayNames, brief: bool = False) -> list[Paragraph]:
+    """Returns a paragraph for each variant, and those on the study as a whole.
+
+    If it is to be `brief`, many variants get a line for each verdict instead.
+    """
+    if brief and len(findings.comparisons) > _MOST_PARAGRAPHS:
+        paragraphs = _by_verdict(findings, names)
+    elif findings.comparisons:
         paragraphs = [_against_baseline(findings, variant, names) for variant in findings.comparisons]
     else:
         paragraphs = [_on_its_own(findings, variant, names) for variant in findings.variants]
     # A variant that is compared with the baseline has this in its own paragraph.
     unstable = [variant for variant in findings.selection.unstable if variant not in findings.comparisons]
     paragraphs = [*(_unstable(findings, variant, names) for variant in unstable), *paragraphs]
+    paragraphs += on_scores(findings, names)
     if on_tuning := _on_tuning(findings, names):
         paragraphs.append(Paragraph("", " ".join(on_tuning)))
     if no_law := on_missing_law(findings):
         paragraphs.append(Paragraph("", no_law))
     paragraphs += [Paragraph("", sentence) for sentence in on_missing_times(findings, names)]
     source = findings.source
-    if source.validation_set:
+    if source.validation_set and source.is_score:
+        paragraphs.append(Paragraph("", f"The scores are those in the column {source.provenance['loss']}."))
+    elif source.validation_set:
         on_losses = f"The losses are those on the validation set {source.validation_set}, in {source.loss_unit}."
         paragraphs.append(Paragraph("", on_losses))
     if source.is_earlier:
         paragraphs.insert(0, Paragraph("These are earlier results", ", from before the study changed."))
     return paragraphs
+
+
+def on_scores(findings: Findings, names: DisplayNames) -> list[Paragraph]:
+    """Returns a paragraph on the further scores, if any are compared."""
+    found = findings.scores.comparisons
+    if not found:
+        return []
+    sentences = []
+    for variant, verdict in itertools.product(findings.comparisons, (Verdict.BETTER, Verdict.WORSE)):
+        labels = [printable(one.label) for one in found if (one.variant, one.verdict) == (variant, verdict)]
+        if labels:
+            sentences.append(f"{names[variant]} is {verdict} on {listing(labels, _MOST_SCORES_NAMED)}.")
+    sentences = sentences or ["No variant is better or worse on any."]
+    at_chance = dict.fromkeys(printable(one.label) for one in found if one.at_chance)
+    if at_chance:
+        sentences.append(f"At chance: {listing(at_chance, _MOST_SCORES_NAMED)}.")
+    scores = counted(len({one.score for one in found}), "further score")
+    return [Paragraph(f"On {scores}", f", with verdicts corrected for their number: {' '.join(sentences)}")]
+
+
+def _by_verdict(findings: Findings, names: DisplayNames) -> list[Paragraph]:
+    variants: dict[Verdict | None, list[str]] = {verdict: [] for verdict in (*Verdict, None)}
+    for variant, comparison in findings.comparisons.items():
+        variants[verdict_of(comparison)].append(names[variant])
+    baseline = names[findings.baseline]
+    return [
+        Paragraph(f"Against {baseline}, {(verdict or 'no one verdict').replace('_', ' ')}", f": {in_words(those)}.")
+        for verdict, those in variants.items()
+        if those
+    ]
 
 
 def _unstable(findings: Findings, variant: str, names: DisplayNames) -> Paragraph:
@@ -98,7 +141,7 @@ def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> 
             sentences += _on_open_case(multiplier, comparison)
     else:
         headline = _gap_headline(comparison.gaps)
-        sentences = _on_gaps(comparison.gaps, findings.source.loss_unit, is_stable=not any(comparison.bias))
+        sentences = _on_gaps(comparison.gaps, findings.source, is_stable=not any(comparison.bias))
         if multiplier:
             sentences.append("There is no multiplier, as the loss does not fall with compute.")
         elif comparison.no_law and findings.fits:
@@ -116,7 +159,10 @@ def _against_baseline(findings: Findings, variant: str, names: DisplayNames) -> 
         lead = "Judged only by the runs that are left, which flatters it, " if len(comparison.gaps) else "As a result, "
         opening = f"{names[variant]} is unstable"
         return Paragraph(opening, f": {on_instability(findings, variant)}. {lead}{' '.join(sentences)}")
-    return Paragraph(headline.format(variant=names[variant], baseline=baseline), ": " + " ".join(sentences))
+    return Paragraph(
+        headline.format(variant=names[variant], baseline=baseline, **_directions(findings.source)),
+        ": " + " ".join(sentences),
+    )
 
 
 def _on_multiplier(multiplier: Multiplier, baseline: str) -> list[str]:
@@ -217,6 +263,12 @@ def _on_open_case(multiplier: Multiplier, comparison: Comparison) -> list[str]:
     return sentences
 
 
+def _directions(source: Runs) -> dict[str, str]:
+    if source.is_score:
+        return {"better": "is better", "worse": "is worse"}
+    return {"better": "has a lower loss", "worse": "has a higher loss"}
+
+
 def _gap_headline(gaps: pd.DataFrame) -> str:
     if gaps.empty:
         return "{variant} cannot be compared with {baseline}"
@@ -227,10 +279,10 @@ def _gap_headline(gaps: pd.DataFrame) -> str:
     return "{variant} against {baseline} has no one verdict"
 
 
-def _on_gaps(gaps: pd.DataFrame, unit: str, is_stable: bool) -> list[str]:
+def _on_gaps(gaps: pd.DataFrame, source: Runs, is_stable: bool) -> list[str]:
     if gaps.empty:
         return ["they have no finished runs of the same size."]
-    sentences = [f"its loss minus the baseline's is {_gaps_in_words(gaps, unit)}."]
+    sentences = [f"its {source.measure} minus the baseline's is {_gaps_in_words(gaps, source.loss_unit)}."]
     if gaps.verdict.nunique() > 1:
         counts = gaps.verdict.value_counts()
         by_verdict = [f"{verdict} at {counted(count, 'size')}" for verdict, count in counts.items()]
@@ -251,11 +303,12 @@ def _on_gaps(gaps: pd.DataFrame, unit: str, is_stable: bool) -> list[str]:
 
 
 def _gaps_in_words(gaps: pd.DataFrame, unit: str) -> str:
+    unit = "" if unit == LossUnit.SCORE else f" {unit}"
     if len(gaps) > _MOST_SIZES_NAMED:
-        return f"between {gaps.value.min():+.4f} and {gaps.value.max():+.4f} {unit} over {len(gaps)} sizes"
+        return f"between {gaps.value.min():+.4f} and {gaps.value.max():+.4f}{unit} over {len(gaps)} sizes"
     estimates = estimates_in(gaps)
     by_size = [
-        f"{_with_interval(gap, '+.4f', f' {unit}')}{at_cell(printable(size))}"
+        f"{_with_interval(gap, '+.4f', unit)}{at_cell(printable(size))}"
         for size, gap in zip(gaps.index, estimates, strict=True)
     ]
     return in_words(by_size)

@@ -10,7 +10,8 @@ from analysis.compare.multiplier import Multiplier
 from analysis.compare.record import Interval
 from analysis.compare.trial_summary import rate_sensitivity
 from analysis.fits.base import Fit
-from analysis.report.warnings import on_missing_law, warnings_of
+from analysis.report.warnings import notes_of, on_missing_law, warnings_of
+from analysis.sources.scores import one_row_each
 
 
 def fit_record(findings: Findings) -> record.FitRecord:
@@ -26,15 +27,18 @@ def fit_record(findings: Findings) -> record.FitRecord:
         fits={name: _law_record(fit, findings.at) for name, fit in findings.fits.items()},
         multipliers={name: _compute_record(findings.comparisons[name], findings.at) for name in findings.multipliers},
         gaps={name: _gap_records(comparison) for name, comparison in findings.comparisons.items()},
-        scores=[record.ScoreRecord(**row) for row in findings.source.scores.to_dict("records")],
+        scores=[record.ScoreRecord(**row) for row in one_row_each(findings.source.frame).to_dict("records")],
+        score_comparisons=findings.scores.comparisons,
         lost_runs=[record.LostRunRecord(**row) for row in lost_runs.to_dict("records")],
         unstable=findings.selection.unstable,
         warnings=warnings_of(findings),
+        notes=notes_of(findings),
         no_law=on_missing_law(findings),
         differences={name: comparison.differences for name, comparison in findings.comparisons.items()},
         outliers=findings.outliers,
         gaps_without_outliers=gaps_without_outliers,
         loss_unit=findings.source.loss_unit,
+        higher_is_better=findings.source.higher_is_better,
         validation_set=findings.source.validation_set,
         is_earlier=findings.source.is_earlier,
         horizons=_horizons_record(findings),

@@ -72,6 +72,11 @@ def neighbours_frame(findings: Findings) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def scores_frame(findings: Findings) -> pd.DataFrame:
+    """Returns a row for each further score and each variant but the baseline."""
+    return pd.json_normalize([one.model_dump(mode="json") for one in findings.scores.comparisons], sep="_")
+
+
 def residuals_frame(findings: Findings) -> pd.DataFrame:
     """Returns a row for each fitted point: its loss, the law's, and their difference."""
     cells = {variant: fit.cells[["flops", "loss", "predicted"]] for variant, fit in findings.fits.items()}

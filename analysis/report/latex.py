@@ -93,7 +93,13 @@ def _multiplier_cells(multiplier: Multiplier | None) -> list[str]:
 
 def _gaps(findings: Findings, names: DisplayNames) -> _Table:
     baseline = escape_latex(names[findings.baseline])
-    header = ["Variant", "Size", "Loss", rf"Minus {baseline}'s, in {findings.source.loss_unit} (95\%)", "Verdict"]
+    header = [
+        "Variant",
+        "Size",
+        findings.source.measure.title(),
+        rf"Minus {baseline}'s, in {findings.source.loss_unit} (95\%)",
+        "Verdict",
+    ]
     rows = []
     for label, comparison in _with_and_without_outliers(findings, names):
         for row, gap in zip(comparison.gaps.itertuples(), estimates_in(comparison.gaps), strict=True):

@@ -18,16 +18,26 @@ from analysis.fits.forms import Form, Law
 from analysis.report.labels import DisplayNames
 from analysis.report.views import counted, in_words, setting_in_words
 from analysis.sources.names import count_label, listing
+from analysis.sources.run_table import BLANK
 from analysis.sources.selection import Selection
 
 _MOST_NAMED = 25
 # Each phrase is used if the runs record its column.
 _MODEL = {
-    "model.backbone": "the {} backbone",
     "blocks": "{} transformer blocks",
     "width": "a width of {}",
     "heads": "{} heads",
 }
+# Each phrase is used if a run sets its key of `model`.
+_CHANGES_OF_BACKBONE = {
+    "mixers": "the token mixers {}",
+    "feed_forwards": "the feed-forward layers {}",
+    "sliding_window": "a window of {} tokens",
+    "qk_norm": "QK-norm",
+    "attention_gate": "gated attention",
+    "tie_embeddings": "tied embeddings",
+}
+_UNSET = (BLANK, "null", "false", "default")
 _DATA = {
     "corpus_name": "the corpus {}",
     "tokenizer_name": "the tokenizer {}",
@@ -73,9 +83,10 @@ def methods(findings: Findings, names: DisplayNames) -> str:
     selection = findings.selection
     sentences = [
         _on_runs(findings, names),
-        _on_scale(selection.all_runs),
+        _on_scale(selection.all_runs, findings.source.is_ours),
         _on_horizons(selection),
         _from_records(selection, "The models have {}.", _MODEL),
+        _on_backbone(selection),
         _from_records(selection, "They were trained with {}.", _DATA),
         _on_held_out(selection.runs),
         _from_records(selection, "Training used {}.", _OPTIMISER),
@@ -139,12 +150,26 @@ def _on_runs(findings: Findings, names: DisplayNames) -> str:
     return f"{sentence}."
 
 
-def _on_scale(runs: pd.DataFrame) -> str:
+def _on_scale(runs: pd.DataFrame, is_ours: bool) -> str:
     spans = []
-    for column, unit in (("params", "parameters"), ("tokens", "training tokens")):
+    for column, unit in (
+        ("params", "activated parameters beside the embeddings" if is_ours else "parameters"),
+        ("tokens", "training tokens"),
+    ):
         if column in runs and runs[column].notna().any():
             spans.append(f"{_span(_rounded(runs[column].min()), _rounded(runs[column].max()))} {unit}")
     return f"They have {in_words(spans)}." if spans else ""
+
+
+def _on_backbone(selection: Selection) -> str:
+    def values(key: str) -> list[str]:
+        return [value for value in selection.values_of(f"model.{key}") if value not in _UNSET]
+
+    parts = [phrase.format(_describe(values(key))) for key, phrase in _CHANGES_OF_BACKBONE.items() if values(key)]
+    if not values("backbone"):
+        return ""
+    backbone = f"The backbone is {_describe(values('backbone'))}"
+    return f"{backbone}, but with {in_words(parts)} in some or all runs." if parts else f"{backbone}."
 
 
 def _on_held_out(runs: pd.DataFrame) -> str:
@@ -155,6 +180,8 @@ def _on_held_out(runs: pd.DataFrame) -> str:
     tokens = _span(f"{held_out.held_out_tokens.min():,.0f}", f"{held_out.held_out_tokens.max():,.0f}")
     share = _span(f"{100 * held_out.held_out_share.min():.2g}%", f"{100 * held_out.held_out_share.max():.2g}%")
     scored = pd.to_numeric(runs.reindex(columns=["data.eval_tokens"]).squeeze(axis=1), errors="coerce").max()
+    if runs.get("corpus_name", pd.Series(dtype=str)).astype(str).str.contains(" + ", regex=False).any():
+        return f"The loss is the weighted mean over the corpora, on up to {scored:,.0f} held-out tokens of each."
     sample = f" The loss is taken on about {scored:,.0f} of them." if scored < held_out.held_out_tokens.min() else ""
     return f"For validation, {tokens} tokens were held out, {share} of the corpus.{sample}"
 
@@ -209,9 +236,14 @@ def _on_untuned_rates(runs: pd.DataFrame, names: DisplayNames) -> list[str]:
 
 
 def _on_loss(findings: Findings) -> str:
-    sentence = f"Losses are in {findings.source.loss_unit}"
-    if findings.source.validation_set:
-        sentence += f", on the further validation set {findings.source.validation_set}"
+    source = findings.source
+    sentence = f"Losses are in {source.loss_unit}"
+    if source.is_score:
+        sentence = (
+            f"A score takes the place of the loss, of which {'more' if source.higher_is_better else 'less'} is better"
+        )
+    if source.validation_set:
+        sentence += f", on {source.validation_set}"
     if findings.selection.has_compute:
         flops = findings.selection.all_runs.flops
         span = _span(f"{flops.min():.2g}", f"{flops.max():.2g}")
@@ -221,6 +253,8 @@ def _on_loss(findings: Findings) -> str:
 
 def _on_analysis(findings: Findings) -> str:
     method = _describe_method(findings.law if findings.fits else None, findings.comparisons)
+    if findings.scores.comparisons:
+        method += " On the further scores, verdicts are corrected for all scores and variants together (Bonferroni)."
     if findings.depths and findings.comparisons:
         return f"{method} {_ON_DEPTHS}"
     if findings.selection.horizon is None:

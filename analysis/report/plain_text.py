@@ -9,9 +9,10 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from analysis.compare.findings import Findings
-from analysis.report.answer import answer
+from analysis.report.answer import Paragraph, answer, on_scores
 from analysis.report.labels import DisplayNames, printable
-from analysis.report.text_tables import Table, tables
+from analysis.report.text_tables import Table, main_table, scores_table, tables
+from analysis.report.warnings import notes_of
 
 COLUMNS = 100
 _INDENT = "  "
@@ -21,9 +22,26 @@ _WIDEST_NAME = 28
 
 
 def render(findings: Findings, names: DisplayNames) -> str:
-    """Returns the sentences and the tables, without the warnings."""
+    """Returns the sentences, all tables and the notes, without the warnings."""
     paragraphs = [wrap(str(paragraph)) for paragraph in answer(findings, names)]
-    return "\n\n".join([*paragraphs, *(_render_table(table) for table in tables(findings, names))])
+    notes = "\n".join(wrap(f"note: {note}") for note in notes_of(findings))
+    return "\n\n".join(filter(None, [*paragraphs, *map(_render_table, tables(findings, names)), notes]))
+
+
+def render_brief(findings: Findings, names: DisplayNames) -> str:
+    """Returns the verdicts and one table, which fit a screen."""
+    return _with_table(answer(findings, names, brief=True), main_table(findings, names))
+
+
+def render_scores(findings: Findings, names: DisplayNames) -> str:
+    """Returns what the further scores show, and names those that cannot be compared."""
+    paragraphs = [*on_scores(findings, names), *(Paragraph("", fault) for fault in findings.scores.left_out)]
+    return _with_table(paragraphs, scores_table(findings, names))
+
+
+def _with_table(paragraphs: list[Paragraph], table: Table | None) -> str:
+    text = "\n".join(wrap(str(paragraph)) for paragraph in paragraphs)
+    return f"{text}\n\n{_render_table(table)}" if table else text
 
 
 def wrap(text: str) -> str:

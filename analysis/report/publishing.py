@@ -1,7 +1,8 @@
 """Writes a finished study's tables and figures into a folder that can be committed, and fitted again without runs."""
 
+import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import pandas as pd
@@ -9,22 +10,24 @@ import pandas as pd
 from analysis.compare.findings import Findings
 from analysis.report.figures.gallery import draw_figures, figures_of
 from analysis.report.figures.style import Look
-from analysis.report.report_folder import figure_files, latex_file
+from analysis.report.report_folder import figure_files, latex_file, page_file, score_files
 from analysis.sources.names import listing, spreadsheet_safe
 from analysis.sources.run_table import Runs
 from analysis.sources.study_folder import RESULTS, table_files
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 from attnres_jax.records.files import contents_of_writable_folder
-from attnres_jax.records.outputs import write_outputs
+from attnres_jax.records.outputs import Files, write_outputs
 from attnres_jax.records.status import UNSTABLE, Status
 from attnres_jax.records.study import RUNS, StudyManifest, read_outcomes
 
 _NAME_COLUMN = "study.name"
 
 
-def publish(findings: Findings, folder: Path, look: Look, wanted: Collection[str] = ()) -> list[str]:
-    """Writes the study's tables, its headline table in LaTeX and its figures, and returns the figures' names.
+def publish(
+    findings: Findings, folder: Path, look: Look, wanted: Collection[str], study_files: Callable[[], Files]
+) -> list[str]:
+    """Writes the study's tables, scores, figures and page, and returns the figures' names.
 
     Args:
         findings: Those of a study, from the records of its runs.
@@ -32,6 +35,7 @@ def publish(findings: Findings, folder: Path, look: Look, wanted: Collection[str
             but runs that its folder lacks, it is kept in `replaced/`.
         look: The width of the figures, and the variants' names and colours.
         wanted: The figures to write. By default they are all that the data allow.
+        study_files: Gives what trains the study again, once that is known to be done.
 
     Raises:
         UserError: The study is not done, a figure cannot be drawn, or the folder holds something else.
@@ -43,9 +47,19 @@ def publish(findings: Findings, folder: Path, look: Look, wanted: Collection[str
         possible = listing(draw_figures(findings, look), 30)
         raise UserError(f"--figure: this study has no figure '{lacking[0]}'. Choose from: {possible}.")
     is_of_other_runs = _check_may_write(findings.source, folder)
-    files = {**table_files(findings.source), **latex_file(findings, look)}
-    write_outputs(folder, {**files, **figure_files(figures, possible=figures_of(findings))}, keep_old=is_of_other_runs)
+    images = figure_files(figures, possible=figures_of(findings))
+    tables = {**table_files(findings.source), **score_files(findings), **latex_file(findings, look)}
+    page = page_file(_without_paths(findings), look, list(figures), images)
+    write_outputs(folder, {**tables, **images, **page, **study_files()}, keep_old=is_of_other_runs)
     return list(figures)
+
+
+def _without_paths(findings: Findings) -> Findings:
+    """The study's folder, and the notices of damaged files in it, say something only about the author's machine."""
+    study = findings.source
+    provenance = {key: value for key, value in study.provenance.items() if key != "source"}
+    source = dataclasses.replace(study, source="Study", provenance=provenance, notices=[])
+    return dataclasses.replace(findings, source=source)
 
 
 def _check_is_done(study: Runs) -> None:

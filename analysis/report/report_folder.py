@@ -23,7 +23,8 @@ from analysis.report.labels import DisplayNames
 from analysis.report.methods import methods, terms
 from analysis.report.text_tables import tables
 from analysis.report.views import COLUMN_WIDTH
-from analysis.report.warnings import warnings_of
+from analysis.report.warnings import notes_of, warnings_of
+from analysis.sources.scores import one_row_each
 from analysis.sources.study_folder import as_csv
 from attnres_jax.records.files import StoredRecord, list_writable_folder
 from attnres_jax.records.outputs import PAGE_MARK, Files, write_outputs
@@ -52,18 +53,13 @@ def write_report(findings: Findings, folder: Path, look: Look) -> Path:
         FitRecord.claim(folder)
     figures = draw_figures(findings, look)
     images = figure_files(figures, possible=figures_of(findings))
-    pictures = [Picture(name, caption(findings, name), images[f"{name}.png"] or b"") for name in figures]
-    if pictures and look.width > COLUMN_WIDTH:
-        main = pictures[0]
-        narrow = draw_figures(findings, look.at_width(COLUMN_WIDTH), [main.name])[main.name]
-        pictures[0] = main._replace(narrow_png=_as_png(narrow))
     files = {
         # It comes first, so that an interrupted report is recognised.
         FitRecord.FILE: fit_record(findings).to_text().encode(),
         **_table_files(findings),
         **latex_file(findings, look),
         **images,
-        PAGE: render_page(findings, look.names, pictures, look.width).encode(),
+        **page_file(findings, look, list(figures), images),
     }
     write_outputs(folder, files)
     return folder / PAGE
@@ -83,6 +79,24 @@ def figure_files(figures: Mapping[str, Figure], possible: Iterable[str] = ()) ->
         figure.set_layout_engine("none")
         files[f"{name}.pdf"] = _as_pdf(figure)
     return files
+
+
+def page_file(findings: Findings, look: Look, names: Sequence[str], images: Files) -> Files:
+    """Returns the page, with the figures of these names, whose files are among `images`."""
+    pictures = [Picture(name, caption(findings, name), images[f"{name}.png"] or b"") for name in names]
+    if pictures and look.width > COLUMN_WIDTH:
+        main = pictures[0]
+        narrow = draw_figures(findings, look.at_width(COLUMN_WIDTH), [main.name])[main.name]
+        pictures[0] = main._replace(narrow_png=_as_png(narrow))
+    return {PAGE: render_page(findings, look.names, pictures, look.width).encode()}
+
+
+def score_files(findings: Findings) -> Files:
+    """Returns each run's further scores, and the comparisons on them."""
+    return {
+        "scores.csv": as_csv(one_row_each(findings.source.frame)),
+        "score_comparisons.csv": as_csv(frames.scores_frame(findings)),
+    }
 
 
 def latex_file(findings: Findings, look: Look) -> Files:
@@ -108,9 +122,8 @@ def _table_files(findings: Findings) -> Files:
         "horizons": frames.horizons_frame(findings),
         "effort": frames.effort_frame(findings),
         "neighbours": frames.neighbours_frame(findings),
-        "scores": findings.source.scores,
     }
-    return {f"{name}.csv": as_csv(frame) for name, frame in numbers.items()}
+    return {f"{name}.csv": as_csv(frame) for name, frame in numbers.items()} | score_files(findings)
 
 
 def _as_png(figure: Figure) -> bytes:
@@ -155,6 +168,7 @@ def render_page(findings: Findings, names: DisplayNames, pictures: Sequence[Pict
         description=design.description if design else "",
         answer=answer(findings, names),
         warnings=warnings_of(findings),
+        notes=notes_of(findings),
         pictures=pictures,
         width=width,
         tables=tables(findings, names),

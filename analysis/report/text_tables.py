@@ -15,9 +15,10 @@ from analysis.fits.base import Fit
 from analysis.fits.estimates import Estimate
 from analysis.fits.forms import FORMULAS, Form
 from analysis.report.labels import DisplayNames, printable
-from analysis.report.views import counted, estimates_in, gaps_at_all_horizons, paired_gaps_of, show_ratio
+from analysis.report.views import best_first, counted, estimates_in, gaps_at_all_horizons, paired_gaps_of, show_ratio
 from analysis.sources.names import count_label, listing
 from analysis.sources.rows.trials import keys_in
+from analysis.sources.scores import one_row_each, scores_among
 from attnres_jax.records.status import UNSTABLE
 
 # A table is left out beyond these. The report's CSV files hold every row.
@@ -50,10 +51,16 @@ def tables(findings: Findings, names: DisplayNames) -> list[Table]:
         *(_gaps, _verdicts, _against_best_shape, _means, _costs),
         *(_fits, _surfaces, _allocation),
         *(_choices, _effort, _sensitivity, _neighbours),
-        *(_growth, _scores),
+        *(_growth, scores_table, _score_means),
     )
     every = [make(findings, names) for make in makers]
     return [table for table in every if table and table.rows]
+
+
+def main_table(findings: Findings, names: DisplayNames) -> Table | None:
+    """Returns the one that a brief answer ends with."""
+    candidates = (make(findings, names) for make in (_multipliers, _verdicts, _gaps, _fits, _means))
+    return next((table for table in candidates if table and table.rows), None)
 
 
 def _multipliers(findings: Findings, names: DisplayNames) -> Table:
@@ -147,16 +154,39 @@ def _growth(findings: Findings, names: DisplayNames) -> Table | None:
     return Table(title, ["variant", *_GROWTH], rows)
 
 
-def _scores(findings: Findings, names: DisplayNames) -> Table | None:
-    if findings.source.scores.empty:
+def scores_table(findings: Findings, names: DisplayNames) -> Table | None:
+    """Lists each further score and variant, with the intervals that the verdicts rest on."""
+    rows = []
+    for one in findings.scores.comparisons:
+        multiplier = one.corrected_multiplier.estimate.show(".2f") if one.corrected_multiplier else "-"
+        verdict = "at chance" if one.at_chance else one.verdict or "-"
+        gap = one.corrected_gap.estimate.show("+.3f")
+        rows.append([printable(one.label), names[one.variant], verdict, gap, multiplier])
+    if not rows or len(rows) > MOST_ROWS_LISTED:
         return None
-    means = findings.source.scores.pivot_table("value", ["size", "score"], "variant", sort=False)
+    title = f"Further scores against {names[findings.baseline]} (95% intervals that hold for all rows at once)"
+    return Table(title, ["score", "variant", "verdict", "mean gap", "multiplier"], rows, keys=2)
+
+
+def _score_means(findings: Findings, names: DisplayNames) -> Table | None:
+    """A mean is given only where all finished seeds have the score, and took it as most runs did."""
+    runs = findings.selection.runs.copy()
+    for score in scores_among(runs):
+        settings = score.settings(runs)[runs[score.header].notna()]
+        runs[score.header] = runs[score.header].where(score.settings(runs).isin(settings.mode().iloc[:1]))
+    scores = one_row_each(runs)
+    if scores.empty:
+        return None
+    by_cell = scores.groupby(["score", "size", "variant"], sort=False).value.agg(["mean", "count"]).reset_index()
+    finished = by_cell.join(runs.groupby(["size", "variant"]).size().rename("runs"), on=["size", "variant"]).runs
+    means = by_cell[by_cell["count"] == finished].pivot_table("mean", ["score", "size"], "variant", sort=False)
     rows = [
-        [printable(size), printable(score), *(Estimate(value).show(".4f") for value in values)]
-        for (size, score), values in means.iterrows()
+        [printable(score), printable(size), *(Estimate(value).show(".4f") for value in values)]
+        for (score, size), values in means.iterrows()
     ]
-    title = "Downstream scores, averaged over the seeds that were evaluated"
-    return Table(title, ["size", "score", *(names[variant] for variant in means)], rows, keys=2)
+    if len(rows) > MOST_ROWS_LISTED:
+        return None
+    return Table("Further scores, averaged over seeds", ["score", "size", *(names[one] for one in means)], rows, keys=2)
 
 
 def _gaps(findings: Findings, names: DisplayNames) -> Table | None:
@@ -168,8 +198,10 @@ def _gaps(findings: Findings, names: DisplayNames) -> Table | None:
             rows.append([names[variant], printable(row.Index), str(row.pairs), *losses, gap.show("+.4f")])
     if len(rows) > MOST_ROWS_LISTED:
         return None
-    title = f"Loss against {names[findings.baseline]}, in {findings.source.loss_unit}, on the seeds that both have"
-    return Table(title, ["variant", "size", "pairs", "loss", "baseline", "gap (95% over seeds)"], rows, keys=2)
+    source = findings.source
+    baseline = names[findings.baseline]
+    title = f"{source.measure.title()} against {baseline}, in {source.loss_unit}, on the seeds that both have"
+    return Table(title, ["variant", "size", "pairs", source.measure, "baseline", "gap (95% over seeds)"], rows, keys=2)
 
 
 def _verdicts(findings: Findings, names: DisplayNames) -> Table | None:
@@ -178,13 +210,13 @@ def _verdicts(findings: Findings, names: DisplayNames) -> Table | None:
         return None
     by_variant = paired_gaps_of(findings)
     rows = []
-    for variant in sorted(by_variant, key=lambda variant: by_variant[variant].value.mean()):
+    for variant in best_first(findings, by_variant):
         for row in by_variant[variant].dropna(subset="low").itertuples():
             gap = Estimate(row.value, row.corrected_low, row.corrected_high)
             rows.append([names[variant], printable(row.Index), gap.show("+.4f"), str(row.verdict)])
     if len(rows) > MOST_ROWS_LISTED:
         return None
-    title = f"Ranking by the gap in loss (95% intervals that hold for all {len(findings.comparisons)} variants at once)"
+    title = f"Ranking by the gap (95% intervals that hold for all {len(findings.comparisons)} variants at once)"
     return Table(title, ["variant", "size", "corrected gap", "verdict"], rows, keys=2)
 
 
@@ -211,7 +243,7 @@ def _means(findings: Findings, names: DisplayNames) -> Table | None:
     if runs.cell.nunique() > MOST_SIZES_LISTED:
         return None
     rows = [[printable(size), *(Estimate(loss).show(".4f") for loss in row)] for size, row in losses.iterrows()]
-    title = f"Loss in {findings.source.loss_unit}, averaged over seeds"
+    title = f"{findings.source.measure.title()} in {findings.source.loss_unit}, averaged over seeds"
     return Table(title, ["size", *(names[variant] for variant in losses)], rows)
 
 

@@ -38,6 +38,11 @@ def paired_gaps_of(findings: Findings) -> dict[str, pd.DataFrame]:
     return {variant: one.gaps for variant, one in findings.comparisons.items() if len(one.gaps)}
 
 
+def best_first(findings: Findings, gaps: dict[str, pd.DataFrame]) -> list[str]:
+    """Returns the variants in the order of their mean gaps."""
+    return sorted(gaps, key=lambda variant: gaps[variant].value.mean(), reverse=findings.source.higher_is_better)
+
+
 def gaps_at_all_horizons(findings: Findings) -> dict[str, pd.DataFrame]:
     """Is like `paired_gaps_of`, but for a study with several horizons it has the sizes of each."""
     if not findings.lengths:

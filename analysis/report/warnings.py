@@ -1,4 +1,4 @@
-"""The warnings that go with an answer: what the source lacks, and what the headline leaves out."""
+"""What goes with an answer: warnings of what could change a verdict, and notes that only help to read it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,12 +26,13 @@ _TRACED = "traced"
 
 
 def warnings_of(findings: Findings) -> list[str]:
-    """Returns whole sentences on everything that a reader of the numbers should know."""
+    """Returns whole sentences on everything that could change a verdict, or make the numbers mislead."""
     warnings = [*findings.source.notices, *findings.source.warnings, *findings.selection.warnings]
+    warnings += findings.scores.left_out
     if findings.baseline is None and len(findings.variants) > 1:
         warnings.append(f"No multipliers: name the baseline with --baseline, from {listing(findings.variants)}.")
-    if findings.wants_a_law:
-        warnings += _about_fits(findings) + _about_surfaces(findings)
+    if findings.wants_a_law and not findings.source.is_score:
+        warnings += _about_fits(findings)
     tuning = findings.tuning
     if tuning and tuning.efforts and findings.baseline is not None:
         warnings += _about_effort(tuning.efforts, findings.baseline)
@@ -46,13 +47,26 @@ def warnings_of(findings: Findings) -> list[str]:
     return warnings
 
 
+def notes_of(findings: Findings) -> list[str]:
+    """Returns whole sentences on what the verdicts already allow for, or what has no bearing on them."""
+    notes = [*findings.source.notes, *_about_surfaces(findings)]
+    for variant, multiplier in findings.multipliers.items():
+        own = _notes_on_multiplier(multiplier, findings.baseline) + _about_sizes(
+            findings.comparisons[variant], multiplier
+        )
+        if variant in findings.lengths:
+            own += _about_lengths(findings.lengths[variant])
+        notes += [f"{variant}: {note}" for note in own]
+    return notes
+
+
 def on_missing_law(findings: Findings) -> str | None:
     """Says why no variant has a law, if none has."""
     if findings.fits:
         return None
     sentence = f"There is no scaling law and no multiplier: {findings.refusals[findings.variants[0]]}."
     has_gaps = any(len(comparison.gaps) for comparison in findings.comparisons.values())
-    return f"{sentence} The gaps in loss are given instead." if has_gaps else sentence
+    return f"{sentence} The gaps in {findings.source.measure} are given instead." if has_gaps else sentence
 
 
 def _about_fits(findings: Findings) -> list[str]:
@@ -99,8 +113,6 @@ def _about_variant(findings: Findings, variant: str, baseline: str) -> list[str]
     warnings = _about_comparison(comparison, baseline)
     if comparison.flops and findings.selection.convention != SIX_ND:
         warnings += _about_uncounted_flops(runs) + _about_flop_counts(runs)
-    if variant in findings.lengths:
-        warnings += _about_lengths(findings.lengths[variant])
     warnings += _about_ties(comparison, findings.alternatives.get(variant, []))
     if runs.run.nunique() == 2 and len(runs) > 2:
         warnings.append("the rows are checkpoints of one run per variant, so there is no interval and no verdict.")
@@ -147,7 +159,6 @@ def _about_comparison(comparison: Comparison, baseline: str) -> list[str]:
         warnings.append(_with_and_without(comparison, comparison.without_outliers))
     if comparison.flops:
         warnings += _about_multiplier(comparison.flops, baseline)
-        warnings += _about_sizes(comparison, comparison.flops)
     return warnings
 
 
@@ -228,30 +239,36 @@ def _gap_at(comparison: Comparison, size: str) -> str:
 def _about_multiplier(multiplier: Multiplier, baseline: str) -> list[str]:
     if math.isnan(multiplier.estimate.value):
         return ["there is no multiplier, as the loss does not fall with compute."]
-    warnings = []
-    is_matched = multiplier.method != Pairing.SIZES_DIFFER
     if multiplier.method in (Pairing.SEEDS_DIFFER, Pairing.SIZES_DIFFER):
-        warnings.append(f"the interval is unpaired, as its sizes or seeds do not match those of {baseline}.")
+        return [f"the interval is unpaired, as its sizes or seeds do not match those of {baseline}."]
+    return []
+
+
+def _notes_on_multiplier(multiplier: Multiplier, baseline: str | None) -> list[str]:
+    if math.isnan(multiplier.estimate.value):
+        return []
+    notes = []
+    is_matched = multiplier.method != Pairing.SIZES_DIFFER
     if is_matched and multiplier.sizes >= LEAST_SIZES_TO_BEND and not multiplier.local_slope:
-        warnings.append(f"the bend of {baseline}'s curve is not identified, so all sizes are read at one slope.")
+        notes.append(f"the bend of {baseline}'s curve is not identified, so all sizes are read at one slope.")
     if multiplier.trend_sign:
         smallest, largest = multiplier.ends
         direction = "rises" if multiplier.trend_sign > 0 else "falls"
-        warnings.append(
+        notes.append(
             f"the multiplier {direction} with size, from {smallest.show('.2f')} to {largest.show('.2f')} "
             "on its trend line. The pooled value is only its mean over these sizes."
         )
     if multiplier.shared_seed_effect:
-        warnings.append(
+        notes.append(
             "a seed that favours it at one size does so at the others too, which widens the interval. "
             "More seeds, or other seeds at each size, would help."
         )
     if multiplier.verdict == Verdict.INCONCLUSIVE and multiplier.evidence.pooled.sign and not any(multiplier.bias):
-        warnings.append(
+        notes.append(
             f"the 95% interval excludes 1, but one of {multiplier.comparisons} variants can do that by chance. "
             f"Corrected for their number, the multiplier is {multiplier.corrected.show('.3f')}."
         )
-    return warnings
+    return notes
 
 
 def _about_sizes(comparison: Comparison, multiplier: Multiplier) -> list[str]:

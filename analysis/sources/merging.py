@@ -45,13 +45,14 @@ def merge(parts: Sequence[Runs]) -> Runs:
         settings=tuple(_distinct(part.settings for part in parts)),
         possible_settings=tuple(_distinct(part.possible_settings for part in parts)),
         loss_unit=parts[0].loss_unit,
+        higher_is_better=parts[0].higher_is_better,
         is_ours=is_ours,
         design=_joined_design(parts, warnings),
         trials=_joined_trials([part.trials for part in parts]),
         curves=_joined_details([part.curves for part in parts], "step"),
         dynamics=_joined_details([part.dynamics for part in parts], "sublayer"),
-        scores=_joined_details([part.scores for part in parts], "score"),
         validation_set=parts[0].validation_set,
+        notes=_distinct(part.notes for part in parts),
         notices=_distinct(part.notices for part in parts),
     )
 

@@ -17,6 +17,9 @@ class LossUnit(enum.StrEnum):
     NATS = "nats"
     BITS_PER_BYTE = "bits per byte"
 
+    SCORE = "its own unit"
+    """It is no loss but a score, such as an accuracy. It has gaps, and no law."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Design:
@@ -58,6 +61,9 @@ class Runs:
     provenance: dict[str, str]
     """Where the numbers come from, for the foot of the report."""
 
+    notes: list[str] = dataclasses.field(default_factory=list, kw_only=True)
+    """What is known of the source, and has no bearing on a verdict."""
+
     settings: tuple[str, ...] = ()
     """The columns of `frame` that hold hyperparameters without a role. Their cells are text, or NaN if unknown."""
 
@@ -66,6 +72,9 @@ class Runs:
 
     loss_unit: LossUnit = LossUnit.NATS
     """What the column `loss` measures."""
+
+    higher_is_better: bool = False
+    """Whether it is a score of which more is better."""
 
     is_ours: bool = False
     """Whether a sweep wrote the source. Its FLOPs are then the full count, and its tuning trials stand apart."""
@@ -82,17 +91,23 @@ class Runs:
     dynamics: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
     """Each run's last magnitudes, with a row for each sublayer."""
 
-    scores: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
-    """A row for each run and each score that `attnres evaluate` gave it."""
-
     validation_set: str | None = None
-    """The name of the further validation set that `loss` was measured on, if it is not the main one."""
+    """The name of the further validation set or the task that `loss` was measured on, if it is not the main one."""
 
     is_earlier: bool = False
     """Whether these are a study's results from before it changed, read from its folder `earlier/N`."""
 
     notices: list[str] = dataclasses.field(default_factory=list)
     """The warnings that come first: which files are damaged, and that the results are not the study's present ones."""
+
+    @property
+    def is_score(self) -> bool:
+        return self.loss_unit == LossUnit.SCORE
+
+    @property
+    def measure(self) -> str:
+        """What sentences and labels call the column `loss`."""
+        return "score" if self.is_score else "loss"
 
     def place(self, run: pd.Series) -> str:
         """Names one row of `frame`, so that the user can find it."""

@@ -15,6 +15,7 @@ from analysis.sources.rows.values import Instability, find_instability, with_col
 from analysis.sources.run_table import Runs
 from analysis.sources.tables.table_options import Filter, apply_filters
 from attnres_jax.base.errors import UserError
+from attnres_jax.records.status import Status
 from attnres_jax.records.study import SHARED_BY_ALL, SHARED_BY_SIZE, Mismatch
 
 FLOPS = "flops"
@@ -128,13 +129,15 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     frame = repeats.once_across_sources(source, frame, warnings)
     frame = steps.without_earlier_steps(source, frame, warnings)
     hyperparameters = [column for column in ("lr", *source.settings) if column in frame]
-    tuning = trials.keep_best_trials(frame, hyperparameters, warnings)
-    frame = steps.with_runs(source, tuning.kept, warnings)
+    sign = -1 if source.higher_is_better else 1
+    tuning = trials.keep_best_trials(frame.assign(loss=sign * frame.loss), hyperparameters, warnings)
+    frame = steps.with_runs(source, tuning.kept.assign(loss=sign * tuning.kept.loss), warnings)
     frame = with_collapses(source, frame)
 
     is_finished = values.is_finished(frame)
     finished = repeats.without_copies(source, frame[is_finished], warnings)
     lost = frame[~is_finished]
+    _refuse_unscored(source, lost)
     _warn_of_lost_runs(source, lost, warnings)
     allowed_by_study = source.design.allow_mismatch if source.design else ()
     mismatches = check_fairness(source, finished, {*allowed, *allowed_by_study}, warnings)
@@ -158,6 +161,17 @@ def select(source: Runs, filters: Sequence[Filter], convention: str, allowed: Co
     horizon = cells.main_horizon(all_branches)
     runs = cells.at_horizon(all_branches, horizon)
     return dataclasses.replace(selection, runs=runs, branches=all_branches, horizon=horizon)
+
+
+def _refuse_unscored(source: Runs, lost: pd.DataFrame) -> None:
+    """The runs that happen to have a score are no fair sample of the study."""
+    unscored = lost[lost.status == Status.NO_LOSS]
+    if source.validation_set and len(unscored):
+        places = listing((source.place(run) for _, run in unscored.iterrows()), 5)
+        raise UserError(
+            f"{source.source}: {len(unscored)} finished run(s) have no score on {source.validation_set}: {places}. "
+            "Score them with `attnres evaluate`, or leave them out with --where."
+        )
 
 
 def _warn_of_lost_runs(source: Runs, lost: pd.DataFrame, warnings: list[str]) -> None:

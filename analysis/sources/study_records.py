@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from analysis.sources import validation_sets
+from analysis.sources import scores
 from analysis.sources.names import listing
 from analysis.sources.run_table import Design, Runs
 from analysis.sources.tables.hyperparameters import setting_text
@@ -63,9 +63,10 @@ class RunFolder(NamedTuple):
         """Returns the cells that say which function the run trained."""
         return version_columns(self._record(), CodeRecord.read_if_intact(self.path))
 
-    def scores(self) -> Scores | None:
-        """Returns what `attnres evaluate` found, if anything."""
-        return self._read(Scores, "Its scores are left out.")
+    def score_cells(self, result: Result) -> dict[str, Any]:
+        """Returns the cells of all that the run was scored on, beside its loss."""
+        stored = self._read(Scores, "Its scores are left out.")
+        return scores.as_columns(result, stored or Scores(bits_per_byte=None, tasks={}))
 
     def metrics(self) -> list[MetricsLine]:
         """Returns the lines of the run's log that are intact."""
@@ -95,33 +96,32 @@ def read_records(folder: Path, manifest: StudyManifest) -> Runs:
     def result_of(run: PlannedRun) -> Result | None:
         return None if run.folder is None else RunFolder(folder / RUNS / run.folder, damage).result()
 
-    def version_of(run: PlannedRun) -> dict[str, str]:
-        return {} if run.folder is None else RunFolder(folder / RUNS / run.folder, damage).version()
+    def scores_and_version(run: PlannedRun, result: Result | None) -> dict[str, Any]:
+        if run.folder is None:
+            return {}
+        run_folder = RunFolder(folder / RUNS / run.folder, damage)
+        return (run_folder.score_cells(result) if result else {}) | run_folder.version()
 
     results = [result_of(run) for run in manifest.runs]
     frame = _frame(manifest.runs, planned_columns(manifest), results)
-    versions = [version_of(run) for run in manifest.runs]
-    frame = frame.join(pd.DataFrame(versions))
+    frame = frame.join(pd.DataFrame(list(map(scores_and_version, manifest.runs, results))))
     of_trials = [_trial_columns(trial) for trial in manifest.trials]
     trials = _frame(manifest.trials, of_trials, [result_of(trial) for trial in manifest.trials])
 
     curves: list[dict[str, Any]] = []
     dynamics: list[dict[str, Any]] = []
-    scores: list[dict[str, Any]] = []
     for run in manifest.runs:
         if run.folder is None:
             continue
-        run_folder = RunFolder(folder / RUNS / run.folder, damage)
-        lines = run_folder.metrics()
+        lines = RunFolder(folder / RUNS / run.folder, damage).metrics()
         curves += _curve(run, lines)
         dynamics += _last_magnitudes(run, lines)
-        scores += _scores(run, run_folder.scores())
 
     design = design_of(manifest)
     return Runs(
         str(folder),
         frame,
-        study_warnings(frame),
+        study_warnings(frame) + _against_publication(manifest),
         study_provenance(folder, design) | _provenance_of_runs([result for result in results if result]),
         settings=setting_columns(frame),
         is_ours=True,
@@ -129,7 +129,6 @@ def read_records(folder: Path, manifest: StudyManifest) -> Runs:
         trials=trials,
         curves=pd.DataFrame(curves),
         dynamics=pd.DataFrame(dynamics),
-        scores=pd.DataFrame(scores),
         notices=_some_of(list(dict.fromkeys(damage))),
     )
 
@@ -222,6 +221,12 @@ def study_provenance(source: Path, design: Design) -> dict[str, str]:
     return provenance
 
 
+def _against_publication(manifest: StudyManifest) -> list[str]:
+    if manifest.published is None:
+        return []
+    return manifest.published.on_other_data([run.fingerprints for run in manifest.runs])
+
+
 def _some_of(damage: list[str]) -> list[str]:
     others = len(damage) - _MOST_FILES_NAMED
     if others <= 0:
@@ -286,7 +291,7 @@ def _row(run: PlannedRun, planned: dict[str, Any], result: Result | None) -> dic
         row["setup"] = SHARE_SEPARATOR.join(result.clock.setups)
     if result.clock and result.clock.reference and result.clock.reference_calls:
         row["pace"] = result.clock.reference / result.clock.reference_calls
-    return row | dotted_settings(result.config) | validation_sets.as_columns(result.eval_corpora or {})
+    return row | dotted_settings(result.config)
 
 
 def _corpus_name(data: Mapping[str, Any]) -> str:
@@ -312,7 +317,7 @@ def _curve(run: PlannedRun, lines: Sequence[MetricsLine]) -> list[dict[str, Any]
         progress = {"step": line.step, "tokens": line.tokens, "flops": run.flops * line.tokens / run.tokens}
         row = rows_by_step.setdefault(line.step, {**_labels(run), **progress, "loss": math.nan, "val_loss": math.nan})
         row |= line.model_dump(exclude_none=True, exclude={*MAGNITUDES, "eval_losses", "scheme"})
-        row |= {validation_sets.column_of(name, "loss"): loss for name, loss in (line.eval_losses or {}).items()}
+        row |= {scores.column_of(name, "loss"): loss for name, loss in (line.eval_losses or {}).items()}
         row |= {f"scheme.{name}": values for name, values in (line.scheme or {}).items()}
     return list(rows_by_step.values())
 
@@ -325,12 +330,6 @@ def _last_magnitudes(run: PlannedRun, lines: Sequence[MetricsLine]) -> list[dict
     magnitudes = pd.DataFrame({name: pd.Series(getattr(final[-1], name), dtype=float) for name in MAGNITUDES})
     by_sublayer = enumerate(magnitudes.to_dict("records"), 1)
     return [{**_labels(run), "sublayer": sublayer, **values} for sublayer, values in by_sublayer]
-
-
-def _scores(run: PlannedRun, scores: Scores | None) -> list[dict[str, Any]]:
-    if scores is None:
-        return []
-    return [{**_labels(run), "score": name, "value": value} for name, value in scores.by_name().items()]
 
 
 def _provenance_of_runs(results: Sequence[Result]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import pandas as pd
 import pydantic
 
-from analysis.sources import names, study_records, validation_sets
+from analysis.sources import names, scores, study_records
 from analysis.sources.run_table import Design, Runs
 from analysis.sources.tables import numbers
 from analysis.sources.tables.hyperparameters import setting_text
@@ -80,7 +80,7 @@ def typed_frame(table: RawTable, required: Sequence[str]) -> pd.DataFrame:
     is_whole = (table.cells.filter(["size", "status"]) != "").all(axis=1)
     table.skip_notes(~table.cells.variant.isin(table.cells.variant[is_whole]))
 
-    fractions = [*(one for one in _FRACTIONS if one in table.cells), *validation_sets.score_columns(table.headers)]
+    fractions = [*(one for one in _FRACTIONS if one in table.cells), *scores.number_columns(table.headers)]
     mark = numbers.decimal_mark([cell for column in fractions for cell in table[column]], small=True) or "."
     settings = study_records.setting_columns(table.cells)
     columns: dict[str, object] = {}
@@ -131,8 +131,8 @@ def _reassign(table: RawTable, options: TableOptions) -> list[str]:
     """Applies `--column`, and returns the headers that it declares as settings."""
     chosen = options.headers_in(table)
     settings = chosen.pop(SETTING, [])
-    if validation_sets.score_columns(chosen.get("loss", [])):
-        del chosen["loss"]  # `validation_sets.with_loss` swaps it in, with its unit and its fingerprints.
+    if scores.scores_among(chosen.get("loss", [])):
+        del chosen["loss"]  # `scores.with_loss` swaps it in, with its unit and its fingerprints.
     moved = {role: table.cells[headers[0]] for role, headers in chosen.items() if headers}
     table.cells = table.cells.drop(columns=list(chosen), errors="ignore").assign(**moved)
     return settings

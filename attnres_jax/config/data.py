@@ -38,7 +38,7 @@ class DataConfig(Settings):
     eval_tokens: Count = 131_072
     """The most validation tokens that a validation loss is taken over. In a mixture it holds for each corpus."""
 
-    eval_corpora: Annotated[dict[str, Location], Mark.RESOLVED_IN_IDENTITY] = Field(default_factory=dict)
+    eval_corpora: Annotated[dict[str, Location], Mark.OUTSIDE_IDENTITY] = Field(default_factory=dict)
     """Further corpora by name, on whose validation splits the run is also scored. See
     [further validation sets](../guides/data.md#further-validation-sets)."""
 

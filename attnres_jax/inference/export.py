@@ -61,7 +61,9 @@ def export(run: TrainedRun, out: Path) -> ExportedConfig:
     """
     _claim(out, run)
     weights = {path: np.asarray(weight, order="C") for path, weight in run.weights.items()}
-    plugins = plugins_of(run.folder, run.header) or []
+    # The weights are all that is left of an optimizer.
+    needs_plugins = run.config.has_patches or any(kind != "optimizer" for kind, _ in run.config.own_parts)
+    plugins = (plugins_of(run.folder, run.header) or []) if needs_plugins else []
     copies = [plugin.copy_in(Path()) for plugin in plugins]
     config = ExportedConfig(
         identity=run.header.identity,
@@ -75,7 +77,7 @@ def export(run: TrainedRun, out: Path) -> ExportedConfig:
 
     # The config comes first, so that an interrupted export is recognised and can be repeated.
     _write_once(out / ExportedConfig.FILE, config.to_text().encode())
-    for source, copy in zip(run.config.plugins, config.plugins, strict=True):
+    for source, copy in zip(run.config.plugins if needs_plugins else [], config.plugins, strict=True):
         (out / copy).parent.mkdir(parents=True, exist_ok=True)
         _write_once(out / copy, Path(source).read_bytes())
     _write_weights(out / WEIGHTS_FILE, weights)

@@ -303,6 +303,7 @@ def _run_file(config: RunConfig, vocabulary: Vocabulary) -> str:
     return (
         f"# attnres prepare FILES... --out corpus --tokenizer {tokenizer}\n"
         f"# attnres train THIS_FOLDER/{RUN_FILE} --set data.corpus=corpus --out RUN_DIR\n"
-        "# From PreNorm, --set variant=block goes on as Block AttnRes. The length and the rate are only examples.\n"
+        "# The length and the rate are only examples.\n"
+        + "# With --set variant=block it goes on as Block AttnRes.\n" * (config.scheme == "prenorm")
         + yaml.safe_dump(settings, sort_keys=False)
     )

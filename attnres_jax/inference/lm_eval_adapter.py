@@ -1,6 +1,7 @@
 """A trained run as a model of EleutherAI's lm-evaluation-harness. Importing this needs the `evaluate` extra."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from lm_eval.tasks import TaskManager
 from attnres_jax.base.errors import UserError, suggest
 from attnres_jax.data.tokenizers import Tokenizer, encode_prompt
 from attnres_jax.inference.generation import Continuation, Ids, StopRule
+from attnres_jax.inference.questions import BlankModel, Questions, read_questions
 from attnres_jax.inference.scoring import Predictor
-from attnres_jax.records.scores import TaskScore
+from attnres_jax.records.scores import RIGHT_ANSWERS, TaskScore
 
 # They are named one by one, since the tag `mgsm_cot_native` also covers the set that reasons in English.
 _MGSM_LANGUAGES = ("bn", "de", "en", "es", "fr", "ja", "ru", "sw", "te", "th", "zh")
@@ -68,6 +70,12 @@ class HarnessModel(LM):
         self.predictor.generate(continuations)
         return [continuation.text for continuation in continuations]
 
+    def bits_per_byte(self, pairs: Sequence[tuple[str, str]]) -> float:
+        """Returns the bits that the continuations take after their prompts, over their bytes."""
+        found = self.predictor.log_likelihoods([self._encode_pair(*pair) for pair in pairs])
+        scored_bytes = sum(len((prompt + answer).encode()) - len(prompt.rstrip().encode()) for prompt, answer in pairs)
+        return -sum(one.log_probability for one in found) / math.log(2) / scored_bytes
+
     def _encode_pair(self, prompt: str, continuation: str) -> tuple[Ids, Ids]:
         """As in the harness's own models, spaces at the end of the prompt belong to the continuation."""
         prompt_tokens = encode_prompt(self.tokenizer, prompt.rstrip())
@@ -98,6 +106,7 @@ class TaskRunner:
 
     def __post_init__(self) -> None:
         self.tasks = _expand_paper(self.tasks)
+        self._questions: dict[str, dict[str, Questions]] = {}
         # Indexing the harness's own thousands of tasks is slow, and needless for local ones.
         self._manager = TaskManager(include_path=self.task_folder, include_defaults=False)
         if self._unknown_tasks():
@@ -106,14 +115,53 @@ class TaskRunner:
         if unknown:
             raise UserError(f"The harness has no task '{unknown[0]}'. {suggest(unknown[0], self._manager.all_tasks)}")
 
+    def read_questions(self) -> None:
+        """Runs each task without a model. That finds its faults early, and tells which stored scores still hold."""
+        for task in self.tasks:
+            found = self._run(BlankModel(), task, log_samples=True)
+            members = self._manager.load(task)["tasks"]
+            # A name that has no score of its own, as a tag has none, gives its members'.
+            has_score = bool(_metrics(found["results"].get(task, {})))
+            scored = {task: members} if has_score else {name: {name: one} for name, one in members.items()}
+            self._questions[task] = {name: read_questions(its, found["samples"]) for name, its in scored.items()}
+
+    def lacking(self, scores: Mapping[str, TaskScore]) -> list[str]:
+        """Returns the tasks that are not among `scores` with these questions and conditions."""
+        stored = {(name, one.fingerprint, one.num_fewshot, one.limit) for name, one in scores.items()}
+        return [
+            task
+            for task, by_name in self._questions.items()
+            if any((name, one.fingerprint, self.num_fewshot, self.limit) not in stored for name, one in by_name.items())
+        ]
+
     def score(self, model: HarnessModel, task: str) -> dict[str, TaskScore]:
-        """Runs one task, and returns its score by its name. A name that has no score of its own gives its members'."""
+        """Runs one task whose questions have been read, and returns its scores by name."""
+        found = self._run(model, task, log_samples=False)
+        scores = {}
+        for name, questions in self._questions[task].items():
+            metrics = _metrics(found["results"][name])
+            directions = found["higher_is_better"].get(name, {})
+            higher_is_better = [metric for metric in metrics if directions.get(metric.partition(",")[0])]
+            if questions.right_answers:
+                metrics[RIGHT_ANSWERS] = model.bits_per_byte(questions.right_answers)
+            scores[name] = TaskScore(
+                metrics=metrics,
+                num_fewshot=self.num_fewshot,
+                limit=self.limit,
+                fingerprint=questions.fingerprint,
+                higher_is_better=higher_is_better,
+                questions=questions.number,
+                chance=questions.chance,
+            )
+        return scores
+
+    def _run(self, model: LM, task: str, log_samples: bool) -> Mapping[str, Any]:
         try:
             found = simple_evaluate(
                 model,
                 tasks=[task],
                 task_manager=self._manager,
-                log_samples=False,
+                log_samples=log_samples,
                 num_fewshot=self.num_fewshot,
                 limit=self.limit,
                 confirm_run_unsafe_code=self.run_code,
@@ -123,12 +171,7 @@ class TaskRunner:
         except (OSError, ValueError) as error:  # Data that cannot be fetched, or code that may not run.
             raise UserError(f"The harness could not run '{task}': {str(error).splitlines()[0]}") from None
         assert found is not None
-        results = found["results"]
-        names = [task] if task in results else list(results)
-        return {
-            name: TaskScore(metrics=_metrics(results[name]), num_fewshot=self.num_fewshot, limit=self.limit)
-            for name in names
-        }
+        return found
 
     def _unknown_tasks(self) -> list[str]:
         return sorted(set(self.tasks) - set(self._manager.all_tasks))

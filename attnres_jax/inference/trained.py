@@ -1,5 +1,6 @@
 """A stored run with its model and the weights of one checkpoint, ready to be used."""
 
+import contextlib
 import dataclasses
 import functools
 from pathlib import Path
@@ -9,12 +10,14 @@ import jax
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import Mark, dump_without, validate
-from attnres_jax.config import STDLIB, RunConfig
+from attnres_jax.config import STDLIB, MeshConfig, ModelConfig, RunConfig
 from attnres_jax.data.corpus import open_corpus_of_run, open_stdlib, open_validation_set
 from attnres_jax.data.mixture import Corpus
 from attnres_jax.data.tokenizers import TOKENIZER_FILE
+from attnres_jax.model.accounting import account
 from attnres_jax.nn.params import Weights, any_role
-from attnres_jax.parallel.mesh import make_mesh
+from attnres_jax.parallel import hardware
+from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.records.checkpoints import kept_steps
 from attnres_jax.records.finished import FinishedRun, read_header
 from attnres_jax.records.plugins import stored_settings
@@ -23,6 +26,7 @@ from attnres_jax.records.store import Vocabulary
 from attnres_jax.residuals import registry
 from attnres_jax.training.checkpoints import load_weights
 from attnres_jax.training.fingerprint import check_same_model
+from attnres_jax.training.layout import lay_out
 from attnres_jax.training.program import Program
 
 
@@ -39,6 +43,9 @@ class TrainedRun:
 
     step: int
     """The step of the checkpoint that `weights` are from."""
+
+    trained_model: ModelConfig
+    """`config.model`, with the dtype that the run was trained in."""
 
     @classmethod
     def open(cls, folder: Path, devices: int = 1, *, step: int | None = None, trust_plugins: bool = False) -> Self:
@@ -64,9 +71,10 @@ class TrainedRun:
         # What is outside the identity, such as the mesh, suited the machine that trained the run.
         values = dump_without(trained_with, Mark.OUTSIDE_IDENTITY)
         values["size"] = trained_with.size
+        trained_model = validate(ModelConfig, values["model"])
         values["model"] |= {"dtype": "float32", "remat": False}
         values["mesh"] = {"tensor": devices}
-        return cls(folder, header, validate(RunConfig, values), step)
+        return cls(folder, header, validate(RunConfig, values), step, trained_model)
 
     @property
     def result(self) -> Result:
@@ -94,17 +102,23 @@ class TrainedRun:
         devices = jax.devices()
         if wanted > len(devices):
             raise UserError(f"{wanted} devices were asked for, but there are {len(devices)}.")
-        vocab_size = self.config.model.vocab_size or self.vocabulary.size
-        registry.activate(self.config.active_plugins)
-        with any_role():
-            return Program(
-                self.config, vocab_size, make_mesh({"tensor": wanted}, devices[:wanted]), self.vocabulary.separator
-            )
+        with self._its_code():
+            mesh = make_mesh({"tensor": wanted}, devices[:wanted])
+            return Program(self.config, self._vocab_size, mesh, self.vocabulary.separator)
 
     @functools.cached_property
     def weights(self) -> Weights:
-        check_same_model(self.config, self.folder)
-        return load_weights(self.folder, self.program.abstract_state.weights, self.step)
+        return self._weights_for(self.program)
+
+    @functools.cached_property
+    def as_trained(self) -> tuple[Program, Weights]:
+        """The model in its training's dtype and on all devices, so that its losses compare with those of then."""
+        config = self.config.model_copy(update={"model": self.trained_model, "mesh": MeshConfig()})
+        with self._its_code():
+            config = lay_out(config, account(config, self._vocab_size), jax.device_count(), hardware.device_memory())
+            mesh = make_mesh(mesh_shape(config, jax.device_count()), jax.devices())
+            program = Program(config, self._vocab_size, mesh, self.vocabulary.separator)
+        return program, self._weights_for(program)
 
     def corpus(self) -> Corpus:
         """Opens the run's corpus, and checks that it still gives the validation set that the run used.
@@ -120,6 +134,18 @@ class TrainedRun:
                 f"The corpus {' + '.join(self.config.data.weights)} is no longer the one that {self.folder} used."
             )
         return store
+
+    @property
+    def _vocab_size(self) -> int:
+        return self.config.model.vocab_size or self.vocabulary.size
+
+    def _its_code(self) -> contextlib.AbstractContextManager[None]:
+        registry.activate(self.config.active_plugins)
+        return any_role()
+
+    def _weights_for(self, program: Program) -> Weights:
+        check_same_model(self.config, self.folder)
+        return load_weights(self.folder, program.abstract_state.weights, self.step)
 
 
 def _check_kept(folder: Path, step: int) -> None:

@@ -6,7 +6,9 @@ tiny model with its settings computes (`training/fingerprint.py`), which is comp
 """
 
 import hashlib
+import importlib.metadata
 import math
+import platform
 from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar
@@ -77,6 +79,12 @@ def distance(first: list[float], second: list[float]) -> float:
         return math.inf
     scale = max(map(abs, first + second), default=0.0) or 1.0
     return max((abs(one - other) for one, other in zip(first, second, strict=True)), default=0.0) / scale
+
+
+def present_versions() -> dict[str, str]:
+    """Returns the versions of Python and of the packages that compute a run."""
+    packages = ("attnres-jax", "jax", "flax", "optax")
+    return {"python": platform.python_version(), **{name: importlib.metadata.version(name) for name in packages}}
 
 
 def source_hash() -> str:

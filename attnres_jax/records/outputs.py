@@ -7,7 +7,7 @@ deleted.
 import hashlib
 import itertools
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
 from attnres_jax.base.errors import UserError
@@ -25,7 +25,7 @@ _MARKS = {
     ".tex": rb"% Needs \usepackage{booktabs}.",
 }
 
-# The content of each file by name. None stands for a file of ours that this result does not have.
+# The content of each file by its path in the folder. None stands for a file of ours that this result does not have.
 Files = Mapping[str, bytes | None]
 
 
@@ -55,7 +55,8 @@ def write_outputs(folder: Path, files: Files, keep_old: bool = False) -> None:
     allowed = {name: old.get(name, []) + new_hashes.get(name, []) for name in [*new, *old]}
 
     # The list is not trusted to name only files inside the folder.
-    present = [path.name for path in folder.iterdir() if path.name in allowed] if folder.exists() else []
+    inside = [name for name in allowed if not {"", ".", ".."} & set(name.split("/"))]
+    present = [name for name in inside if _is_there(folder, name)]
     changed = sorted(name for name in present if _hash((folder / name).read_bytes()) not in allowed[name])
     for name in changed:
         if name not in old:
@@ -67,18 +68,31 @@ def write_outputs(folder: Path, files: Files, keep_old: bool = False) -> None:
 
     Written(files=allowed).write(folder)
     for name, content in new.items():
-        write_bytes(folder / name, content)
+        _write(folder, name, content)
     for name in set(present) - set(new):
         (folder / name).unlink(missing_ok=True)
     Written(files=new_hashes).write(folder)
 
 
+def _is_there(folder: Path, name: str) -> bool:
+    """A link to a folder leads elsewhere, and nothing there is ours."""
+    subfolders = [folder / str(parent) for parent in PurePosixPath(name).parents[:-1]]
+    if (folder / name).exists() and any(subfolder.is_symlink() for subfolder in subfolders):
+        raise UserError(f"{folder / name} is in the way, and lies behind a link. Move it, and try again.")
+    return (folder / name).exists()
+
+
+def _write(folder: Path, name: str, content: bytes) -> None:
+    if not (folder / name).parent.exists():
+        make_folder((folder / name).parent)
+    write_bytes(folder / name, content)
+
+
 def _keep(folder: Path, names: list[str], reason: str) -> None:
     places = (folder / REPLACED / str(number) for number in itertools.count(1))
     place = next(place for place in places if not place.exists())
-    make_folder(place)
     for name in names:
-        write_bytes(place / name, (folder / name).read_bytes())
+        _write(place, name, (folder / name).read_bytes())
     warn(f"These files {reason}, and are kept in {place}: {', '.join(names)}.")
 
 
@@ -91,7 +105,7 @@ def _has_our_mark(path: Path) -> bool:
     if path.suffix == ".pdf":
         # Matplotlib dates a PDF unless it is told not to.
         return b"Matplotlib" in content and b"/CreationDate" not in content
-    return _MARKS[path.suffix] in content
+    return path.suffix in _MARKS and _MARKS[path.suffix] in content
 
 
 def _hash(content: bytes) -> str:

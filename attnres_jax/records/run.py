@@ -160,7 +160,7 @@ class Timings(Record):
 
 
 class EvalScore(Record):
-    """How a model does on one of `data.eval_corpora`."""
+    """How a model does on a further validation set, or on one corpus of its mixture."""
 
     loss: float
     """The validation loss in nats per token."""

@@ -1,6 +1,7 @@
 """The record of a study's folder: its settings, where its runs are, and how they ended."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
@@ -85,6 +86,26 @@ class ChosenRate(Record):
     """At `tuning.check_size`, the rate that the smaller sizes predicted. It differs from `lr` if a neighbour won."""
 
 
+class Published(Record):
+    """What the runs of a publication had, so that a sweep of its study file can say what differs."""
+
+    fingerprints: dict[str, list[str]]
+    """Those of their data, for each of `SHARED_BY_ALL`."""
+
+    versions: dict[str, list[str]]
+    """Those of Python and of the packages."""
+
+    identities: list[str]
+
+    def on_other_data(self, fingerprints: Sequence[Mapping[str, str]]) -> list[str]:
+        """Returns a sentence if runs with these fingerprints do not have the published data."""
+        pairs = dict.fromkeys(pair for of_run in fingerprints for pair in of_run.items())
+        fields = dict.fromkeys(field for field, value in pairs if value not in self.fingerprints.get(field, [value]))
+        if not fields:
+            return []
+        return [f"The data differ from the published study's, in {', '.join(fields)}. So will the losses."]
+
+
 class StudyManifest(CheckedRecord):
     """The study as it was last swept. Its settings are those of `StudyConfig`, which explains them fully."""
 
@@ -126,6 +147,9 @@ class StudyManifest(CheckedRecord):
 
     report: ReportKind
     """Which kind of report the study asks for."""
+
+    published: Published | None = None
+    """What the study file says of the publication that it comes from."""
 
     runs: list[PlannedRun]
     """The reported runs."""

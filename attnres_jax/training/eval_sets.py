@@ -37,7 +37,7 @@ class EvalSet:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the tokens that are scored, which stands for the set's path in the run's identity."""
+        """A hash of the tokens that are scored, so that only scores on the same text are compared."""
         return packing.fingerprints(self.store, self.data)["eval_set"]
 
     def score(self, loss: float) -> EvalScore:
@@ -56,8 +56,8 @@ class EvalSet:
         return packing.bits_per_byte(loss, self.store, self.data, tokenizer)
 
 
-def open_eval_sets(data: DataConfig, store: Corpus) -> dict[str, EvalSet]:
-    """Opens the further validation sets of a run that trains on `store`.
+def open_eval_sets(data: DataConfig, store: Corpus, was_trained: bool = True) -> dict[str, EvalSet]:
+    """Opens the further validation sets of a run whose corpus is `store`. An imported model was not trained on it.
 
     Raises:
         UserError: A set is missing, too short, in another tokenizer's tokens, or the run's training text.
@@ -65,18 +65,12 @@ def open_eval_sets(data: DataConfig, store: Corpus) -> dict[str, EvalSet]:
     eval_sets = {}
     for name, corpus in data.eval_corpora.items():
         try:
-            eval_sets[name] = _open(corpus, data, store)
+            eval_sets[name] = _open(corpus, data, store, was_trained)
         except UserError as error:
             cause = str(error).removeprefix("data.eval_corpora: ")
             error.args = (f"data.eval_corpora.{name}: {cause}",)  # Its class tells a plan whether it may go on.
             raise
     return eval_sets
-
-
-def identity_entries(data: DataConfig, store: Corpus) -> dict[str, str]:
-    """Returns what `data.eval_corpora` stands for in a run's identity, by dotted key."""
-    eval_sets = open_eval_sets(data, store)
-    return {f"data.eval_corpora.{name}": eval_set.fingerprint for name, eval_set in eval_sets.items()}
 
 
 def check_held_out(config: RunConfig, store: Corpus) -> None:
@@ -106,7 +100,7 @@ def check_held_out(config: RunConfig, store: Corpus) -> None:
         raise UserError(f"{finding} Restore that corpus. If {corpus} now holds other text, give it another name.")
 
 
-def _open(corpus: str, data: DataConfig, store: Corpus) -> EvalSet:
+def _open(corpus: str, data: DataConfig, store: Corpus, was_trained: bool) -> EvalSet:
     opened = open_validation_set(corpus, store.vocabulary)
     if packing.window_count(opened, "validation", data.context) < 1:
         raise UserError(
@@ -114,7 +108,7 @@ def _open(corpus: str, data: DataConfig, store: Corpus) -> EvalSet:
             f"context {data.context} needs {data.context + 1}."
         )
     for part in parts_of(store, next(iter(data.weights))):
-        if opened.digests["validation"] != part.store.digests["validation"]:
+        if was_trained and opened.digests["validation"] != part.store.digests["validation"]:
             _refuse_training_text(corpus, part.corpus)
     return EvalSet(opened, data)
 

@@ -172,7 +172,7 @@ def _train_and_evaluate(program: Program) -> Numbers:
         losses, _ = bind(program.model, state.weights).losses(batch)
         total, _ = program.eval_step(state.weights, jnp.asarray(batch), jnp.ones(_BATCH, bool))
         after, _ = program.train_step(state, jnp.asarray(batch), program.rates(1.0))
-        return losses, total / losses.size, after.weights
+        return losses, total.sum() / losses.size, after.weights
 
     state = TrainState(weights, jax.tree.map_with_path(with_history, program.abstract_state.optimizer))
     losses, mean_loss, after = jax.device_get(jax.jit(compute)(state))

@@ -131,9 +131,9 @@ class _Loop:
         with self.stopwatch.charge("compile"):
             self.backends = _agreed_backends(program)
             self.train_step = program.compiled_steps().train
+            self.validator = self._validator_of(store)
             self.reference = Reference(program.mesh, account.steps)
         self.setup = describe_setup(program.mesh)
-        self.validator = self._validator_of(store)
 
     def run(self) -> Measurements | None:
         """Trains to the end, to a divergence or to a request to stop."""

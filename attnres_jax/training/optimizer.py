@@ -69,7 +69,7 @@ def register_optimizer(
     Args:
         name: What `optimizer.name` calls it.
         build: Takes an instance of `settings_class`. Returns an Optax optimizer without weight decay. Its learning
-            rate is a factor on `optimizer.lr`, and so usually 1.
+            rate is a factor on `optimizer.lr`: 1, unless another gives its updates the size of AdamW's.
         roles: The roles, as `declare` explains them, of the parameters that it trains. The others keep their rules.
         settings_class: The settings that it takes under `optimizer.settings`.
         scales_like: Whose factors its rate takes under `optimizer.base_width`.

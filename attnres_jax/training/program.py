@@ -32,6 +32,7 @@ from attnres_jax.training.mup import width_scalings
 from attnres_jax.training.optimizer import make_optimizer, rule_for
 
 Scalar = Float[Array, ""]
+ByPosition = Float[Array, " time"]
 # A row holds one token more than the context, as the targets are the inputs shifted by one.
 Batch = Int[Array, "batch tokens"]
 # The learning rate of each group of parameters, in one step.
@@ -47,11 +48,19 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
 
 
-class CompiledSteps(NamedTuple):
-    """`Program.train_step` and `Program.eval_step`, compiled for one mesh."""
+class CompiledSteps:
+    """`Program.train_step` and `Program.eval_step` for one mesh. Each is compiled when it is first asked for."""
 
-    train: jax.stages.Compiled
-    evaluate: jax.stages.Compiled
+    def __init__(self, program: "Program") -> None:
+        self._program = program
+
+    @functools.cached_property
+    def train(self) -> jax.stages.Compiled:
+        return self._program.compile(self._program.lower_train_step())
+
+    @functools.cached_property
+    def evaluate(self) -> jax.stages.Compiled:
+        return self._program.compile(self._program.lower_eval_step())
 
 
 class _Part(NamedTuple):
@@ -153,20 +162,20 @@ class Program:
         out_specs = (_EVERYWHERE, gathering.specs, _EVERYWHERE)
         return self._by_device(on_device, in_specs, out_specs)(weights, whole)
 
-    def eval_step(self, weights: Weights, batch: Batch, is_real: RealRows) -> tuple[Scalar, Stats]:
-        """Returns the summed loss of the rows that are not padding, and the magnitudes by sublayer."""
+    def eval_step(self, weights: Weights, batch: Batch, is_real: RealRows) -> tuple[ByPosition, Stats]:
+        """Returns the loss summed over the rows that are not padding, and the magnitudes by sublayer."""
 
-        def evaluate(weights: Weights, part: _Part, fetch: Fetch | None = None) -> tuple[Scalar, Stats]:
+        def evaluate(weights: Weights, part: _Part, fetch: Fetch | None = None) -> tuple[ByPosition, Stats]:
             model = bind(self.model, weights)
             observe = functools.partial(dynamics.observe, model.residual)
             losses, stats = model.losses(part.rows, observe=observe, fetch=fetch)
-            return jnp.sum(losses, where=jnp.asarray(part.is_real)[:, None]), dynamics.by_sublayer(stats)
+            return jnp.sum(losses, axis=0, where=jnp.asarray(part.is_real)[:, None]), dynamics.by_sublayer(stats)
 
         if not self.runs_by_device:
             return evaluate(weights, _Part(batch, is_real))
         gathering = Gathering(self.config, self.params, self.mesh, once=False)
 
-        def on_device(shards: Weights, own: _Part) -> tuple[Scalar, Stats]:
+        def on_device(shards: Weights, own: _Part) -> tuple[ByPosition, Stats]:
             total, magnitudes = evaluate(gathering.before_step(shards), own, gathering.fetch)
             return jax.lax.psum(total, AXES), dynamics.over_devices(magnitudes, AXES)
 
@@ -174,7 +183,7 @@ class Program:
         return self._by_device(on_device, in_specs, _EVERYWHERE)(weights, _Part(batch, is_real))
 
     def compiled_steps(self) -> CompiledSteps:
-        """Compiles both steps. A process that trains several seeds, rates or lengths of a model does so once."""
+        """Returns the steps. A process that trains several seeds, rates or lengths of a model compiles them once."""
         settings = program_settings(self.config)
         own_optimizer = self.config.own_optimizer and self.config.own_optimizer[0]
         code = (*map(type, (self.model.residual, *self.model.sublayers)), own_optimizer)
@@ -183,7 +192,7 @@ class Program:
             if len(_compiled) == _PROGRAMS_KEPT:
                 oldest = next(iter(_compiled))
                 del _compiled[oldest]
-            _compiled[key] = CompiledSteps(self.compile(self.lower_train_step()), self.compile(self.lower_eval_step()))
+            _compiled[key] = CompiledSteps(self)
         return _compiled[key]
 
     def lower_train_step(self) -> jax.stages.Lowered:

@@ -5,20 +5,21 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from attnres_jax.data import batches, packing
 from attnres_jax.data.mixture import Corpus, parts_of
 from attnres_jax.data.store import TokenStore
 from attnres_jax.nn.params import Weights
 from attnres_jax.nn.stats import Stats
-from attnres_jax.training.program import Program, Scalar
+from attnres_jax.training.program import ByPosition, Program
 
 # A run has diverged if its validation loss ends above this multiple of its own at step 0.
 DIVERGENCE_RATIO = 1.1
 
 
 class _Evaluated(NamedTuple):
-    summed_loss: Scalar
+    summed_loss: ByPosition
     magnitudes: Stats
 
 
@@ -34,16 +35,20 @@ class Validator:
 
     def losses(self, weights: Weights) -> tuple[float, dict[str, float]]:
         """Returns the mean loss in nats per token, which may not be finite, and that of each corpus of a mixture."""
-        by_name = {part.name: self._loss(weights, part.store) for part in self._parts}
+        by_name = {part.name: float(self._by_position(weights, part.store).mean()) for part in self._parts}
         weighted = sum(part.share * by_name[part.name] for part in self._parts)
         return weighted, by_name if len(by_name) > 1 else {}
+
+    def loss_by_position(self, weights: Weights) -> Float[np.ndarray, " time"]:
+        """Returns the mean loss at each position of the context."""
+        return np.sum([part.share * self._by_position(weights, part.store) for part in self._parts], axis=0)
 
     def loss_if_below(self, weights: Weights, limit: float) -> float | None:
         """Returns the mean loss if it is below `limit`, and else None, often after a small part of the batches."""
         total = 0.0
         for part in self._parts:
             for batch in self._batches(weights, part.store):
-                total += part.share * float(batch.summed_loss) / self._tokens(part.store)
+                total += part.share * float(np.sum(jax.device_get(batch.summed_loss))) / self._tokens(part.store)
                 # No token's loss is negative, so the rest could only add to it.
                 if not total < limit:
                     return None
@@ -54,13 +59,13 @@ class Validator:
         heaviest = max(self._parts, key=lambda part: part.share)
         return jax.device_get(next(self._batches(weights, heaviest.store)).magnitudes)
 
-    def _loss(self, weights: Weights, store: TokenStore) -> float:
-        sums: list[Scalar] = []
+    def _by_position(self, weights: Weights, store: TokenStore) -> Float[np.ndarray, " time"]:
+        sums: list[ByPosition] = []
         for batch in self._batches(weights, store):
             if sums:
                 jax.block_until_ready(sums[-1])  # One batch ahead of the device, as in training.
             sums.append(batch.summed_loss)
-        return float(np.sum(jax.device_get(sums), dtype=np.float64)) / self._tokens(store)
+        return np.sum(jax.device_get(sums), axis=0, dtype=np.float64) * self._data.context / self._tokens(store)
 
     def _tokens(self, store: TokenStore) -> int:
         return len(packing.evaluation_windows(store, self._data)) * self._data.context

@@ -15,6 +15,7 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting by its dotted key. Repeatable."),
 ]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Print all the report's tables and notes.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands and change nothing.")]
 RunFolders = Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Folders of finished runs.")]
 Preset = Annotated[str, typer.Argument(help="The name of a preset, or the path of a YAML file.")]

@@ -9,7 +9,7 @@ import typer
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
-from sweeps.cli.arguments import Colours, FigureWidth, Json, Names, Out, split_pairs
+from sweeps.cli.arguments import Colours, FigureWidth, Json, Names, Out, Verbose, split_pairs
 from sweeps.cli.output import print_json
 
 if TYPE_CHECKING:
@@ -51,6 +51,9 @@ def fit(
         ),
     ] = None,
     perplexity: Annotated[bool, typer.Option("--perplexity", help="The losses are perplexities.")] = False,
+    higher_is_better: Annotated[
+        bool, typer.Option("--higher-is-better", help="The column of the loss holds a score, such as an accuracy.")
+    ] = False,
     convention: Annotated[str, typer.Option(help="How to count FLOPs: full or 6nd.")] = "full",
     allow_mismatch: Annotated[
         list[str] | None, typer.Option(metavar="FIELD", help="Compare runs that differ in FIELD. Repeatable.")
@@ -58,6 +61,7 @@ def fit(
     figure_width: FigureWidth = 6.75,
     name: Names = None,
     colour: Colours = None,
+    verbose: Verbose = False,
 ) -> None:
     """Fit scaling laws and compute multipliers."""
     import analysis
@@ -77,23 +81,32 @@ def fit(
         allow_mismatch=allow_mismatch or [],
         floor=floor,
         tie_exponents=tie_exponents,
+        higher_is_better=higher_is_better,
     )
     page = result.save(_report_folder(out), width=figure_width, names=names, colours=colours) if out else None
-    show(result, page, as_json, names)
+    show(result, page, as_json, names, verbose)
 
 
-def show(result: "Analysis", page: Path | None, as_json: bool = False, names: dict[str, str] | None = None) -> None:
+def show(
+    result: "Analysis",
+    page: Path | None,
+    as_json: bool = False,
+    names: dict[str, str] | None = None,
+    verbose: bool = False,
+) -> None:
     """Prints an analysis: the answer first, then the warnings, then where its report lies."""
     from analysis.report.plain_text import wrap
 
     if as_json:
         print_json(result.to_dict())
     else:
-        print(result.summary(names=names), flush=True)
+        print(result.summary(names=names, verbose=verbose), flush=True)
     for warning in result.warnings:
         note(wrap(f"warning: {warning}"))
     if not as_json:
-        note(f"Report: {page}" if page else "Add --out DIR for the report and its figures.")
+        note(
+            f"Report: {page}" if page else "Add --out DIR for the report and its figures, or --verbose for all tables."
+        )
 
 
 def _report_folder(out: str) -> Path:
@@ -125,8 +138,9 @@ def publish(
     name: Names = None,
     colour: Colours = None,
 ) -> None:
-    """Write a study's tables and figures, without its runs."""
+    """Write a study's tables, scores, figures and page, and a study file that trains it again."""
     from analysis.api import publish_study
+    from sweeps.folders.publication import STUDY_FILE, study_files
 
     folder = locate(out)
     figures = publish_study(
@@ -136,6 +150,7 @@ def publish(
         width=figure_width,
         names=dict(split_pairs("--name", "VARIANT=TEXT", name)),
         colours=dict(split_pairs("--colour", "VARIANT=COLOUR", colour)),
+        study_files=lambda: study_files(locate(study)),
     )
-    print(f"{folder}: the study's tables, and the figures {', '.join(figures) or '(none)'}.")
-    note("`attnres fit` opens this folder as it does the study's own.")
+    print(f"{folder}: index.html, the study's tables, and the figures {', '.join(figures) or '(none)'}.")
+    note(f"`attnres fit` opens this folder as it does the study's own, and `attnres sweep` takes its {STUDY_FILE}.")

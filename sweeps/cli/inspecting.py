@@ -9,7 +9,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
 from attnres_jax.records.files import FORMAT
-from sweeps.cli.arguments import Json, Out, RunFolders, Step, TrustPlugins
+from sweeps.cli.arguments import Json, Out, RunFolders, Step, TrustPlugins, split_pairs
 from sweeps.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
@@ -27,7 +27,12 @@ final relative residual: how far the head's input is from all tokens being one v
 
 
 def evaluate(
-    runs: RunFolders,
+    sources: Annotated[
+        list[str], typer.Argument(metavar="STUDY_DIR|RUN_DIR...", help="Folders of studies, or of finished runs.")
+    ],
+    corpus: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH", help="Held-out text or a token store. Repeatable.")
+    ] = None,
     tasks: Annotated[str, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness, or `paper`.")] = "",
     include_path: Annotated[str | None, typer.Option(metavar="DIR", help="A folder of your own tasks.")] = None,
     num_fewshot: Annotated[
@@ -39,30 +44,49 @@ def evaluate(
     trust_plugins: TrustPlugins = False,
     as_json: Json = False,
 ) -> None:
-    """Score finished runs in bits per byte and on downstream tasks."""
+    """Score finished runs on further corpora, on downstream tasks, and by position in the context. Trains nothing."""
     from attnres_jax.inference import evaluation
     from attnres_jax.inference.trained import TrainedRun
     from attnres_jax.parallel import runtime
+    from attnres_jax.records.study import StudyManifest
+    from sweeps.running.scoring import reported_folders
+    from sweeps.running.sweep import write_conclusion
 
     names = [name.strip() for name in tasks.split(",") if name.strip()]
-    trained_runs = [TrainedRun.open(locate(folder), trust_plugins=trust_plugins) for folder in runs]
+    named = split_pairs("--corpus", "NAME=PATH", corpus)
+    corpora = {name: path if path == "stdlib" else str(locate(path)) for name, path in named}
+    if len(corpora) < len(named):
+        raise UserError("--corpus gives one name to two corpora.")
+    folders = [locate(source) for source in sources]
+    studies = [folder for folder in folders if (folder / StudyManifest.FILE).exists()]
+    runs = [run for folder in folders for run in (reported_folders(folder) if folder in studies else [folder])]
+    trained_runs = [TrainedRun.open(folder, trust_plugins=trust_plugins) for folder in dict.fromkeys(runs)]
     runtime.configure()
     found = evaluation.evaluate(
         trained_runs,
         names,
+        corpora=corpora,
         task_folder=include_path,
         num_fewshot=num_fewshot,
         limit=limit,
         batch=batch,
         run_code=run_code,
     )
+    conclusions = [write_conclusion(study) for study in studies]
     if as_json:
         print_json({"runs": {folder: {"format": FORMAT, **scores.to_json()} for folder, scores in found.runs.items()}})
         return
     for run in trained_runs:
-        scores = found.runs[str(run.folder)]
-        rows = [[name, f"{value:.4f}"] for name, value in scores.by_name().items()]
-        print_table(run.config.name, ["score", "value"], rows)
+        if run.folder in folders:
+            scores = found.runs[str(run.folder)]
+            by_position = {f"loss up to position {end}": loss for end, loss in scores.loss_by_position.items()}
+            rows = [[name, f"{value:.4f}"] for name, value in (scores.by_name() | by_position).items()]
+            corpus_name = " + ".join(Path(name).name for name in run.config.data.weights)
+            print_table(f"{run.config.name}, validated on {corpus_name}", ["score", "value"], rows)
+    for conclusion in conclusions:
+        if conclusion.result is not None:
+            print(conclusion.result.score_summary())
+            note(f"Report: {conclusion.page}")
 
 
 def generate(

@@ -1,7 +1,9 @@
-"""Seeing what a study would cost, and where it would run: `attnres plan`."""
+"""Making a study for a budget, and seeing what one would cost: `attnres design` and `plan`."""
 
+import os
 import textwrap
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,10 +15,12 @@ from sweeps.cli.arguments import Assignments, Json, Preset
 from sweeps.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
+    from analysis.power import Noise
     from sweeps.placement.plan import Plan, PlanEntry
     from sweeps.placement.schedule import Schedule, Slot
     from sweeps.placement.step_time import StepTime
     from sweeps.placement.target_fit import TargetFit
+    from sweeps.placement.utilisation import UtilisationSources
 
 _MIB = 2**20
 _GIB = 2**30
@@ -27,6 +31,52 @@ _BASES = {
     "pilot": "as the pilot measured",
     "backbone": "our estimate for the backbone; a --pilot on this chip would measure it",
 }
+
+Utilisation = Annotated[
+    float | None, typer.Option(help="The share of peak FLOP/s to assume. By default the pilot's or the backbone's.")
+]
+Pilot = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Take the noise and the utilisation from this smaller study.")
+]
+NoiseInNats = Annotated[
+    float | None,
+    typer.Option(metavar="NATS", help="Without a pilot, the standard deviation of a run's loss between seeds."),
+]
+
+
+def design(
+    hours: Annotated[float, typer.Option(metavar="H", help="The budget in device-hours: devices times hours.")],
+    chip: Annotated[
+        str, typer.Option(metavar="NAME", help="The kind of device, such as h100, or cpu for this machine.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The study file to write, which must be new.")],
+    devices: Annotated[int, typer.Option(metavar="N", help="How many devices share those hours.")] = 1,
+    variant: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A scheme to compare with prenorm. By default block. Repeatable."),
+    ] = None,
+    plugin: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A file that defines such a scheme. Repeatable.")
+    ] = None,
+    utilisation: Utilisation = None,
+    pilot: Pilot = None,
+    noise: NoiseInNats = None,
+) -> None:
+    """Write a study of five sizes that fits a budget, and say what it could detect."""
+    from sweeps.placement.budget import Designer
+
+    out = out.expanduser()
+    if out.exists():
+        raise UserError(f"{out} exists, and may hold your edits. Choose a new file.")
+    sources, expected_noise = _expectations(utilisation, pilot, noise, is_timed=True)
+    folder = out.absolute().parent
+    plugins = [os.path.relpath(path.expanduser().resolve(), folder.resolve()) for path in plugin or []]
+    folder.mkdir(parents=True, exist_ok=True)
+    designer = Designer(chip.lower(), devices, folder, sources)
+    designed = designer.design(out.stem[:100], hours, variant or [], plugins, expected_noise)
+    out.write_text(designed.text, encoding="utf-8")
+    print(designed.description, flush=True)
+    note(f"Read and edit {out}. Then: attnres sweep {out} --out DIR")
 
 
 def plan(
@@ -45,38 +95,15 @@ def plan(
         typer.Option(metavar="NAME", help="The kind of device, such as h100. By default --target's, or v5p."),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Count only what this study's folder lacks.")] = None,
-    utilisation: Annotated[
-        float | None, typer.Option(help="The share of peak FLOP/s to assume. By default the pilot's or the backbone's.")
-    ] = None,
-    pilot: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Take the noise and the utilisation from this smaller study.")
-    ] = None,
-    noise: Annotated[
-        float | None,
-        typer.Option(metavar="NATS", help="Without a pilot, the standard deviation of a run's loss between seeds."),
-    ] = None,
+    utilisation: Utilisation = None,
+    pilot: Pilot = None,
+    noise: NoiseInNats = None,
 ) -> None:
     """List the runs of a study or a run with their parameters, tokens and FLOPs. Trains nothing."""
-    from analysis.power import Noise, pilot_noise
     from sweeps.placement.plan import make_plan
-    from sweeps.placement.utilisation import UtilisationSources, measure_utilisation
     from sweeps.planning.layering import read_document
 
-    if pilot is not None and noise is not None:
-        raise UserError("Give either --pilot or --noise, not both.")
-    measured = measure_utilisation(pilot) if pilot and (devices or target) else {}
-    sources = UtilisationSources(utilisation, measured)
-    expected_noise = None
-    if pilot is not None:
-        try:
-            expected_noise = pilot_noise(pilot)
-        except UserError as error:
-            if not measured:
-                raise
-            note(f"{error} Only its utilisation is used.")
-    elif noise is not None:
-        expected_noise = Noise.stated(noise)
-
+    sources, expected_noise = _expectations(utilisation, pilot, noise, is_timed=bool(devices or target))
     document = read_document(source, ["studies", "runs"])
     folder = None if out is None else locate(out)
     hlo_folder = None if hlo is None else locate(hlo)
@@ -94,6 +121,7 @@ def plan(
     if as_json:
         print_json(planned.to_json())
         return
+    _print_cost(planned)
     if planned.description:
         print(planned.description.strip(), end="\n\n")
     header = ["size", "variant", "seed", "params", "all params", "tokens", "steps", "FLOPs", "epochs"]
@@ -102,12 +130,34 @@ def plan(
         _print_fits(planned, target)
     if planned.tuned_keys:
         _print_trials(planned)
-    _print_total(planned)
+    print("params: activated, without embedding and head.")
     _print_held_out(planned)
-    if planned.schedule is not None:
+    if planned.schedule is not None and planned.schedule.slots:
         _print_schedule(planned.schedule)
-    if planned.forecast is not None:
-        print(f"\n{textwrap.fill(planned.forecast.describe(), _LINE_LENGTH)}")
+
+
+def _expectations(
+    utilisation: float | None, pilot: str | None, noise: float | None, is_timed: bool
+) -> tuple["UtilisationSources", "Noise | None"]:
+    """Returns what the options say of the speed of the runs, and of their noise."""
+    from analysis.power import Noise, pilot_noise
+    from sweeps.placement.utilisation import UtilisationSources, measure_utilisation
+
+    if pilot is not None and noise is not None:
+        raise UserError("Give either --pilot or --noise, not both.")
+    measured = measure_utilisation(pilot) if pilot and is_timed else {}
+    sources = UtilisationSources(utilisation, measured)
+    expected_noise = None
+    if pilot is not None:
+        try:
+            expected_noise = pilot_noise(pilot)
+        except UserError as error:
+            if not measured:
+                raise
+            note(f"{error} Only its utilisation is used.")
+    elif noise is not None:
+        expected_noise = Noise.stated(noise)
+    return sources, expected_noise
 
 
 def _print_trials(planned: "Plan") -> None:
@@ -121,13 +171,27 @@ def _print_trials(planned: "Plan") -> None:
     )
 
 
-def _print_total(planned: "Plan") -> None:
+def _print_cost(planned: "Plan") -> None:
+    """Prints what a reader came for: the compute, the time, and what the study could detect."""
     runs = "1 run" if len(planned.runs) == 1 else f"{len(planned.runs)} runs"
     kind = "trials" if planned.tuned_keys else "LR trials"
     trials = f" and at least {len(planned.trials)} {kind}" if planned.trials else ""
-    print(f"{runs}{trials}: {planned.total_flops:.3g} FLOPs. params: activated, without embedding and head.")
+    print(f"{runs}{trials}: {planned.total_flops:.3g} FLOPs.")
     if planned.shared_flops:
         print(f"Each trunk is counted once, which saves {planned.shared_flops:.3g} of the FLOPs in the table.")
+    if planned.schedule is not None:
+        print(textwrap.fill(_describe_schedule(planned.schedule), _LINE_LENGTH))
+    elif planned.total_flops:
+        print(f"That is at least {_duration(planned.h100_hours)} on one H100. --devices and --chip give a schedule.")
+    if planned.forecast is not None:
+        print(textwrap.fill(planned.forecast.describe(), _LINE_LENGTH))
+    print()
+
+
+def _duration(hours: float) -> str:
+    if hours >= 1:
+        return f"{_rounded(hours)} hours"
+    return f"{60 * hours:.2g} minutes" if hours >= 1 / 60 else f"{3600 * hours:.2g} seconds"
 
 
 def _print_held_out(planned: "Plan") -> None:
@@ -190,25 +254,25 @@ def _fit_row(fit: "TargetFit") -> list[str]:
 
 
 def _print_schedule(schedule: "Schedule") -> None:
-    """Prints the layout of each size, then where and when each run trains, and last what that adds up to."""
-    if schedule.occupancy is None:
-        print("Nothing is left to train.")
-        return
+    """Prints the layout of each size, then where and when each run trains."""
     print()
     layouts = dict.fromkeys(_layout_row(slot) for slot in schedule.slots)
     print_table("Layouts", ["size", "kind", "devices", "mesh", "parts", "padded rows", "GiB per device"], layouts)
     header = ["size", "kind", "variant", "seed", "worker", "devices", "from hour", "to hour"]
     print_table("Who runs where", header, [_slot_row(slot) for slot in schedule.slots])
 
+
+def _describe_schedule(schedule: "Schedule") -> str:
+    if schedule.occupancy is None:
+        return "Nothing is left to train."
     workers = f", as {schedule.workers} workers of {schedule.devices_per_worker}" if schedule.workers > 1 else ""
-    summary = (
+    return (
         f"On {schedule.devices} x {schedule.chip}{workers}, the last run ends after about {_rounded(schedule.hours)} "
         f"hours, which is {_rounded(schedule.devices * schedule.hours)} device-hours at an occupancy of "
         f"{schedule.occupancy:.0%}. This is an estimate. It assumes {100 * schedule.utilisation:.3g}% of the peak on "
         f"one device ({_BASES[schedule.utilisation_basis]}), {schedule.loss_per_doubling:.0%} less each time that a "
         "run's devices double, no time outside the steps, and tuning that ends as soon as it can."
     )
-    print(textwrap.fill(summary, _LINE_LENGTH))
 
 
 def _describe_mesh(mesh: Mapping[str, int]) -> str:

@@ -12,7 +12,7 @@ import typer
 from attnres_jax.base.messages import note, warn
 from attnres_jax.base.paths import locate
 from attnres_jax.records.status import Status
-from sweeps.cli.arguments import Assignments, Json, Out, Preset
+from sweeps.cli.arguments import Assignments, Json, Out, Preset, Verbose
 from sweeps.cli.fitting import show
 from sweeps.cli.output import print_json, print_table
 from sweeps.process.startup import outlive_terminal
@@ -30,6 +30,7 @@ def sweep(
     jobs: Annotated[
         str | None, typer.Option(metavar="N|auto", help="How many runs train at once. By default the study's `jobs`.")
     ] = None,
+    verbose: Verbose = False,
 ) -> None:
     """Train the runs of a study that are missing, then fit and report."""
     # This comes before the slow imports, during which the terminal could go too.
@@ -46,13 +47,13 @@ def sweep(
     loaded = load_study(read_document(study, ["studies"]), assignments)
     with _stop_on_signals() as stop, naming_full_disk(locate(out)):
         conclusion = sweep(loaded, locate(out), stop)
-    print_conclusion(conclusion)
+    print_conclusion(conclusion, verbose)
 
 
-def print_conclusion(conclusion: "Conclusion") -> None:
+def print_conclusion(conclusion: "Conclusion", verbose: bool = False) -> None:
     """Prints what came of a sweep, and ends the command with status 1 unless every reported run finished."""
     if conclusion.result is not None:
-        show(conclusion.result, conclusion.page)
+        show(conclusion.result, conclusion.page, verbose=verbose)
     if conclusion.unfinished:
         note(f"error: {conclusion.describe_unfinished()}")
         raise typer.Exit(1)
@@ -73,6 +74,7 @@ def train(
     from sweeps.planning.runs import load_run
     from sweeps.running.plugin_check import check_plugins
     from sweeps.running.revisions import Revisions
+    from sweeps.running.scoring import Scored
     from sweeps.running.single_run import train_run
     from sweeps.running.watchdog import ending_if_hung
 
@@ -90,6 +92,8 @@ def train(
         runtime.configure(cpu_devices)
         with ending_if_hung(loaded, folder, stop, say_hung):
             ending = train_run(loaded, folder, stop)
+    if ending.was_already_done and ending.result.status == Status.FINISHED and loaded.config.data.eval_corpora:
+        Scored.of([(str(folder), loaded.config.data.eval_corpora)]).warn_of_failures()
     if ending.was_already_done:
         note("This run is already done.")
     print(f"{loaded.name}: {describe_ending(ending.result)}")
@@ -113,8 +117,9 @@ def status(
     if as_json:
         print_json(progress.to_json())
         return
-    header = ["kind", "size", "variant", "seed", "lr", "status", "step", "last step", "val loss"]
-    print_table(str(location), header, [_row(run) for run in progress.runs])
+    tuned = list(dict.fromkeys(key for run in progress.runs for key in run.settings))
+    header = ["kind", "size", "variant", "seed", "lr", *tuned, "status", "step", "last step", "time left", "val loss"]
+    print_table(str(location), header, [_row(run, tuned) for run in progress.runs])
     counts = collections.Counter(run.status for run in progress.runs)
     summary = ", ".join(f"{count} {name}" for name, count in counts.items())
     print(f"{summary}; {progress.share_done:.0%} of the FLOPs.")
@@ -122,18 +127,18 @@ def status(
         note(f"The final weights of {progress.unverified} run(s) were not checked, to save time. --verify does that.")
 
 
-def _row(run: "RunProgress") -> list[object]:
-    lr = "untuned" if run.lr is None else f"{run.lr:g}"
-    loss = "" if run.val_loss is None else f"{run.val_loss:.4f}"
-    position = f"{run.step}/{run.steps}"
+def _row(run: "RunProgress", tuned: list[str]) -> list[object]:
+    point = ["untuned" if run.lr is None else f"{run.lr:g}", *(run.settings.get(key, "") for key in tuned)]
     status = f"{run.status}, weights unusable" if run.damage else run.status
-    return [run.kind, run.size, run.variant, run.seed, lr, status, position, _age(run), run.error or loss]
+    age = "" if run.seconds_since_step is None else f"{_duration(run.seconds_since_step)} ago"
+    left = "" if run.seconds_left is None else _duration(run.seconds_left)
+    loss = "" if run.loss is None else f"{run.loss:.4f} in training"
+    ending = run.error or (loss if run.val_loss is None else f"{run.val_loss:.4f}")
+    return [run.kind, run.size, run.variant, run.seed, *point, status, f"{run.step}/{run.steps}", age, left, ending]
 
 
-def _age(run: "RunProgress") -> str:
-    if run.seconds_since_step is None:
-        return ""
-    return f"{datetime.timedelta(seconds=round(run.seconds_since_step))} ago"
+def _duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
 
 
 def clean(

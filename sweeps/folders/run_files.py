@@ -3,21 +3,19 @@
 import copy
 import dataclasses
 import datetime
-import importlib.metadata
-import platform
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.config import RunConfig
 from attnres_jax.records import plugins
+from attnres_jax.records.code import present_versions
 from attnres_jax.records.run import Measurements, Result, RunHeader, RunRecord
 from attnres_jax.records.status import Status
 from attnres_jax.training.layout import ACCUMULATE, MESH, open_settings
-from sweeps.planning.identity import REVISION
+from sweeps.planning.identity import REVISION, former_entries
 from sweeps.planning.runs import Run, plan_run
 
 ERROR_LOG = "error.log"
-_RECORDED_PACKAGES = ("attnres-jax", "jax", "flax", "optax")
 
 
 def announce(run: Run, folder: Path) -> None:
@@ -52,17 +50,18 @@ def plan_announced_run(record: RunRecord, folder: Path) -> Run:
         if ACCUMULATE in record.open_settings:
             del settings["train"]["accumulate"]
         run = plan_run(RunConfig.from_record(settings))
-        return dataclasses.replace(run, revision=record.defining_settings.get(REVISION, 0), horizon=record.horizon)
+        stored = record.defining_settings
+        return dataclasses.replace(
+            run, revision=stored.get(REVISION, 0), former_entries=former_entries(stored), horizon=record.horizon
+        )
     except UserError as error:
         raise UserError(f"{folder / RunRecord.FILE}: {error}") from None
 
 
 def write_result(run: Run, folder: Path, measured: Measurements) -> Result:
     """Writes and returns the result.json of a run that has ended."""
-    versions = {"python": platform.python_version()}
-    versions |= {name: importlib.metadata.version(name) for name in _RECORDED_PACKAGES}
     ended = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    result = Result(**measured.to_json(), **_header(run).to_json(), versions=versions, ended=ended)
+    result = Result(**measured.to_json(), **_header(run).to_json(), versions=present_versions(), ended=ended)
     result = result.checked_for_collapse(folder)
     result.write(folder)
     return result

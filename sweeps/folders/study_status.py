@@ -15,7 +15,7 @@ from attnres_jax.records.heartbeat import Heartbeat
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import Result, RunFacts, RunHeader, RunRecord
 from attnres_jax.records.status import Status
-from attnres_jax.records.study import RUNS, PlannedRun, StudyManifest, run_folders
+from attnres_jax.records.study import RUNS, PlannedRun, SettingValue, StudyManifest, run_folders
 from attnres_jax.training import verification
 from attnres_jax.training.verification import verify_weights
 
@@ -44,6 +44,9 @@ class RunProgress(Record):
     lr: float | None
     """Its peak learning rate, or None until tuning has settled it."""
 
+    settings: dict[str, SettingValue]
+    """Its values of the other settings that are tuned, by dotted key."""
+
     steps: int
     """The updates that it is to take."""
 
@@ -58,6 +61,12 @@ class RunProgress(Record):
 
     val_loss: float | None
     """Its final validation loss, if it has finished."""
+
+    loss: float | None
+    """While it runs, its last training loss."""
+
+    seconds_left: float | None
+    """While it runs, what its remaining steps take at its last rate."""
 
     error: str | None
     """The first line of its error, if it has failed."""
@@ -82,8 +91,9 @@ class StudyProgress(Record):
     @property
     def share_done(self) -> float:
         """The share of all their FLOPs that the runs have spent."""
-        spent = sum(run.flops * run.step / run.steps for run in self.runs)
-        return spent / sum(run.flops for run in self.runs)
+        trained = [run for run in self.runs if run.steps]  # An imported model has no steps.
+        spent = sum(run.flops * run.step / run.steps for run in trained)
+        return spent / sum(run.flops for run in trained) if trained else 1.0
 
 
 def read_progress(folder: Path, verify_all: bool = False) -> StudyProgress:
@@ -156,9 +166,12 @@ def _folder_of(run: PlannedRun, study_folder: Path) -> Path | None:
 def _progress(kind: RunKind, facts: RunFacts, folder: Path | None, result: Result | None) -> RunProgress:
     heartbeat = None
     step = 0
+    trained = []
     status = Status.PENDING
     if folder is not None and folder.is_dir():
-        step = max((line.step for line in read_metrics(folder)), default=0)
+        lines = read_metrics(folder)
+        step = max((line.step for line in lines), default=0)
+        trained = [line for line in lines if line.loss is not None]
         if result is not None:
             status = result.status
         elif leases.is_held(folder):
@@ -169,17 +182,24 @@ def _progress(kind: RunKind, facts: RunFacts, folder: Path | None, result: Resul
             heartbeat = Heartbeat.last(folder)
     if heartbeat is not None and status == Status.RUNNING:
         step = max(step, heartbeat.step)
+    last = trained[-1] if trained and status == Status.RUNNING else None
+    seconds_left = None
+    if last and last.tokens_per_second and len(trained) > 1:  # The first step warms up.
+        seconds_left = (facts.steps - step) * facts.tokens / facts.steps / last.tokens_per_second
     return RunProgress(
         kind=kind,
         size=facts.size,
         variant=facts.variant,
         seed=facts.seed,
         lr=facts.lr,
+        settings=facts.settings if isinstance(facts, PlannedRun) else {},
         steps=facts.steps,
         flops=facts.flops,
         status=status,
         step=step,
         val_loss=result.val_loss if result else None,
+        loss=last.loss if last else None,
+        seconds_left=seconds_left,
         error=result.error if result else None,
         seconds_since_step=heartbeat.age if heartbeat else None,
     )

@@ -33,6 +33,7 @@ from sweeps.process.stop_request import StopRequest, exit_status_for
 from sweeps.running import protocol
 from sweeps.running.plugin_check import check_plugins
 from sweeps.running.revisions import with_revisions
+from sweeps.running.scoring import finished_runs, score_further_sets
 from sweeps.running.sweep import Conclusion, conclude
 
 _ATTNRES = (sys.executable, "-P", "-m", "sweeps")
@@ -143,7 +144,10 @@ class Slurm:
             keep_earlier_results(state, dry_run=True)
         if not trials and not runs and not earlier_jobs:
             note("There is nothing to submit.")
-            return None if self.dry_run else conclude(state)
+            if self.dry_run:
+                return None
+            score_further_sets(finished_runs(state), StopRequest())
+            return conclude(state)
 
         trial_jobs = self._submit_runs(trials, state, first_number=1)
         run_jobs = [*earlier_jobs, *self._submit_runs(runs, state, first_number=len(trials) + 1)]

@@ -27,7 +27,7 @@ from sweeps.planning.horizons import shared_flops
 from sweeps.planning.layering import Document
 from sweeps.planning.runs import Run, load_run, warn_of_repetition, warn_of_unopened_corpora
 from sweeps.planning.spaces import warn_of_untuned
-from sweeps.planning.study import Study, load_study
+from sweeps.planning.study import Study, load_study, warn_of_design
 from sweeps.planning.tuning import fewest_trials
 
 
@@ -67,6 +67,9 @@ class Plan(Record):
 
     tuned_keys: list[str] = pydantic.Field(default_factory=list, exclude=True)
     """What is tuned besides the rate. They are for people too."""
+
+    h100_hours: float = pydantic.Field(default=0.0, exclude=True)
+    """What `total_flops` would take on one H100, to give them a scale."""
 
     description: str = pydantic.Field(default="", exclude=True)
     """The study's own description. It is for people, and is left out of the JSON."""
@@ -140,6 +143,7 @@ def _make_plan(
             optional["shared_flops"] = shared_flops(runs)
         if noise is not None:
             optional["forecast"] = _forecast(study, noise)
+        warn_of_design(study)
         warn_of_untuned(study.config, study.cells.values())
     elif noise is not None:
         raise UserError(f"{document.source} is a single run. Only a study has a multiplier to detect.")
@@ -168,6 +172,9 @@ def _make_plan(
         schedule = make_schedule(whole, whole if missing is None else missing, jobs, devices, chip, assumed)
         optional |= {"schedule": schedule, "occupancy": schedule.occupancy, "device_hours": devices * schedule.hours}
 
+    if runs or trials:
+        share = utilisation.of([*runs, *trials], "h100").share
+        optional["h100_hours"] = total_flops / (share * CHIPS["h100"].peak_flops) / 3600
     entries = [PlanEntry(**run.describe().to_json()) for run in runs]
     if target:
         fits = _fit_each_cell(runs, target, utilisation, hlo_folder)

@@ -13,14 +13,14 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.parallel.hardware import CHIPS
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import last_checkpoint
-from attnres_jax.records.study import RUNS, StudyManifest, read_outcomes
+from attnres_jax.records.study import RUNS, StudyManifest, read_outcomes, run_folders
 from attnres_jax.training.layout import estimated_bytes, is_likely_to_fit
 from sweeps.placement.machine import Machine
 from sweeps.placement.shares import LOSS_PER_DOUBLING, Shares, divide
 from sweeps.placement.simulate import Booking, end_of, foresee, simulate, useful_time
 from sweeps.placement.tasks import Stage, Task
 from sweeps.placement.utilisation import Basis, Utilisation
-from sweeps.planning.runs import identity_in
+from sweeps.planning.runs import former_identities, identity_in
 from sweeps.planning.study import Study
 
 DEFAULT_CHIP = "v5p"
@@ -156,6 +156,7 @@ def missing_work(study: Study, folder: Path) -> list[Stage]:
     """Returns what a study's folder lacks. Of a run that was interrupted, that is the steps after its checkpoint."""
     if folder.exists() and not (folder / StudyManifest.FILE).exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not the folder of a study: it has no {StudyManifest.FILE}.")
+    study = dataclasses.replace(study, with_code=former_identities(run_folders(folder)), _runs={})
     outcomes = read_outcomes(folder)
     names = {identity_in(name): name for name in outcomes}
 

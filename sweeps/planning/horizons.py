@@ -18,10 +18,13 @@ def branch_name(size: str, horizon: float) -> str:
     return f"{size}@{horizon:g}"
 
 
-def with_horizon(values: Tree, horizon: float) -> Tree:
-    """Returns a run's merged settings with the horizon as their length, if they can share a trunk."""
+def with_horizon(values: Tree, horizon: float, has_length: bool = False) -> Tree:
+    """Returns a run's merged settings with the horizon as their length, if they can share a trunk.
+
+    A cell that `has_length` of its own keeps that, as in a publication whose lengths were rounded to its batches.
+    """
     stated = flatten(values)
-    for key in BUDGET_KEYS:
+    for key in () if has_length else BUDGET_KEYS:
         if stated.get(f"train.{key}") is not None:
             raise UserError(f"`horizons` gives the length of every run, so train.{key} must go.")
     if stated.get("optimizer.schedule") != "wsd" or stated.get("optimizer.warmup_steps") is None:
@@ -29,7 +32,8 @@ def with_horizon(values: Tree, horizon: float) -> Tree:
             "`horizons` needs `optimizer: {schedule: wsd, warmup_steps: N}`. Under a cosine schedule, or with a "
             "warm-up that is a share of the length, runs of different lengths have no steps in common."
         )
-    return merge(values, {"train": {"tokens_per_param": horizon}, "checkpoint": {"share_trunk": True}})
+    length = {} if has_length else {"train": {"tokens_per_param": horizon}}
+    return merge(values, length, {"checkpoint": {"share_trunk": True}})
 
 
 def check_branches(branches: Sequence[Run]) -> None:

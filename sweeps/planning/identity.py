@@ -74,6 +74,11 @@ def identity(settings: Tree) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def former_entries(settings: Tree) -> Tree:
+    """Returns a stored run's further validation sets, which version 0.1 counted among its defining settings."""
+    return {key: value for key, value in settings.items() if key.startswith("data.eval_corpora.")}
+
+
 def _own_settings(settings: Settings) -> Tree:
     """Settings at their default are omitted, so that a setting which a later version adds changes no identity.
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from attnres_jax.base.errors import AbsentError, UserError
@@ -16,7 +16,7 @@ from attnres_jax.data.corpus import open_data
 from attnres_jax.data.mixture import Corpus
 from attnres_jax.model.accounting import Account, account
 from attnres_jax.records.code import CodeRecord
-from attnres_jax.records.run import ModelShape, RunFacts
+from attnres_jax.records.run import ModelShape, Result, RunFacts, RunRecord
 from attnres_jax.residuals import registry
 from attnres_jax.training import eval_sets
 from attnres_jax.training.init_from import check_parent, with_parents_defaults
@@ -53,6 +53,9 @@ class Run:
     code: CodeRecord | None = None
     """The record of that code, once a command that trains has looked at it."""
 
+    former_entries: Tree = dataclasses.field(default_factory=dict)
+    """What its folder's identity counts, and no new one does. See `identity.former_entries`."""
+
     horizon: float | None = None
     """The one of its study's `horizons` that it trains to."""
 
@@ -86,18 +89,12 @@ class Run:
     @functools.cached_property
     def _settings(self) -> Tree:
         """The defining settings, less the code and the version of the order."""
-        settings = identity.defining_settings(self.config, self.account.steps, self.fingerprints)
+        settings = identity.defining_settings(self.config, self.account.steps, self.fingerprints) | self.former_entries
         try:
             settings |= identity.parent_entries(self.config, self.fingerprints)
         except UserError:
             if not self.is_draft:
                 raise
-        if self.store is not None:
-            try:
-                settings |= eval_sets.identity_entries(self.config.data, self.store)
-            except AbsentError:
-                if not self.is_draft:
-                    raise
         return settings
 
     @functools.cached_property
@@ -174,6 +171,28 @@ class Run:
             mixing_count=account.mixing_count,
             **{field: value for field, value in optional.items() if value is not None},
         )
+
+
+def former_identities(run_folders: Iterable[Path]) -> Callable[[Run], Run]:
+    """Returns what gives a run the identity under which these folders hold it, if that counts former entries."""
+    by_identity: dict[str, Tree] = {}
+    # Where a run was trained again for each change of its sets, the last that ended is taken.
+    for folder in sorted(run_folders, key=_time_of_ending):
+        if record := RunRecord.read_if_intact(folder):
+            entries = identity.former_entries(record.defining_settings)
+            others = {key: value for key, value in record.defining_settings.items() if key not in entries}
+            by_identity[identity.identity(others)] = entries
+
+    def assign(run: Run) -> Run:
+        entries = by_identity.get(run.identity) if any(by_identity.values()) else None
+        return dataclasses.replace(run, former_entries=entries) if entries else run
+
+    return assign
+
+
+def _time_of_ending(folder: Path) -> str:
+    result = Result.read_if_intact(folder)
+    return result.ended if result and result.is_done else ""
 
 
 def identity_in(folder_name: str) -> str:

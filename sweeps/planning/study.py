@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.messages import warn
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
-from sweeps.planning.expansion import AXES, Cell, expand
+from attnres_jax.records.code import present_versions
+from sweeps.planning.expansion import AXES, Cell, expand, warn_of_absurd_cells
 from sweeps.planning.fairness import check_fairness
 from sweeps.planning.horizons import branch_name, check_branches
 from sweeps.planning.layering import Document, Tree, flatten, merge, parse_overrides, run_layer
@@ -117,6 +119,8 @@ def load_study(document: Document, assignments: Sequence[str], need_corpus: bool
         _check_top_level(document, for_study)
         config = validate(StudyConfig, _override(document.values, for_study))
         cells = expand(config, document.folder, run_layer(for_runs, Path.cwd()), need_corpus)
+        if not {"sizes", "variants", "budgets", "horizons", "tokens_per_param_range"} & for_study.keys():
+            _check_cells(config, cells)  # --set may leave some out.
         cells = round_for_batches(config, cells)
         check_fairness(config, cells)
         has_all_variants = not isinstance(for_study.get("variants"), list)
@@ -125,6 +129,35 @@ def load_study(document: Document, assignments: Sequence[str], need_corpus: bool
     except UserError as error:
         raise UserError(f"{document.source}: {error}") from None
     return study
+
+
+def warn_of_design(study: Study) -> None:
+    """Says what a plan or a sweep should say before any compute is spent."""
+    warn_of_absurd_cells(study.config, study.cells)
+    published = study.config.published
+    if published is None:
+        return
+    runs = [run for run in study.reported_runs() if run.store is not None]
+    on_data = published.on_other_data([run.fingerprints for run in runs])
+    others = [run for run in runs if run.identity not in published.identities]
+    for sentence in on_data:
+        warn(sentence)
+    if others and not on_data:
+        warn(f"{len(others)} of {len(runs)} runs are not among the published ones, such as {others[0].name}.")
+    changed = [
+        f"{name} {' or '.join(published.versions[name])} (here {version})"
+        for name, version in present_versions().items()
+        if version not in published.versions.get(name, [version])
+    ]
+    if changed:
+        warn(f"The study was published with {', '.join(changed)}.")
+
+
+def _check_cells(config: StudyConfig, cells: Mapping[Cell, Run]) -> None:
+    for size, by_variant in config.cells.items():
+        for variant in by_variant:
+            if (size, variant) not in cells:
+                raise UserError(f"cells: the study has no size '{size}' with a variant '{variant}'.")
 
 
 def _check_ladder(study: Study) -> None:

@@ -13,7 +13,7 @@ from pydantic import Field
 from attnres_jax.base.errors import suggest
 from attnres_jax.base.settings import Count, NonNegative, Positive, Seed, Settings
 from attnres_jax.config import BUDGET_KEYS, Label
-from attnres_jax.records.study import GRID_SIZE, RATE, Mismatch, ReportKind, SettingValue
+from attnres_jax.records.study import GRID_SIZE, RATE, Mismatch, Published, ReportKind, SettingValue
 from sweeps.planning.study_limits import (
     MAX_CELLS,
     MAX_GRID_VALUES,
@@ -176,6 +176,10 @@ class StudyConfig(Settings):
     """Maps the name of each variant to its own run settings. A list of names gives them none. A variant's name is
     its [scheme](schemes.md) unless it sets `residual.scheme`."""
 
+    cells: dict[str, dict[Label, dict[str, Any]]] = Field(default_factory=dict)
+    """Maps a size, and then a variant, to run settings for that pair alone. A publication has its tuned values here.
+    With `budgets` or `horizons`, a size is named like `SIZE@VALUE`."""
+
     seeds: Seeds = Field(default_factory=lambda: [0])
     """The seeds of the reported runs."""
 
@@ -184,6 +188,9 @@ class StudyConfig(Settings):
 
     budgets: Annotated[Numbers, Field(min_length=1)] | None = None
     """Training budgets in FLOPs. They make an isoFLOP grid, in which each size is trained at each budget."""
+
+    tokens_per_param_range: tuple[Positive, Positive] | None = None
+    """The least and the most tokens per parameter. Each of `budgets` then has only the sizes within that range."""
 
     horizons: Annotated[Numbers, Field(min_length=1)] | None = None
     """Training lengths in tokens per parameter. Each size is trained to [each of them](../guides/studies.md#horizons)
@@ -203,6 +210,10 @@ class StudyConfig(Settings):
     jobs: Jobs = 1
     """How many runs train at once, each on its own [share of the machine](../guides/jobs.md), or `auto`.
     `--jobs` wins."""
+
+    published: Published | None = None
+    """`attnres publish` writes this: the `fingerprints` of the data, the libraries' `versions` and the runs'
+    `identities`. A sweep says where it differs from them."""
 
     @property
     def baseline_name(self) -> str:
@@ -246,6 +257,14 @@ class StudyConfig(Settings):
             raise ValueError("horizons: two of them agree in their first six digits.")
         if self.tuning is not None and self.tuning.horizon not in (None, *horizons):
             raise ValueError(f"tuning.horizon must be one of the study's horizons, which are {horizons or 'none'}.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.tokens_per_param_range is not None:
+            least, most = self.tokens_per_param_range
+            if not self.budgets or least >= most:
+                raise ValueError("tokens_per_param_range needs `budgets`, and two rising numbers such as [5, 80].")
         return self
 
     @pydantic.model_validator(mode="after")

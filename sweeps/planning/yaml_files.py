@@ -1,5 +1,6 @@
 """Reading YAML 1.2, in which `3e-3` is a number and `010` is ten, within the limits of `study_limits.py`."""
 
+import io
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -7,6 +8,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import SafeRepresenter
 
 from attnres_jax.base.errors import UserError
 from sweeps.planning.study_limits import MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES
@@ -40,6 +42,27 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
     # The library lets these through for a value such as `!!int x`, and asserts which versions `%YAML` may name.
     except (ValueError, LookupError, TypeError, OverflowError, AssertionError) as error:
         raise UserError(f"{source} holds a value that cannot be read: {error!s:.100}.") from None
+
+
+def dump_yaml(values: Any) -> str:
+    """Returns the text that `parse_yaml` reads as these plain values."""
+
+    class Representer(SafeRepresenter):
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+    def represent_text(representer: SafeRepresenter, text: str) -> ScalarNode:
+        style = "'" if text in _SWITCHES or text.endswith(":") else "|" if "\n" in text else None
+        return representer.represent_scalar(_TAG + "str", text, style)
+
+    Representer.add_representer(str, represent_text)
+    writer = YAML(typ="safe", pure=True)
+    writer.Representer = Representer
+    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    writer.width = 116
+    text = io.StringIO()
+    writer.dump(values, text)
+    return text.getvalue()
 
 
 class _LimitedComposer(Composer):

@@ -29,7 +29,7 @@ STOPPED = (exit_status_for(signal.SIGINT), exit_status_for(signal.SIGTERM))
 
 
 class Order(Record):
-    kind: Literal["train", "survey", "check", "fingerprint"]
+    kind: Literal["train", "survey", "check", "fingerprint", "score"]
     """All but the first are probes, which find out something that takes a JAX backend."""
 
     folder: str = ""
@@ -39,7 +39,7 @@ class Order(Record):
     """The folders of the other runs on that run's trunk."""
 
     subjects: list[Any] = pydantic.Field(default_factory=list)
-    """The settings to check, or the tiny models to take fingerprints of."""
+    """The settings to check, the tiny models to take fingerprints of, or runs' folders with the sets to score."""
 
 
 class Reply(Record):

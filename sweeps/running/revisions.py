@@ -26,7 +26,7 @@ from attnres_jax.records.files import CheckedRecord, DamagedRecordError
 from attnres_jax.records.study import run_folders
 from attnres_jax.training.fingerprint import CHOICES_OF_OPTIMIZER, Probe, probe_of
 from sweeps.planning import identity
-from sweeps.planning.runs import Run
+from sweeps.planning.runs import Run, former_identities
 from sweeps.planning.study import Study
 from sweeps.process.stop_request import StopRequest
 from sweeps.running.probes import ask_worker
@@ -45,11 +45,12 @@ class Fingerprints(CheckedRecord):
 class Revisions:
     """Gives runs the revision that the present code has among the runs in `folders`."""
 
-    def __init__(self, folders: Iterable[Path], stop: StopRequest) -> None:
+    def __init__(self, folders: Sequence[Path], stop: StopRequest) -> None:
         records = (CodeRecord.read_if_intact(folder) for folder in folders)
         self._stored = [record for record in records if record is not None]
         self._present: dict[str, CodeRecord] = {}
         self._stop = stop
+        self._with_former_identity = former_identities(folders)
 
     def prepare(self, runs: Iterable[Run]) -> None:
         """Takes the fingerprints of many runs at once, which saves starting a worker for each."""
@@ -63,7 +64,7 @@ class Revisions:
         if subject not in self._present:
             self.prepare([run])
         code = self._present[subject]
-        return dataclasses.replace(run, revision=code.revision, code=code)
+        return self._with_former_identity(dataclasses.replace(run, revision=code.revision, code=code))
 
     def _record(self, subject: str, present: Fingerprint) -> CodeRecord:
         stored = [record for record in self._stored if record.subject == subject]

@@ -16,10 +16,11 @@ from attnres_jax.records.study import REPORT
 from sweeps.folders.study_claim import claim_for_study
 from sweeps.folders.study_state import StudyState
 from sweeps.planning.runs import warn_of_repetition
-from sweeps.planning.study import Study
+from sweeps.planning.study import Study, warn_of_design
 from sweeps.process.stop_request import StopRequest
 from sweeps.running.driver import Driver
 from sweeps.running.revisions import with_revisions
+from sweeps.running.scoring import finished_runs, score_further_sets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,7 @@ def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclu
         UserError: The folder holds something else or is in use by another study, or a run does not fit the devices.
     """
     warn_of_repetition(study.reported_runs())
+    warn_of_design(study)
     stop = stop or StopRequest()
     # A probe takes the code's fingerprints, and runs whose code was edited get new identities.
     state = StudyState(with_revisions(study, folder, stop), folder)
@@ -64,16 +66,20 @@ def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclu
     with claim_for_study(state.study, folder):
         driver = Driver(state, stop)
         driver.sweep()
+        score_further_sets(finished_runs(state), stop)
         if not driver.is_leader:
             return Conclusion(folder, _count_unfinished(state))
         return conclude(state)
 
 
 def conclude(state: StudyState) -> Conclusion:
+    """Writes the tables and the report of a study that has been swept."""
+    return dataclasses.replace(write_conclusion(state.folder), unfinished=_count_unfinished(state))
+
+
+def write_conclusion(folder: Path) -> Conclusion:
     """Writes a study's tables and, if enough of its runs have finished, its report."""
-    folder = state.folder
     report_folder = folder / REPORT
-    unfinished = _count_unfinished(state)
     with leases.wait_for(folder):  # Several sweeps of the study may end together.
         write_results(read_study(folder), folder)
         try:
@@ -84,8 +90,8 @@ def conclude(state: StudyState) -> Conclusion:
                 write_outputs(report_folder, {})  # The earlier report would pass for that of these tables.
             elif report_folder.exists():
                 warn(f"{report_folder} is from an earlier sweep.")
-            return Conclusion(folder, unfinished)
-        return Conclusion(folder, unfinished, result, page=result.save(report_folder))
+            return Conclusion(folder, {})
+        return Conclusion(folder, {}, result, page=result.save(report_folder))
 
 
 def _count_unfinished(state: StudyState) -> dict[Status, int]:

@@ -13,7 +13,7 @@ from analysis.report.figures.intervals import MOST_OVERLAID, IntervalRow
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet
 from analysis.report.figures.style import Look, thin_line
 from analysis.report.labels import printable
-from analysis.report.views import estimates_in, paired_gaps_of, report_kind
+from analysis.report.views import best_first, estimates_in, paired_gaps_of, report_kind
 
 _MOST_ROWS = 200
 
@@ -66,7 +66,7 @@ def ablation(findings: Findings, look: Look) -> Figure | None:
 def paired_gaps(findings: Findings, look: Look) -> Figure | None:
     """Draws the gaps in loss along the ladder: all in one panel, or a panel each if there are many variants."""
     gaps = {variant: by_size for variant, by_size in paired_gaps_of(findings).items() if len(by_size) > 1}
-    if not gaps or report_kind(findings) != "scaling":
+    if not gaps or (report_kind(findings) != "scaling" and not findings.source.is_score):
         return None
     if not findings.selection.has_compute:
         return _gaps_as_rows(findings, look, gaps)
@@ -147,7 +147,7 @@ def _draw_by_size(axes: Axes, findings: Findings, variant: str, look: Look) -> l
 def _gaps_as_rows(findings: Findings, look: Look, gaps: dict[str, pd.DataFrame]) -> Figure:
     name_sizes = any(len(by_size) > 1 for by_size in gaps.values())
     rows = []
-    for variant in sorted(gaps, key=lambda variant: gaps[variant].value.mean()):
+    for variant in best_first(findings, gaps):
         for size, gap in zip(gaps[variant].index, estimates_in(gaps[variant]), strict=True):
             label = flagged_name(findings, look, variant) + (f", {printable(size)}" if name_sizes else "")
             rows.append(IntervalRow(variant, label, gap))
@@ -158,7 +158,11 @@ def _gaps_as_rows(findings: Findings, look: Look, gaps: dict[str, pd.DataFrame])
 
 def gap_label(findings: Findings, look: Look) -> str:
     """Returns the label of an axis of gaps in loss."""
-    return f"Loss minus {look.names[findings.baseline]}'s ({findings.source.loss_unit})"
+    source = findings.source
+    baseline = look.names[findings.baseline]
+    if source.is_score:
+        return f"Score minus {baseline}'s; {'above' if source.higher_is_better else 'below'} 0 is better"
+    return f"Loss minus {baseline}'s ({source.loss_unit})"
 
 
 def loss_vs_depth(findings: Findings, look: Look) -> Figure | None:

@@ -12,6 +12,7 @@ from analysis.report.figures import (
     comparison_plots,
     design_plots,
     scaling_plots,
+    score_plots,
     training_plots,
 )
 from analysis.report.figures.sheet import MOST_SHOWN
@@ -28,6 +29,7 @@ class Entry(NamedTuple):
 # The name of a tuned setting's figure starts with this.
 OF_A_SETTING = "trials_of_"
 _LONGEST_KEY = 100
+_OF_ANY_SCORE = ("ablation", "paired_gaps")
 _ON_TRIALS = (
     "Any other tuned setting is at its chosen value. Rings mark the choice, and crosses the trials without a loss. "
     "A trial below the dotted line, if there is one, lost by less than the seeds' noise: a tie."
@@ -36,7 +38,7 @@ _ON_TRIALS = (
 FIGURES = {
     "ablation": Entry(
         comparison_plots.ablation,
-        "Each variant's loss minus the baseline's, the best first. Bars are 95% intervals over paired seeds, "
+        "Each variant's gap to the baseline, the best first. Bars are 95% intervals over paired seeds, "
         "where there are several.",
     ),
     "block_size": Entry(
@@ -66,7 +68,7 @@ FIGURES = {
     ),
     "paired_gaps": Entry(
         comparison_plots.paired_gaps,
-        "Differences in loss between runs of one size and seed; below zero is better than the baseline. Bars are 95% "
+        "Differences between runs of one size and seed; a loss below zero is better than the baseline's. Bars are 95% "
         "intervals over seeds, where there are several. A gap does not charge a variant for its extra FLOPs and a "
         "multiplier does, so the two can disagree about a size.",
     ),
@@ -74,6 +76,16 @@ FIGURES = {
         comparison_plots.multiplier_vs_compute,
         "The multiplier along compute, with its pointwise 95% band. The dashed, paler part is extrapolated. "
         "Points are the multipliers by size, where they have an interval.",
+    ),
+    "scores": Entry(
+        score_plots.scores,
+        "Where each variant gains, score by score. bpb is the bits per byte of a corpus, or of a task's right answers. "
+        "Gaps are means over the sizes. Bars are 95% intervals that hold for all scores and variants at once.",
+    ),
+    "loss_by_position": Entry(
+        score_plots.loss_by_position,
+        "The validation loss along the context, at the largest size. A point is the mean over the positions since the "
+        "point before. Bars are 95% intervals over paired seeds, each by itself.",
     ),
     "multiplier_vs_length": Entry(
         scaling_plots.multiplier_vs_length,
@@ -113,6 +125,8 @@ def figures_of(findings: Findings) -> dict[str, Entry]:
 def draw_figures(findings: Findings, look: Look, wanted: Collection[str] | None = None) -> dict[str, Figure]:
     """Returns the figures that the data allow, or those of them that are `wanted`, by name."""
     entries = {name: entry for name, entry in figures_of(findings).items() if wanted is None or name in wanted}
+    if findings.source.is_score:
+        entries = {name: entry for name, entry in entries.items() if name in _OF_ANY_SCORE}
     with print_style():
         drawn = {name: entry.draw(findings, look) for name, entry in entries.items()}
     return {name: figure for name, figure in drawn.items() if figure is not None}

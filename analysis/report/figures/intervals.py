@@ -65,7 +65,7 @@ def draw_ranking(sheet: Sheet, axes: Axes, rows: Sequence[IntervalRow], label: s
     """Draws a row for each estimate, the first on top, and makes the panel as tall as they need.
 
     Args:
-        sheet: Its last row must be `axes` alone.
+        sheet: It must have one column.
         axes: Where to draw.
         rows: In the order in which they are to stand.
         label: That of the horizontal axis.
@@ -99,7 +99,7 @@ def draw_ranking(sheet: Sheet, axes: Axes, rows: Sequence[IntervalRow], label: s
         room -= _write_numbers(sheet, axes, [row.estimate.show(".2f" if is_ratio else "+.4f") for row in rows])
     sheet.label_x(axes, label, room)
     extra_for_label = _EXTRA_LINE * axes.get_xlabel().count("\n")
-    sheet.set_row_height(sheet.rows - 1, heights.sum() + 2 * margin + 1 + extra_for_label)
+    sheet.set_row_height(sheet.panels.index(axes), heights.sum() + 2 * margin + 1 + extra_for_label)
 
 
 def ratio_limits(estimates: Iterable[Estimate]) -> tuple[float, float]:

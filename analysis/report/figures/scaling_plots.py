@@ -19,6 +19,7 @@ from analysis.report.figures.intervals import MOST_OVERLAID
 from analysis.report.figures.sheet import MOST_SHOWN, Sheet, em
 from analysis.report.figures.style import Look, font_points, ink, literal, small_marker, thin_line
 from analysis.report.views import estimates_in
+from analysis.sources.tables.numbers import PFLOPS_DAY
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
 
 # In ems: a narrower figure stacks its two panels, and leaves out the formulas.
@@ -216,7 +217,7 @@ def _add_legend(sheet: Sheet, findings: Findings, with_formulas: bool) -> None:
         notes[variant] = ",  ".join(part for part in parts if part)
     explained = []
     if any(formulas.values()):
-        explained.append("fitted loss, with C in PFLOP/s-days")
+        explained.append("fitted loss, with C in FLOPs, as on the axis")
     if ratios:
         explained.append("pooled multiplier (95% interval)")
     title = "; ".join(explained)
@@ -225,10 +226,16 @@ def _add_legend(sheet: Sheet, findings: Findings, with_formulas: bool) -> None:
 
 
 def _formula(curve: Curve) -> str:
-    if not curve.log_scale < 50:
+    log_scale = curve.log_scale + curve.alpha * math.log(PFLOPS_DAY)  # For C in FLOPs.
+    if not abs(log_scale) < 50:
         return ""
     floor = f"{curve.floor:.3f} + " if curve.floor else ""
-    return rf"${floor}{math.exp(curve.log_scale):#.4g}\,C^{{{-curve.alpha:.3f}}}$"
+    return rf"${floor}{_mathtext(math.exp(log_scale))}\,C^{{{-curve.alpha:.5f}}}$"
+
+
+def _mathtext(number: float) -> str:
+    digits, _, exponent = f"{number:#.4g}".partition("e")
+    return rf"{digits} \cdot 10^{{{int(exponent)}}}" if exponent else digits.rstrip(".")
 
 
 def _ratio_text(ratio: Estimate) -> str:

@@ -14,6 +14,7 @@ from analysis.report.figures.sheet import MOST_SHOWN, Sheet
 from analysis.report.figures.style import Look, small_marker, thin_line
 from analysis.report.labels import printable
 from analysis.sources.names import count_label
+from analysis.sources.run_table import LossUnit
 
 _CURVE_POINTS = 400
 # In ems. Each panel has its own tick labels.
@@ -115,7 +116,8 @@ def along_setting(findings: Findings, look: Look, setting: str) -> Figure | None
         axes.margins(0.08, 0.18)
         sheet.title(axes, printable(size))
     label = "Peak learning rate" if setting == "lr" else printable(setting)
-    sheet.label(label, f"Validation loss ({findings.source.loss_unit})")
+    unit = LossUnit.NATS if findings.source.is_ours else findings.source.loss_unit  # A study's trials have no scores.
+    sheet.label(label, f"Validation loss ({unit})")
     sheet.legend([variant for variant in findings.variants if variant in set(points.variant)])
     return sheet.figure
 

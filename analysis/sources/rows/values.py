@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.sources.run_table import Runs
+from analysis.sources.scores import with_main_loss
 from analysis.sources.tables.raw_table import MAX_VARIANTS
 from analysis.sources.tables.roles import SCALE
 from attnres_jax.base.errors import UserError
@@ -64,7 +65,8 @@ def check_values(source: Runs, frame: pd.DataFrame) -> None:
 
     for role in ("loss", *SCALE):
         if role in frame:
-            refuse(finished[role] <= 0, "{role} must be positive, got {value:g}.", role)
+            if role != "loss" or not source.is_score:
+                refuse(finished[role] <= 0, "{role} must be positive, got {value:g}.", role)
             refuse(~np.isfinite(finished[role]), "the run has a loss but no {role}.", role)
     for role in ("variant", "size"):
         if role in frame:
@@ -132,7 +134,9 @@ def with_collapses(source: Runs, frame: pd.DataFrame) -> pd.DataFrame:
 
     A run's own curve cannot show a collapse before its first logged step, and a table has no curves.
     """
-    finished = frame[is_finished(frame)]
+    if source.is_score and not source.is_ours:
+        return frame
+    finished = with_main_loss(frame[is_finished(frame)])
     data = [finished[field] for field in SHARED_BY_ALL if field in finished]
     on_same_data = [runs for _, runs in finished.groupby(data, dropna=False)] if data else [finished]
     collapsed = [label for runs in on_same_data for label in _collapsed_among(runs)]

@@ -74,7 +74,9 @@ def guess_runs(table: RawTable, options: TableOptions) -> Runs:
     if options.perplexity:
         frame = _from_perplexities(table, frame, losses)
     elif "loss" not in options.factors:
-        sanity_checks.check_is_a_loss(table, frame, losses)
+        check = sanity_checks.check_is_a_score if options.higher_is_better else sanity_checks.check_is_a_loss
+        check(table, frame, losses)
+    unit = LossUnit.BITS_PER_BYTE if any(map(roles.is_bits_per_byte, losses)) else LossUnit.NATS
     return Runs(
         str(table.path),
         frame,
@@ -82,7 +84,8 @@ def guess_runs(table: RawTable, options: TableOptions) -> Runs:
         {"source": str(table.path), "columns": "; ".join(f"{role} = {header}" for role, header in used.items())},
         settings=tuple(map(_setting_name, found.settings)),
         possible_settings=tuple(map(_setting_name, found.possible_settings)),
-        loss_unit=LossUnit.BITS_PER_BYTE if any(map(roles.is_bits_per_byte, losses)) else LossUnit.NATS,
+        loss_unit=LossUnit.SCORE if options.higher_is_better else unit,
+        higher_is_better=options.higher_is_better,
     )
 
 

@@ -78,19 +78,27 @@ def check_is_a_loss(table: RawTable, frame: pd.DataFrame, headers: Sequence[str]
         if all_look_like("perplexity"):
             raise UserError(f"{table.path} has no loss, but {columns} looks like a perplexity. Add --perplexity.")
         if all_look_like("score") or _rises_with_scale(frame):
-            whole = 100 if frame.loss.max() > 1 else 1
-            raise _with_mend(
-                table,
-                f"seems to hold a score under {columns}, of which more is better. `fit` takes only losses, and has no "
-                f"--higher-is-better yet. {_IF_IT_IS_A_LOSS} Minus the logarithm of a share of right answers is such "
-                "a loss, so fit the mended table with that option too.",
-                f"import numpy as np; t[{headers!r}] = -np.log(t[{headers!r}] / {whole})",
+            raise UserError(
+                f"{table.path} seems to hold a score under {columns}, of which more is better. If so, add "
+                f"--higher-is-better. {_IF_IT_IS_A_LOSS}"
             )
     if frame.loss.median() > _MOST_NATS:
         raise UserError(
             f"{table.path}: the values under {columns} lie around {frame.loss.median():.3g}, which is too high for a "
             f"loss in nats. If they are perplexities, add --perplexity. {_IF_IT_IS_A_LOSS}"
         )
+
+
+def check_is_a_score(table: RawTable, frame: pd.DataFrame, headers: Sequence[str]) -> None:
+    """Refuses a loss in the place of a score of which more is better, as every verdict would be reversed."""
+    falls = _rises_with_scale(frame.assign(loss=-frame.loss))
+    for header in headers:
+        is_named_so = roles.looks_like(header, "loss") or roles.looks_like(header, "perplexity")
+        if (falls or is_named_so) and not roles.looks_like(header, "score"):
+            raise UserError(
+                f"--higher-is-better: '{header}' of {table.path} looks like a loss, of which less is better. Name the "
+                "score with --column loss=HEADER. If it is a score all the same, give --unit loss=1."
+            )
 
 
 def _rises_with_scale(frame: pd.DataFrame) -> bool:

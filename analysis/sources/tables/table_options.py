@@ -133,7 +133,7 @@ def _numbers(cells: Sequence[Cell], role: str) -> list[float]:
 
 
 class TableOptions:
-    """The checked values of `--column`, `--unit`, `--perplexity` and `--where`."""
+    """The checked values of `--column`, `--unit`, `--perplexity`, `--where` and `--higher-is-better`."""
 
     def __init__(
         self,
@@ -141,7 +141,11 @@ class TableOptions:
         units: Mapping[str, str | float] | None = None,
         perplexity: bool = False,
         filters: Sequence[Filter] = (),
+        higher_is_better: bool = False,
     ) -> None:
+        if perplexity and higher_is_better:
+            raise UserError("--higher-is-better cannot go with --perplexity, of which less is better.")
+        self.higher_is_better = higher_is_better
         self.columns = {role: [one] if isinstance(one, str) else list(one) for role, one in (columns or {}).items()}
         known = (*roles.ROLES, SETTING)
         for role in self.columns:

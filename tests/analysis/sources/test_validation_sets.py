@@ -6,7 +6,7 @@ import pytest
 import analysis
 from attnres_jax import UserError
 from tests.analysis import invented
-from tests.analysis.sources.support import change_run, says, select_from, tables_of
+from tests.analysis.sources.support import change_run, select_from, tables_of
 
 
 def scores(*place):
@@ -50,14 +50,14 @@ def test_a_loss_that_is_not_there_is_refused(folder, header, message):
         analysis.fit(folder, columns={"loss": header})
 
 
-def test_a_run_without_the_score_is_lost_and_one_scored_on_other_text_is_refused(sample_study, sample_run):
+def test_a_run_without_the_score_and_one_scored_on_other_text_are_refused(sample_study, sample_run):
     score = {"loss": 2.0, "bits_per_byte": 1.0, "fingerprint": "one"}
     for run in sample_study.glob("runs/*"):
         if run != sample_run:
             change_run(run, {"data": {"eval_corpora": {"code": "/home/me/code"}}}, eval_corpora={"code": score})
-    selection = select_from(sample_study, loss="eval.code.loss")
-    assert says(selection, "long block seed 0 (no loss)")
-    assert "/home/me" not in selection.runs.to_csv()
+    with pytest.raises(UserError, match="no score on code: long block seed 0"):
+        select_from(sample_study, loss="eval.code.loss")
+    assert "/home/me" not in select_from(sample_study).runs.to_csv()
 
     change_run(sample_run, eval_corpora={"code": score | {"fingerprint": "other"}})
     with pytest.raises(UserError, match="differ in eval_set"):

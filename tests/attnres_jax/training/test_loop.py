@@ -15,7 +15,7 @@ from attnres_jax.records.checkpoints import list_forks
 from attnres_jax.records.metrics import MetricsLine, read_metrics
 from attnres_jax.records.status import Status
 from attnres_jax.training import loop, monitoring
-from attnres_jax.training.eval_sets import identity_entries
+from attnres_jax.training.eval_sets import open_eval_sets
 from attnres_jax.training.init_from import windows_to_skip
 from attnres_jax.training.optimizer import learning_rate
 from attnres_jax.training.program import Program
@@ -177,7 +177,8 @@ def test_a_further_set_is_known_by_its_tokens_and_refused_if_they_are_foreign_or
     run = plan()
 
     def entries(path):
-        return identity_entries(run.config.data.model_copy(update={"eval_corpora": {"x": str(path)}}), run.store)
+        data = run.config.data.model_copy(update={"eval_corpora": {"x": str(path)}})
+        return open_eval_sets(data, run.store)["x"].fingerprint
 
     for name, text in {"a": "one " * 20, "moved": "one " * 20, "other": "two " * 20, "short": "one"}.items():
         (tmp_path / f"{name}.txt").write_text(text)

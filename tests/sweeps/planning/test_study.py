@@ -4,7 +4,8 @@ import pytest
 
 from attnres_jax.base.errors import UserError
 from sweeps.planning.layering import read_document
-from sweeps.planning.study import load_study
+from sweeps.planning.study import load_study, warn_of_design
+from tests.support.helpers import write_yaml
 
 STUDY = """
 base:
@@ -138,3 +139,26 @@ def test_shapes_need_equal_parameters_only_in_the_baseline(tmp_path):
 def test_a_study_of_depth_refuses_shapes_that_differ_in_more(tmp_path, assignment, message):
     with pytest.raises(UserError, match=message):
         study_of(tmp_path, SHAPES, [assignment])
+
+
+ISOFLOP = {
+    "base": {"model": {"blocks": 2, "heads": 1}, "data": {"context": 16}},
+    "sizes": {str(width): {"model.width": width} for width in (8, 16, 32, 64, 1024)},
+    "variants": ["prenorm", "block"],
+    "budgets": [1e10, 1e11],
+}
+
+
+def test_a_range_leaves_each_budget_its_sensible_sizes_and_without_one_the_others_are_named(tmp_path, capsys):
+    def load(**more):
+        return load_study(read_document(str(write_yaml(tmp_path / "grid.yaml", ISOFLOP, more)), []), [])
+
+    limited = load(tokens_per_param_range=[1, 500])
+    assert limited.sizes == ["8@1e+10", "16@1e+10", "32@1e+10", "16@1e+11", "32@1e+11", "64@1e+11"]
+    assert all(1 <= run.account.tokens / run.account.params <= 500 for run in limited.cells.values())
+    warn_of_design(load(budgets=[1e11]))
+    assert re.findall(r"(\d+)@", capsys.readouterr().err) == ["8", "1024"]
+    with pytest.raises(UserError, match="leaves the budget 1e.10 only 1 size"):
+        load(tokens_per_param_range=[10, 50])
+    with pytest.raises(UserError, match="cells: the study has no size '8'"):
+        load(budgets=[1e11], cells={"8": {"block": {"optimizer.lr": 1}}})

@@ -89,8 +89,10 @@ def test_a_list_of_losses_for_each_run_is_refused_and_cut_to_its_last(tmp_path):
     ],
     ids=["by its header", "at one size", "by its rise, in percent", "wide"],
 )
-def test_a_score_is_refused_and_its_logarithm_shows_the_better_variant(tmp_path, table, columns):
-    path = mended(saved(table, tmp_path / "scores.csv"), "no --higher-is-better", columns=columns)
-    result = analysis.fit(path, columns=columns, **IN_NATS)
-    assert gaps(result)[0] == pytest.approx(math.log(0.3002 / 0.3205), abs=1e-3)
-    assert result.summary().startswith(("mine is better", "mine has a lower loss"))
+def test_a_score_is_refused_until_it_is_declared_and_then_shows_the_better_variant(tmp_path, table, columns):
+    path = saved(table, tmp_path / "scores.csv")
+    with pytest.raises(UserError, match="add --higher-is-better"):
+        analysis.fit(path, columns=columns)
+    result = analysis.fit(path, columns=columns, higher_is_better=True)
+    assert gaps(result)[0] == pytest.approx(2.03 if "riddles" in table else 0.0203, rel=5e-3)
+    assert result.summary().startswith("mine is better than PreNorm: its score minus")
