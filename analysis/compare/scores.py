@@ -106,8 +106,8 @@ def _compare(
         baseline_value=baseline.groupby("cell").loss.mean().mean(),
         gap=Interval.of(gap),
         corrected_gap=Interval.of(corrected_gap),
-        multiplier=multiplier and Interval.of(multiplier.estimate),
-        corrected_multiplier=multiplier and Interval.of(multiplier.corrected),
+        multiplier=Interval.of(multiplier.estimate) if multiplier else None,
+        corrected_multiplier=Interval.of(multiplier.corrected) if multiplier else None,
         at_chance=at_chance,
         verdict=bias.allow(BY_SIGN_OF_GAIN[sign_of_gain]) if has_verdict else None,
     )

@@ -102,7 +102,7 @@ def on_scores(findings: Findings, names: DisplayNames) -> list[Paragraph]:
         labels = [printable(one.label) for one in found if (one.variant, one.verdict) == (variant, verdict)]
         if labels:
             sentences.append(f"{names[variant]} is {verdict} on {listing(labels, _MOST_SCORES_NAMED)}.")
-    sentences = sentences or ["No variant is better or worse on any."]
+    sentences = sentences or ["No variant is shown to be better or worse on any."]
     at_chance = dict.fromkeys(printable(one.label) for one in found if one.at_chance)
     if at_chance:
         sentences.append(f"At chance: {listing(at_chance, _MOST_SCORES_NAMED)}.")

@@ -123,7 +123,7 @@ def _table_files(findings: Findings) -> Files:
         "effort": frames.effort_frame(findings),
         "neighbours": frames.neighbours_frame(findings),
     }
-    return {f"{name}.csv": as_csv(frame) for name, frame in numbers.items()} | score_files(findings)
+    return {**{f"{name}.csv": as_csv(frame) for name, frame in numbers.items()}, **score_files(findings)}
 
 
 def _as_png(figure: Figure) -> bytes:

@@ -70,8 +70,8 @@ def on_missing_law(findings: Findings) -> str | None:
 
 
 def _about_fits(findings: Findings) -> list[str]:
-    if no_law := on_missing_law(findings):
-        return [no_law]
+    if not findings.fits:  # The answer says so.
+        return []
     warnings = [f"{name}: {warning}." for name, fit in findings.fits.items() for warning in fit.warnings]
     for reason in dict.fromkeys(findings.refusals.values()):
         refused = [name for name, own_reason in findings.refusals.items() if own_reason == reason]

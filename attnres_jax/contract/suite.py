@@ -33,10 +33,7 @@ CHECKS = {
     "gradients": "Use operations that JAX can differentiate in reverse, such as scan in place of while_loop.",
     "bfloat16": "Cast the operands to one dtype, and let a backward pass of your own return that of each argument.",
     "remat": "Under model.remat, hand values on only in the memo, the carry and the history, and not on `self`.",
-    "pipeline": (
-        "In a pipeline, hand values on only in the memo, the carry and the history. Make the start of a scan and the "
-        "branches of a cond from the arguments, as with jnp.zeros_like(carry)."
-    ),
+    "pipeline": "In a pipeline, hand values on only in the memo, the carry and the history.",
 }
 
 # The numbers are tried on this many rows and tokens. Few other axes are that long, which helps to find a leak's line.

@@ -130,8 +130,8 @@ class KDA(Sublayer):
         return 2.0 * 3 * self.heads * self.size**2
 
     def activations(self, context: int) -> float:
-        """Counts the convolutions' inputs and results, the chunks' transitions and states, and the gates."""
-        return 30.0 * self.heads * self.size
+        """Counts the convolutions, the chunks' transitions and states, and the gates. A third is for the XLA form."""
+        return 45.0 * self.heads * self.size
 
     def choose_kernels(self, platform: str, context: int) -> Choices:
         """Names the form of the recurrence."""

@@ -182,7 +182,9 @@ def _print_cost(planned: "Plan") -> None:
     if planned.schedule is not None:
         print(textwrap.fill(_describe_schedule(planned.schedule), _LINE_LENGTH))
     elif planned.total_flops:
-        print(f"That is at least {_duration(planned.h100_hours)} on one H100. --devices and --chip give a schedule.")
+        print(
+            f"At full speed, one H100 would take {_duration(planned.h100_hours)}. --devices and --chip give a schedule."
+        )
     if planned.forecast is not None:
         print(textwrap.fill(planned.forecast.describe(), _LINE_LENGTH))
     print()
@@ -191,7 +193,7 @@ def _print_cost(planned: "Plan") -> None:
 def _duration(hours: float) -> str:
     if hours >= 1:
         return f"{_rounded(hours)} hours"
-    return f"{60 * hours:.2g} minutes" if hours >= 1 / 60 else f"{3600 * hours:.2g} seconds"
+    return f"{60 * hours:.2g} minutes" if hours >= 1 / 60 else "under a minute"
 
 
 def _print_held_out(planned: "Plan") -> None:

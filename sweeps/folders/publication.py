@@ -58,7 +58,7 @@ def study_files(study_folder: Path) -> dict[str, bytes]:
         "versions": _distinct_values(result.versions for result in results),
         "identities": list(dict.fromkeys(identities)),
     }
-    study = {"format": FORMAT, "name": manifest.name, "description": manifest.description}
+    study: Tree = {"format": FORMAT, "name": manifest.name, "description": manifest.description}
     study |= _in_layers(cells, manifest) | design | {"published": published}
     text = _HEADER + _ON_DATA * files.has_data + dump_yaml({key: value for key, value in study.items() if value})
     return {STUDY_FILE: text.encode(), **files.contents}

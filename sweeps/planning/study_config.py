@@ -189,7 +189,7 @@ class StudyConfig(Settings):
     budgets: Annotated[Numbers, Field(min_length=1)] | None = None
     """Training budgets in FLOPs. They make an isoFLOP grid, in which each size is trained at each budget."""
 
-    tokens_per_param_range: tuple[Positive, Positive] | None = None
+    tokens_per_param_range: Annotated[list[Positive], Field(min_length=2, max_length=2)] | None = None
     """The least and the most tokens per parameter. Each of `budgets` then has only the sizes within that range."""
 
     horizons: Annotated[Numbers, Field(min_length=1)] | None = None

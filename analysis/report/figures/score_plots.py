@@ -68,8 +68,8 @@ def loss_by_position(findings: Findings, look: Look) -> Figure | None:
         sheet.panels[0].plot(positions, of_variant[columns].mean(), **look.marks(variant))
     sheet.label_y(sheet.panels[0], f"Validation loss at {printable(runs.cell.iloc[0])} (nats)")
     for index, variant in enumerate(others):
-        sides = runs[runs.variant == findings.baseline], by_variant[variant]
-        gaps = [paired_gaps(*(side.assign(loss=side[one]) for side in sides), 1, "flops") for one in columns]
+        baseline, own = runs[runs.variant == findings.baseline], by_variant[variant]
+        gaps = [paired_gaps(baseline.assign(loss=baseline[at]), own.assign(loss=own[at]), 1, "flops") for at in columns]
         nudged = intervals.nudge(positions, index, len(others))
         intervals.draw_estimates(sheet.panels[1], nudged, estimates_in(pd.concat(gaps)), **look.marks(variant))
     if others:

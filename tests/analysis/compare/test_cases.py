@@ -38,6 +38,10 @@ def by_size(multiplier):
     return [size["value"] for size in multiplier["per_size"]]
 
 
+def is_noted(found, *parts):
+    return not is_warned(found, *parts) and any(all(part in note for part in parts) for note in found["notes"])
+
+
 def is_warned(found, *parts):
     return any(all(part in warning for part in parts) for warning in found["warnings"])
 
@@ -81,7 +85,7 @@ def test_a_fading_gain_is_better_and_its_trend_is_named():
     multiplier = only(found["multipliers"])
     assert [by_size(multiplier)[0], by_size(multiplier)[-1]] == pytest.approx([1.8, 1.06], abs=0.015)
     assert (multiplier["verdict"], multiplier["trend"]["sign"]) == ("better", -1)
-    assert is_warned(found, "falls with size")
+    assert is_noted(found, "falls with size")
 
 
 def test_a_gain_at_every_size_is_better_however_much_it_varies(tmp_path):
@@ -131,14 +135,14 @@ def test_one_size_gives_its_gap_and_exits_with_0():
     assert (found["fits"], found["multipliers"]) == ({}, {})
     (gap,) = found["gaps"]["attnres"]
     assert interval(gap) == pytest.approx([-0.0220, -0.0344, -0.0096], abs=5e-5)
-    assert is_warned(found, "no scaling law")
+    assert "no scaling law" in found["no_law"]
 
 
 def test_a_table_without_tokens_gives_its_gaps():
     found = fit("params_only.md", perplexity=True)
     assert (found["fits"], found["multipliers"]) == ({}, {})
     assert [gap["value"] for gap in only(found["gaps"])] == pytest.approx([-0.0371, -0.0335, 0.0148], abs=5e-5)
-    assert is_warned(found, "no scaling law", "tokens")
+    assert "tokens" in found["no_law"]
 
 
 def test_losses_are_compared_on_the_seeds_that_both_arms_have(tmp_path):
@@ -166,7 +170,7 @@ def test_many_variants_raise_the_bar_for_a_verdict(tmp_path):
     twins = [table[table.variant == "prenorm"].assign(variant=f"twin{number}") for number in range(9)]
     found = fit_table(pd.concat([table, *twins]), tmp_path).to_dict()
     assert found["multipliers"]["block"]["verdict"] == "inconclusive"
-    assert is_warned(found, "block", "one of 10 variants")
+    assert is_noted(found, "block", "one of 10 variants")
 
 
 def test_the_verdict_names_what_else_differs(tmp_path):
@@ -181,4 +185,4 @@ def test_the_cpu_study_leaves_block_open_and_says_why_gaps_and_multipliers_part(
     block = found["multipliers"]["block"]
     assert block["low"] < 1 < block["high"]
     assert block["verdict"] == "inconclusive"
-    assert is_warned(found, "mhc_lite", "disagree", "FLOPs differ")
+    assert is_noted(found, "mhc_lite", "disagree", "FLOPs differ")

@@ -11,7 +11,7 @@ import analysis
 from analysis.compare.horizons import estimate_length_trend
 from analysis.compare.multiplier import estimate_multiplier
 from tests.analysis import invented
-from tests.analysis.sources.support import saved, says, tables_of, without_places
+from tests.analysis.sources.support import saved, tables_of, without_places
 from tests.support import branch_simulation
 from tests.support.branch_simulation import HORIZONS, LAW, SITUATIONS, Branching
 
@@ -69,7 +69,7 @@ def test_a_lost_branch_is_not_made_up_for_by_a_shorter_one(tmp_path):
 def test_the_branches_of_one_size_give_gaps_and_no_multiplier(tmp_path):
     result = analysis.fit(invented.branched_study(tmp_path, GAINS, models=("s",)))
     assert result.multipliers.empty
-    assert says(result, "No L(N, D)")
+    assert any("No L(N, D)" in note for note in result.notes)
     assert all(f"s@{horizon}" in result.summary() for horizon in GAINS)
 
 

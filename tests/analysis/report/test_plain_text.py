@@ -3,9 +3,12 @@ import re
 import pandas as pd
 import pytest
 from rich.cells import cell_len
+from typer.testing import CliRunner
 
+from sweeps.cli import app
 from tests.analysis.report import studies
 from tests.analysis.report.printed import read_tables
+from tests.support.helpers import ROOT
 
 
 def widest_line(text):
@@ -62,3 +65,12 @@ def test_at_equal_flops_the_gaps_and_the_multipliers_agree_on_which_sizes_differ
     assert 0 < sum(by_gap) < len(by_gap)
     assert [size["low"] > 1 or size["high"] < 1 for size in by_size] == by_gap
     assert "Unlike a gap in loss, it charges for extra FLOPs" in twenty_one.summary()
+
+
+def test_the_command_fits_a_screen_and_verbose_has_the_rest(twenty_one):
+    def printed(*options):
+        return CliRunner().invoke(app, ["fit", str(ROOT / "experiments/results/ladder"), *options]).output
+
+    assert len(printed().splitlines()) <= 40 and "A neighbour beat the LR" in printed()
+    assert "Tuning effort" not in printed() and "Tuning effort" in printed("--verbose")
+    assert len(twenty_one.summary(verbose=False).splitlines()) <= 40

@@ -31,7 +31,15 @@ def test_what_is_published_gives_the_studys_result_and_names_no_path(study, tmp_
     out = tmp_path / "out"
     publish(study, out)
     files = content(out)
-    assert files.keys() == {"results.csv", "tuning.csv", "table.tex", "paired_gaps.png", "paired_gaps.pdf"}
+    assert files.keys() == {
+        "results.csv",
+        "tuning.csv",
+        "table.tex",
+        "paired_gaps.png",
+        "paired_gaps.pdf",
+        "index.html",
+        "study.yaml",
+    }
     assert b"Ours &" in files["table.tex"]
     assert not any(str(tmp_path).encode() in data for data in files.values())
     assert analysis.fit(out).summary() == analysis.fit(study).summary()
@@ -43,7 +51,7 @@ def test_publishing_again_removes_earlier_figures_and_keeps_the_users_files(stud
     for name in ("notes.md", "training_curves.pdf", "dynamics.csv"):
         (out / name).write_text("mine")
     publish(study, out, figure="residuals")
-    assert {name for name in content(out) if not name.endswith((".csv", ".tex"))} == {
+    assert {name for name in content(out) if not name.endswith((".csv", ".tex", ".html", ".yaml"))} == {
         "notes.md",
         "residuals.png",
         "residuals.pdf",

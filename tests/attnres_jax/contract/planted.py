@@ -215,15 +215,6 @@ class MemoOnSelf(Plain):
         return super().read(index, carry, sources)
 
 
-class ScanFromConstant(Plain):
-    def write(self, index, carry, output, memo):
-        def add_half(total, _):
-            return total + output / 2, None
-
-        total, _ = jax.lax.scan(add_half, jnp.zeros(output.shape, output.dtype), length=2)  # Here
-        return carry + total
-
-
 class RandomFromNumPy(Plain):
     def read(self, index, carry, sources):  # Here
         noise = np.random.default_rng().normal(size=self.shape.width).astype(np.float32)

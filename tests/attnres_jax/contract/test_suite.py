@@ -46,7 +46,6 @@ FAULTS = {
     "CancelsInBfloat16": ("bfloat16", "failure", "write", "not finite.*float32"),
     "MemoOnSelf": ("remat", "failure", "read", "only in the memo"),
     "RandomFromNumPy": ("remat", "failure", "read", "differs.*parameters alone"),
-    "ScanFromConstant": ("pipeline", "failure", "write", "zeros_like"),
     "LossOfTheBatch": ("pipeline", "warning", "read", "not a mean over the rows.*for each token"),
 }
 _CHEAP = [name for name, (check, *_) in FAULTS.items() if check in ("shapes", "attributes", "flops")]

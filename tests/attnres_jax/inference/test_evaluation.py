@@ -44,8 +44,12 @@ def write_tokenizer(path):
 def as_if_trained_on(run, store, **data_settings):
     data = run.config.data.model_copy(update={"corpus": str(store.folder), **data_settings})
     facts = {"vocabulary": store.vocabulary, "fingerprints": packing.fingerprints(store, data), "val_loss": 2.0}
-    config = run.config.model_copy(update={"data": data})
-    return dataclasses.replace(run, config=config, header=run.result.model_copy(update=facts))
+    config = run.config.model_copy(
+        update={"data": data, "model": run.config.model.model_copy(update={"vocab_size": 257})}
+    )
+    return dataclasses.replace(
+        run, config=config, trained_model=config.model, header=run.result.model_copy(update=facts)
+    )
 
 
 @pytest.mark.slow
@@ -80,7 +84,7 @@ def test_the_command_adds_to_the_stored_scores_and_keeps_what_it_does_not_know(s
 
     # The sample's validation split has no separator among its targets, so each token is one byte.
     bits_per_token = read_json(sample_run / "result.json")["val_loss"] / math.log(2)
-    expected = {"bits_per_byte": pytest.approx(bits_per_token), **earlier}
+    expected = {"bits_per_byte": pytest.approx(bits_per_token), "loss_by_position": mock.ANY, **earlier}
     assert json.loads(done.stdout) == {"runs": {str(sample_run): {"format": 1, **expected}}}
     assert read_json(sample_run / "scores.json") == {"format": 1, **expected, "checksum": mock.ANY}
     assert "pick acc, limit 4" in CliRunner().invoke(app, ["evaluate", str(sample_run)]).stdout

@@ -23,8 +23,10 @@ from attnres_jax.training.loop import train
 from attnres_jax.training.program import Program
 from attnres_jax.training.starting import starting_weights
 from sweeps.folders import run_files
+from sweeps.folders.study_status import read_progress
 from sweeps.planning.layering import Document, merge, nest, read_document
 from sweeps.planning.runs import load_run
+from tests.attnres_jax.training import runs
 from tests.support.helpers import MICRO, ROOT, SAMPLES, attnres, make_config, make_model, read_json
 from tests.support.schemes import INKLING_2
 
@@ -154,6 +156,17 @@ def test_our_own_export_comes_back_as_a_run_that_can_move_and_be_used(sample_run
     assert 0 < evaluation.evaluate([TrainedRun.open(moved)]).runs[str(moved)].bits_per_byte < 8
     child = load_run(read_document(str(moved / RUN_FILE), []), [f"data.corpus={SAMPLES}/store"])
     assert child.defining_settings["train.init_from"] == read_json(moved / "result.json")["identity"]
+    assert read_progress(moved).share_done == 1
+
+
+@pytest.mark.slow
+def test_the_export_of_a_run_with_an_optimizer_of_its_own_needs_no_plugin(tmp_path):
+    lion = {"plugins": [str(ROOT / "examples/lion_optimizer.py")], "optimizer.name": "lion", "optimizer.lr": 1e-3}
+    runs.train(tmp_path / "run", lion)
+    assert export.export(TrainedRun.open(tmp_path / "run"), tmp_path / "export").plugins == []
+    import_model(str(tmp_path / "export"), tmp_path / "imported")
+    weights = [attnres_jax.load(tmp_path / name).weights for name in ("run", "imported")]
+    jax.tree.map(np.testing.assert_array_equal, *weights)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.data.tokenizers import ByteTokenizer
 from attnres_jax.inference.scoring import Predictor
 from attnres_jax.inference.trained import TrainedRun
+from attnres_jax.records.scores import Scores
 from tests.attnres_jax.inference.direct import AlphabetGenerator, Direct
 from tests.support.helpers import attnres, read_json, write_yaml
 
@@ -124,6 +125,23 @@ def test_the_real_harness_runs_local_tasks_offline(sample_run, tmp_path):
     assert scores["tasks"]["pick"]["metrics"]["acc"] == np.mean([is_right(row) for row in CHOICES])
     assert scores["tasks"]["write"]["metrics"]["exact_match"] == 0.5
     assert scores["bits_per_byte"] == pytest.approx(direct.run.result.val_loss / math.log(2))
+
+    # "the qui" goes on with "ck", and "over the" with " la".
+    nats = direct.log_likelihood([256, *b"the qui"], b"ck") + direct.log_likelihood([256, *b"over the"], b" la")
+    assert scores["tasks"]["pick"]["metrics"]["bpb"] == pytest.approx(-nats / math.log(2) / 5, rel=1e-4)
+    assert scores["tasks"]["pick"]["chance"] == pytest.approx((1 / 3 + 1 / 2) / 2)
+    assert (
+        scores["tasks"]["write"]["higher_is_better"] == ["exact_match"]
+        and scores["tasks"]["write"]["metrics"]["bpb"] > 0
+    )
+
+    # A score is kept unless its questions have changed.
+    kept = Scores.read(sample_run).tasks["write"].model_copy(update={"metrics": {"exact_match": 0.125}})
+    Scores.add(sample_run, tasks={"write": kept})
+    (tasks / "pick.jsonl").write_text(json.dumps(CHOICES[0]))
+    printed = attnres("evaluate", sample_run, "--tasks=pick,write", f"--include-path={tasks}", env=offline).stdout
+    assert (Scores.read(sample_run).tasks["write"], Scores.read(sample_run).tasks["pick"].questions) == (kept, 1)
+    assert "pick bpb" in printed
     assert "write exact_match" in analysis.fit(sample_run.parent.parent).save(tmp_path / "report").read_text()
 
 

@@ -95,7 +95,7 @@ def test_compiled_memory_grows_linearly_with_depth(variant, dtype, remat, toy_su
         lowered = jax.jit(program.loss_and_gradient).lower(program.abstract_state.weights, random_batch(config))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
-    # All deep enough for phase 1, whose buffers are a step in the curve where they first appear.
-    small, medium, large = map(temporary_bytes, (4, 8, 16))
-    # Linear growth makes the second increment twice the first; a copy per source and site, nearly four times.
-    assert large - medium < 2.4 * (medium - small)
+    # The sites of a group move the curve in steps, so the depths lie far apart. Both are deep enough for phase 1.
+    shallow, deep = map(temporary_bytes, (4, 16))
+    # Linear growth takes about 4 times as much, and a copy for each source and site over 10 times.
+    assert deep < 1.2 * 4 * shallow

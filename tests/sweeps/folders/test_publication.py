@@ -20,8 +20,8 @@ from tests.support.helpers import SAMPLES, write_yaml
 
 SIZES = {name: {"model.width": width} for name, width in {"no": 8, "1e3": 16, "l": 24}.items()}
 BASE = {"model": {"blocks": 1, "heads": 1}, "data": {"corpus": "a/store", "context": 16, "eval_tokens": 64}}
-BY_LENGTH = {"base.train.tokens_per_param": 4}
-WSD = {"base.optimizer": {"schedule": "wsd", "warmup_steps": 2}}
+BY_LENGTH = {"base": {"train": {"tokens_per_param": 4}}}
+WSD = {"base": {"optimizer": {"schedule": "wsd", "warmup_steps": 2}}}
 TUNING = {"protocol": "equal", "lrs": [0.01, 0.02, 0.04], "max_extensions": 0}
 
 
@@ -59,8 +59,8 @@ def swept(home, settings):
             "variants": {"prenorm": {}, "muddformer": {}, "wide": {"residual.scheme": "prenorm", "model.qk_norm": True}}
         },
         {"budgets": [1e8, 1e9], "tokens_per_param_range": [0.01, 1e4]},
-        WSD | {"horizons": [8, 16], "tuning": TUNING | {"sizes": ["no", "1e3"], "settings": {"train.batch": [2, 4]}}},
-        BY_LENGTH | {"base.data.corpus": "a/texts/*.txt"},
+        WSD | {"horizons": [8, 16], "tuning": TUNING | {"sizes": ["no", "l"], "settings": {"train.batch": [2, 4]}}},
+        {"base": {"train": {"steps": 4}, "data": {"corpus": "a/texts/*.txt"}}},
         BY_LENGTH
         | {"sizes": {name: layer | {"data.mixture": {"b/store": 1, "a/texts": 2}} for name, layer in SIZES.items()}},
     ],

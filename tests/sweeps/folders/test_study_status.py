@@ -11,6 +11,7 @@ from attnres_jax.records.heartbeat import Heartbeat
 from sweeps.cli import app
 from sweeps.folders import run_files, study_status
 from sweeps.folders.study_status import read_progress
+from tests.analysis.sources.support import change_study
 from tests.support.helpers import read_json
 
 
@@ -42,9 +43,32 @@ def test_each_state_is_told_apart_and_nothing_is_written(planned_run, sample_stu
     ]
     facts = {"kind": "run", "size": "long", "variant": "block", "seed": 0, "lr": 0.03, "steps": 90}
     ending = {"status": "failed", "step": 90, "val_loss": None, "error": "out of luck", "seconds_since_step": None}
-    assert list(runs[-1].items()) == list({**facts, "flops": stored[-1]["flops"], **ending}.items())
+    assert runs[-1] == {
+        **facts,
+        "flops": stored[-1]["flops"],
+        **ending,
+        "settings": {},
+        "loss": None,
+        "seconds_left": None,
+    }
     share = sum(run["flops"] for run in stored[2:]) / sum(run["flops"] for run in stored)
     assert f"2 pending, 1 running, 1 interrupted, 1 finished, 1 failed; {share:.0%} of the FLOPs." in text
+
+
+def test_tuned_values_tell_runs_apart_and_a_running_one_has_its_loss_and_time_left(sample_study, sample_run):
+    stored = read_json(sample_study / "study.json")["runs"]
+    change_study(sample_study, runs=[run | {"settings": {"optimizer.weight_decay": 0.0125}} for run in stored])
+    result = read_json(sample_run / "result.json")
+    (sample_run / "result.json").unlink()
+    per_step = result["tokens"] // result["steps"]
+    lines = [
+        {"format": 1, "step": step, "tokens": step * per_step, "loss": 2.5, "tokens_per_second": per_step / 2}
+        for step in (1, 30)
+    ]
+    (sample_run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with leases.hold(sample_run):
+        (row,) = [line for line in status(sample_study).splitlines() if "30/90" in line]
+    assert "0.0125" in row and "0:02:00" in row and "2.5000 in training" in row
 
 
 def test_a_single_run_and_a_folder_of_neither_kind(sample_run, tmp_path):

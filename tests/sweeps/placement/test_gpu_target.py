@@ -90,7 +90,8 @@ def test_each_kernel_declares_the_flops_that_its_plain_form_compiles_to():
     # The kernel skips the masked half, and makes the logits again: 7 products for 6.
     assert ratios["attention"] == pytest.approx(129 / 256 * 7 / 6, rel=1e-3)
     assert ratios["experts"] == pytest.approx(2 / 4, rel=1e-3)  # A token takes 2 of the 4.
-    assert ratios["delta rule"] == pytest.approx(1, rel=1e-3)
+    # XLA keeps two sums of the decay for the backward pass. Each is 1/79 of all, and the kernel makes them again.
+    assert ratios["delta rule"] == pytest.approx(81 / 79, rel=1e-3)
 
 
 @pytest.mark.parametrize(

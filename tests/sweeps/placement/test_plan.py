@@ -42,7 +42,7 @@ def test_trials_are_counted_in_the_cost():
     fixed = "--set=optimizer.queries.lr_scale=1"
     assert json.loads(plan("--json", tuning, fixed))["total_flops"] == pytest.approx(flops)
     text = plan(tuning, fixed, "--set=description=Words.")
-    assert text.startswith("Words.\n\n") and f"6 runs and at least 12 LR trials: {flops:.3g} FLOPs" in text
+    assert text.startswith(f"6 runs and at least 12 LR trials: {flops:.3g} FLOPs") and "\nWords.\n" in text
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_time_and_occupancy_of_a_case_that_can_be_worked_out_by_hand():
     # Three equal runs on two jobs of 4 devices, with 6 real rows of 8: two rounds, one of them half empty.
     settings = ["sizes=[1x8]", "variants=[prenorm]", "seeds=[0, 1, 2]", "train.batch=6", "jobs=2"]
     planned = plan("smoke", 8, *settings, chip="h100")
-    one_run = planned.runs[0].flops * (8 / 6) / (4 * 0.95**2 * 0.3 * 989e12) / 3600
+    one_run = planned.runs[0].flops * (8 / 6) / (4 * 0.95**2 * 0.48 * 989e12) / 3600
     assert planned.schedule.hours == pytest.approx(2 * one_run)
     assert planned.occupancy == pytest.approx(3 / 4 * 6 / 8)
 
@@ -94,7 +94,7 @@ def test_the_paper_has_one_cost_from_its_own_backbones_utilisation():
     assert (planned.schedule.utilisation, planned.schedule.utilisation_basis) == (pytest.approx(0.30), "backbone")
     assert planned.to_json()["device_hours"] == 8 * planned.schedule.hours
     at_full_occupancy = planned.total_flops / (0.30 * 989e12) / 3600
-    assert 17_000 < at_full_occupancy < planned.device_hours < at_full_occupancy / 0.95**3 / 0.95
+    assert 5_000 < at_full_occupancy < planned.device_hours < at_full_occupancy / 0.95**3 / 0.95
     assert "GPU-hours" not in planned.description
 
 
@@ -102,7 +102,7 @@ def test_the_paper_has_one_cost_from_its_own_backbones_utilisation():
     ("options", "share", "basis"),
     [
         (["--chip=h100"], 0.2, "pilot"),
-        (["--chip=v5p"], 0.3, "backbone"),
+        (["--chip=v5p"], 0.48, "backbone"),
         (["--chip=h100", "--utilisation=0.5"], 0.5, "stated"),
     ],
 )

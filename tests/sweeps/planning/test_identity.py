@@ -29,6 +29,7 @@ LIKE_THE_SAMPLE = "model.blocks=1 model.heads=1"
 
 # Each setting has another value and, after it, whatever else must be set on both sides for that value to be valid.
 IGNORED = {
+    "data.eval_corpora.code": "stdlib",
     "variant": "renamed residual.scheme=prenorm",
     "size": "renamed",
     "plugins": "[tests/__init__.py]",  # The run does not use a plugin's scheme.
@@ -91,7 +92,6 @@ FOLLOWED = {
     "data.corpus": "stdlib",
     "data.context": "8",
     "data.eval_tokens": "64",
-    "data.eval_corpora.code": "stdlib",
     "train.batch": "4",
     "train.steps": "11",
     "train.tokens": "2560",

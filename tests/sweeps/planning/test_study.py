@@ -158,7 +158,7 @@ def test_a_range_leaves_each_budget_its_sensible_sizes_and_without_one_the_other
     assert all(1 <= run.account.tokens / run.account.params <= 500 for run in limited.cells.values())
     warn_of_design(load(budgets=[1e11]))
     assert re.findall(r"(\d+)@", capsys.readouterr().err) == ["8", "1024"]
-    with pytest.raises(UserError, match="leaves the budget 1e.10 only 1 size"):
+    with pytest.raises(UserError, match=r"leaves the budget 1e\+10 only 1 size"):
         load(tokens_per_param_range=[10, 50])
     with pytest.raises(UserError, match="cells: the study has no size '8'"):
         load(budgets=[1e11], cells={"8": {"block": {"optimizer.lr": 1}}})
