@@ -95,7 +95,7 @@ def _compare(
     if multiplier is not None:
         sign_of_gain = corrected(multiplier.evidence.pooled, multiplier.evidence.dof, count).sign
 
-    at_chance = _is_at_chance(score, pd.concat([baseline, variant]))
+    at_chance = is_at_chance(score, pd.concat([baseline, variant]))
     has_verdict = not (at_chance or math.isnan(gap.low))
     return ScoreComparison(
         score=score.header,
@@ -134,8 +134,8 @@ def _multiplier(baseline: pd.DataFrame, variant: pd.DataFrame, count: int) -> Mu
     return multiplier if multiplier and math.isfinite(multiplier.estimate.value) else None
 
 
-def _is_at_chance(score: Score, runs: pd.DataFrame) -> bool:
-    """Tells whether both variants are no better than a guess, even at the largest size."""
+def is_at_chance(score: Score, runs: pd.DataFrame) -> bool:
+    """Tells whether no variant is better than a guess, even at the largest size. `loss` must hold the score."""
     chance, questions = (score.cells(runs, fact).max() for fact in ("chance", "questions"))
     if not score.measure.startswith(_SHARES_OF_RIGHT_ANSWERS) or pd.isna(chance):
         return False

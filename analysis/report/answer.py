@@ -85,7 +85,7 @@ def answer(findings: Findings, names: DisplayNames, brief: bool = False) -> list
     if source.validation_set and source.is_score:
         paragraphs.append(Paragraph("", f"The scores are those in the column {source.provenance['loss']}."))
     elif source.validation_set:
-        on_losses = f"The losses are those on the validation set {source.validation_set}, in {source.loss_unit}."
+        on_losses = f"The losses are those on {source.validation_set}, in {source.loss_unit}."
         paragraphs.append(Paragraph("", on_losses))
     if source.is_earlier:
         paragraphs.insert(0, Paragraph("These are earlier results", ", from before the study changed."))

@@ -1,9 +1,12 @@
 """The findings as data frames of numbers, for Python and for the report's CSV files."""
 
+import math
+
 import pandas as pd
 
 from analysis.compare.findings import Findings
 from analysis.compare.multiplier import Multiplier
+from analysis.compare.record import Interval
 from analysis.report.views import gaps_at_all_horizons
 
 _RUN = ["variant", "size", "seed"]
@@ -74,7 +77,11 @@ def neighbours_frame(findings: Findings) -> pd.DataFrame:
 
 def scores_frame(findings: Findings) -> pd.DataFrame:
     """Returns a row for each further score and each variant but the baseline."""
-    return pd.json_normalize([one.model_dump(mode="json") for one in findings.scores.comparisons], sep="_")
+    rows = [one.model_dump(mode="json") for one in findings.scores.comparisons]
+    # A multiplier that is not there still has its columns.
+    lacking = dict.fromkeys(Interval.model_fields, math.nan)
+    filled = [row | {key: row[key] or lacking for key in ("multiplier", "corrected_multiplier")} for row in rows]
+    return pd.json_normalize(filled, sep="_")
 
 
 def residuals_frame(findings: Findings) -> pd.DataFrame:

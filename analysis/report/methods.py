@@ -254,7 +254,8 @@ def _on_loss(findings: Findings) -> str:
 def _on_analysis(findings: Findings) -> str:
     method = _describe_method(findings.law if findings.fits else None, findings.comparisons)
     if findings.scores.comparisons:
-        method += " On the further scores, verdicts are corrected for all scores and variants together (Bonferroni)."
+        labels = listing(dict.fromkeys(one.label for one in findings.scores.comparisons), _MOST_NAMED)
+        method += f" The further scores are {labels}. Their verdicts are corrected for all of them and all variants."
     if findings.depths and findings.comparisons:
         return f"{method} {_ON_DEPTHS}"
     if findings.selection.horizon is None:

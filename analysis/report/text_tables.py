@@ -160,12 +160,12 @@ def scores_table(findings: Findings, names: DisplayNames) -> Table | None:
     for one in findings.scores.comparisons:
         multiplier = one.corrected_multiplier.estimate.show(".2f") if one.corrected_multiplier else "-"
         verdict = "at chance" if one.at_chance else one.verdict or "-"
-        gap = one.corrected_gap.estimate.show("+.3f")
-        rows.append([printable(one.label), names[one.variant], verdict, gap, multiplier])
+        gap = one.corrected_gap.estimate.show("+z.3f")
+        rows.append([printable(one.label), names[one.variant], verdict, f"{one.baseline_value:.3f}", gap, multiplier])
     if not rows or len(rows) > MOST_ROWS_LISTED:
         return None
     title = f"Further scores against {names[findings.baseline]} (95% intervals that hold for all rows at once)"
-    return Table(title, ["score", "variant", "verdict", "mean gap", "multiplier"], rows, keys=2)
+    return Table(title, ["score", "variant", "verdict", "baseline", "mean gap", "multiplier"], rows, keys=2)
 
 
 def _score_means(findings: Findings, names: DisplayNames) -> Table | None:

@@ -14,6 +14,7 @@ from analysis.compare.horizons import Lengths
 from analysis.compare.multiplier import Multiplier
 from analysis.compare.pairs import Pairing
 from analysis.compare.record import Alternative, Effort, Outlier
+from analysis.compare.scores import is_at_chance
 from analysis.compare.trial_summary import Shortfall
 from analysis.compare.verdict import Verdict
 from analysis.fits.estimates import Estimate
@@ -21,6 +22,7 @@ from analysis.fits.forms import Form
 from analysis.sources import versions
 from analysis.sources.names import listing
 from analysis.sources.rows.values import SIX_ND
+from analysis.sources.scores import scores_among
 
 _TRACED = "traced"
 
@@ -29,6 +31,9 @@ def warnings_of(findings: Findings) -> list[str]:
     """Returns whole sentences on everything that could change a verdict, or make the numbers mislead."""
     warnings = [*findings.source.notices, *findings.source.warnings, *findings.selection.warnings]
     warnings += findings.scores.left_out
+    for score in scores_among([findings.source.provenance.get("loss", "")]):
+        if is_at_chance(score, findings.selection.runs):
+            warnings.append(f"{score.header} is at chance even at the largest size, so its gaps say nothing.")
     if findings.baseline is None and len(findings.variants) > 1:
         warnings.append(f"No multipliers: name the baseline with --baseline, from {listing(findings.variants)}.")
     if findings.wants_a_law and not findings.source.is_score:

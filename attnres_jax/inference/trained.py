@@ -8,6 +8,7 @@ from typing import Self
 
 import jax
 
+from attnres_jax.base.arithmetic import ceil_div
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.settings import Mark, dump_without, validate
 from attnres_jax.config import STDLIB, MeshConfig, ModelConfig, RunConfig
@@ -28,6 +29,8 @@ from attnres_jax.training.checkpoints import load_weights
 from attnres_jax.training.fingerprint import check_same_model
 from attnres_jax.training.layout import lay_out
 from attnres_jax.training.program import Program
+
+_TOKENS_PER_DEVICE = 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +116,10 @@ class TrainedRun:
     @functools.cached_property
     def as_trained(self) -> tuple[Program, Weights]:
         """The model in its training's dtype and on all devices, so that its losses compare with those of then."""
-        config = self.config.model_copy(update={"model": self.trained_model, "mesh": MeshConfig()})
+        # No loss depends on the batch. This one suits the devices, as that of the training need not.
+        rows = min(self.config.train.batch, ceil_div(_TOKENS_PER_DEVICE, self.config.data.context)) * jax.device_count()
+        train = self.config.train.model_copy(update={"batch": rows})
+        config = self.config.model_copy(update={"model": self.trained_model, "mesh": MeshConfig(), "train": train})
         with self._its_code():
             config = lay_out(config, account(config, self._vocab_size), jax.device_count(), hardware.device_memory())
             mesh = make_mesh(mesh_shape(config, jax.device_count()), jax.devices())

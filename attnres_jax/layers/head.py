@@ -81,7 +81,7 @@ def _loss_and_gradients(x: Hidden, table: Table, targets: Tokens, shares: PerTok
     rounded = table.astype(x.dtype)  # Once, and not for each chunk.
     with_gradients: Callable[..., Any] = jax.value_and_grad(_weighted_loss, argnums=(0, 1))
 
-    def add_chunk(table_grad: Table, chunk: Any) -> tuple[Table, tuple[Array, Hidden]]:
+    def add_chunk(table_grad: Table, chunk: tuple[Array, ...]) -> tuple[Table, Any]:
         x, targets, shares = chunk
         loss, (x_grad, own_table_grad) = with_gradients(x, rounded.astype(wide), targets, shares)
         return table_grad + own_table_grad, (loss, x_grad)

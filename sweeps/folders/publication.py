@@ -52,7 +52,7 @@ def study_files(study_folder: Path) -> dict[str, bytes]:
             cells[run.size, run.variant] = files.relocate(_settings(record, run, manifest), folder, record)
 
     design = manifest.model_dump(include={"seeds", "baseline", "budgets", "horizons", "allow_mismatch", "report"})
-    design |= manifest.model_dump(include={"tokens_per_param_range", "jobs"})
+    design |= manifest.model_dump(include={"tokens_per_param_range"}) | {"jobs": "auto"}
     published = {
         "fingerprints": _distinct_values(result.fingerprints for result in results),
         "versions": _distinct_values(result.versions for result in results),

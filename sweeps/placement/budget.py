@@ -28,6 +28,7 @@ _AIM = 0.85
 _LEAST, _MOST = 0.78, 0.95
 _SEEDS = 3
 _ROUNDS = 8
+_BLOCKS_FOR_A_GAIN = 8
 _LINE_LENGTH = 98
 # The deviation of a run's loss between seeds. The first is an assumption; the second is our study `ladder`'s.
 _NOISE = {ACCELERATOR: Noise.stated(0.005), CPU: Noise(pair=0.012, of_size=0.016, slope=0.17, misfit=0.022)}
@@ -169,7 +170,10 @@ class Designer:
         detectable = forecast(noise or _NOISE[self._recipe], flops, ladder.seeds, len(ladder.variants) - 1).describe()
         if noise is None and self._recipe is CPU:
             detectable += " That pilot is our study `ladder`."
-        paragraphs = [f"{SIZES} sizes of {params} parameters. {cost}", detectable, text]
+        shapes = f"{SIZES} sizes of {params} parameters, and {ladder.blocks(ladder.largest_width)} blocks at most."
+        if ladder.blocks(ladder.largest_width) < _BLOCKS_FOR_A_GAIN:
+            shapes += f" In our studies AttnRes helped only from {_BLOCKS_FOR_A_GAIN} blocks on."
+        paragraphs = [f"{shapes} {cost}", detectable, text]
         return "\n".join([*(textwrap.fill(one, _LINE_LENGTH, break_on_hyphens=False) for one in paragraphs), *commands])
 
 

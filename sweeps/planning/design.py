@@ -95,8 +95,8 @@ class Ladder:
     def name(self, width: int) -> str:
         return f"{self.blocks(width)}x{width}"
 
-    def text(self, name: str, description: str = "") -> str:
-        """Returns the study file."""
+    def text(self, name: str, forecast: str = "") -> str:
+        """Returns the study file. The forecast is a comment, since a description would go into the report."""
         recipe = self.recipe
         widths = self.widths
         names = [self.name(width) for width in widths]
@@ -105,9 +105,8 @@ class Ladder:
             model += f", vocab_size: {recipe.vocab_size}"
         data = f"corpus: {_quoted(self.corpus)}, context: {recipe.context}, eval_tokens: {recipe.eval_tokens}"
         lines = [
+            textwrap.indent(forecast, "# "),
             f"name: {_quoted(name)}",
-            "description: |",
-            textwrap.indent(description, "  "),
             "base:",
             *([f"  plugins: {_quoted(self.plugins)}"] if self.plugins else []),
             f"  model: {{{model}}}",
@@ -115,7 +114,7 @@ class Ladder:
             f"  train: {{tokens_per_param: {self.tokens_per_param:g}}}  # The cost is in proportion to this.",
             "  # With base_width, the best rate hardly moves with the width.",
             f"  optimizer: {{name: muon, warmup: 0.05, base_width: {widths[0]}}}",
-            "sizes:  # Blocks x width. A batch counts sequences, and grows with the run's compute.",
+            "sizes:  # Blocks x width. A batch counts sequences.",
             *(
                 f"  {size}: {{model: {{blocks: {self.blocks(width)}, width: {width}, "
                 f"heads: {width // recipe.head_dim}}}, train: {{batch: {self._batch(width)}}}}}"

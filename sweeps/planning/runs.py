@@ -175,19 +175,17 @@ class Run:
 
 def former_identities(run_folders: Iterable[Path]) -> Callable[[Run], Run]:
     """Returns what gives a run the identity under which these folders hold it, if that counts former entries."""
+    records = {folder: record for folder in run_folders if (record := RunRecord.read_if_intact(folder))}
+    entries = {folder: identity.former_entries(record.defining_settings) for folder, record in records.items()}
+    if not any(entries.values()):
+        return lambda run: run
+
     by_identity: dict[str, Tree] = {}
     # Where a run was trained again for each change of its sets, the last that ended is taken.
-    for folder in sorted(run_folders, key=_time_of_ending):
-        if record := RunRecord.read_if_intact(folder):
-            entries = identity.former_entries(record.defining_settings)
-            others = {key: value for key, value in record.defining_settings.items() if key not in entries}
-            by_identity[identity.identity(others)] = entries
-
-    def assign(run: Run) -> Run:
-        entries = by_identity.get(run.identity) if any(by_identity.values()) else None
-        return dataclasses.replace(run, former_entries=entries) if entries else run
-
-    return assign
+    for folder in sorted(records, key=_time_of_ending):
+        others = {key: value for key, value in records[folder].defining_settings.items() if key not in entries[folder]}
+        by_identity[identity.identity(others)] = entries[folder]
+    return lambda run: dataclasses.replace(run, former_entries=by_identity.get(run.identity, {}))
 
 
 def _time_of_ending(folder: Path) -> str:

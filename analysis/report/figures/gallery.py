@@ -31,6 +31,7 @@ OF_A_SETTING = "trials_of_"
 _LONGEST_KEY = 100
 _OF_ANY_SCORE = ("ablation", "paired_gaps")
 _ON_TRIALS = (
+    "A point is a mean over its seeds, less what each seed added to the chosen point's loss. "
     "Any other tuned setting is at its chosen value. Rings mark the choice, and crosses the trials without a loss. "
     "A trial below the dotted line, if there is one, lost by less than the seeds' noise: a tie."
 )

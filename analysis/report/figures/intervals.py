@@ -96,7 +96,7 @@ def draw_ranking(sheet: Sheet, axes: Axes, rows: Sequence[IntervalRow], label: s
         ticks.linear_numbers(axes.xaxis)
     room = sheet.panel_width - max(sheet.measure(name, "ytick.labelsize") for name in names)
     if sheet.width >= _WIDE_ENOUGH_FOR_NUMBERS:
-        room -= _write_numbers(sheet, axes, [row.estimate.show(".2f" if is_ratio else "+.4f") for row in rows])
+        room -= _write_numbers(sheet, axes, [row.estimate.show(".2f" if is_ratio else "+z.4f") for row in rows])
     sheet.label_x(axes, label, room)
     extra_for_label = _EXTRA_LINE * axes.get_xlabel().count("\n")
     sheet.set_row_height(sheet.panels.index(axes), heights.sum() + 2 * margin + 1 + extra_for_label)

@@ -18,6 +18,8 @@ from analysis.sources.run_table import LossUnit
 from analysis.sources.scores import POSITION
 
 _MOST_ROWS = 120
+# In ems: the numbers and the label under each further panel.
+_AXIS_HEIGHT = 4.0
 
 
 def scores(findings: Findings, look: Look) -> Figure | None:
@@ -33,7 +35,8 @@ def scores(findings: Findings, look: Look) -> Figure | None:
         return None
     sheet = Sheet(look, len(panels), columns=1)
     for axes, (label, rows) in zip(sheet.panels, panels.items(), strict=True):
-        intervals.draw_ranking(sheet, axes, rows, label, is_ratio=label == multiplier_label(findings, look))
+        intervals.draw_ranking(sheet, axes, rows, label, is_ratio=label.startswith(multiplier_label(findings, look)))
+    sheet.grow(_AXIS_HEIGHT * (len(panels) - 1))
     sheet.legend(list(findings.comparisons)[:MOST_SHOWN], linestyle="")
     return sheet.figure
 
@@ -41,7 +44,7 @@ def scores(findings: Findings, look: Look) -> Figure | None:
 def _axis_and_estimate(findings: Findings, look: Look, found: ScoreComparison) -> tuple[str, Estimate] | None:
     baseline = look.names[findings.baseline]
     if found.corrected_multiplier and intervals.can_draw_ratio(found.corrected_multiplier.estimate):
-        return multiplier_label(findings, look), found.corrected_multiplier.estimate
+        return f"{multiplier_label(findings, look)}; above 1 is better", found.corrected_multiplier.estimate
     if found.unit != LossUnit.SCORE:
         return f"Loss minus {baseline}'s ({found.unit}); below 0 is better", found.corrected_gap.estimate
     if found.higher_is_better and 0 <= found.baseline_value <= 1:

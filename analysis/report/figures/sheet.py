@@ -94,7 +94,7 @@ class Sheet:
         row = self.panels.index(axes) // self.columns
         added_lines = max(title.count("\n") + 1 - self._title_lines[row], 0)
         self._title_lines[row] += added_lines
-        self._grow(added_lines * _LINE_HEIGHT * _in_ems("axes.titlesize"))
+        self.grow(added_lines * _LINE_HEIGHT * _in_ems("axes.titlesize"))
 
     def label(self, x: str, y: str | None = None) -> None:
         """Labels the axes once for all panels."""
@@ -154,7 +154,7 @@ class Sheet:
         columns = _columns_that_fit(widths, room + gap)
         heading = self.wrap(title, room, "legend.fontsize") if title else None
         legend = self.figure.legend(handles, labels, loc="outside upper center", ncols=columns, title=heading)
-        self._grow(legend.get_window_extent().height / self.figure.dpi / em() + 0.5)
+        self.grow(legend.get_window_extent().height / self.figure.dpi / em() + 0.5)
 
     def colour_bar(self, image: AxesImage, label: str) -> None:
         """Adds one scale of colours for all panels, above them."""
@@ -168,7 +168,7 @@ class Sheet:
             aspect=length / 0.7,
             pad=1 / sum(self._heights),
         )
-        self._grow(_AXIS_LABELS + 1)
+        self.grow(_AXIS_LABELS + 1)
 
     def wrap(self, text: str, room: float, size: str, most_lines: int = 3) -> str:
         """Breaks `text` into lines no wider than `room`, and returns it as Matplotlib's text.
@@ -195,7 +195,7 @@ class Sheet:
 
     def set_row_height(self, row: int, height: float) -> None:
         """Changes a row's height, and the figure's with it."""
-        self._grow(height - self._heights[row])
+        self.grow(height - self._heights[row])
         self._heights[row] = height
         self._grid.set_height_ratios(self._heights)
 
@@ -214,7 +214,8 @@ class Sheet:
         on_one_line = f"{label}:  {note}"
         return on_one_line if self.measure(on_one_line, "legend.fontsize") <= room else f"{label}\n{note}"
 
-    def _grow(self, height: float) -> None:
+    def grow(self, height: float) -> None:
+        """Makes the figure taller."""
         self.figure.set_figheight(self.figure.get_figheight() + height * em())
 
 

@@ -81,6 +81,7 @@ def test_a_score_in_the_place_of_the_loss_knows_its_direction(folder, header, ve
     found = analysis.fit(folder, columns={"loss": f"eval.{header}"}).to_dict()
     assert [(one["verdict"], one["value"]) for one in found["gaps"]["block"]] == [(verdict, pytest.approx(gap))] * 4
     assert found["multipliers"] == found["fits"] == {}
+    assert not found["warnings"] and says(analysis.fit(folder, columns={"loss": "eval.riddles.acc"}), "at chance")
     with pytest.raises(UserError, match="less is better"):
         analysis.fit(folder, columns={"loss": "eval.sums.bpb"}, higher_is_better=True)
 
