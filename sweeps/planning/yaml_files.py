@@ -59,7 +59,7 @@ def dump_yaml(values: Any) -> str:
     writer = YAML(typ="safe", pure=True)
     writer.Representer = Representer
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    writer.width = 116
+    writer.width = MAX_FILE_BYTES  # It would indent a wrapped list unevenly.
     text = io.StringIO()
     writer.dump(values, text)
     return text.getvalue()

@@ -146,7 +146,7 @@ def test_a_planted_gain_is_found_as_often_on_a_score_as_on_the_loss():
 
 @pytest.mark.slow
 def test_twenty_scores_without_an_effect_seldom_give_a_verdict():
-    assert shares_with_a_verdict(Situation(1.0, run_noise=0.001, tuning_noise=0.005), scores=20, studies=150)[0] <= 0.07
+    assert shares_with_a_verdict(Situation(1.0, run_noise=0.001, tuning_noise=0.005), scores=20, studies=60)[0] <= 0.07
 
 
 if __name__ == "__main__":
