@@ -127,6 +127,15 @@ def depth_study(variants, folder):
     return fit(shapes(losses), folder)
 
 
+def scored_study(variants, folder):
+    runs = ladder(variants, sizes=3, seeds=2)
+    further = {"eval.code.bpb": runs.loss / 2, "eval.sums.acc": 1 / runs.loss, "eval.sums.fingerprint": "f"}
+    further |= {"eval.sums.higher_is_better": "acc", "eval.sums.chance": 0.25, "eval.sums.questions": 100}
+    further |= {f"loss_up_to_position.{end}": runs.loss + 1 / end for end in (1, 2, 4, 8, 16, 32, 64)}
+    design = {"study.report": "scaling", "study.baseline": variants[0], "status": "finished"}
+    return fit(runs.assign(**further, **design), folder)
+
+
 def isoflop_study(variants, folder):
     rows = []
     for (index, variant), flops, ratio in itertools.product(
@@ -150,7 +159,7 @@ def tuned_study(variants, folder):
 
 
 STUDIES = [
-    *(scaling_study, ablation_study, block_size_study, grid_study, depth_study),
+    *(scaling_study, ablation_study, block_size_study, grid_study, depth_study, scored_study),
     *(isoflop_study, branched_study, tuned_study),
 ]
 
