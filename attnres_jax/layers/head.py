@@ -46,7 +46,8 @@ class Head(nnx.Module):
             logits = self(x)
             # A mask fuses with its neighbours, where the gradient of an index would be as large as the logits.
             is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
-            return _log_sum_exp(logits) - jnp.sum(logits * is_target, axis=-1)
+            normalizer = _log_sum_exp_in_one_pass(logits) if platform() == "gpu" else jax.nn.logsumexp(logits, axis=-1)
+            return normalizer - jnp.sum(logits * is_target, axis=-1)
 
         chunks = _chunk_count(x, self.weight[...])
         if chunks == 1:
@@ -99,11 +100,9 @@ _weighted_loss_in_chunks.defvjp(_loss_and_gradients, _scale_gradients)
 
 
 @jax.custom_jvp
-def _log_sum_exp(logits: Logits) -> PerToken:
-    if platform() != "gpu":
-        return jax.nn.logsumexp(logits, axis=-1)
+def _log_sum_exp_in_one_pass(logits: Logits) -> PerToken:
+    """A GPU would read the logits twice, for the maximum and then for the sum. This keeps both as it goes."""
 
-    # A GPU would read the logits twice, for the maximum and then for the sum. This keeps both as it goes.
     def merge(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
         largest = jnp.maximum(one[0], other[0])
         return largest, one[1] * jnp.exp(one[0] - largest) + other[1] * jnp.exp(other[0] - largest)
@@ -113,9 +112,9 @@ def _log_sum_exp(logits: Logits) -> PerToken:
     return largest + jnp.log(total)
 
 
-@_log_sum_exp.defjvp
-def _log_sum_exp_jvp(primals: tuple[Logits], tangents: tuple[Logits]) -> tuple[PerToken, PerToken]:
-    result = _log_sum_exp(*primals)
+@_log_sum_exp_in_one_pass.defjvp
+def _log_sum_exp_in_one_pass_jvp(primals: tuple[Logits], tangents: tuple[Logits]) -> tuple[PerToken, PerToken]:
+    result = _log_sum_exp_in_one_pass(*primals)
     return result, jnp.sum(jnp.exp(primals[0] - result[..., None]) * tangents[0], axis=-1)
 
 

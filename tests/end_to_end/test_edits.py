@@ -74,7 +74,7 @@ def test_an_edit_of_read_is_trained_and_renews_only_its_runs(tmp_path):
     (old_run,) = out.glob("runs/*block*")
 
     path = source / "attnres_jax/residuals/attnres.py"
-    path.write_text(path.read_text().replace("return self.norms[index](mix), ", "return 2 * self.norms[index](mix), "))
+    path.write_text(path.read_text().replace("append(self.norms[row](mix))", "append(2 * self.norms[row](mix))"))
     attnres("sweep", study, "--out", out, env=environment)
     (new_run,) = set(out.glob("runs/*block*")) - {old_run}
     old, new = (read_json(run / "result.json") for run in (old_run, new_run))

@@ -202,7 +202,7 @@ def _draw_relative_losses(sheet: Sheet, findings: Findings, relative: dict[str, 
         flops = intervals.nudge([flops for flops, _ in points], index, len(relative))
         percents = [Estimate(100 * one.value, 100 * one.low, 100 * one.high) for _, one in points]
         intervals.draw_estimates(axes, flops, percents, linestyle=linestyle, **sheet.look.marks(variant))
-    sheet.label_y(axes, f"Loss relative to {sheet.look.names[findings.baseline]} at equal compute (%)")
+    sheet.label_y(axes, f"Loss relative to {sheet.look.names[findings.baseline]} (%)")
 
 
 def _add_legend(sheet: Sheet, findings: Findings, with_formulas: bool) -> None:
