@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import jax
 
+from attnres_jax.base.errors import UserError
+from attnres_jax.nn.kernels import SWITCH
 from attnres_jax.parallel import hardware
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.records.files import Record
@@ -159,6 +161,13 @@ def _compile(program: Program, chip: hardware.Chip) -> _Compilation:
                 compiled = program.compile(program.lower_train_step(), COMPILER_OPTIONS)
         else:
             compiled = program.compile(program.lower_train_step())
+    except NotImplementedError as error:
+        if not chip.gpu or "head dim" not in str(error):  # Before Hopper, cuDNN has no heads as large as MLA's.
+            raise
+        raise UserError(
+            f"cuDNN cannot serve this model on that GPU, so a run would do without it: {error} "
+            f"To compile that step, set {SWITCH}=cudnn."
+        ) from None
     except jax.errors.JaxRuntimeError as error:
         if chip.gpu or "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -52,6 +52,14 @@ def test_a_small_step_of_each_backbone_compiles_with_its_kernels(tmp_path, targe
         assert 1 < step["flops"] * 8 * 1000 / run["flops"] < 2
 
 
+@pytest.mark.slow
+@needs_compiler
+def test_heads_that_an_older_gpus_cudnn_lacks_are_refused_with_the_remedy(tmp_path):
+    options = ["--target=a100-1", "--set=model.mixers=[mla]", "--set=model.head_dim=128"]
+    done = attnres("plan", write_yaml(tmp_path / "run.yaml", RUN), *options, env=WITH_COMPILER, expect=2)
+    assert "ATTNRES_SKIP_KERNELS=cudnn" in done.stderr
+
+
 PLAIN_AND_KERNEL = """
 import functools, json, jax, jax.numpy as jnp
 from attnres_jax.layers.kernels import delta_rule, experts, softmax_attention
