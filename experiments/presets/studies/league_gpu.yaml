@@ -13,27 +13,31 @@ base:
 sizes:
   16x384: {model: {blocks: 16, width: 384, heads: 6}}
 variants:
-  - prenorm
-  - block
-  - full
-  - mhc_lite
-  - mhc
-  - hc
-  - denseformer
-  - postnorm
-  - deepnorm
-  - rezero
-  - layerscale
-  - highway
-  - mrla
-  - gated_residual
-  - identity_hc
-  - muddformer
-  - shortcuts
-  - sandwich
-  - norm_scaling
-  - depth_scaled
-  - delta
+  prenorm:
+  block:
+  full:
+  mhc_lite:
+  mhc:
+  hc:
+  denseformer:
+  postnorm:
+  deepnorm:
+  rezero:
+  layerscale:
+  highway:
+  mrla:
+  gated_residual:
+  identity_hc:
+  muddformer:
+  shortcuts:
+  sandwich:
+  norm_scaling:
+  depth_scaled:
+  delta:
+  block_inkling:  # Inkling 2's form.
+    residual: {scheme: block, value_norm: true, score_scale: true, split_queries: true}
+  block_sliced_keys:
+    residual: {scheme: block, key_share: 0.25}
 seeds: [11, 12, 13, 14, 15, 16, 17, 18]
 tuning:
   protocol: equal
