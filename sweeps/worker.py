@@ -16,15 +16,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
+from attnres_jax.base.buckets import naming_refusals
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import locate
 from attnres_jax.records.files import Record
-from attnres_jax.records.status import Status
 from sweeps.process.startup import outlive_terminal, spare_the_collector
 from sweeps.process.stop_request import StoppedError, StopRequest
-from sweeps.running.protocol import BUSY, DISK_FULL, DONE, FAILED, HUNG, Ending, Order, Reply, as_line
+from sweeps.running.protocol import BUSY, DISK_FULL, DONE, FAILED, HUNG, Ending, Order, Relayed, Reply, as_line
+
+if TYPE_CHECKING:
+    from sweeps.planning.runs import Run
 
 _SECONDS_BETWEEN_REPLIES = 0.25
 
@@ -45,9 +49,7 @@ def main(mode: str, argument: str, *trunk_folders: str) -> int:
     try:
         if driver is not None:
             return _serve(driver, loaded_source, stop)
-        order = Order(kind="train", folder=argument, trunk_folders=list(trunk_folders))
-        ending = _train(order, loaded_source, stop, has_driver=lambda: False)
-        return BUSY if ending is None else FAILED if ending.result.status == Status.FAILED else DONE
+        return _do_job(Order(kind="train", folder=argument, trunk_folders=list(trunk_folders)), loaded_source, stop)
     except StoppedError:
         return stop.exit_status
     except DiskFullError as error:
@@ -110,11 +112,14 @@ def _serve(driver: _Driver, loaded_source: str, stop: StopRequest) -> int:
 
     Bar.listener = driver.tell_progress
     for order in driver.orders():
+        if order.kind == "relay":
+            driver.answer(Relayed(decision=hosts.from_leader(order.subjects.pop)), is_ready=True)
+            continue
         if order.kind != "train":
             driver.answer(_probe(order))
             return DONE
         with stop.telling(driver.tell_step):
-            ending = _train(order, loaded_source, stop, driver.is_alive)
+            ending = _train(_announced_run(order, loaded_source, stop), order, stop, driver.is_alive)
         if ending is None:
             return BUSY
         # Runs on a CPU are short, and share the imports and programs. An accelerator's memory starts clean for each.
@@ -129,12 +134,12 @@ def _serve(driver: _Driver, loaded_source: str, stop: StopRequest) -> int:
 def _probe(order: Order) -> Record:
     from attnres_jax.training.fingerprint import Probe, take_fingerprints
     from sweeps.running.plugin_check import CheckResult
-    from sweeps.running.probes import Survey
     from sweeps.running.revisions import Fingerprints
     from sweeps.running.scoring import Scored
+    from sweeps.running.survey import Survey
 
     if order.kind == "survey":
-        return Survey.take(locate(order.folder))
+        return Survey.take()
     if order.kind == "check":
         return CheckResult.of(order.subjects)
     if order.kind == "score":
@@ -142,21 +147,50 @@ def _probe(order: Order) -> Record:
     return Fingerprints(fingerprints=take_fingerprints([Probe(*probe) for probe in order.subjects]))
 
 
-def _train(order: Order, loaded_source: str, stop: StopRequest, has_driver: Callable[[], bool]) -> Ending | None:
-    """Trains the run that a folder announces. It returns None if another process has that run."""
+def _do_job(order: Order, loaded_source: str, stop: StopRequest) -> int:
+    """Does what a driver would for one run, and returns the exit status."""
+    from attnres_jax.parallel import hosts
+    from sweeps.folders.run_claim import GIVEN_UP, Claim, claim_run, launch_time, withdraw_attempt
+    from sweeps.running.single_run import record_from_leader
+
+    run = _announced_run(order, loaded_source, stop)
+    folder = locate(order.folder)
+    claim = record_from_leader(Claim, lambda: claim_run(run, folder, since=launch_time() or time.time()))
+    if claim.outcome is not None and not claim.outcome.is_done:
+        raise UserError(f"{run.name} was {GIVEN_UP}.")
+    if claim.reservation is None:
+        return BUSY if claim.outcome is None else DONE
+    try:
+        ending = _train(run, order.model_copy(update={"reservation": claim.reservation}), stop, lambda: False)
+    except StoppedError:
+        if hosts.is_leader():
+            withdraw_attempt(folder)
+        raise
+    return BUSY if ending is None else DONE if ending.result.is_done else FAILED
+
+
+def _announced_run(order: Order, loaded_source: str, stop: StopRequest) -> "Run":
     from attnres_jax.records.run import RunRecord
     from sweeps.folders import run_files
     from sweeps.running.revisions import check_unedited
-    from sweeps.running.single_run import BusyError, execute, record_from_leader
-    from sweeps.running.watchdog import ending_if_hung
+    from sweeps.running.single_run import record_from_leader
 
     folder = locate(order.folder)
     record = record_from_leader(RunRecord, lambda: run_files.read_announcement(folder))
     run = run_files.plan_announced_run(record, folder)
     check_unedited(run, folder, loaded_source, stop)
+    return run
+
+
+def _train(run: "Run", order: Order, stop: StopRequest, has_driver: Callable[[], bool]) -> Ending | None:
+    """Returns None if another process has the run."""
+    from sweeps.running.single_run import BusyError, execute
+    from sweeps.running.watchdog import ending_if_hung
+
+    folder = locate(order.folder)
     try:
         with ending_if_hung(run, folder, stop, _say_hung, has_driver):
-            return execute(run, folder, stop, [locate(other) for other in order.trunk_folders], is_announced=True)
+            return execute(run, folder, stop, [locate(other) for other in order.trunk_folders], order.reservation)
     except BusyError:
         return None
 
@@ -168,6 +202,7 @@ def _say_hung(description: str) -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(*sys.argv[1:]))
+        with naming_refusals():
+            sys.exit(main(*sys.argv[1:]))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -93,6 +93,7 @@ def storage(monkeypatch):
     """A stand-in for Cloud Storage with the bucket `study`, to which every `gs://` URL leads."""
     import gcsfs
 
+    from attnres_jax.base import buckets
     from tests.support.bucket import Storage, client_environment
 
     with Storage() as server:
@@ -100,6 +101,7 @@ def storage(monkeypatch):
         for name, value in client_environment(server.server_port).items():
             monkeypatch.setenv(name, value)
         gcsfs.GCSFileSystem.clear_instance_cache()
+        buckets._list_one.cache_clear()
         yield server
         server.shutdown()
 

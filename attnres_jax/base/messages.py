@@ -15,3 +15,8 @@ def note(message: str) -> None:
 def warn(message: str) -> None:
     """Tells the user of something that could mislead them, and lets the work go on."""
     note(f"warning: {message}")
+
+
+def three_digits(number: float) -> str:
+    """Rounds a number for a message, and gives a large one no exponent."""
+    return f"{float(f'{number:.3g}'):,.10g}"

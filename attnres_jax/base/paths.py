@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from attnres_jax.base import buckets
 from attnres_jax.base.errors import AbsentError, UserError, import_extra
 
 # A file with this suffix is still being written, or was when its writer died.
 PARTIAL_SUFFIX = ".partial"
 DAMAGED_SUFFIX = ".damaged"
-_BUCKET_SCHEMES = ("gs://", "gcs://", "s3://")
+_CLOUD_STORAGE = ("gs://", "gcs://")
+_BUCKET_SCHEMES = (*_CLOUD_STORAGE, "s3://")
 
 _is_offline = contextvars.ContextVar("is_offline", default=False)
 _fences: list[Callable[[], None]] = []
@@ -39,7 +41,7 @@ def offline(is_wanted: bool = True) -> Iterator[None]:
         _is_offline.reset(token)
 
 
-def locate(location: str | Path) -> Path:
+def locate(location: str | Path, check_bucket: bool = True) -> Path:
     """Returns an absolute local path, or for a URL an object with the same interface."""
     if not is_remote(location):
         return Path(location).expanduser().absolute()
@@ -50,9 +52,12 @@ def locate(location: str | Path) -> Path:
     upath = import_extra("upath", "cloud")
     try:
         # Other hosts write too, so a listing must never come from a cache.
-        return upath.UPath(location, use_listings_cache=False)
+        path = upath.UPath(location, use_listings_cache=False)
     except ValueError as error:
         raise UserError(f"{location}: {error}") from None
+    if check_bucket and location.startswith(_CLOUD_STORAGE):
+        buckets.check_access(path)
+    return path
 
 
 def make_folder(folder: Path) -> None:

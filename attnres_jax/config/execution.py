@@ -49,6 +49,9 @@ class CheckpointConfig(Settings):
     every: Count = 1000
     """Steps between checkpoints. The last step is always saved."""
 
+    minutes: Positive | None = 10
+    """The most minutes between checkpoints, which is what a kill without notice costs. `null` saves by steps alone."""
+
     keep: Count = 1
     """How many of the newest checkpoints stay on disk."""
 

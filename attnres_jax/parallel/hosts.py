@@ -23,12 +23,15 @@ COORDINATOR = "ATTNRES_COORDINATOR"  # HOST:PORT of process 0, or `auto`.
 PROCESSES = "ATTNRES_PROCESSES"  # How many processes the group has.
 PROCESS_ID = "ATTNRES_PROCESS_ID"  # The number of this process, from 0.
 
+# The coordinator's port where we choose it. A TPU pod's firewall can block JAX's own 8482 (jax-ml/jax#35905).
+PORT = 8476
+
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
 def in_group() -> bool:
-    """Tells whether the environment makes this process one of a group."""
-    return bool(os.environ.get(COORDINATOR))
+    """Tells whether the environment makes this process one of a group. A group of one is none."""
+    return bool(os.environ.get(COORDINATOR)) and os.environ.get(PROCESSES) != "1"
 
 
 def asks_cluster() -> bool:

@@ -8,7 +8,7 @@ import warnings
 import jax
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import cache_folder
+from attnres_jax.base.paths import cache_folder, is_remote
 from attnres_jax.parallel import hardware, hosts
 
 # The files by which drivers show an accelerator. Looking for them does not start a JAX backend.
@@ -36,6 +36,8 @@ def configure(cpu_devices: int | None = None) -> None:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(hardware.GPU_SHARE))
     _cache_compiled_programs()
 
+    if _any_exists(_TPU_FILES):
+        os.environ.setdefault("JAX_COORDINATOR_PORT", str(hosts.PORT))
     hosts.join()
     if hosts.in_group() and _would_hang_with_cache():
         jax.config.update("jax_enable_compilation_cache", False)
@@ -91,6 +93,9 @@ def _cache_compiled_programs() -> None:
     """Keeps every compiled program on disk, in our own cache unless the user has named a folder to JAX."""
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+    elif is_remote(jax.config.jax_compilation_cache_dir):
+        # JAX would pass the URL on to XLA for its tuning of GPU kernels, and XLA writes only to disks.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # One job may read an entry that another is still writing. JAX then compiles the program itself, so all is well.
     warnings.filterwarnings("ignore", message="Error reading persistent compilation cache entry")

@@ -9,17 +9,20 @@ from typing import Any, ClassVar, Self
 
 import pydantic
 
+from attnres_jax.base.buckets import naming_refusals
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
-from attnres_jax.base.paths import PARTIAL_SUFFIX, is_remote, make_folder, write_text
+from attnres_jax.base.paths import PARTIAL_SUFFIX, make_folder, write_text
 
 # The version of every stored file. Raise it only together with a migration and a new sample in tests/samples.
 FORMAT = 1
 LOCK = ".lock"
 CHECKSUM = "checksum"
 WRITTEN = ".written.json"
+# Where launched workers keep their compiled programs.
+COMPILED = ".compiled"
 # Like locks and half-written files, these may lie in a folder that still counts as empty.
-_LITTER = (".DS_Store", "lost+found", WRITTEN)
+_LITTER = (".DS_Store", "lost+found", WRITTEN, COMPILED)
 
 
 class DamagedRecordError(UserError):
@@ -194,13 +197,12 @@ def list_writable_folder(folder: Path) -> list[str]:
     probe = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     try:
         make_folder(folder)
-        write_text(probe, "")
+        with naming_refusals(folder):
+            write_text(probe, "")
         names = [path.name for path in folder.iterdir()]
         probe.unlink()
     except FileExistsError:
         raise UserError(f"{folder} is a file. --out needs a folder.") from None
     except OSError as error:
-        if is_remote(folder) and isinstance(error, FileNotFoundError):
-            raise UserError(f"The bucket of {folder} does not exist. Check its name, or create it first.") from None
         raise UserError(f"Cannot write to {folder}: {error.strerror or error}.") from None
     return names

@@ -78,13 +78,17 @@ class Lease(CheckedRecord):
 
 
 @contextlib.contextmanager
-def hold(folder: Path) -> Iterator[bool]:
+def hold(folder: Path, reservation: str | None = None) -> Iterator[bool]:
     """Holds `folder` for a `with` block. It gives False, without waiting, if the folder is held already.
 
     If the process is frozen or cut off for so long that another takes over, it exits before its next write.
+
+    Args:
+        folder: The folder.
+        reservation: What `reserve` gave another process, whose lease this one may take over.
     """
     holder = _Holder(folder)
-    if not holder.take():
+    if not holder.take(reservation):
         yield False
         return
 
@@ -111,6 +115,24 @@ def wait_for(folder: Path) -> Iterator[None]:
         time.sleep(_SECONDS_BETWEEN_TRIES)
 
 
+def reserve(folder: Path) -> str | None:
+    """Takes a lease that is never renewed, for a process that has yet to start. Returns None if `folder` is held."""
+    holder = _Holder(folder)
+    return holder.owner if holder.take() else None
+
+
+def cancel(folder: Path, reservation: str) -> None:
+    """Ends a reservation, unless it has been taken over."""
+    last = _last_number(folder)
+    if _owner_of(folder, last) == reservation:
+        replace_file(_path(folder, last), Lease(owner=reservation, until=0).to_text().encode())
+
+
+def create_first(folder: Path) -> bool:
+    """Tries to create the first lease without looking, as one does who has lost a race. It tests the storage."""
+    return _Holder(folder)._create(1)
+
+
 def is_held(folder: Path) -> bool:
     """Tells whether a process holds `folder`. It writes nothing, so it works on a read-only folder."""
     return _is_running(folder, _last_number(folder))
@@ -121,15 +143,16 @@ class _Holder:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._owner = uuid.uuid4().hex
+        self.owner = uuid.uuid4().hex
         self._process = HolderProcess.current()
         self._number = 0
         self._renewed = 0.0
         self._renewing = threading.Lock()
 
-    def take(self) -> bool:
+    def take(self, reservation: str | None = None) -> bool:
         last = _last_number(self._folder)
-        return not _is_running(self._folder, last) and self._create(last + 1)
+        is_reserved = reservation is not None and _owner_of(self._folder, last) == reservation
+        return (is_reserved or not _is_running(self._folder, last)) and self._create(last + 1)
 
     def make_sure(self) -> None:
         """Returns only if the folder is still ours. While renewals succeed, that takes no look at the storage."""
@@ -171,8 +194,7 @@ class _Holder:
             _create_file(_path(self._folder, number), self._content(until=now + LEASE_SECONDS))
         except FileExistsError:
             # A store's client repeats a request whose answer was lost, and then meets its own object.
-            lease = _read_if_intact(_path(self._folder, number))
-            if lease is None or lease.owner != self._owner:
+            if _owner_of(self._folder, number) != self.owner:
                 return False
         self._number = number
         self._renewed = now
@@ -182,7 +204,7 @@ class _Holder:
         """It is not if the folder was deleted, whether or not somebody has begun it anew."""
         path = _path(self._folder, number)
         lease = _read_if_intact(path)
-        return path.exists() if lease is None else lease.owner == self._owner
+        return path.exists() if lease is None else lease.owner == self.owner
 
     def _give_way(self) -> None:
         """An exception would run handlers that save and tidy up, and any write could spoil the successor's."""
@@ -192,7 +214,7 @@ class _Holder:
             os._exit(os.EX_TEMPFAIL)
 
     def _content(self, until: float) -> bytes:
-        return Lease(owner=self._owner, until=until, process=self._process).to_text().encode()
+        return Lease(owner=self.owner, until=until, process=self._process).to_text().encode()
 
 
 def _create_file(path: Any, content: bytes) -> None:
@@ -223,6 +245,11 @@ def _is_running(folder: Path, number: int) -> bool:
     if lease is None or lease.until <= time.time():
         return False
     return lease.process is None or not lease.process.has_died()
+
+
+def _owner_of(folder: Path, number: int) -> str | None:
+    lease = _read_if_intact(_path(folder, number))
+    return None if lease is None else lease.owner
 
 
 def _read_if_intact(path: Path) -> Lease | None:

@@ -146,6 +146,9 @@ class Timings(Record):
     checkpoint: float
     """In waiting for checkpoints."""
 
+    data: float = 0.0
+    """In waiting for training batches while the devices were idle. It is no part of `steady`."""
+
     steady_device_seconds: float | None = None
     """`steady`, with each part multiplied by the number of devices that it ran on."""
 

@@ -86,6 +86,36 @@ def least_bytes(config: RunConfig, account: Account) -> int:
     return arrays * _FLOAT32 * account.total_params
 
 
+def memory_advice(config: RunConfig, account: Account) -> str:
+    """Says what would lower the memory of settings from `lay_out`, by the estimate."""
+    parts = config.train.accumulate
+    more_parts = parts if account.needs_whole_batch else min(2 * parts, _rows_per_device(config))
+    wider = _with_more_shards(config)
+    options = {
+        f"train.accumulate={more_parts}": _with_train(config, accumulate=more_parts),
+        f"mesh.data={wider.mesh.data} and mesh.fsdp={wider.mesh.fsdp}": wider,
+        "train.gather_once=false": _with_train(config, gather_once=False),
+        "model.remat=true": config.model_copy(update={"model": config.model.model_copy(update={"remat": True})}),
+    }
+    now = estimated_bytes(config, account)
+    changes = [change for change, changed in options.items() if estimated_bytes(changed, account) < now]
+    if not changes:
+        return "Give it more devices or larger ones, or split its sequences with mesh.tensor."
+    # What a user leaves open is chosen anew, and would fill the memory that the change has freed.
+    layout = f"mesh.data={config.mesh.data}, mesh.fsdp={config.mesh.fsdp}, train.accumulate={parts}"
+    gathering = f"train.gather_once={str(config.train.gather_once).lower()}"
+    return f"Set {'; or '.join(changes)}. Also set the rest of its layout, which was {layout}, {gathering}."
+
+
+def _with_more_shards(config: RunConfig) -> RunConfig:
+    """Moves the fewest devices from `mesh.data` to `mesh.fsdp` with which the width still splits evenly."""
+    data = config.mesh.data or 1
+    fsdp = config.mesh.fsdp
+    possible = (factor for factor in range(2, data + 1) if data % factor == config.model.width % (fsdp * factor) == 0)
+    factor = next(possible, 1)
+    return _with_mesh(config, data=data // factor, fsdp=fsdp * factor)
+
+
 def _with_mesh(config: RunConfig, **sizes: int) -> RunConfig:
     return config.model_copy(update={"mesh": MeshConfig(**config.mesh.model_dump() | sizes)})
 

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jaxtyping import Array, Int
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
@@ -23,6 +24,7 @@ from attnres_jax.base.progress import Bar
 from attnres_jax.config import RunConfig
 from attnres_jax.data import batches, packing
 from attnres_jax.data.mixture import Corpus, parts_of
+from attnres_jax.data.prefetch import Prefetcher
 from attnres_jax.model.accounting import Account
 from attnres_jax.model.backends import Backends, backends_of
 from attnres_jax.nn.stats import Stats
@@ -39,9 +41,16 @@ from attnres_jax.training.layout import lay_out
 from attnres_jax.training.monitoring import Monitor
 from attnres_jax.training.optimizer import learning_rate
 from attnres_jax.training.program import LOGGED, Program
+from attnres_jax.training.save_timer import SaveTimer
 from attnres_jax.training.starting import Start, find_start, starting_weights
 from attnres_jax.training.stopwatch import Reference, Stopwatch, describe_setup
 from attnres_jax.training.validation import Validator, explain_rise
+
+type Loader = Prefetcher[batches.Windows, Int[Array, "batch tokens"]]
+
+# A run gets a warning once it has waited so long for data, if that is also this share of its training time.
+_NOTABLE_WAIT_SECONDS = 30
+_NOTABLE_WAIT_SHARE = 0.1
 
 
 def train(
@@ -83,8 +92,21 @@ def train(
         with (
             Monitor(config, folder, identity, start.step, is_leader, source, start.step == account.steps) as monitor,
             Bar(config.name, account.steps, is_leader) as bar,
+            contextlib.closing(_training_batches(program, store, range(start.step, account.steps))) as loader,
         ):
-            return _Loop(program, store, account, writer, monitor, bar, should_stop, start, trunk).run()
+            return _Loop(program, store, loader, account, writer, monitor, bar, should_stop, start, trunk).run()
+
+
+def _training_batches(program: Program, store: Corpus, steps: range) -> Loader:
+    config = program.config
+    skip = windows_to_skip(config, packing.fingerprints(store, config.data))
+    windows = batches.training_windows(store, config.data.context, config.train.batch, config.seed, skip)
+
+    def load(own_windows: batches.Windows) -> Int[Array, "batch tokens"]:
+        padded = np.resize(own_windows, program.rows)  # Padding repeats the first rows.
+        return batches.load(store, "train", padded, config.data.context, program.batch_sharding)
+
+    return Prefetcher(load, (windows[step] for step in steps))
 
 
 class _Loop:
@@ -94,6 +116,7 @@ class _Loop:
         self,
         program: Program,
         store: Corpus,
+        loader: Loader,
         account: Account,
         writer: CheckpointWriter,
         monitor: Monitor,
@@ -104,6 +127,7 @@ class _Loop:
     ) -> None:
         self.program = program
         self.store = store
+        self.loader = loader
         self.account = account
         self.writer = writer
         self.monitor = monitor
@@ -114,8 +138,6 @@ class _Loop:
         config = program.config
         self.config = config
         self.tokens_per_step = config.train.batch * config.data.context
-        skip = windows_to_skip(config, packing.fingerprints(store, config.data))
-        self.windows = batches.training_windows(store, config.data.context, config.train.batch, config.seed, skip)
         self.eval_sets = open_eval_sets(config.data, store)
         self.fork_step = config.optimizer.fork_step(account.steps) if config.checkpoint.share_trunk else None
 
@@ -126,6 +148,7 @@ class _Loop:
         is_from_checkpoint = start.source is not None and not start.source.is_fork
         self.saved_step = start.step if is_from_checkpoint else 0
         self.is_stopping = False
+        self.has_warned_of_data = False
         self.shares = list(start.progress.shares or [])
         self.stopwatch = Stopwatch(start.progress.clock, program.mesh.size)
         with self.stopwatch.charge("compile"):
@@ -134,6 +157,7 @@ class _Loop:
             self.validator = self._validator_of(store)
             self.reference = Reference(program.mesh, account.steps)
         self.setup = describe_setup(program.mesh)
+        self.save_timer = SaveTimer(config, start.step)
 
     def run(self) -> Measurements | None:
         """Trains to the end, to a divergence or to a request to stop."""
@@ -181,7 +205,7 @@ class _Loop:
         for every in (logging.every, logging.eval_every, logging.diagnostics_every, self.config.checkpoint.every):
             if every:
                 pauses.append((self.step // every + 1) * every)
-        for single_step in (logging.profile_step, self.fork_step):
+        for single_step in (logging.profile_step, self.fork_step, self.save_timer.due_step):
             if single_step and single_step > self.step:
                 pauses.append(single_step)
         return min(pauses)
@@ -195,7 +219,7 @@ class _Loop:
             self._validate()
         if self.step == self.fork_step:
             self._save_fork()
-        if self.step % self.config.checkpoint.every == 0:
+        if self.step % self.config.checkpoint.every == 0 or self.save_timer.is_due(self.step):
             self._save()
 
     def _profiler(self) -> contextlib.AbstractContextManager[object]:
@@ -207,16 +231,17 @@ class _Loop:
         """Trains up to step `pause` and logs the mean metrics. Returns False if one of them is not finite."""
         first_step = self.step
         start = time.perf_counter()
-        on_device, in_reference = self._take_steps(pause)
+        on_device, in_reference, waited = self._take_steps(pause)
         metrics_by_step = jax.device_get(on_device)
         seconds = time.perf_counter() - start - in_reference
         self.monitor.beat(self.step)
 
         steps_taken = self.step - first_step
+        self.save_timer.look_ahead(self.step, seconds / steps_taken)
         if first_step == self.resumed_from:
             self.stopwatch.add("compile", seconds)
         elif first_step != self.config.logging.profile_step:
-            self._count_steady_steps(steps_taken, seconds)
+            self._count_steady_steps(steps_taken, seconds, waited)
 
         means = {key: np.mean([metrics[key] for metrics in metrics_by_step], axis=0) for key in metrics_by_step[0]}
         self.gradient_norms = means.pop(dynamics.GRADIENT)
@@ -227,20 +252,39 @@ class _Loop:
         self._report(scalars, logged, tokens_per_second=steps_taken * self.tokens_per_step / seconds)
         return True
 
-    def _count_steady_steps(self, steps: int, seconds: float) -> None:
+    def _count_steady_steps(self, steps: int, seconds: float, waited: float) -> None:
+        # To the other hosts, one that waits for data looks like a slow step.
+        training = min(hosts.from_all(seconds - waited))
         self.stopwatch.note_setup(self.setup)
-        self.stopwatch.add_steady_steps(steps, seconds)
+        self.stopwatch.add_steady_steps(steps, training)
+        self.stopwatch.add("data", seconds - training)
+        self._warn_of_slow_data()
         share = hardware.describe_share(self.program.mesh)
         if share not in self.shares:
             self.shares.append(share)
 
-    def _take_steps(self, pause: int) -> tuple[list[Stats], float]:
-        """Trains up to step `pause`. Returns each step's metrics, still on the device, and the reference's seconds."""
+    def _warn_of_slow_data(self) -> None:
+        clock = self.stopwatch.clock
+        is_notable = clock.data > max(_NOTABLE_WAIT_SECONDS, _NOTABLE_WAIT_SHARE * clock.steady)
+        if is_notable and not self.has_warned_of_data and hosts.is_leader():
+            self.has_warned_of_data = True
+            warn(
+                f"{self.config.name} has waited {clock.data:.0f} s for data in {clock.steady:.0f} s of training. "
+                "Move the corpus to a bucket in this region, or to a local disk."
+            )
+
+    def _take_steps(self, pause: int) -> tuple[list[Stats], float, float]:
+        """Trains up to step `pause`.
+
+        Returns:
+            Each step's metrics, still on the device; the seconds in the reference; and those in waiting for data.
+        """
         metrics_by_step: list[Stats] = []
         in_reference = 0.0
+        waited = 0.0
         while self.step < pause and not self.is_stopping:
-            windows = np.resize(self.windows[self.step], self.program.rows)  # Padding repeats the first rows.
-            batch = batches.load(self.store, "train", windows, self.config.data.context, self.program.batch_sharding)
+            batch, idle_seconds = self._next_batch()
+            waited += idle_seconds
             self.step += 1
             self.state, metrics = self.train_step(self.state, batch, self.program.rates(self._learning_rate()))
             # Stay one step ahead of the device: it never waits for a batch, and a signal is heard soon.
@@ -251,7 +295,15 @@ class _Loop:
             if self.reference.is_due(self.step):
                 in_reference += self._time_reference()
             self.is_stopping = self.should_stop(self.step)
-        return metrics_by_step, in_reference
+        return metrics_by_step, in_reference, waited
+
+    def _next_batch(self) -> tuple[Int[Array, "batch tokens"], float]:
+        """Also returns how long the devices stood idle for it."""
+        if self.loader.is_ready:
+            return next(self.loader), 0.0
+        jax.block_until_ready(self.state)
+        start = time.perf_counter()
+        return next(self.loader), time.perf_counter() - start
 
     def _time_reference(self) -> float:
         jax.block_until_ready(self.state)
@@ -312,6 +364,7 @@ class _Loop:
         if self.step != self.saved_step:
             self.saved_step = self.step
             self._write(as_fork=False)
+            self.save_timer.restart(self.step)
 
     def _save_fork(self) -> None:
         self._write(as_fork=True)

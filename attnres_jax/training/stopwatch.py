@@ -1,8 +1,8 @@
 """Timing a run: its seconds by activity, and the conditions without which two runs' seconds cannot be compared.
 
-Compiling and saving never count as training. Load is measured by what it does: a fixed program is timed between the
-steps, on the run's own devices, so it slows down with them whatever the cause, be it another process, a busy sibling
-core, a quota, a hot chip or one slow host.
+Compiling, saving and waiting for data never count as training. Load is measured by what it does: a fixed program is
+timed between the steps, on the run's own devices, so it slows down with them whatever the cause, be it another
+process, a busy sibling core, a quota, a hot chip or one slow host.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from jaxtyping import Array, Float
 
 from attnres_jax.records.run import LEAST_TIMED_STEPS, UNKNOWN_SETUP, UNOPTIMISED, Timings
 
-type Activity = Literal["steady", "compile", "evaluation", "diagnostics", "checkpoint"]
+type Activity = Literal["steady", "data", "compile", "evaluation", "diagnostics", "checkpoint"]
 
 NO_TIME = Timings(steady=0, steady_steps=0, compile=0, evaluation=0, diagnostics=0, checkpoint=0)
 
@@ -81,13 +81,13 @@ class Stopwatch:
         self.add(activity, time.perf_counter() - start)
 
     def seconds_for(self, steps: int) -> float | None:
-        """Returns how long `steps` steps take at the steady rate, or None before any has run at it."""
+        """Returns how long `steps` steps take with their data, or None before any has run at the steady rate."""
         if not self.clock.steady_steps:
             return None
-        return self.clock.steady / self.clock.steady_steps * steps
+        return (self.clock.steady + self.clock.data) / self.clock.steady_steps * steps
 
     def device_seconds_for(self, steps: int) -> float | None:
-        """Is like `seconds_for`, but counts each second once for every device that it was spent on."""
+        """Is like `seconds_for`, but counts only training, and each second once for every device."""
         if not self.clock.steady_steps:
             return None
         return self._device_seconds / self.clock.steady_steps * steps

@@ -1,14 +1,17 @@
 """Validation losses, and the rule by which a run that ends on a finite loss has still diverged."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from attnres_jax.data import batches, packing
 from attnres_jax.data.mixture import Corpus, parts_of
+from attnres_jax.data.prefetch import Prefetcher
 from attnres_jax.data.store import TokenStore
 from attnres_jax.nn.params import Weights
 from attnres_jax.nn.stats import Stats
@@ -57,7 +60,7 @@ class Validator:
     def magnitudes(self, weights: Weights) -> Stats:
         """Returns the magnitudes by sublayer, on the first batch."""
         heaviest = max(self._parts, key=lambda part: part.share)
-        return jax.device_get(next(self._batches(weights, heaviest.store)).magnitudes)
+        return jax.device_get(next(self._batches(weights, heaviest.store, most=1)).magnitudes)
 
     def _by_position(self, weights: Weights, store: TokenStore) -> Float[np.ndarray, " time"]:
         sums: list[ByPosition] = []
@@ -70,14 +73,19 @@ class Validator:
     def _tokens(self, store: TokenStore) -> int:
         return len(packing.evaluation_windows(store, self._data)) * self._data.context
 
-    def _batches(self, weights: Weights, store: TokenStore) -> Iterator[_Evaluated]:
+    def _batches(self, weights: Weights, store: TokenStore, most: int | None = None) -> Iterator[_Evaluated]:
         layout = self._program.batch_sharding
-        rows = self._program.rows_per_pass
-        for windows, is_real in batches.validation_windows(store, self._data, rows):
+
+        def load(rows: tuple[batches.Windows, Bool[np.ndarray, " batch"]]) -> tuple[jax.Array, jax.Array]:
+            windows, is_real = rows
             batch = batches.load(store, "validation", windows, self._data.context, layout)
-            mask = jax.make_array_from_callback(is_real.shape, layout, is_real.__getitem__)
-            yield _Evaluated(*self._eval_step(weights, batch, mask))
-            self._on_batch()
+            return batch, jax.make_array_from_callback(is_real.shape, layout, is_real.__getitem__)
+
+        all_rows = batches.validation_windows(store, self._data, self._program.rows_per_pass)
+        with contextlib.closing(Prefetcher(load, itertools.islice(all_rows, most))) as loader:
+            for batch, mask in loader:
+                yield _Evaluated(*self._eval_step(weights, batch, mask))
+                self._on_batch()
 
 
 def explain_rise(validator: Validator, starting_weights: Weights, final_loss: float) -> str | None:

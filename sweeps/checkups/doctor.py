@@ -10,7 +10,7 @@ import platform
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from packaging.requirements import Requirement
 
-from attnres_jax.base.paths import delete_tree
+from attnres_jax.base.paths import PARTIAL_SUFFIX, delete_tree
 from attnres_jax.base.settings import validate
 from attnres_jax.config import RunConfig
 from attnres_jax.layers.kernels import delta_rule, experts, flash, softmax_attention
@@ -35,6 +35,7 @@ from attnres_jax.records.status import Status
 from attnres_jax.residuals import dispatch
 from attnres_jax.residuals.attnres import BlockSettings
 from attnres_jax.training.loop import train
+from sweeps.checkups import cluster
 from sweeps.planning.runs import Run, plan_run
 
 type CheckStatus = Literal["ok", "warning", "failed", "skipped"]
@@ -78,17 +79,22 @@ class Diagnosis(Record):
     """The checks in their order."""
 
 
-def examine(folder: Path | None = None) -> Iterator[Check]:
+def examine(folder: Path | None = None, study: str | None = None, assignments: Sequence[str] = ()) -> Iterator[Check]:
     """Yields each check as it ends. In a group, every host must call this.
 
     Args:
         folder: Where to try saving, such as a bucket. By default it is a temporary folder.
+        study: A preset or a study file, whose corpus is to be read.
+        assignments: Its `KEY=VALUE` texts, as `--set` takes them.
     """
     yield _guarded("versions", _versions, "Install attnres again with pip, which picks versions that fit.")
+    # This must come before JAX takes the devices here.
+    shares = _guarded("shares", cluster.check_shares, "Sweep with --jobs 1, which gives each run the whole machine.")
     devices = _guarded("devices", _devices, "Install the extra `cuda` or `tpu`, and end any process on the devices.")
     yield devices
     if not devices.values:
         return
+    yield shares
 
     for backbone in ("dense", "kimi_linear"):
         config = _config(backbone, on_accelerator=True)
@@ -96,6 +102,12 @@ def examine(folder: Path | None = None) -> Iterator[Check]:
     for name, form, make_pair in _fast_forms():
         yield _guarded(name, functools.partial(_compare, form, make_pair), _BAD_KERNEL)
     yield _guarded("collective", _collective, "Check the links between the devices; on GPUs, set NCCL_DEBUG=WARN.")
+
+    if study is not None:
+        read_corpus = functools.partial(cluster.check_corpus, study, assignments)
+        yield _guarded("corpus", read_corpus, "Give data.corpus as the hosts see it, such as a gs:// URL.")
+    if folder is not None:
+        yield _guarded("lease", functools.partial(_lease, folder), "Give an --out that all hosts share and may write.")
 
     short_run = _ShortRun(folder)
     yield _guarded("save and restore", short_run.save_and_restore, "Check that --out is writable and has room.")
@@ -198,6 +210,11 @@ def _collective() -> dict[str, Any]:
     return {"status": "ok", "detail": detail, "values": {"seconds": seconds}}
 
 
+def _lease(folder: Path) -> dict[str, Any]:
+    with _scratch(folder) as scratch:
+        return cluster.check_lease(scratch)
+
+
 class _ShortRun:
     """A real run of a few steps, which is stopped once and resumed."""
 
@@ -210,7 +227,7 @@ class _ShortRun:
             return {"status": "skipped", "detail": "a group of hosts needs --out, a folder that all can reach"}
         run = plan_run(_config("dense", on_accelerator=not _is_on_cpu()))
         assert run.store is not None
-        with self._scratch() as folder:
+        with _scratch(self._folder) as folder:
             train_until = functools.partial(train, run.config, run.store, run.account, run.identity, folder)
             train_until(lambda step: step == _STOP_STEP)
             measured = train_until(lambda step: False)
@@ -239,18 +256,20 @@ class _ShortRun:
             return found | {"status": "warning", "remedy": "Give the process more cores, and the devices to itself."}
         return found
 
-    @contextlib.contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        if self._folder is None:
-            with tempfile.TemporaryDirectory(prefix="attnres-doctor-", ignore_cleanup_errors=True) as folder:
-                yield Path(folder)
-            return
-        scratch = self._folder / f"attnres-doctor-{hosts.from_leader(lambda: uuid.uuid4().hex)}"
-        hosts.from_leader(lambda: list_writable_folder(scratch))
-        try:
-            yield scratch
-        finally:
-            hosts.from_leader(lambda: delete_tree(scratch))
+
+@contextlib.contextmanager
+def _scratch(parent: Path | None) -> Iterator[Path]:
+    if parent is None:
+        with tempfile.TemporaryDirectory(prefix="attnres-doctor-", ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+        return
+    # With this ending, what a killed doctor leaves does not keep a sweep out of the folder.
+    scratch = parent / f"attnres-doctor-{hosts.from_leader(lambda: uuid.uuid4().hex)}{PARTIAL_SUFFIX}"
+    hosts.from_leader(lambda: list_writable_folder(scratch))
+    try:
+        yield scratch
+    finally:
+        hosts.from_leader(lambda: delete_tree(scratch))
 
 
 def _config(backbone: str, on_accelerator: bool) -> RunConfig:

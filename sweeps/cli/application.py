@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from attnres_jax.base.buckets import naming_refusals
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from sweeps.cli import benchmarking, fitting, inspecting, launching, planning, preparing, training
@@ -70,7 +71,8 @@ def main() -> None:
     """Runs the command line. A user's mistake ends it with one message and status 2, and a failing disk with 1."""
     spare_the_collector()
     try:
-        app()
+        with naming_refusals():
+            app()
     except (UserError, PermissionError, NotADirectoryError, IsADirectoryError) as error:
         note(f"error: {error}")
         sys.exit(2)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.messages import note
+from attnres_jax.base.messages import note, three_digits
 from attnres_jax.base.paths import locate
 from sweeps.cli.arguments import Assignments, Json, Preset
 from sweeps.cli.output import print_json, print_table
@@ -25,12 +25,6 @@ if TYPE_CHECKING:
 _MIB = 2**20
 _GIB = 2**30
 _LINE_LENGTH = 100
-
-_BASES = {
-    "stated": "as you stated",
-    "pilot": "as the pilot measured",
-    "backbone": "our estimate for the backbone; a --pilot on this chip would measure it",
-}
 
 Utilisation = Annotated[
     float | None, typer.Option(help="The share of peak FLOP/s to assume. By default the pilot's or the backbone's.")
@@ -180,7 +174,7 @@ def _print_cost(planned: "Plan") -> None:
     if planned.shared_flops:
         print(f"Each trunk is counted once, which saves {planned.shared_flops:.3g} of the FLOPs in the table.")
     if planned.schedule is not None:
-        print(textwrap.fill(_describe_schedule(planned.schedule), _LINE_LENGTH))
+        print(textwrap.fill(planned.schedule.describe(), _LINE_LENGTH))
     elif planned.total_flops:
         print(
             f"At full speed, one H100 would take {_duration(planned.h100_hours)}. --devices and --chip give a schedule."
@@ -192,7 +186,7 @@ def _print_cost(planned: "Plan") -> None:
 
 def _duration(hours: float) -> str:
     if hours >= 1:
-        return f"{_rounded(hours)} hours"
+        return f"{three_digits(hours)} hours"
     return f"{60 * hours:.2g} minutes" if hours >= 1 / 60 else "under a minute"
 
 
@@ -247,7 +241,7 @@ def _fit_row(fit: "TargetFit") -> list[str]:
         needed = f"{fit.bytes_per_chip / _GIB:.1f}"
     else:
         needed = f"over {max(fit.state_bytes, fit.chip_bytes) / _GIB:.1f}"
-    verdict = "yes" if fit.fits else f"no: {fit.advice}"
+    verdict = "yes" if fit.fits else f"no. {fit.advice}"
     pipeline = "-"
     if fit.pipeline is not None:
         pipeline = f"{fit.pipeline.bytes_per_chip_and_step / _MIB:,.1f} MiB a step, bubble {fit.pipeline.bubble:.0%}"
@@ -264,27 +258,9 @@ def _print_schedule(schedule: "Schedule") -> None:
     print_table("Who runs where", header, [_slot_row(slot) for slot in schedule.slots])
 
 
-def _describe_schedule(schedule: "Schedule") -> str:
-    if schedule.occupancy is None:
-        return "Nothing is left to train."
-    workers = f", as {schedule.workers} workers of {schedule.devices_per_worker}" if schedule.workers > 1 else ""
-    return (
-        f"On {schedule.devices} x {schedule.chip}{workers}, the last run ends after about {_rounded(schedule.hours)} "
-        f"hours, which is {_rounded(schedule.devices * schedule.hours)} device-hours at an occupancy of "
-        f"{schedule.occupancy:.0%}. This is an estimate. It assumes {100 * schedule.utilisation:.3g}% of the peak on "
-        f"one device ({_BASES[schedule.utilisation_basis]}), {schedule.loss_per_doubling:.0%} less each time that a "
-        "run's devices double, no time outside the steps, and tuning that ends as soon as it can."
-    )
-
-
 def _describe_mesh(mesh: Mapping[str, int]) -> str:
     """Names the axes of a mesh that have more than one device."""
     return ", ".join(f"{axis} {size}" for axis, size in mesh.items() if size > 1) or "-"
-
-
-def _rounded(hours: float) -> str:
-    """Gives three digits, and no exponent for a large number."""
-    return f"{float(f'{hours:.3g}'):,.10g}"
 
 
 def _layout_row(slot: "Slot") -> tuple[object, ...]:
@@ -295,5 +271,5 @@ def _layout_row(slot: "Slot") -> tuple[object, ...]:
 def _slot_row(slot: "Slot") -> list[object]:
     last_device = slot.first_device + slot.devices - 1
     devices = f"{slot.first_device} to {last_device}" if slot.devices > 1 else slot.first_device
-    hours = [_rounded(slot.start_hours), _rounded(slot.end_hours)]
+    hours = [three_digits(slot.start_hours), three_digits(slot.end_hours)]
     return [slot.size, slot.kind, slot.variant, slot.seed, slot.worker, devices, *hours]

@@ -158,17 +158,21 @@ def _print_report(report: "Report") -> None:
 def doctor(
     as_json: Json = False,
     out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Try saving a checkpoint in this folder or bucket.")
+        str | None, typer.Option(metavar="DIR", help="Try a lease and a checkpoint in this folder or bucket.")
     ] = None,
+    study: Annotated[str | None, typer.Option(help="Read the corpus of this preset or study file.")] = None,
+    assignments: Assignments = None,
     cpu_devices: Annotated[int | None, typer.Option(metavar="N", help="Split the CPU into N devices.")] = None,
 ) -> None:
     """Check that this machine trains correctly and at speed. Run it first on new hardware."""
     from attnres_jax.parallel import runtime
     from sweeps.checkups.doctor import Diagnosis, examine
 
+    if assignments and study is None:
+        raise UserError("--set changes a study. Give one with --study.")
     runtime.configure(cpu_devices)
     checks = []
-    for check in examine(None if out is None else locate(out)):
+    for check in examine(None if out is None else locate(out), study, assignments or []):
         checks.append(check)
         if not as_json:
             print(f"{check.status:<8} {check.name}: {check.detail}", flush=True)

@@ -36,6 +36,7 @@ def sweep(
     # This comes before the slow imports, during which the terminal could go too.
     outlive_terminal()
 
+    from sweeps.folders.run_claim import launch_time
     from sweeps.planning.layering import read_document
     from sweeps.planning.study import load_study
     from sweeps.process.resource_errors import naming_full_disk
@@ -47,16 +48,19 @@ def sweep(
     loaded = load_study(read_document(study, ["studies"]), assignments)
     with _stop_on_signals() as stop, naming_full_disk(locate(out)):
         conclusion = sweep(loaded, locate(out), stop)
-    print_conclusion(conclusion, verbose)
+    # A scheduler would answer a failure with a restart, which would find nothing to do.
+    print_conclusion(conclusion, verbose, may_fail=launch_time() is None)
 
 
-def print_conclusion(conclusion: "Conclusion", verbose: bool = False) -> None:
-    """Prints what came of a sweep, and ends the command with status 1 unless every reported run finished."""
+def print_conclusion(conclusion: "Conclusion", verbose: bool = False, may_fail: bool = True) -> None:
+    """Prints what came of a sweep. If it `may_fail`, the command ends with status 1 unless every run finished."""
     if conclusion.result is not None:
         show(conclusion.result, conclusion.page, verbose=verbose)
-    if conclusion.unfinished:
+    if conclusion.unfinished and may_fail:
         note(f"error: {conclusion.describe_unfinished()}")
         raise typer.Exit(1)
+    if conclusion.unfinished:
+        warn(conclusion.describe_unfinished())
 
 
 def train(

@@ -31,21 +31,21 @@ class FolderState(Record):
     """The run's result, if it is already done."""
 
 
-def enter_folder(run: Run, folder: Path, held: contextlib.ExitStack, is_announced: bool = False) -> FolderState:
+def enter_folder(run: Run, folder: Path, held: contextlib.ExitStack, reservation: str | None = None) -> FolderState:
     """Claims a run's folder and makes it ready for training, unless the run is busy or done.
 
     Args:
         run: The run that is wanted.
         folder: A new or empty folder, or one that holds this run at any stage.
         held: Takes the lease, and keeps it until it is closed.
-        is_announced: Whether the run was read from the folder's run.json, which then stays as it is.
+        reservation: That of `claim_run`, if the run was read from the folder's run.json, which then stays as it is.
 
     Raises:
         UserError: The folder holds another run, or something else.
     """
     recovery.rebuild_announcement(run, folder)
     _check_folder(run, folder)
-    is_ours = held.enter_context(leases.hold(folder))
+    is_ours = held.enter_context(leases.hold(folder, reservation))
     if not is_ours:
         return FolderState(is_busy=True)
     _check_folder(run, folder)  # Again, now that nobody else can write.
@@ -54,7 +54,7 @@ def enter_folder(run: Run, folder: Path, held: contextlib.ExitStack, is_announce
     result = Result.read(folder)
     if result is not None and result.is_done:
         return FolderState(result=result)
-    if not is_announced:
+    if reservation is None:
         run_files.announce(run, folder)
     run_files.clear_failure(folder)
     return FolderState()

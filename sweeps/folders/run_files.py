@@ -6,8 +6,10 @@ import datetime
 from pathlib import Path
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import make_folder
 from attnres_jax.config import RunConfig
 from attnres_jax.records import plugins
+from attnres_jax.records.attempts import Attempts
 from attnres_jax.records.code import present_versions
 from attnres_jax.records.run import Measurements, Result, RunHeader, RunRecord
 from attnres_jax.records.status import Status
@@ -20,7 +22,7 @@ ERROR_LOG = "error.log"
 
 def announce(run: Run, folder: Path) -> None:
     """Writes the run.json from which a worker learns what to train, a copy of the run's plugins, and its code.json."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     store_plugins(run, folder)
     header = _header(run).to_json()
     RunRecord(**header, defining_settings=run.defining_settings, open_settings=open_settings(run.config)).write(folder)
@@ -64,6 +66,8 @@ def write_result(run: Run, folder: Path, measured: Measurements) -> Result:
     result = Result(**measured.to_json(), **_header(run).to_json(), versions=present_versions(), ended=ended)
     result = result.checked_for_collapse(folder)
     result.write(folder)
+    if result.is_done:
+        (folder / Attempts.FILE).unlink(missing_ok=True)
     return result
 
 

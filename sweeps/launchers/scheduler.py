@@ -4,13 +4,18 @@ import re
 import shlex
 import shutil
 import subprocess
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import offline
+from attnres_jax.base.paths import is_remote, locate
+from attnres_jax.data.corpus import open_corpus
+from attnres_jax.records.files import COMPILED
 from attnres_jax.training.layout import least_bytes
+from sweeps.folders.run_claim import LAUNCHED
+from sweeps.folders.study_state import StudyState
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import Run
 from sweeps.planning.study import Study, load_study
@@ -55,6 +60,11 @@ def run(command: Sequence[str], dry_run: bool, script: str | None = None) -> str
     return done.stdout or ""
 
 
+def launch_variable() -> dict[str, str]:
+    """Returns what tells a worker that it was launched, and when."""
+    return {LAUNCHED: str(int(time.time()))}
+
+
 def seconds_to_save(runs: Iterable[Run]) -> int:
     """Returns the time in which the largest of these runs should be able to end its step and save."""
     largest = max(least_bytes(run.config, run.account) for run in runs)
@@ -62,9 +72,12 @@ def seconds_to_save(runs: Iterable[Run]) -> int:
 
 
 class Shipment(NamedTuple):
-    """What a host needs in order to sweep a study."""
+    """What a host needs in order to sweep a study, or to check that it could."""
 
     study: Study
+
+    bucket_folder: Path | None
+    """The study's folder, if this machine can look into it."""
 
     files: list[Path]
     """The study file and its plugins, which must be put into the host's working directory."""
@@ -72,20 +85,28 @@ class Shipment(NamedTuple):
     arguments: list[str]
     """Those of `attnres` there."""
 
+    environment: dict[str, str]
 
-def prepare_shipment(source: str, out: str, assignments: Sequence[str], dry_run: bool) -> Shipment:
-    """Checks a study, whose corpus need only exist for the hosts.
+
+def prepare_shipment(source: str, out: str, assignments: Sequence[str], dry_run: bool, doctor: bool) -> Shipment:
+    """Checks a study and its buckets. A corpus on a disk need only exist for the hosts.
 
     Args:
         source: The name of a preset or the path of a study file.
         out: The study's folder as the hosts see it: a `gs://` URL, or an absolute path that they share.
         assignments: Texts of the form `KEY=VALUE`, as `--set` takes them.
-        dry_run: Whether no bucket may be contacted.
+        dry_run: Whether to leave the buckets unchecked, as one must who is `offline`.
+        doctor: Whether the hosts are to run the doctor, in place of the sweep.
     """
-    with offline(dry_run):
-        study = load_study(read_document(source, ["studies"]), assignments, need_corpus=False)
     if not out.startswith(("gs://", "/")):
         raise UserError("--out must be a gs:// folder, or an absolute path that all workers share.")
+    study = load_study(read_document(source, ["studies"]), assignments, need_corpus=False)
+    folder = None if dry_run or not is_remote(out) else locate(out)
+    if folder is not None:
+        StudyState(study, folder).prepare_folder()
+    for run in [] if dry_run else study.cells.values():
+        for corpus in filter(is_remote, run.config.data.weights):
+            open_corpus(corpus)
     check_plugins(study.cells.values(), StopRequest())
 
     files = sorted({Path(plugin) for run in study.cells.values() for plugin in run.config.plugins})
@@ -95,7 +116,10 @@ def prepare_shipment(source: str, out: str, assignments: Sequence[str], dry_run:
         source_on_host = f"./{Path(source).name}"
     if len({file.parent for file in files}) > 1:
         raise UserError("Plugins are copied beside the study file, so they must stand beside it here.")
-    return Shipment(study, files, ["sweep", source_on_host, f"--out={out}", *set_options(assignments)])
+    command = ["doctor", f"--study={source_on_host}"] if doctor else ["sweep", source_on_host]
+    # A host's own disk goes with it.
+    environment = {**launch_variable(), "JAX_COMPILATION_CACHE_DIR": f"{out.rstrip('/')}/{COMPILED}"}
+    return Shipment(study, folder, files, [*command, f"--out={out}", *set_options(assignments)], environment)
 
 
 def parse_pairs(option: str, texts: Sequence[str], key_pattern: str) -> dict[str, str]:

@@ -8,27 +8,37 @@ With `workers`, so many jobs each sweep the whole study instead, and share its r
 
 import contextlib
 import dataclasses
+import functools
+import math
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note, warn
 from attnres_jax.base.paths import is_remote, offline
 from attnres_jax.parallel import hosts
+from attnres_jax.parallel.hardware import CHIPS
 from attnres_jax.records import leases
 from attnres_jax.records.study import StudyManifest, read_outcomes, run_folders
+from attnres_jax.training.layout import least_bytes
 from sweeps.folders import run_files
 from sweeps.folders.study_claim import claim_for_study, put_in_order
 from sweeps.folders.study_diff import keep_earlier_results
 from sweeps.folders.study_state import StudyState
 from sweeps.launchers import scheduler
+from sweeps.launchers.preflight import Fleet, check_and_price
+from sweeps.launchers.sbatch_options import SbatchOptions
 from sweeps.launchers.scheduler import seconds_to_save
+from sweeps.placement.shares import divide
+from sweeps.placement.simulate import foresee
+from sweeps.placement.target import parse_chip
 from sweeps.placement.tasks import describe_run, reported_tasks
 from sweeps.planning.layering import read_document
-from sweeps.planning.runs import Run, warn_of_unopened_corpora
-from sweeps.planning.study import load_study
+from sweeps.planning.runs import Run
+from sweeps.planning.study import Study, load_study
 from sweeps.process.stop_request import StopRequest, exit_status_for
 from sweeps.running import protocol
 from sweeps.running.plugin_check import check_plugins
@@ -37,15 +47,19 @@ from sweeps.running.scoring import finished_runs, score_further_sets
 from sweeps.running.sweep import Conclusion, conclude
 
 _ATTNRES = (sys.executable, "-P", "-m", "sweeps")
-# Slurm gives a task one CPU, however many GPUs it has to feed.
-_CPUS_PER_GPU = 4
-_GPU_OPTIONS = ("--gpus", "-G", "--gres=gpu")
-_CPU_OPTIONS = ("--cpus-per", "-c", "--exclusive")
+_GIB = 2**30
+# A host's memory for JAX, its compiler and the driver of one GPU.
+_GIB_PER_GPU = 8
+# A save copies the weights and the optimizer's state to the host, and encodes that copy.
+_COPIES_OF_STATE = 2
+# Without `chip`, a run gets the GPUs that it would need of this small kind.
+_SMALL_GPU = "l4"
 
 _SCRIPT = """\
 #!/bin/bash
 # From Slurm 22.05 to 23.02, srun does not inherit this.
 if [ -n "$SLURM_CPUS_PER_TASK" ]; then export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"; fi
+export {launched}
 {group}# If saving takes until the time limit, this shell is ended too. scancel sends the same signal.
 on_end() {{
   if [ "$(squeue -h -j "$SLURM_JOB_ID" -o %r)" = TimeLimit ]; then scontrol requeue "$SLURM_JOB_ID"; fi
@@ -56,7 +70,7 @@ trap on_end TERM
 srun {command} &
 wait $!
 status=$?
-case $status in {stopped}|{hung}) scontrol requeue "$SLURM_JOB_ID";; esac
+case $status in {requeued}) scontrol requeue "$SLURM_JOB_ID";; esac
 exit $status
 """
 _GROUP = f"""\
@@ -81,6 +95,27 @@ class Slurm:
 
     workers: int | None = None
     """The number of jobs that each sweep the whole study, or None for a job per run."""
+
+    follow_up_options: Sequence[str] = ()
+    """Options for the follow-up alone, which otherwise has those of `options` that ask for no resources."""
+
+    chip: str | None = None
+    """The kind of GPU, by default the type in `options` if that is a key of `CHIPS`."""
+
+    force: bool = False
+    """Whether to launch sizes that may not fit."""
+
+    @functools.cached_property
+    def _sbatch_options(self) -> SbatchOptions:
+        return SbatchOptions.parse(self.options, self.nodes)
+
+    @functools.cached_property
+    def _fleet(self) -> Fleet | None:
+        gpus = self._sbatch_options.gpus
+        if self.chip and not gpus:
+            raise UserError("--chip goes with GPUs, as in --sbatch=--gpus=8.")
+        chip = parse_chip(self.chip) if self.chip else (self._sbatch_options.gpu_type or "").lower()
+        return Fleet(chip, gpus, self.nodes > 1, self.workers or 1) if chip in CHIPS else None
 
     def launch(
         self,
@@ -115,16 +150,19 @@ class Slurm:
         held: contextlib.ExitStack,
     ) -> Conclusion | None:
         study = load_study(read_document(source, ["studies"]), assignments, need_corpus=not self.dry_run)
-        warn_of_unopened_corpora(list(study.cells.values()))
         state = StudyState(study, folder)
         if not self.dry_run:
             scheduler.require("sbatch")
             state.prepare_folder()
+        may_look = not (self.dry_run and is_remote(folder))
+        if not is_follow_up:
+            if self._sbatch_options.gpus and self._fleet is None:
+                warn("Without --chip, nothing tells whether the runs fit these GPUs, or how long they take.")
+            check_and_price(study, folder if may_look else None, self._fleet, self.force)
         if self.workers is not None:
             self._submit_workers(state, ["sweep", source, f"--out={folder}", *scheduler.set_options(assignments)])
             return None
 
-        may_look = not (self.dry_run and is_remote(folder))
         if not may_look:
             warn(f"A dry run does not look into {folder}, so it also shows the runs that are done.")
         if not self.dry_run or (may_look and run_folders(folder)):
@@ -149,8 +187,9 @@ class Slurm:
             score_further_sets(finished_runs(state), StopRequest())
             return conclude(state)
 
-        trial_jobs = self._submit_runs(trials, state, first_number=1)
-        run_jobs = [*earlier_jobs, *self._submit_runs(runs, state, first_number=len(trials) + 1)]
+        gpus = self._gpus_by_model(study)
+        trial_jobs = self._submit_runs(trials, state, gpus, first_number=1)
+        run_jobs = [*earlier_jobs, *self._submit_runs(runs, state, gpus, first_number=len(trials) + 1)]
         command = self._follow_up_command(source, folder, assignments)
         if trial_jobs:
             # The next round of tuning waits for no reported run. It hands them on to the last follow-up.
@@ -158,26 +197,39 @@ class Slurm:
         self._submit_follow_up(command, trial_jobs or run_jobs, _log_folder(folder))
         return None
 
-    def _submit_runs(self, runs: Sequence[Run], state: StudyState, first_number: int) -> list[str]:
+    def _gpus_by_model(self, study: Study) -> Mapping[str, int]:
+        """Returns the share of a node that a sweep would give each model's runs. One that is missing gets all."""
+        if not self._sbatch_options.can_shrink:
+            return {}
+        fleet = self._fleet or Fleet(_SMALL_GPU, self._sbatch_options.gpus, is_group=False)
+        try:
+            return divide(foresee(study, outcomes={}), fleet.machine(), study.config.jobs).units
+        except UserError:
+            return {}  # The real GPUs may be larger.
+
+    def _submit_runs(
+        self, runs: Sequence[Run], state: StudyState, gpus: Mapping[str, int], first_number: int
+    ) -> list[str]:
         """Returns the ids of their jobs. Each run of a trunk waits for the one before it."""
         jobs = []
         last_job_by_lane: dict[str, str] = {}
         for number, task in enumerate(reported_tasks(runs), start=first_number):
             run = task.run
+            share = gpus.get(task.model, self._sbatch_options.gpus)
             # A dry run gets no ids from Slurm.
-            job = self._submit_run(run, state, after=last_job_by_lane.get(task.lane)) or f"JOB{number}"
+            job = self._submit_run(run, state, share, after=last_job_by_lane.get(task.lane)) or f"JOB{number}"
             note(f"{job}: {describe_run(run)}")
             last_job_by_lane[task.lane] = job
             jobs.append(job)
         return jobs
 
-    def _submit_run(self, run: Run, state: StudyState, after: str | None) -> str:
+    def _submit_run(self, run: Run, state: StudyState, gpus: int, after: str | None) -> str:
         run_folder = state.folder_of(run)
         if not self.dry_run and not leases.is_held(run_folder):
             run_files.announce(run, run_folder)
         command = [*protocol.COMMAND, "job", str(run_folder), *(str(other) for other in state.trunk_folders(run))]
         options = [] if after is None else [f"--dependency=afterany:{after}"]
-        return self._submit_training(run_folder.name, command, [run], state, options)
+        return self._submit_training(run_folder.name, command, [run], state, gpus, options)
 
     def _submit_workers(self, state: StudyState, arguments: Sequence[str]) -> None:
         runs = list(state.study.cells.values())
@@ -187,40 +239,58 @@ class Slurm:
             state.update(read_outcomes(state.folder))
             state.write_manifest()
         for number in range(self.workers or 0):
-            job = self._submit_training(f"attnres-worker-{number}", [*_ATTNRES, *arguments], runs, state)
+            name = f"attnres-worker-{number}"
+            job = self._submit_training(name, [*_ATTNRES, *arguments], runs, state, self._sbatch_options.gpus)
             note(f"{job or f'JOB{number + 1}'}: worker {number}")
 
     def _submit_training(
-        self, name: str, command: Sequence[str], runs: Sequence[Run], state: StudyState, options: Sequence[str] = ()
+        self,
+        name: str,
+        command: Sequence[str],
+        runs: Sequence[Run],
+        state: StudyState,
+        gpus: int,
+        further_options: Sequence[str] = (),
     ) -> str:
-        defaults = [f"--signal=TERM@{seconds_to_save(runs)}"]
-        if self._asks_for(_GPU_OPTIONS) and not self._asks_for(_CPU_OPTIONS):
-            defaults.append(f"--cpus-per-gpu={_CPUS_PER_GPU}")
-        options = [f"--nodes={self.nodes}", "--ntasks-per-node=1", "--requeue", *options]
-        return self._sbatch(name, _log_folder(state.folder), options, batch_script(command, self.nodes), defaults)
+        # The last of an option wins, so the user's signal comes after ours.
+        options = [f"--signal=TERM@{seconds_to_save(runs)}"]
+        options += self._sbatch_options.for_training(gpus, self._memory_gib(runs, gpus))
+        options += [f"--nodes={self.nodes}", "--ntasks-per-node=1", "--requeue", *further_options]
+        script = batch_script(command, self.nodes, is_sweep=self.workers is not None)
+        return self._sbatch(name, _log_folder(state.folder), options, script)
 
-    def _asks_for(self, beginnings: tuple[str, ...]) -> bool:
-        return any(option.startswith(beginnings) for option in self.options)
+    def _memory_gib(self, runs: Sequence[Run], gpus: int) -> int | None:
+        """Returns what one node needs. A small run on a CPU asks for none, as a site may not count memory at all."""
+        state_gib = max(least_bytes(run.config, run.account) for run in runs) / _GIB
+        if not gpus and state_gib < 1:
+            return None
+        return math.ceil((_COPIES_OF_STATE * state_gib + _GIB_PER_GPU * max(gpus, self.nodes)) / self.nodes)
 
     def _follow_up_command(self, source: str, folder: Path, assignments: Sequence[str]) -> list[str]:
         command = [*_ATTNRES, "launch", "slurm", source, f"--out={folder}", "--follow-up"]
         command.append(f"--nodes={self.nodes}")
+        command += [f"--chip={self.chip}"] if self.chip else []
         command += [f"--sbatch={option}" for option in self.options]
+        command += [f"--follow-up-sbatch={option}" for option in self.follow_up_options]
         return command + scheduler.set_options(assignments)
 
     def _submit_follow_up(self, command: Sequence[str], jobs: Sequence[str], log_folder: Path) -> None:
-        options = ["--nodes=1", f"--dependency=afterany:{':'.join(jobs)}"]
-        self._sbatch("attnres-follow-up", log_folder, options, f"#!/bin/bash\nexec {shlex.join(command)}\n")
+        options = [*self._sbatch_options.common, *self.follow_up_options]
+        options += ["--nodes=1", f"--dependency=afterany:{':'.join(jobs)}"]
+        try:
+            self._sbatch("attnres-follow-up", log_folder, options, f"#!/bin/bash\nexec {shlex.join(command)}\n")
+        except OSError as error:
+            raise OSError(
+                f"{error} The runs are queued, but not the job that goes on after them, which asks for no GPU. Launch "
+                "again when they have ended, and give it a partition with --follow-up-sbatch=--partition=NAME."
+            ) from None
 
-    def _sbatch(
-        self, name: str, log_folder: Path, options: Sequence[str], script: str, defaults: Sequence[str] = ()
-    ) -> str:
+    def _sbatch(self, name: str, log_folder: Path, options: Sequence[str], script: str) -> str:
         """Submits a script and returns its job's id."""
         # Slurm expands % in the name of a log.
         log = str(log_folder).replace("%", "%%") + "/slurm-%j.log"
         command = ["sbatch", "--parsable", f"--job-name={name}", f"--output={log}", "--open-mode=append"]
-        # The last of an option wins.
-        answer = scheduler.run([*command, *defaults, *self.options, *options], self.dry_run, script)
+        answer = scheduler.run([*command, *options], self.dry_run, script)
         job, _, _cluster = answer.strip().partition(";")
         return job
 
@@ -238,7 +308,7 @@ def _log_folder(study_folder: Path) -> Path:
     return Path.cwd() if is_remote(study_folder) else study_folder
 
 
-def batch_script(command: Sequence[str], nodes: int) -> str:
+def batch_script(command: Sequence[str], nodes: int, is_sweep: bool = False) -> str:
     """Returns a script that runs `command` once on each node, as one group of hosts."""
     group = ""
     if nodes > 1:
@@ -246,4 +316,9 @@ def batch_script(command: Sequence[str], nodes: int) -> str:
         # SLURM_PROCID exists only inside each task, so a shell there has to read it.
         command = ["bash", "-c", f'{hosts.PROCESS_ID}=$SLURM_PROCID exec "$@"', "bash", *command]
     stopped = exit_status_for(signal.SIGTERM)
-    return _SCRIPT.format(group=group, command=shlex.join(command), stopped=stopped, hung=protocol.HUNG)
+    # A sweep that was frozen for so long that it lost its lease may be the last one left.
+    requeued = f"{stopped}|{protocol.BUSY if is_sweep else protocol.HUNG}"
+    launched = " ".join(f"{name}={value}" for name, value in scheduler.launch_variable().items())
+    return _SCRIPT.format(
+        group=group, launched=launched, command=shlex.join(command), stopped=stopped, requeued=requeued
+    )

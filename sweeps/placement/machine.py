@@ -124,6 +124,9 @@ class Machine:
     host_limit: int | None = None
     """The most jobs that the host's own memory and processors allow."""
 
+    failed_shares: Sequence[int] = ()
+    """The numbers of units on which a process has failed to start."""
+
     @classmethod
     def here(
         cls, platform: str, devices: int, devices_per_chip: int, memory: float | None, is_group: bool
@@ -172,6 +175,8 @@ class Machine:
             return Share()
         if self.is_group:
             raise UserError("a group of hosts trains one run at a time")
+        if len(span) in self.failed_shares:
+            raise UserError(f"a process does not start on {self.describe(len(span))}")
         return Share(self._cores_of(span), self._environment_of(span))
 
     def _cores_of(self, span: Span) -> Sequence[int]:
@@ -215,6 +220,9 @@ class Machine:
         return {
             "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
             "TPU_PROCESS_BOUNDS": "1,1,1",
+            # Their older names, which GKE sets for the whole host. Ray overrides them too.
+            "TPU_CHIPS_PER_HOST_BOUNDS": bounds,
+            "TPU_HOST_BOUNDS": "1,1,1",
             "TPU_PROCESS_ADDRESSES": f"localhost:{port}",
             "TPU_PROCESS_PORT": str(port),
             "CLOUD_TPU_TASK_ID": "0",

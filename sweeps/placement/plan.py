@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pydantic
 
 from analysis.power import Forecast, Noise, forecast
-from attnres_jax.base.errors import UserError, suggest
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.base.paths import offline
 from attnres_jax.parallel import runtime
@@ -18,7 +18,7 @@ from attnres_jax.records.files import Record, list_writable_folder
 from attnres_jax.records.run import RunFacts
 from sweeps.placement.schedule import DEFAULT_CHIP, Schedule, make_schedule, missing_work
 from sweeps.placement.simulate import foresee
-from sweeps.placement.target import chip_of, target_devices
+from sweeps.placement.target import chip_of, parse_chip, target_devices
 from sweeps.placement.target_fit import TargetFit, check_fit
 from sweeps.placement.tasks import Stage, reported_tasks
 from sweeps.placement.utilisation import UtilisationSources
@@ -109,14 +109,20 @@ def make_plan(
         return _make_plan(document, assignments, target, utilisation, noise, devices, chip, folder, hlo_folder)
 
 
+def warn_of_study(study: Study) -> None:
+    """Gives all of a plan's warnings."""
+    warn_of_design(study)
+    warn_of_untuned(study.config, study.cells.values())
+    warn_of_repetition(study.reported_runs())
+    warn_of_unopened_corpora(study.reported_runs())
+
+
 def _resolve_chip(chip: str | None, target: str | None, devices: int | None) -> str:
     if chip is None:
         return chip_of(target) if target else DEFAULT_CHIP
     if devices is None or target:
         raise UserError("--chip goes with --devices, and in place of --target.")
-    if chip.lower() not in CHIPS:
-        raise UserError(f"--chip: '{chip}' is not known. {suggest(chip, CHIPS)}")
-    return chip.lower()
+    return parse_chip(chip)
 
 
 def _make_plan(
@@ -143,16 +149,15 @@ def _make_plan(
             optional["shared_flops"] = shared_flops(runs)
         if noise is not None:
             optional["forecast"] = _forecast(study, noise)
-        warn_of_design(study)
-        warn_of_untuned(study.config, study.cells.values())
+        warn_of_study(study)
     elif noise is not None:
         raise UserError(f"{document.source} is a single run. Only a study has a multiplier to detect.")
     else:
         runs = [load_run(document, assignments, need_corpus=False)]
         trials = []
+        warn_of_repetition(runs)
+        warn_of_unopened_corpora(runs)
 
-    warn_of_repetition(runs)
-    warn_of_unopened_corpora(runs)
     total_flops = sum(run.account.flops for run in runs + trials) - optional.get("shared_flops", 0.0)
 
     missing = None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.base.messages import three_digits
 from attnres_jax.parallel.hardware import CHIPS
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import last_checkpoint
@@ -27,6 +28,11 @@ DEFAULT_CHIP = "v5p"
 MAX_DEVICES = 2**16
 _DEVICES_PER_MACHINE = 8
 _SECONDS_PER_HOUR = 3600
+_BASES = {
+    "stated": "as you stated",
+    "pilot": "as the pilot measured",
+    "backbone": "our estimate for the backbone; `plan --pilot` on this chip would measure it",
+}
 
 
 class Slot(Record):
@@ -108,6 +114,19 @@ class Schedule(Record):
     slots: list[Slot]
     """The runs and trials, in the order of their starts."""
 
+    def describe(self) -> str:
+        """Returns the time and the cost in words, with what they assume."""
+        if self.occupancy is None:
+            return "Nothing is left to train."
+        workers = f", as {self.workers} workers of {self.devices_per_worker}" if self.workers > 1 else ""
+        return (
+            f"On {self.devices} x {self.chip}{workers}, the last run ends after about {three_digits(self.hours)} "
+            f"hours, which is {three_digits(self.devices * self.hours)} device-hours at an occupancy of "
+            f"{self.occupancy:.0%}. This is an estimate. It assumes {100 * self.utilisation:.3g}% of the peak on "
+            f"one device ({_BASES[self.utilisation_basis]}), {self.loss_per_doubling:.0%} less each time that a "
+            "run's devices double, no time outside the steps, and tuning that ends as soon as it can."
+        )
+
 
 class _Cluster(NamedTuple):
     shares: Shares
@@ -135,6 +154,14 @@ def make_schedule(
     if not 1 <= devices <= MAX_DEVICES:
         raise UserError(f"--devices must be between 1 and {MAX_DEVICES:,}, got {devices}.")
     shares, machines = _best_cluster(whole, jobs, devices, chip)
+    return schedule_on(missing, shares, machines, chip, utilisation, spare=devices % shares.machine.devices)
+
+
+def schedule_on(
+    missing: Sequence[Stage], shares: Shares, machines: int, chip: str, utilisation: Utilisation, spare: int = 0
+) -> Schedule:
+    """Plays a sweep through on so many machines. `spare` devices belong to none, and are paid for too."""
+    devices = machines * shares.machine.devices + spare
     bookings = simulate(missing, shares, machines)
     flops_per_hour = CHIPS[chip].peak_flops * utilisation.share * _SECONDS_PER_HOUR
     end = end_of(bookings)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-from attnres_jax.base.errors import UserError, import_extra
+from attnres_jax.base.errors import UserError, import_extra, suggest
 from attnres_jax.parallel.hardware import CHIPS
 from sweeps.placement.gpu_target import gpu_devices, parse_gpus
 
@@ -33,6 +33,23 @@ class Slice(NamedTuple):
 
     sides: tuple[int, ...]
     """The grid in which they are wired."""
+
+    @property
+    def devices(self) -> int:
+        """JAX shows each half of a TPU7x as a device."""
+        return 2 * self.chips if self.generation == "tpu7x" else self.chips
+
+    @property
+    def chips_per_host(self) -> int:
+        """That of Cloud TPU. GKE can also build a flat slice of 8 from two hosts."""
+        return self.chips if len(self.sides) == 2 and self.chips <= 8 else 4
+
+
+def parse_chip(name: str) -> str:
+    """Reads the value of `--chip`, and returns its key in `hardware.CHIPS`."""
+    if name.lower() not in CHIPS:
+        raise UserError(f"--chip: '{name}' is not known. {suggest(name, CHIPS)}")
+    return name.lower()
 
 
 def chip_of(target: str) -> str:

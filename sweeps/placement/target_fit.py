@@ -12,7 +12,7 @@ from attnres_jax.nn.kernels import SWITCH
 from attnres_jax.parallel import hardware
 from attnres_jax.parallel.mesh import make_mesh, mesh_shape
 from attnres_jax.records.files import Record
-from attnres_jax.training.layout import estimated_bytes, lay_out
+from attnres_jax.training.layout import estimated_bytes, lay_out, memory_advice
 from attnres_jax.training.program import Program
 from sweeps.placement.gpu_target import COMPILER_OPTIONS, without_cudnn
 from sweeps.placement.step_time import StepTime, estimate_step
@@ -140,7 +140,7 @@ def check_fit(run: Run, devices: Sequence[jax.Device], utilisation: Utilisation)
         bytes_per_chip=compilation.bytes_per_chip,
         kernels=_count_kernels(compilation.text) if compilation.text else None,
         fits=compilation.fits,
-        advice=None if compilation.fits else _advice(program, shape, state_bytes, chip.usable_memory),
+        advice=None if compilation.fits else memory_advice(config, run.account),
     )
     return fit, compilation.text
 
@@ -219,29 +219,3 @@ def _pipeline_traffic(program: Program, shape: dict[str, int]) -> PipelineTraffi
         bytes_per_chip_and_step=2 * forward_bytes,  # The backward pass sends as much.
         bubble=schedule.bubble,
     )
-
-
-def _advice(program: Program, shape: dict[str, int], state_bytes: int, chip_bytes: float) -> str:
-    """Lists the changes that would lower this run's memory per chip."""
-    config = program.config
-    changes = []
-    if state_bytes > chip_bytes / 3:
-        if shape["data"] > 1:
-            changes.append("move devices from mesh.data to mesh.fsdp or mesh.expert")
-        else:
-            changes.append("take more chips")
-    if config.train.gather_once and shape["fsdp"] > 1 and program.runs_by_device:
-        changes.append("set train.gather_once=false")
-    if not config.model.remat:
-        changes.append("set model.remat=true")
-    if config.model.dtype == "float32":
-        changes.append("set model.dtype=bfloat16")
-    batch_splits = config.microbatches * shape["data"] * shape["fsdp"] * shape["expert"]
-    rows_per_chip = program.rows_per_pass // batch_splits
-    if rows_per_chip > 1:
-        changes.append(f"raise train.accumulate, up to {rows_per_chip * config.train.accumulate}")
-    if shape["stage"] > 1:
-        changes.append("add stages")
-    if not changes:
-        return "split each sequence with mesh.tensor, or take chips with more memory"
-    return "; or ".join(changes)

@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from attnres_jax.config import RunConfig
-
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # The words of XLA's allocators and of its TPU compiler, and those of C++.
 _NO_MEMORY = ("out of memory", "failed to allocate", "error allocating device buffer", "bad_alloc")
@@ -50,14 +48,6 @@ def is_out_of_memory(error: BaseException) -> bool:
         if isinstance(cause, MemoryError) or any(words in str(cause).lower() for words in _NO_MEMORY):
             return True
     return False
-
-
-def memory_advice(config: RunConfig) -> str:
-    """Returns a sentence that says what to change when this run lacks memory."""
-    return (
-        f"Set train.accumulate above {config.train.accumulate} to hold fewer rows at once, or mesh.fsdp above "
-        f"{config.mesh.fsdp} to split the weights over more devices, or sweep with fewer --jobs."
-    )
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

@@ -3,20 +3,23 @@
 It never starts a JAX backend, which would hold the accelerator that its runs need. It starts no thread and sets no
 signal handler, so it can be called from anywhere.
 
-In a group of hosts, each host has a driver with one job. They stay in step by acting only on what their workers agreed
-on, which is surveys and endings. So no clock may decide the order in which runs are tried.
+In a group of hosts, each host has a driver with one job. They stay in step by acting only on what the leader found and
+on how runs ended. So no other clock than the leader's may decide anything.
 """
 
-import collections
+import contextlib
 import time
+
+import pydantic
 
 from attnres_jax.base.messages import note, warn
 from attnres_jax.parallel import hosts
 from attnres_jax.records import leases, plugins
 from attnres_jax.records.run import Outcome, Result
 from attnres_jax.records.status import Status
-from attnres_jax.records.study import read_outcome, read_outcomes
+from attnres_jax.records.study import read_outcomes
 from sweeps.folders import run_files
+from sweeps.folders.run_claim import GIVEN_UP, Claim, claim_run, launch_time, withdraw_attempt
 from sweeps.folders.study_claim import put_in_order
 from sweeps.folders.study_state import StudyState
 from sweeps.placement.machine import Machine, Span
@@ -26,38 +29,56 @@ from sweeps.placement.tasks import Missing, Task, describe_run, find_missing
 from sweeps.process import resource_errors
 from sweeps.process.stop_request import StoppedError, StopRequest
 from sweeps.running import protocol
+from sweeps.running.group import Group
 from sweeps.running.jobs import Attempt, Jobs
 from sweeps.running.plugin_check import check_plugins
-from sweeps.running.probes import Survey, ask_for_survey, divide_machine
 from sweeps.running.progress import SweepBars, counts_of
+from sweeps.running.survey import Survey, ask_for_survey, divide_machine
 
-# How long to wait before trying a busy run again. A group has to start a worker on every host to find out.
+# How long to wait before trying a busy run again.
 _RETRY_SECONDS = 1
-_RETRY_SECONDS_IN_GROUP = 30
+# A launched worker that has nothing to do outwaits the leases of dead holders, such as the worker that it replaces.
+_IDLE_LEASES = 1.25
 # Asking tuning takes time in proportion to the study. So while other trials are waiting anyway, it is asked again
 # only when this share of all trials has ended, which in a small study is after each one.
 _SHARE_OF_TRIALS_BETWEEN_PLANS = 1 / 32
-# A run that hangs so often in one sweep has failed.
-_MOST_HANGS = 3
+
+# What a group's leader decides.
+_OUTCOMES = pydantic.TypeAdapter(dict[str, Outcome | None])
+_CLAIM = pydantic.TypeAdapter(Claim)
+_RESULT: pydantic.TypeAdapter[Result | None] = pydantic.TypeAdapter(Result | None)
+_YES_OR_NO = pydantic.TypeAdapter(bool)
 
 
 class Driver:
-    """Brings one study's folder up to date. Several drivers may share a folder, and never train the same run."""
+    """Brings one study's folder up to date. Several drivers may share a folder, and never train the same run.
+
+    Under a scheduler nobody is there to give the command again, and waiting is billed. So a *launched* driver retries
+    a run that fails, and leaves once others have all that is left.
+    """
 
     def __init__(self, state: StudyState, stop: StopRequest) -> None:
         self.state = state
         self.stop = stop
-        self.is_leader = True
+        self.has_left = False
+        """Whether it has left the last runs, and the report, to other workers."""
+        self._is_launched = launch_time() is not None
+        self._asked_time = launch_time() or time.time()
+        self._group = Group(stop)
         self._survey: Survey | None = None
         self._outcomes: dict[str, Outcome | None] = {}
         self._trials_since_plan = 0
         self._may_retreat = False
-        self._hangs: collections.Counter[str] = collections.Counter()
         self._awaited_identities: set[str] = set()
         self._retry_time = 0.0
+        self._busy_time = 0.0
+
+    @property
+    def is_leader(self) -> bool:
+        return self._group.is_leader
 
     def sweep(self) -> None:
-        """Gives one try to each trial and each reported run that is not done. Afterwards the state has all outcomes.
+        """Tries each trial and each reported run that is not done. Afterwards the state has all outcomes.
 
         However it ends, the workers have first saved their runs and exited, or have been killed.
 
@@ -66,8 +87,10 @@ class Driver:
             DiskFullError: There is no room for a record or a checkpoint.
             UserError: A run does not fit its share, or a plugin's scheme fails its check. Nothing has been trained.
         """
-        with resource_errors.naming_full_disk(self.state.folder):
+        with resource_errors.naming_full_disk(self.state.folder), contextlib.closing(self._group):
             self.state.prepare_folder()
+            if hosts.in_group():
+                self._take_survey()
             self._read_folder()
             shares = self._divide_machine()
             self._queue = RunQueue(shares)
@@ -88,12 +111,12 @@ class Driver:
             self._stop_jobs()
 
     def _read_folder(self) -> None:
-        self._outcomes = dict(self._take_survey().results) if hosts.in_group() else read_outcomes(self.state.folder)
+        self._outcomes = self._group.agree(_OUTCOMES, lambda: read_outcomes(self.state.folder))
         self.state.update(self._outcomes)
 
     def _take_survey(self) -> Survey:
-        self._survey = ask_for_survey(self.state.folder, self.stop)
-        self.is_leader = self._survey.is_leader
+        self._survey = ask_for_survey(self.stop)
+        self._group.is_leader = self._survey.is_leader
         return self._survey
 
     def _find_missing(self) -> Missing:
@@ -107,17 +130,20 @@ class Driver:
             # There is nothing to train, which spares a look at the devices.
             return Shares(Machine(platform="cpu", devices=1), units={}, most_jobs=1)
         check_plugins(runs, self.stop)
-        return divide_machine(self.state.study, self._survey or self._take_survey())
+        return divide_machine(self.state.study, self._survey or self._take_survey(), self.stop)
 
     def _train_all(self) -> None:
         self._plan()
         for noun, (done, total) in counts_of(self._queue).items():
             if done:
                 note(f"{done} of {total} {noun}s are already done.")
+        self._busy_time = time.monotonic()
         with self._bars:
-            while not self._queue.is_empty:
+            while not self._queue.is_empty and not self.has_left:
                 if self.stop():
                     raise StoppedError
+                if self._jobs.attempts or self._queue.may_grow:
+                    self._busy_time = time.monotonic()
                 self._collect_endings()
                 self._fill_machine()
                 if self._queue.is_empty:
@@ -157,29 +183,34 @@ class Driver:
                 return
 
     def _start(self, task: Task, span: Span) -> None:
-        """Has a run trained on a free span, unless another process holds it or has done it."""
+        """Has a run trained on a free span, unless another process holds it, or it is done or given up."""
         folder = self.state.folder_of(task.run)
-        if self.is_leader:
-            # The lease is looked at first: a run that ends in between is then seen as done, and never as free.
-            is_held = leases.is_held(folder)
-            outcome = read_outcome(folder)
-            done = outcome if outcome is not None and outcome.is_done else None
-            if not is_held and done is None:
-                run_files.announce(task.run, folder)
-            elif not hosts.in_group():
-                # In a group even this goes through the workers, since the other drivers have not seen it.
-                if done is None:
-                    self._defer(task)
-                else:
-                    self._finish(task, done)
-                return
-        # Only the leader announces, but every host's worker needs to know that this user asked for the run's plugins.
-        plugins.leave_receipt(folder, task.run.config.model_dump(mode="json"), task.run.defining_settings)
-        self._jobs.start(task, span, folder, self.state.trunk_folders(task.run))
+        claim = self._group.agree(_CLAIM, lambda: self._claim(task))
+        if claim.outcome is not None:
+            if not claim.outcome.is_done and self.is_leader:
+                warn(f"{describe_run(task.run)} is {GIVEN_UP}. To try again, launch or sweep again.")
+            self._finish(task, claim.outcome)
+        elif claim.reservation is None:
+            self._defer(task)
+        else:
+            # Only the leader announces, but every host's worker needs to know that this user asked for the plugins.
+            plugins.leave_receipt(folder, task.run.config.model_dump(mode="json"), task.run.defining_settings)
+            others = [str(other) for other in self.state.trunk_folders(task.run)]
+            order = protocol.Order(
+                kind="train", folder=str(folder), trunk_folders=others, reservation=claim.reservation
+            )
+            self._jobs.start(task, span, order, self._group.hand_over())
+
+    def _claim(self, task: Task) -> Claim:
+        folder = self.state.folder_of(task.run)
+        claim = claim_run(task.run, folder, self._asked_time)
+        if claim.reservation is not None:
+            run_files.announce(task.run, folder)
+        return claim
 
     def _defer(self, task: Task) -> None:
         self._queue.defer(task)
-        self._retry_time = time.monotonic() + (_RETRY_SECONDS_IN_GROUP if hosts.in_group() else _RETRY_SECONDS)
+        self._retry_time = time.monotonic() + _RETRY_SECONDS
 
     def _retry_deferred(self) -> bool:
         """Makes the runs that other processes held ready again, if it is time. Tells whether it did."""
@@ -189,8 +220,11 @@ class Driver:
             note(f"Waiting for {len(identities)} run(s) that another process is training.")
         if not identities or time.monotonic() < self._retry_time:
             return False
+        idle_seconds = self._retry_time - self._busy_time
+        if self._is_launched and not self._jobs.attempts:
+            self.has_left = self._group.agree(_YES_OR_NO, lambda: idle_seconds > _IDLE_LEASES * leases.LEASE_SECONDS)
         self._queue.retry_deferred()
-        return True
+        return not self.has_left
 
     def _collect_endings(self) -> None:
         for attempt in self._jobs.ended():
@@ -200,6 +234,7 @@ class Driver:
                 if attempt.status == protocol.DISK_FULL:
                     raise resource_errors.DiskFullError.under(self.state.folder)
             self._jobs.release(attempt)
+            self._cancel_reservation(attempt)
             if attempt.ending is not None:
                 self._record(attempt, attempt.ending)
             elif attempt.status == protocol.BUSY:
@@ -207,35 +242,36 @@ class Driver:
             else:
                 self._handle_death(attempt)
 
+    def _cancel_reservation(self, attempt: Attempt) -> None:
+        """A worker may end before it has taken the lease over. On a full disk, the lease runs out by itself."""
+        if self.is_leader:
+            with contextlib.suppress(OSError):
+                leases.cancel(attempt.folder, attempt.reservation)
+
     def _handle_death(self, attempt: Attempt) -> None:
         """Deals with a worker that gave no answer. Its run has failed or, if it hung, goes to another worker."""
-        task = attempt.task
-        result = self._result_after_death(attempt) if self.is_leader else None
-        outcome = None if result is None else _outcome_of(result)
-        if hosts.in_group():
-            # This waits for every host's worker to end, finds out if a host is gone, and tells what the leader did.
-            outcome = self._take_survey().results.get(attempt.folder.name)
-        if outcome is None:
-            self._queue.put_back(task)
-            return
-        self._finish(task, outcome, attempt)
-        if result is not None:
-            self._say_ended(task, result)
+        # In a group this waits for every host's worker to end, and finds out if a host is gone.
+        result = self._group.agree(_RESULT, lambda: self._result_after_death(attempt))
+        if result is None:
+            self._queue.put_back(attempt.task)
+        else:
+            self._record(attempt, protocol.Ending(result=result, was_already_done=False))
 
     def _result_after_death(self, attempt: Attempt) -> Result | None:
-        run = attempt.task.run
+        has_hung = attempt.status == protocol.HUNG
         result = Result.read_if_intact(attempt.folder)
-        if result is not None:
+        if result is not None and (result.is_done or not has_hung):
             return result
-        if attempt.status == protocol.HUNG:
-            self._hangs[run.identity] += 1
-            if self._hangs[run.identity] < _MOST_HANGS:
-                warn(str(attempt.describe_loss()))
-                return None
-        return run_files.write_failure(run, attempt.folder, attempt.describe_death())
+        result = run_files.write_failure(attempt.task.run, attempt.folder, attempt.describe_death())
+        if has_hung:
+            warn(str(attempt.describe_loss()))
+        return None if has_hung else result
 
     def _record(self, attempt: Attempt, ending: protocol.Ending) -> None:
-        self._finish(attempt.task, _outcome_of(ending.result), attempt)
+        if self._is_launched and not ending.result.is_done:
+            self._queue.put_back(attempt.task)
+        else:
+            self._finish(attempt.task, _outcome_of(ending.result), attempt)
         if self.is_leader and not ending.was_already_done:
             self._say_ended(attempt.task, ending.result)
 
@@ -253,9 +289,15 @@ class Driver:
 
     def _stop_jobs(self) -> list[str]:
         """Has every worker save and exit, and returns a sentence about each run that did not save."""
-        self._jobs.stop()
+        try:
+            # This comes first, as a preempted machine may be gone before its runs have saved.
+            for attempt in self._jobs.attempts.values() if self.is_leader else []:
+                withdraw_attempt(attempt.folder)
+        finally:
+            self._jobs.stop()
         unsaved = []
         for attempt in self._jobs.ended():
+            self._cancel_reservation(attempt)
             if attempt.ending is not None:
                 self._record(attempt, attempt.ending)
             elif sentence := attempt.describe_loss():

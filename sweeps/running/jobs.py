@@ -3,13 +3,12 @@
 import dataclasses
 import signal
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
+from attnres_jax.base.paths import locate
 from sweeps.placement.machine import Span
 from sweeps.placement.shares import Shares
 from sweeps.placement.tasks import Task
-from sweeps.process import resource_errors
 from sweeps.running import protocol, watchdog
 from sweeps.running.protocol import Ending, Order, Reply
 from sweeps.running.watchdog import Watchdog
@@ -26,6 +25,7 @@ class Attempt:
     task: Task
     span: Span
     folder: Path
+    reservation: str
     watchdog: Watchdog
     start_time: float
 
@@ -80,8 +80,10 @@ class Attempt:
         cause = f"its process was killed by signal {-self.status}"
         if self.status != -signal.SIGKILL:
             return cause
-        advice = resource_errors.memory_advice(self.task.run.config).removesuffix(".")
-        return f"{cause}, as the system does when memory runs out. If that was why: {advice}"
+        return (
+            f"{cause}, as the system does when the host's memory runs out. If that was why, give the job more memory "
+            "or use fewer --jobs; on a CPU, a higher train.accumulate helps too"
+        )
 
     def describe_loss(self) -> str | None:
         """Says that the run did not save, or returns None if it did or had nothing to save."""
@@ -107,8 +109,9 @@ class Jobs:
         self.attempts: dict[Span, Attempt] = {}
         """The runs that have started, until they are released."""
 
-    def start(self, task: Task, span: Span, folder: Path, trunk_folders: Sequence[Path]) -> None:
-        """Has the run that `folder` announces trained on a free span."""
+    def start(self, task: Task, span: Span, order: Order, unused: WorkerProcess | None = None) -> None:
+        """Has a run trained on a free span. If that has no worker, `unused` becomes it, or else a new one starts."""
+        assert order.reservation is not None
         self._listen()
         plugins = task.run.config.active_plugins
         for other_span, other in list(self._workers.items()):
@@ -117,11 +120,13 @@ class Jobs:
             if not is_reusable and not set(other_span).isdisjoint(span):
                 self._kill(other_span)
         if span not in self._workers:
-            self._workers[span] = _Worker(WorkerProcess(self._machine.share(span)), plugins)
+            self._workers[span] = _Worker(unused or WorkerProcess(self._machine.share(span)), plugins)
         process = self._workers[span].process
         self.pool.occupy(span, task.program)
-        self.attempts[span] = Attempt(task, span, folder, Watchdog(task.run, folder, process.pid), time.monotonic())
-        process.send(Order(kind="train", folder=str(folder), trunk_folders=[str(other) for other in trunk_folders]))
+        folder = locate(order.folder)
+        watched = Watchdog(task.run, folder, process.pid)
+        self.attempts[span] = Attempt(task, span, folder, order.reservation, watched, time.monotonic())
+        process.send(order)
 
     def wait(self, is_stopping: bool = False) -> None:
         """Waits for a moment, or until a worker says something. Then it ends those that hang or have long been idle."""

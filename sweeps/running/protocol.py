@@ -29,17 +29,20 @@ STOPPED = (exit_status_for(signal.SIGINT), exit_status_for(signal.SIGTERM))
 
 
 class Order(Record):
-    kind: Literal["train", "survey", "check", "fingerprint", "score"]
-    """All but the first are probes, which find out something that takes a JAX backend."""
+    kind: Literal["train", "relay", "survey", "check", "fingerprint", "score"]
+    """A relay passes the leader's decision on to its group. The rest are probes, which take a JAX backend."""
 
     folder: str = ""
-    """The study's folder for a survey. For training it is the run's, whose run.json says what to train."""
+    """The run's folder, whose run.json says what to train."""
 
     trunk_folders: list[str] = pydantic.Field(default_factory=list)
     """The folders of the other runs on that run's trunk."""
 
+    reservation: str | None = None
+    """With it, the worker takes over the lease that its driver took. Without a driver it claims the run itself."""
+
     subjects: list[Any] = pydantic.Field(default_factory=list)
-    """The settings to check, the tiny models to take fingerprints of, or runs' folders with the sets to score."""
+    """The decision, the settings to check, the tiny models to take fingerprints of, or the runs to score."""
 
 
 class Reply(Record):
@@ -50,7 +53,7 @@ class Reply(Record):
     """What its progress bar would say."""
 
     answer: dict[str, Any] | None = None
-    """An `Ending`, or what a probe has found."""
+    """An `Ending`, a `Relayed`, or what a probe has found."""
 
     is_ready: bool = False
     """Whether the worker will take another order. If not, it exits after its answer."""
@@ -64,6 +67,11 @@ class Ending(Record):
 
     was_already_done: bool
     """Whether the folder already held that result, so that nothing was trained."""
+
+
+class Relayed(Record):
+    decision: Any
+    """What the leader's driver put into its order."""
 
 
 def as_line(record: Order | Reply) -> bytes:

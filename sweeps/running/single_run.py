@@ -18,7 +18,7 @@ from attnres_jax.parallel import hardware, hosts
 from attnres_jax.records.files import Record
 from attnres_jax.records.run import Result
 from attnres_jax.residuals.dispatch import check_backend
-from attnres_jax.training.layout import lay_out
+from attnres_jax.training.layout import lay_out, memory_advice
 from attnres_jax.training.loop import train
 from sweeps.folders import run_files
 from sweeps.folders.resuming import FolderState, enter_folder
@@ -54,7 +54,7 @@ def train_run(run: Run, folder: Path, stop: StopRequest | None = None) -> Ending
 
 
 def execute(
-    run: Run, folder: Path, stop: StopRequest, trunk_folders: Sequence[Path] = (), is_announced: bool = False
+    run: Run, folder: Path, stop: StopRequest, trunk_folders: Sequence[Path] = (), reservation: str | None = None
 ) -> Ending:
     """Trains or resumes a run in `folder`. An error in training ends it as failed, and is not raised.
 
@@ -63,7 +63,7 @@ def execute(
         folder: A new or empty folder, or one that holds this run.
         stop: Is asked after each step whether to save and stop.
         trunk_folders: The folders of the other runs on its trunk, from whose forks it may start.
-        is_announced: Whether the run was read from the folder's run.json, which then stays as it is.
+        reservation: As for `enter_folder`.
 
     Raises:
         StoppedError: `stop` asked for it, and the run is saved.
@@ -73,7 +73,7 @@ def execute(
     check_backend(run.config.model.depth_backend, jax.devices()[0])
     with resource_errors.naming_full_disk(folder), contextlib.ExitStack() as held:
         # One host decides, so that none can wait in a collective for another that saw a different folder.
-        found = record_from_leader(FolderState, lambda: enter_folder(run, folder, held, is_announced))
+        found = record_from_leader(FolderState, lambda: enter_folder(run, folder, held, reservation))
         if found.is_busy:
             raise BusyError(f"Another process is training in {folder}.")
         if found.result is not None:
@@ -89,6 +89,7 @@ def record_from_leader[R: Record](kind: type[R], decide: Callable[[], R]) -> R:
 
 def _train(run: Run, folder: Path, stop: StopRequest, trunk_folders: Sequence[Path]) -> Result:
     assert run.store is not None, "A run that was planned without its corpus cannot be trained."
+    memory = hardware.device_memory()  # After an error, the hosts could no longer ask each other.
     try:
         measured = train(
             run.config,
@@ -101,13 +102,13 @@ def _train(run: Run, folder: Path, stop: StopRequest, trunk_folders: Sequence[Pa
             trunk_folders=trunk_folders,
         )
     except Exception as error:
-        return _fail(run, folder, error)
+        return _fail(run, folder, error, memory)
     if measured is None:
         raise StoppedError
     return record_from_leader(Result, lambda: run_files.write_result(run, folder, measured))
 
 
-def _fail(run: Run, folder: Path, error: Exception) -> Result:
+def _fail(run: Run, folder: Path, error: Exception, memory: int | None) -> Result:
     """Records the error, unless it is a full disk. A host of a group then exits, as the others may have none."""
     if resource_errors.is_full_disk(error):
         if not hosts.in_group():
@@ -117,7 +118,8 @@ def _fail(run: Run, folder: Path, error: Exception) -> Result:
 
     message = f"{type(error).__name__}: {error}".splitlines()[0][:_LONGEST_MESSAGE]
     if resource_errors.is_out_of_memory(error):
-        message = f"it ran out of memory. {resource_errors.memory_advice(run.config)} ({message})"
+        layout = lay_out(run.config, run.account, jax.device_count(), memory)
+        message = f"it ran out of memory. {memory_advice(layout, run.account)} ({message})"
     if not hosts.in_group():
         return _record_error(run, folder, error, message)
     try:

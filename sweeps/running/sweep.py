@@ -8,7 +8,7 @@ import analysis
 from analysis.api import fit_study
 from analysis.fits.base import TooFewError
 from analysis.sources.study_folder import read_study, write_results
-from attnres_jax.base.messages import warn
+from attnres_jax.base.messages import note, warn
 from attnres_jax.records import leases
 from attnres_jax.records.outputs import Written, write_outputs
 from attnres_jax.records.status import Status
@@ -34,7 +34,7 @@ class Conclusion:
     """How many reported runs diverged, failed or are missing. It is empty if all have finished."""
 
     result: analysis.Analysis | None = None
-    """The fits and verdicts. It is None if too few runs finished, and on a host that does not lead its group."""
+    """The fits and verdicts. It is None if too few runs finished, or another host or worker writes the report."""
 
     page: Path | None = None
     """The report of `result`."""
@@ -62,10 +62,13 @@ def sweep(study: Study, folder: Path, stop: StopRequest | None = None) -> Conclu
     stop = stop or StopRequest()
     # A probe takes the code's fingerprints, and runs whose code was edited get new identities.
     state = StudyState(with_revisions(study, folder, stop), folder)
+    driver = Driver(state, stop)
     state.prepare_folder()
     with claim_for_study(state.study, folder):
-        driver = Driver(state, stop)
         driver.sweep()
+        if driver.has_left:
+            note("Other workers have all the runs that are left, and the last of them will write the report.")
+            return Conclusion(folder, {})
         score_further_sets(finished_runs(state), stop)
         if not driver.is_leader:
             return Conclusion(folder, _count_unfinished(state))

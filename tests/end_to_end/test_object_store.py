@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import json
+import os
 import threading
 import time
 
@@ -12,7 +14,7 @@ from typer.testing import CliRunner
 
 import analysis
 from attnres_jax.base.errors import UserError
-from attnres_jax.base.paths import locate
+from attnres_jax.base.paths import delete_tree, locate
 from attnres_jax.data import batches
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore
@@ -23,8 +25,11 @@ from attnres_jax.records.metrics import MetricsLine, read_metrics
 from attnres_jax.records.run import RunRecord
 from attnres_jax.records.study import StudyManifest, read_outcomes
 from attnres_jax.training.monitoring import Monitor
-from sweeps.cli import app
-from tests.support.helpers import MICRO, SAMPLES, make_config, read_json, wait_for
+from sweeps.cli import app, training
+from sweeps.launchers.scheduler import prepare_shipment
+from sweeps.process.stop_request import StopRequest
+from tests.support.helpers import MICRO, SAMPLES, attnres, make_config, read_json, wait_for
+from tests.sweeps.launchers.support import recorder, study_file
 
 
 @pytest.fixture
@@ -53,6 +58,38 @@ def test_a_mistyped_bucket_is_named_and_not_created(storage):
     with pytest.raises(UserError, match="The bucket of gs://stduy/folder does not exist"):
         StudyManifest.claim(locate("gs://stduy/folder"))
     assert list(storage.buckets) == ["study"]
+
+
+ANONYMOUS = (401, "Anonymous caller does not have storage.objects.list access to the Google Cloud Storage bucket.")
+WITHOUT_ROLE = (403, "me@example.com does not have storage.objects.create access to the Google Cloud Storage object.")
+
+
+@pytest.mark.parametrize(
+    ("refusals", "message"),
+    [
+        ({"GET": ANONYMOUS}, "no valid credentials for gs://study/.*gcloud auth application-default login"),
+        ({"POST": ANONYMOUS}, "no valid credentials for gs://study/out"),
+        ({"GET": WITHOUT_ROLE}, "may not use gs://study/.*me@example.com.*roles/storage.objectAdmin"),
+        ({"POST": WITHOUT_ROLE}, "may not use gs://study/out"),
+        (None, "The bucket of gs://study/out does not exist"),
+    ],
+)
+@pytest.mark.parametrize(
+    "command", ["sweep", "launch slurm", "launch tpu --name=a --zone=z", "launch jobset --image=a"]
+)
+def test_a_bucket_that_cannot_be_used_gives_one_message_and_nothing_is_submitted(
+    storage, tmp_path, monkeypatch, command, refusals, message
+):
+    calls = [recorder(tmp_path / program)[1] for program in ("sbatch", "gcloud", "kubectl")]
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(training, "outlive_terminal", lambda: None)
+    monkeypatch.setattr(StopRequest, "from_signals", StopRequest)
+    storage.refusals = refusals or {}
+    if refusals is None:
+        storage.buckets.clear()
+    with pytest.raises(UserError, match=message):
+        CliRunner().invoke(app, [*command.split(), "smoke", "--out=gs://study/out"], catch_exceptions=False)
+    assert not any(made() for made in calls)
 
 
 def last_lease(folder):
@@ -176,3 +213,33 @@ def test_a_plan_or_a_dry_run_contacts_no_bucket(storage, command):
 def test_a_report(bucket):
     analysis.fit("paper").save(str(bucket))
     assert (bucket / "loss_vs_compute.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.slow
+def test_a_launched_worker_keeps_its_programs_in_the_bucket_and_succeeds_although_runs_do_not(storage, tmp_path):
+    variants = {
+        "prenorm": {},
+        "wild": {"residual.scheme": "prenorm", "optimizer.lr": 1e30},
+        "huge": {"residual.scheme": "prenorm", "model.mlp_width": 2**42},
+    }
+    study = study_file(tmp_path, variants=variants)
+    shipment = prepare_shipment(str(study), "gs://study/out", [], dry_run=False, doctor=False)
+
+    def start_pod():
+        return attnres(*shipment.arguments, cwd=tmp_path, env={**os.environ, **shipment.environment}).stderr
+
+    def programs():
+        return {name: made for name, made in storage.buckets["study"].items() if "/.compiled/" in name}
+
+    assert start_pod().count("ran out of memory") == 3
+    runs = json.loads(attnres("status", "gs://study/out", "--json").stdout)["runs"]
+    assert [run["status"] for run in runs] == ["finished", "diverged", "failed"]
+    assert "out/report/index.html" in storage.buckets["study"]
+
+    compiled = programs()
+    (finished,) = {name.split("/")[2] for name in storage.buckets["study"] if "runs/a-prenorm" in name}
+    delete_tree(locate(f"gs://study/out/runs/{finished}"))
+    storage.requests.clear()
+    after_restart = start_pod()
+    assert "ran out of memory" not in after_restart and "finished, validation loss" in after_restart
+    assert programs() == compiled and any(".compiled/" in path and "alt=media" in path for _, path in storage.requests)

@@ -1,7 +1,7 @@
 """A stand-in for Cloud Storage on loopback, with the parts of its JSON API that gcsfs and TensorStore use.
 
 As the real one does, it knows no folders, honours `ifGenerationMatch`, and creates a bucket when asked to.
-`python bucket.py PORT` serves the bucket `study` until it is killed.
+`python bucket.py PORT [DELAY]` serves the bucket `study` until it is killed.
 """
 
 import email
@@ -11,6 +11,7 @@ import json
 import re
 import sys
 import threading
+import time
 import urllib.parse
 
 _OBJECT = re.compile(r"(?:/download|/upload)?/storage/v1/b(?:/(?P<bucket>[^/]+)(?P<objects>/o(?:/(?P<name>.+))?)?)?/?")
@@ -27,14 +28,18 @@ def client_environment(port):
 
 
 class Storage(http.server.ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size = 1024
 
-    def __init__(self, port=0):
+    def __init__(self, port=0, delay=0.0):
         super().__init__(("127.0.0.1", port), _Handler)
         self.buckets = {"study": {}}
         self.requests = []
         self.refused_uploads = None
         """A pattern of the names whose uploads get an error that gcsfs does not retry."""
+        self.delay = delay
+        """The seconds that are added to each request."""
+        self.refusals = {}
+        """By verb, the status and the message with which the real one refuses a caller."""
         self.uploads = {}
         self.generations = itertools.count(1)
         self.guard = threading.Lock()
@@ -58,6 +63,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.body = self.rfile.read(length)
         if len(self.body) < length:
             raise ConnectionResetError
+        time.sleep(self.server.delay)
         with self.server.guard:
             self.server.requests.append((self.command, urllib.parse.unquote(self.path)))
             status, content, *headers = self.answer(_OBJECT.fullmatch(url.path))
@@ -75,6 +81,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     do_GET = do_POST = do_PUT = do_DELETE = serve
 
     def answer(self, match):
+        if self.command in self.server.refusals:
+            return self.server.refusals[self.command]
         if match is None:
             return 501, "The stand-in does not know this request."
         self.bucket = match["bucket"]
@@ -172,4 +180,4 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    Storage(int(sys.argv[1])).serve_forever()
+    Storage(int(sys.argv[1]), *map(float, sys.argv[2:])).serve_forever()

@@ -51,3 +51,8 @@ def test_under_slurm_the_tasks_of_a_node_use_all_its_gpus(monkeypatch, tasks, lo
     given = hosts.group_options().get("local_device_ids")
     *_, local_devices = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, given, "slurm", None)
     assert local_devices == expected
+
+
+def test_a_group_of_one_is_no_group(monkeypatch):
+    describe_group(monkeypatch, "127.0.0.1:8476", "1", "0")
+    assert not hosts.in_group()

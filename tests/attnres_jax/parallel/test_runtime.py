@@ -51,3 +51,15 @@ def test_gpu_hosts_use_no_cache_that_only_one_of_them_would_have(
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", named_folder)
     runtime.configure()
     assert settings.get("jax_enable_compilation_cache", True) == has_cache
+
+
+def test_on_a_tpu_jax_finds_its_coordinator_at_a_port_that_pods_leave_open(settings, monkeypatch):
+    from jax._src.clusters import ClusterEnv
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(runtime, "_TPU_FILES", (os.devnull,))
+    runtime.configure()
+    # With these, JAX's own detection has no need to ask for metadata.
+    os.environ.update(MEGASCALE_COORDINATOR_ADDRESS="127.0.0.1", TPU_WORKER_HOSTNAMES="127.0.0.1")
+    address, *_ = ClusterEnv.auto_detect_unset_distributed_params(None, 1, 0, [0], "gketpu", 5)
+    assert address == "127.0.0.1:8476"

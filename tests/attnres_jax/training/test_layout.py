@@ -1,6 +1,7 @@
 """The choice of a mesh and of accumulation, the estimate behind it, and padded batches."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from attnres_jax.base.errors import UserError
 from attnres_jax.model.accounting import account
 from attnres_jax.parallel import hardware
 from attnres_jax.records.run import RunRecord
-from attnres_jax.training.layout import estimated_bytes, is_likely_to_fit, lay_out, open_settings
+from attnres_jax.training.layout import estimated_bytes, is_likely_to_fit, lay_out, memory_advice, open_settings
 from sweeps.folders import run_files
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import load_run
@@ -163,3 +164,23 @@ def test_a_scheme_that_learns_from_the_whole_batch_is_neither_padded_nor_taken_i
     assert lay_out(run.config, run.account, 2, memory=1e6).train.accumulate == 1
     with pytest.raises(UserError, match=r"train.batch \(16\) would be padded to 18"):
         lay_out(run.config, run.account, 3, None)
+
+
+@pytest.mark.parametrize(
+    ("study", "size", "devices", "chip"),
+    [
+        ("paper", "528M", 8, "h100"),
+        ("paper", "436M", 64, "h100"),
+        ("paper", "194M", 32, "v5p"),
+        ("gpu", "85M", 8, "l4"),
+    ],
+)
+def test_following_any_advice_on_memory_lowers_it(study, size, devices, chip):
+    def laid_out(*assignments):
+        run = preset(study, size, "variants=[block]", *assignments)[0]
+        return lay_out(run.config, run.account, devices, hardware.CHIPS[chip].usable_memory), run.account
+
+    changes, kept = memory_advice(*laid_out()).split("Also set")
+    for change in changes.split("; or "):
+        followed = laid_out(*re.findall(r"[\w.]+=\w+", kept + change))
+        assert estimated_bytes(*followed) < estimated_bytes(*laid_out()), change

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from attnres_jax.base.errors import UserError
-from attnres_jax.data import batches
 from attnres_jax.parallel.mesh import make_mesh
 from attnres_jax.records.checkpoints import list_forks
 from attnres_jax.records.metrics import MetricsLine, read_metrics
@@ -112,14 +111,14 @@ def test_without_a_cooldown_the_fork_is_the_last_step(tmp_path):
 @pytest.mark.slow
 def test_a_line_of_runs_reads_the_batches_of_one_long_run(tmp_path, monkeypatch):
     read = []
-    load = batches.load
+    take = loop._Loop._next_batch
 
-    def watched(store, split, windows, *arguments):
-        if split == "train":
-            read.extend(windows.tolist())
-        return load(store, split, windows, *arguments)
+    def watched(self):
+        batch, waited = take(self)
+        read.extend(np.asarray(batch).tolist())
+        return batch, waited
 
-    monkeypatch.setattr(batches, "load", watched)
+    monkeypatch.setattr(loop._Loop, "_next_batch", watched)
     train(tmp_path / "long", {"train.steps": 9})
     of_the_long_run = read.copy()
     read.clear()

@@ -3,19 +3,22 @@ import json
 import jax.numpy as jnp
 import pytest
 
+from attnres_jax.base.errors import UserError
+from attnres_jax.base.paths import locate
 from attnres_jax.layers.kernels import experts
 from attnres_jax.parallel import runtime
-from sweeps.checkups import doctor
-from tests.support.helpers import attnres
+from sweeps.checkups import cluster, doctor
+from tests.support import bucket
+from tests.support.helpers import SAMPLES, attnres, read_json
 
 
 @pytest.mark.slow
 def test_a_cpu_is_healthy_and_the_folder_is_left_as_it_was(tmp_path):
-    diagnosis = json.loads(attnres("doctor", "--json", "--cpu-devices=2", "--out", tmp_path).stdout)
-    statuses = {check["name"]: check["status"] for check in diagnosis["checks"]}
-    assert diagnosis["ok"] and len(statuses) == 12
-    assert all((status == "skipped") == name.startswith("attention") for name, status in statuses.items())
-    assert "2 device(s)" in diagnosis["checks"][-3]["detail"] and diagnosis["checks"][-1]["values"]["utilisation"] > 0
+    diagnosis = json.loads(attnres("doctor", "--json", "--cpu-devices=2", "--out", tmp_path, "--study=smoke").stdout)
+    checks = {check["name"]: check for check in diagnosis["checks"]}
+    assert diagnosis["ok"] and len(checks) == 15
+    assert all((one["status"] == "skipped") == name.startswith(("attention", "shares")) for name, one in checks.items())
+    assert "2 device(s)" in checks["collective"]["detail"] and checks["short run"]["values"]["utilisation"] > 0
     assert list(tmp_path.iterdir()) == []
 
 
@@ -42,3 +45,19 @@ def test_a_jax_that_is_too_new_and_one_that_cannot_start_are_both_named(monkeypa
     versions, devices = doctor.examine()
     assert versions.status == devices.status == "failed" and versions.remedy and devices.remedy
     assert "but it needs" in versions.detail and "already in use" in devices.detail
+
+
+def test_a_store_that_lets_two_create_one_lease_fails(storage, monkeypatch):
+    assert doctor._lease(locate("gs://study/out"))["status"] == "ok"
+    monkeypatch.setattr(bucket._Handler, "unmet_condition", lambda *_: None)
+    assert doctor._lease(locate("gs://study/out"))["status"] == "failed"
+    assert storage.buckets["study"] == {}
+
+
+def test_the_corpus_is_read_as_the_study_names_it():
+    assert (
+        cluster.check_corpus("smoke", [f"data.corpus={SAMPLES / 'store'}"])["values"]["tokens"]
+        == (read_json(SAMPLES / "store/store.json")["tokens"]["train"])
+    )
+    with pytest.raises(UserError, match="nowhere"):
+        cluster.check_corpus("smoke", ["data.corpus=/nowhere"])

@@ -3,24 +3,29 @@ import getpass
 import json
 import os
 import random
+import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
-import time
 
 import pandas as pd
 import psutil
 import pytest
 from typer.testing import CliRunner
 
+from attnres_jax.base.errors import UserError
+from attnres_jax.records import leases
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import RunRecord
 from sweeps.cli import app
 from sweeps.folders import run_files
+from sweeps.folders.run_claim import LAUNCHED, claim_run
 from sweeps.launchers.slurm import batch_script
+from sweeps.running import protocol
 from tests.support.bucket import client_environment
-from tests.support.helpers import ATTNRES, ROOT, SAMPLES, free_port, read_json, wait_for
+from tests.support.helpers import ATTNRES, ROOT, SAMPLES, free_port, read_json, sweep_here, wait_for
 from tests.sweeps.launchers.support import AWKWARD, attnres, recorder, stand_in, study_file
 
 
@@ -50,20 +55,74 @@ def test_a_slurm_dry_run_changes_nothing_and_its_script_starts_each_node(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("given", "signal", "cpus"),
+    ("given", "notice", "cpus"),
     [([], "TERM@180", []), (["--gpus=8", "--signal=TERM@900"], "TERM@900", ["4"]), (["-G8", "-c32"], "TERM@180", [])],
 )
-def test_the_users_signal_wins_and_gpus_get_cpus(tmp_path, given, signal, cpus):
+def test_the_users_signal_wins_and_gpus_get_cpus(tmp_path, given, notice, cpus):
     options = [f"--sbatch={option}" for option in given]
     shown = attnres("launch", "slurm", "smoke", "--out", tmp_path / "out", "--workers=1", "--dry-run", *options).stdout
     words = shown.splitlines()[0].split()
-    assert [word for word in words if word.startswith("--signal=")][-1] == f"--signal={signal}"
+    assert [word for word in words if word.startswith("--signal=")][-1] == f"--signal={notice}"
     assert [word.partition("=")[2] for word in words if word.startswith("--cpus-per-gpu")] == cpus
 
 
 def test_a_large_model_gets_longer_to_save(tmp_path):
     options = ["--out", tmp_path / "out", "--set=sizes=[528M]", "--set=variants=[prenorm]", "--dry-run"]
     assert "--signal=TERM@929 " in attnres("launch", "slurm", "paper", *options).stdout  # 75 GB at 100 MB/s.
+
+
+def jobs_of(tmp_path, study, *options):
+    """Returns the options of each job as sbatch reads them, of which the last of a name wins."""
+    shown = attnres("launch", "slurm", study, "--out", tmp_path / "out", "--dry-run", *options).stdout
+    commands = [shlex.split(line)[1:] for line in shown.splitlines() if line.startswith("sbatch")]
+    return [dict(word.partition("=")[::2] for word in words) for words in commands]
+
+
+def test_the_follow_up_asks_for_no_resources_of_a_training_job_and_passes_all_options_on(tmp_path):
+    given = ["--gpus=16", "-c", "32", "--mem=900G", "--exclusive", "-Ch100", "--account=lab", "--partition=gpu"]
+    options = [*(f"--sbatch={option}" for option in given), "--nodes=2", "--follow-up-sbatch=--partition=cpu"]
+    first, *_, follow_up = jobs_of(tmp_path, "smoke", *options)
+    assert (first["--gpus"], first["--mem"], first["--partition"]) == ("16", "900G", "gpu")
+    assert (follow_up["--account"], follow_up["--partition"], follow_up["--nodes"]) == ("lab", "cpu", "1")
+    assert not {"--gpus", "-c", "32", "--mem", "--exclusive", "-Ch100"} & follow_up.keys()
+    script = attnres("launch", "slurm", "smoke", "--out", tmp_path, "--dry-run", *options).stdout.splitlines()[-2]
+    assert set(options) <= set(shlex.split(script))
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"),
+    [
+        ("--gpus=8", ("--gpus", "1")),
+        ("-G8", ("--gpus", "1")),
+        ("--gpus-per-node=h100:8", ("--gpus-per-node", "h100:1")),
+        ("--gres=nvme:1,gpu:a100_80gb:8", ("--gres", "nvme:1,gpu:a100_80gb:1")),
+        ("--gres=gpu:8", ("--gres", "gpu:1")),
+    ],
+)
+def test_a_small_run_gets_one_gpu_of_the_eight(tmp_path, given, asked):
+    study = study_file(tmp_path, seeds=list(range(8)), jobs="auto")
+    first = jobs_of(tmp_path, study, f"--sbatch={given}")[0]
+    assert asked in first.items() and first["--mem"] == "9G"
+
+
+def test_a_job_has_the_gpus_that_plan_gives_it_and_the_memory_for_a_save(tmp_path):
+    study = ["paper", "--set=sizes=[194M,528M]"]
+    slots = json.loads(attnres("plan", *study, "--devices=8", "--chip=h100", "--json").stdout)["schedule"]["slots"]
+    *jobs, _ = jobs_of(tmp_path, *study, "--sbatch=--gpus=8", "--chip=h100")
+    assert {(job["--job-name"][:4], int(job["--gpus"])) for job in jobs} == {(s["size"], s["devices"]) for s in slots}
+    assert int(jobs[-1]["--mem"].removesuffix("G")) * 2**30 > 2 * 75e9
+    with pytest.raises(UserError, match="528M needs"):
+        jobs_of(tmp_path, *study, "--sbatch=--gres=gpu:a100-40gb:2")
+
+
+def test_a_job_that_is_requeued_again_and_again_gives_up(sample_run):
+    run = run_files.plan_announced_run(RunRecord.read(sample_run), sample_run)
+    (sample_run / "result.json").unlink()
+    for _ in range(3):
+        leases.cancel(sample_run, claim_run(run, sample_run, since=1).reservation)
+    job = subprocess.run([*protocol.COMMAND, "job", sample_run], env={**os.environ, LAUNCHED: "1"}, capture_output=True)
+    assert job.returncode == 1 and b"given up after 3 attempts" in job.stderr
+    assert read_json(sample_run / "result.json")["status"] == "failed"
 
 
 def test_a_follow_up_submits_no_run_that_has_had_its_job_and_reports_the_failure(sample_run, tmp_path):
@@ -174,25 +233,37 @@ def test_a_job_has_its_cpus_and_is_requeued_at_its_time_limit_but_not_after_scan
     slurm("scancel", timed_out)
 
 
-# Every process of the workers loads this. It shortens the leases, and notes each result that is written.
+# Every process of the workers loads this. It shortens the leases, and notes who trains and each result that is written.
 SITE = """
-import os
-from attnres_jax.records.run import Result
+import os, pathlib
 from attnres_jax.records import leases
+from attnres_jax.records.run import Result
+from sweeps.process.stop_request import StopRequest
 
 leases.LEASE_SECONDS = 12
+HERE = pathlib.Path(__file__).parent
+
+def at_step(stop, step, at_step=StopRequest.at_step):
+    training = HERE / f"training.{os.environ['SLURM_JOB_ID']}"
+    if step == 110:
+        training.touch()
+    if step == 300:
+        training.unlink(missing_ok=True)
+    return at_step(stop, step)
 
 def write(result, folder, write=Result.write):
     write(result, folder)
-    with open(os.path.join(os.path.dirname(__file__), "results"), "a") as file:
-        print(result.identity, result.status, result.resumed_from_step, file=file)
+    if result.is_done:
+        with (HERE / "results").open("a") as file:
+            print(result.identity, result.status, result.val_loss, file=file)
 
+StopRequest.at_step = at_step
 Result.write = write
 """
 
 
 @pytest.mark.slow
-def test_three_workers_that_are_killed_at_random_finish_every_run_once(slurm, tmp_path, monkeypatch):
+def test_three_workers_that_are_killed_and_frozen_finish_every_run_once_on_its_loss(slurm, tmp_path, monkeypatch):
     """This is on a bucket. The soak and test_three_sweeps.py hold the same leases to that on a disk."""
     monkeypatch.chdir(tmp_path)
     (site := tmp_path / "site").mkdir()
@@ -202,7 +273,7 @@ def test_three_workers_that_are_killed_at_random_finish_every_run_once(slurm, tm
     out = "gs://study/out"
     slurm.env |= client_environment(port=9000)
     slurm.start(sys.executable, "-I", ROOT / "tests/support/bucket.py", 9000)
-    base = {"train": {"steps": 600}, "checkpoint": {"every": 200}, "logging": {"every": 100}}
+    base = {"train": {"steps": 600}, "checkpoint": {"minutes": 0.01}, "logging": {"every": 100}}
     study = study_file(tmp_path, tuning={"protocol": "baseline", "lrs": [1e-4, 0.03, 1e30]}, seeds=[0, 1, 2], base=base)
     submitted = slurm(*ATTNRES, "launch", "slurm", study, "--out", out, "--workers=3")
     assert submitted.returncode == 0, submitted.stderr
@@ -210,30 +281,38 @@ def test_three_workers_that_are_killed_at_random_finish_every_run_once(slurm, tm
     def results():
         return [line.split() for line in (site / "results").read_text().splitlines()]
 
-    def jobs():
-        return slurm("squeue", "-h", "--states=R", "--format=%i").stdout.split()
+    def training():
+        """Returns the jobs that are in the midst of a run."""
+        return {path.suffix[1:] for path in site.glob("training.*")}
+
+    def strike(number, spared=None):
+        wait_for(lambda: training() - {spared}, None)
+        job = chooser.choice(sorted(training() - {spared}))
+        signal_job(job, slurm.env["SLURM_CONF"], number)
+        (site / f"training.{job}").unlink(missing_ok=True)
+        return job
 
     chooser = random.Random(0)
+    frozen = strike(signal.SIGSTOP)
     for done in (1, 3):
-        wait_for(lambda done=done: len(results()) >= done and jobs(), None)
-        time.sleep(chooser.uniform(0, 1))
-        victim = chooser.choice(jobs())
-        kill_job(victim, slurm.env["SLURM_CONF"])
-        slurm("scontrol", "requeue", victim)  # As Slurm does after a preemption.
+        wait_for(lambda done=done: len(results()) >= done, None)
+        slurm("scontrol", "requeue", strike(signal.SIGKILL, spared=frozen))  # As Slurm does after a preemption.
+    wait_for(lambda: len(results()) >= 10, None, timeout=600)
+    signal_job(frozen, slurm.env["SLURM_CONF"], signal.SIGCONT)
     wait_for(lambda: not slurm("squeue", "-h").stdout, None, timeout=600)
 
     logs = "".join(log.read_text() for log in tmp_path.rglob("slurm-*.log"))
-    runs = json.loads(slurm(*ATTNRES, "status", out, "--json").stdout)["runs"]
-    assert sorted(run["status"] for run in runs) == ["diverged", *["finished"] * 9], logs
-    assert [run["lr"] for run in runs if run["kind"] == "run"] == [0.03] * 3
-    ended = [identity for identity, status, _ in results() if status != "failed"]
-    assert len(ended) == len(set(ended)) and "Traceback" not in logs and "Report" in logs, logs
+    assert slurm("squeue", "-h", "--states=all", "--format=%T").stdout.split() == ["COMPLETED"] * 3, logs
+    assert "lost its lease" in logs and "Traceback" not in logs and "Report" in logs, logs
+    sweep_here(study, tmp_path / "undisturbed")
+    undisturbed = [read_json(path) for path in tmp_path.glob("undisturbed/runs/*/result.json")]
+    assert sorted(results()) == sorted([one["identity"], one["status"], str(one["val_loss"])] for one in undisturbed)
 
 
-def kill_job(job, configuration):
-    """Ends all of a job's processes at once, as the loss of its node would."""
+def signal_job(job, configuration, number):
+    """Reaches all of a job's processes at once, as the loss of its node would."""
     for process in psutil.process_iter(["environ"]):
         variables = process.info["environ"] or {}
         if (variables.get("SLURM_JOB_ID"), variables.get("SLURM_CONF")) == (job, configuration):
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+                process.send_signal(number)

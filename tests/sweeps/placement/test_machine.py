@@ -13,7 +13,7 @@ from sweeps.placement.shares import divide
 from sweeps.placement.simulate import foresee
 from sweeps.planning.layering import read_document
 from sweeps.planning.study import load_study
-from sweeps.running.probes import _devices_per_chip
+from sweeps.running.survey import _devices_per_chip
 
 
 @pytest.fixture(autouse=True)

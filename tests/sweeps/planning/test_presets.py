@@ -33,7 +33,7 @@ def test_quickstart_has_fifteen_runs_and_block_is_never_full():
 
 @pytest.mark.parametrize("name", ["league", "league_gpu"])
 def test_a_league_has_every_built_in_scheme(name):
-    assert read_document(name, ["studies"]).values["variants"] == list(BUILT_IN_SCHEMES)
+    assert read_document(name, ["studies"]).values["variants"].keys() >= set(BUILT_IN_SCHEMES)
 
 
 def test_the_cpu_study_spans_a_hundredfold_and_repeats_no_data():

@@ -46,6 +46,15 @@ def act_diverge(folder):
     return {"status": "diverged", "val_loss": None}
 
 
+def act_progress(folder, steps):
+    """Saves one more step and dies, until it has so many."""
+    step = len(list(folder.glob("checkpoints/*"))) + 1
+    (folder / f"checkpoints/{step}").mkdir(parents=True)
+    (folder / f"checkpoints/{step}/commit_success.txt").touch()
+    if step < int(steps):
+        act_die(folder)
+
+
 def act_die(folder):
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -103,6 +112,16 @@ def act_save(folder, seconds, status=143):
     sys.exit(int(status))
 
 
+def survey():
+    """As JAX's own tests say of a v5e, four of a host's eight chips do not form a grid of 2 x 2."""
+    chips = os.environ.get("TPU_VISIBLE_CHIPS")
+    if chips is None:
+        return PLAN["survey"]
+    if os.environ["TPU_CHIPS_PER_HOST_BOUNDS"] == "2,2,1":
+        sys.exit("error: the chips do not match the bounds")
+    return PLAN["survey"] | {"devices": len(chips.split(","))}
+
+
 def train(order):
     folder = pathlib.Path(order["folder"])
     record = json.loads((folder / "run.json").read_text())
@@ -116,7 +135,14 @@ def train(order):
         if result.exists() and json.loads(result.read_text())["status"] != "failed":
             return {"result": json.loads(result.read_text()), "was_already_done": True}
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-        log("start", name, cores=cores, gpus=os.environ.get("CUDA_VISIBLE_DEVICES"), order=order)
+        log(
+            "start",
+            name,
+            cores=cores,
+            gpus=os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("TPU_VISIBLE_CHIPS")),
+            order=order,
+        )
+        result.unlink(missing_ok=True)
         reply(step=1, text="step 1")
         ending = {"status": "finished", "val_loss": 2 + math.log(record["lr"] / 0.02) ** 2}
         for pattern, act in PLAN["acts"].items():
@@ -137,7 +163,7 @@ if __name__ == "__main__":
     for line in sys.stdin:
         order = json.loads(line)
         if order["kind"] == "survey":
-            reply(answer={"is_leader": True, "results": {}, **PLAN["survey"]})
+            reply(answer={"is_leader": True, **survey()})
             sys.exit()
         reply(answer=train(order), is_ready=True)
     sys.exit(143)

@@ -2,80 +2,28 @@
 
 import concurrent.futures
 import errno
-import json
 import os
 import pathlib
 import re
 import sys
 import time
 
-import psutil
 import pytest
 
 from attnres_jax.base.errors import UserError
+from attnres_jax.parallel import hosts
 from attnres_jax.records import leases
 from attnres_jax.records.run import Result
 from attnres_jax.records.study import StudyManifest
+from sweeps.checkups import cluster
 from sweeps.folders import run_files
 from sweeps.folders.study_state import StudyState
-from sweeps.planning.layering import read_document
-from sweeps.planning.study import load_study
 from sweeps.process.resource_errors import DiskFullError
-from sweeps.process.stop_request import StoppedError, StopRequest
+from sweeps.process.stop_request import StoppedError
 from sweeps.running import driver, jobs, protocol, watchdog
 from sweeps.running.driver import Driver
-from tests.support.helpers import MICRO, SAMPLES, wait_for, write_yaml
-
-FAKE_WORKER = (sys.executable, "-IS", str(pathlib.Path(__file__).with_name("fake_worker.py")))
-SIZES = {"small": {"train": {"steps": 10}}, "large": {"train": {"steps": 100}}}
-# The fake's loss is lowest at 0.02, so this grid has to grow twice.
-TUNING = {"protocol": "equal", "lrs": [0.0025, 0.005, 0.01], "max_extensions": 3}
-
-
-class Bench:
-    """A study's folder, and a machine of four GPUs that fake workers pretend to have."""
-
-    def __init__(self, tmp_path, monkeypatch):
-        self.out = tmp_path / "out"
-        self.stop = StopRequest()
-        self._tmp_path = tmp_path
-        self._monkeypatch = monkeypatch
-        self._log = tmp_path / "log"
-        self._log.touch()
-        monkeypatch.setattr(protocol, "COMMAND", FAKE_WORKER)
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setenv("JAX_PLATFORMS", "cuda")  # Only the fake workers see it.
-
-    def driver(self, acts=None, platform="cuda", devices=4, memory=None, **settings):
-        survey = {"platform": platform, "devices": devices, "memory": memory}
-        plan = {"log": str(self._log), "acts": acts or {}, "survey": survey}
-        self._monkeypatch.setenv("FAKE_WORKER", json.dumps(plan))
-        corpus = {"base": {"data": {"corpus": str(SAMPLES / "store")}}}
-        usual = {"base": MICRO, "variants": ["prenorm"], "sizes": settings.pop("sizes", SIZES), "jobs": 2}
-        path = write_yaml(self._tmp_path / "study.yaml", usual, corpus, settings)
-        return Driver(StudyState(load_study(read_document(str(path), ["studies"]), []), self.out), self.stop)
-
-    def events(self, *kinds):
-        events = [json.loads(line) for line in self._log.read_text().splitlines()]
-        return [event for event in events if event["event"] in kinds]
-
-    def started(self):
-        return [event["name"] for event in self.events("start")]
-
-    def stop_when_waiting(self, sweeper, workers):
-        """Sweeps in a thread, asks for a stop once so many workers wait for it, and returns the error."""
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            sweeping = pool.submit(sweeper.sweep)
-            wait_for(lambda: len(self.events("waits")) == workers or sweeping.done(), None)
-            self.stop.request()
-            return sweeping.exception()
-
-
-@pytest.fixture
-def bench(tmp_path, monkeypatch):
-    bench = Bench(tmp_path, monkeypatch)
-    yield bench
-    assert not any(psutil.pid_exists(event["pid"]) for event in bench.events("start")), "A worker was left behind."
+from tests.support.helpers import wait_for
+from tests.sweeps.running.bench import SIZES, TUNING
 
 
 def test_two_jobs_train_at_once_on_their_own_gpus_and_the_longest_first(bench, capsys):
@@ -340,3 +288,23 @@ def test_runs_of_mixed_shares_never_have_a_gpu_at_the_same_time(bench, capsys):
 def test_much_padding_gets_a_warning(bench, capsys):
     bench.driver(base={"train": {"batch": 3}}, jobs=1).sweep()
     assert "over its devices and parts, so 25% of its rows are padding" in capsys.readouterr().err
+
+
+def test_a_share_of_tpu_chips_that_does_not_start_gives_way_to_one_that_does(bench, capsys):
+    bench.driver(platform="tpu", devices=8, jobs="auto", sizes=["a"], seeds=[0, 1]).sweep()
+    assert sorted(event["gpus"] for event in bench.events("start")) == ["0", "1"]
+    assert "No run gets 4 TPU chips, as JAX could not start on 4 TPU chips: the chips do not" in capsys.readouterr().err
+    with pytest.raises(UserError, match="Cannot run 2 jobs: a process does not start on 4 TPU chips"):
+        bench.driver(platform="tpu", devices=8, jobs=2, sizes=["a"], seeds=[2]).sweep()
+
+
+def test_the_doctor_tries_each_chip(bench):
+    bench.driver(platform="tpu", devices=4)
+    assert cluster.check_shares() == {"status": "ok", "detail": "a process starts on each of 4 TPU chips"}
+
+
+def test_a_cluster_that_has_one_host_is_divided_like_any_machine(bench, monkeypatch):
+    monkeypatch.setenv(hosts.COORDINATOR, "auto")
+    monkeypatch.setenv(hosts.PROCESSES, "")
+    bench.driver().sweep()
+    assert sorted(event["gpus"] for event in bench.events("start")) == ["0,1", "2,3"]

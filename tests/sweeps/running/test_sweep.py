@@ -65,6 +65,6 @@ def test_a_worker_takes_a_run_as_the_driver_announced_it(planned_run, tmp_path):
     written = (folder / "run.json").stat()
     run = run_files.plan_announced_run(RunRecord.read(folder), folder)
     with contextlib.ExitStack() as held:
-        enter_folder(run, folder, held, is_announced=True)
+        enter_folder(run, folder, held, reservation="its driver's")
     assert (folder / "run.json").stat().st_mtime_ns == written.st_mtime_ns
     assert run_files.write_failure(run, folder, "out of luck").horizon == 90
