@@ -41,6 +41,9 @@ nav:
       - guides/jobs.md
       - guides/sharding.md
       - guides/clusters.md
+      - guides/gpu-node.md
+      - guides/slurm.md
+      - guides/tpus.md
       - guides/scores.md
       - guides/reports.md
       - guides/tables.md

@@ -6,6 +6,7 @@ the few blocks that a batch touches takes microseconds, and no damaged token eve
 
 import array
 import dataclasses
+import functools
 import hashlib
 import os
 import zlib
@@ -24,6 +25,8 @@ BLOCK_BYTES = 2**14
 # A spot check reads this many stretches of this length, which is all of a file of up to 32 MB.
 SPOT_CHECKS = 128
 _STRETCH_BYTES = 2**18
+# A file of an object store is held in memory if a spot check would read all of it anyway.
+MOST_HELD_BYTES = SPOT_CHECKS * _STRETCH_BYTES
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
@@ -78,6 +81,9 @@ class CheckedFile:
         if not ranges:
             return
         try:
+            if is_remote(self.path) and self.size <= MOST_HELD_BYTES:
+                yield from (self._content[wanted.start : wanted.stop] for wanted in ranges)
+                return
             if is_remote(self.path):
                 path: Any = self.path  # A remote path also has `fs` and `path`.
                 starts = [wanted.start for wanted in ranges]
@@ -90,6 +96,10 @@ class CheckedFile:
                     yield os.pread(file.fileno(), len(wanted), wanted.start)
         except FileNotFoundError:
             raise ChangedFileError from None
+
+    @functools.cached_property
+    def _content(self) -> bytes:
+        return self.path.read_bytes()
 
     def _check(self, blocks: range, content: bytes) -> None:
         if len(content) != len(blocks):

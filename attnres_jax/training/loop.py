@@ -15,16 +15,13 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import warn
 from attnres_jax.base.paths import locate
 from attnres_jax.base.progress import Bar
 from attnres_jax.config import RunConfig
-from attnres_jax.data import batches, packing
 from attnres_jax.data.mixture import Corpus, parts_of
-from attnres_jax.data.prefetch import Prefetcher
 from attnres_jax.model.accounting import Account
 from attnres_jax.model.backends import Backends, backends_of
 from attnres_jax.nn.stats import Stats
@@ -36,8 +33,9 @@ from attnres_jax.records.status import Status
 from attnres_jax.training import dynamics
 from attnres_jax.training.checkpoints import CheckpointWriter, SavedProgress
 from attnres_jax.training.eval_sets import EvalSet, open_eval_sets
-from attnres_jax.training.init_from import ancestors_windows, windows_to_skip
+from attnres_jax.training.init_from import ancestors_windows
 from attnres_jax.training.layout import lay_out
+from attnres_jax.training.loader import Loader
 from attnres_jax.training.monitoring import Monitor
 from attnres_jax.training.optimizer import learning_rate
 from attnres_jax.training.program import LOGGED, Program
@@ -45,12 +43,6 @@ from attnres_jax.training.save_timer import SaveTimer
 from attnres_jax.training.starting import Start, find_start, starting_weights
 from attnres_jax.training.stopwatch import Reference, Stopwatch, describe_setup
 from attnres_jax.training.validation import Validator, explain_rise
-
-type Loader = Prefetcher[batches.Windows, Int[Array, "batch tokens"]]
-
-# A run gets a warning once it has waited so long for data, if that is also this share of its training time.
-_NOTABLE_WAIT_SECONDS = 30
-_NOTABLE_WAIT_SHARE = 0.1
 
 
 def train(
@@ -92,21 +84,9 @@ def train(
         with (
             Monitor(config, folder, identity, start.step, is_leader, source, start.step == account.steps) as monitor,
             Bar(config.name, account.steps, is_leader) as bar,
-            contextlib.closing(_training_batches(program, store, range(start.step, account.steps))) as loader,
+            contextlib.closing(Loader(program, store, range(start.step, account.steps))) as loader,
         ):
             return _Loop(program, store, loader, account, writer, monitor, bar, should_stop, start, trunk).run()
-
-
-def _training_batches(program: Program, store: Corpus, steps: range) -> Loader:
-    config = program.config
-    skip = windows_to_skip(config, packing.fingerprints(store, config.data))
-    windows = batches.training_windows(store, config.data.context, config.train.batch, config.seed, skip)
-
-    def load(own_windows: batches.Windows) -> Int[Array, "batch tokens"]:
-        padded = np.resize(own_windows, program.rows)  # Padding repeats the first rows.
-        return batches.load(store, "train", padded, config.data.context, program.batch_sharding)
-
-    return Prefetcher(load, (windows[step] for step in steps))
 
 
 class _Loop:
@@ -148,7 +128,6 @@ class _Loop:
         is_from_checkpoint = start.source is not None and not start.source.is_fork
         self.saved_step = start.step if is_from_checkpoint else 0
         self.is_stopping = False
-        self.has_warned_of_data = False
         self.shares = list(start.progress.shares or [])
         self.stopwatch = Stopwatch(start.progress.clock, program.mesh.size)
         with self.stopwatch.charge("compile"):
@@ -258,20 +237,10 @@ class _Loop:
         self.stopwatch.note_setup(self.setup)
         self.stopwatch.add_steady_steps(steps, training)
         self.stopwatch.add("data", seconds - training)
-        self._warn_of_slow_data()
+        self.loader.warn_if_slow(self.stopwatch.clock)
         share = hardware.describe_share(self.program.mesh)
         if share not in self.shares:
             self.shares.append(share)
-
-    def _warn_of_slow_data(self) -> None:
-        clock = self.stopwatch.clock
-        is_notable = clock.data > max(_NOTABLE_WAIT_SECONDS, _NOTABLE_WAIT_SHARE * clock.steady)
-        if is_notable and not self.has_warned_of_data and hosts.is_leader():
-            self.has_warned_of_data = True
-            warn(
-                f"{self.config.name} has waited {clock.data:.0f} s for data in {clock.steady:.0f} s of training. "
-                "Move the corpus to a bucket in this region, or to a local disk."
-            )
 
     def _take_steps(self, pause: int) -> tuple[list[Stats], float, float]:
         """Trains up to step `pause`.
@@ -283,7 +252,7 @@ class _Loop:
         in_reference = 0.0
         waited = 0.0
         while self.step < pause and not self.is_stopping:
-            batch, idle_seconds = self._next_batch()
+            batch, idle_seconds = self.loader.next_batch(self.state)
             waited += idle_seconds
             self.step += 1
             self.state, metrics = self.train_step(self.state, batch, self.program.rates(self._learning_rate()))
@@ -296,14 +265,6 @@ class _Loop:
                 in_reference += self._time_reference()
             self.is_stopping = self.should_stop(self.step)
         return metrics_by_step, in_reference, waited
-
-    def _next_batch(self) -> tuple[Int[Array, "batch tokens"], float]:
-        """Also returns how long the devices stood idle for it."""
-        if self.loader.is_ready:
-            return next(self.loader), 0.0
-        jax.block_until_ready(self.state)
-        start = time.perf_counter()
-        return next(self.loader), time.perf_counter() - start
 
     def _time_reference(self) -> float:
         jax.block_until_ready(self.state)

@@ -22,6 +22,7 @@ from sweeps.planning.study import Study, load_study
 from sweeps.process.stop_request import StopRequest
 from sweeps.running.plugin_check import check_plugins
 
+CACHE = "JAX_COMPILATION_CACHE_DIR"
 _SECONDS_FOR_ANY_RUN = 180
 # A cautious rate for a shared file system or a bucket.
 _BYTES_PER_SECOND = 100e6
@@ -60,9 +61,9 @@ def run(command: Sequence[str], dry_run: bool, script: str | None = None) -> str
     return done.stdout or ""
 
 
-def launch_variable() -> dict[str, str]:
-    """Returns what tells a worker that it was launched, and when."""
-    return {LAUNCHED: str(int(time.time()))}
+def worker_environment(out: str) -> dict[str, str]:
+    """Returns what tells a worker when it was launched, and where compiled programs outlive its host."""
+    return {LAUNCHED: str(int(time.time())), CACHE: f"{out.rstrip('/')}/{COMPILED}"}
 
 
 def seconds_to_save(runs: Iterable[Run]) -> int:
@@ -117,9 +118,8 @@ def prepare_shipment(source: str, out: str, assignments: Sequence[str], dry_run:
     if len({file.parent for file in files}) > 1:
         raise UserError("Plugins are copied beside the study file, so they must stand beside it here.")
     command = ["doctor", f"--study={source_on_host}"] if doctor else ["sweep", source_on_host]
-    # A host's own disk goes with it.
-    environment = {**launch_variable(), "JAX_COMPILATION_CACHE_DIR": f"{out.rstrip('/')}/{COMPILED}"}
-    return Shipment(study, folder, files, [*command, f"--out={out}", *set_options(assignments)], environment)
+    arguments = [*command, f"--out={out}", *set_options(assignments)]
+    return Shipment(study, folder, files, arguments, worker_environment(out))
 
 
 def parse_pairs(option: str, texts: Sequence[str], key_pattern: str) -> dict[str, str]:

@@ -10,8 +10,8 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 import shlex
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +19,6 @@ from pathlib import Path
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note, warn
 from attnres_jax.base.paths import is_remote, offline
-from attnres_jax.parallel import hosts
 from attnres_jax.parallel.hardware import CHIPS
 from attnres_jax.records import leases
 from attnres_jax.records.study import StudyManifest, read_outcomes, run_folders
@@ -32,6 +31,7 @@ from sweeps.launchers import scheduler
 from sweeps.launchers.preflight import Fleet, check_and_price
 from sweeps.launchers.sbatch_options import SbatchOptions
 from sweeps.launchers.scheduler import seconds_to_save
+from sweeps.launchers.slurm_script import batch_script
 from sweeps.placement.shares import divide
 from sweeps.placement.simulate import foresee
 from sweeps.placement.target import parse_chip
@@ -39,7 +39,7 @@ from sweeps.placement.tasks import describe_run, reported_tasks
 from sweeps.planning.layering import read_document
 from sweeps.planning.runs import Run
 from sweeps.planning.study import Study, load_study
-from sweeps.process.stop_request import StopRequest, exit_status_for
+from sweeps.process.stop_request import StopRequest
 from sweeps.running import protocol
 from sweeps.running.plugin_check import check_plugins
 from sweeps.running.revisions import with_revisions
@@ -54,30 +54,6 @@ _GIB_PER_GPU = 8
 _COPIES_OF_STATE = 2
 # Without `chip`, a run gets the GPUs that it would need of this small kind.
 _SMALL_GPU = "l4"
-
-_SCRIPT = """\
-#!/bin/bash
-# From Slurm 22.05 to 23.02, srun does not inherit this.
-if [ -n "$SLURM_CPUS_PER_TASK" ]; then export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"; fi
-export {launched}
-{group}# If saving takes until the time limit, this shell is ended too. scancel sends the same signal.
-on_end() {{
-  if [ "$(squeue -h -j "$SLURM_JOB_ID" -o %r)" = TimeLimit ]; then scontrol requeue "$SLURM_JOB_ID"; fi
-  wait
-  exit {stopped}
-}}
-trap on_end TERM
-srun {command} &
-wait $!
-status=$?
-case $status in {requeued}) scontrol requeue "$SLURM_JOB_ID";; esac
-exit $status
-"""
-_GROUP = f"""\
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export {hosts.COORDINATOR}="$first_node:$((20000 + SLURM_JOB_ID % 10000))"
-export {hosts.PROCESSES}={{nodes}}
-"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -256,7 +232,10 @@ class Slurm:
         options = [f"--signal=TERM@{seconds_to_save(runs)}"]
         options += self._sbatch_options.for_training(gpus, self._memory_gib(runs, gpus))
         options += [f"--nodes={self.nodes}", "--ntasks-per-node=1", "--requeue", *further_options]
-        script = batch_script(command, self.nodes, is_sweep=self.workers is not None)
+        environment = scheduler.worker_environment(str(state.folder))
+        if os.environ.get(scheduler.CACHE):
+            del environment[scheduler.CACHE]  # sbatch passes the user's own on.
+        script = batch_script(command, self.nodes, environment, is_sweep=self.workers is not None)
         return self._sbatch(name, _log_folder(state.folder), options, script)
 
     def _memory_gib(self, runs: Sequence[Run], gpus: int) -> int | None:
@@ -306,19 +285,3 @@ def _to_submit(runs: Sequence[Run], state: StudyState, is_follow_up: bool) -> li
 
 def _log_folder(study_folder: Path) -> Path:
     return Path.cwd() if is_remote(study_folder) else study_folder
-
-
-def batch_script(command: Sequence[str], nodes: int, is_sweep: bool = False) -> str:
-    """Returns a script that runs `command` once on each node, as one group of hosts."""
-    group = ""
-    if nodes > 1:
-        group = _GROUP.format(nodes=nodes)
-        # SLURM_PROCID exists only inside each task, so a shell there has to read it.
-        command = ["bash", "-c", f'{hosts.PROCESS_ID}=$SLURM_PROCID exec "$@"', "bash", *command]
-    stopped = exit_status_for(signal.SIGTERM)
-    # A sweep that was frozen for so long that it lost its lease may be the last one left.
-    requeued = f"{stopped}|{protocol.BUSY if is_sweep else protocol.HUNG}"
-    launched = " ".join(f"{name}={value}" for name, value in scheduler.launch_variable().items())
-    return _SCRIPT.format(
-        group=group, launched=launched, command=shlex.join(command), stopped=stopped, requeued=requeued
-    )

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import analysis
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import delete_tree, locate
-from attnres_jax.data import batches
+from attnres_jax.data import batches, checksums
 from attnres_jax.data.corpus import open_corpus
 from attnres_jax.data.store import TokenStore
 from attnres_jax.nn.sharding import sharding
@@ -165,10 +165,16 @@ def test_a_holder_whose_lease_was_taken_over_ends_itself(bucket, monkeypatch):
     assert set(statuses) == {75} and leases.is_held(bucket)
 
 
-def test_a_batch_is_read_from_a_bucket_in_one_go_and_each_row_once(bucket, storage, monkeypatch):
+def test_a_small_store_is_held_and_of_a_large_one_each_row_is_read_once_in_one_go(bucket, storage, monkeypatch):
     local = open_corpus(str(SAMPLES / "store"))
     for path in local.folder.iterdir():
         (bucket / path.name).write_bytes(path.read_bytes())
+    held = TokenStore.open(bucket)
+    storage.requests.clear()
+    np.testing.assert_array_equal(held.read("train", np.array([7]), 17), local.read("train", np.array([7]), 17))
+    assert storage.requests == []
+
+    monkeypatch.setattr(checksums, "MOST_HELD_BYTES", 0)
     remote = TokenStore.open(bucket)
     assert remote.digests == local.digests
 

@@ -6,7 +6,8 @@ import pytest
 
 from attnres_jax.data import batches, prefetch
 from attnres_jax.data.prefetch import Prefetcher
-from attnres_jax.training import loop
+from attnres_jax.training import loader
+from attnres_jax.training.loader import Loader
 from tests.attnres_jax.training.runs import train
 
 
@@ -18,16 +19,16 @@ def test_reads_overlap_and_come_in_order():
         time.sleep(0.001 * (-key % 4))
         return key
 
-    with contextlib.closing(Prefetcher(read, range(40))) as loader:
-        assert list(loader) == list(range(40))
+    with contextlib.closing(Prefetcher(read, range(40))) as read_ahead:
+        assert list(read_ahead) == list(range(40))
 
 
 def test_an_error_waits_for_its_turn_and_only_a_few_batches_are_read_ahead():
     keys = iter(range(2, -1000, -1))
-    with contextlib.closing(Prefetcher(lambda key: 2 // key, keys)) as loader:
-        assert (next(loader), next(loader)) == (1, 2)
+    with contextlib.closing(Prefetcher(lambda key: 2 // key, keys)) as read_ahead:
+        assert (next(read_ahead), next(read_ahead)) == (1, 2)
         with pytest.raises(ZeroDivisionError):
-            next(loader)
+            next(read_ahead)
     assert next(keys) == 2 - 3 - prefetch._BATCHES_AHEAD
 
 
@@ -42,14 +43,14 @@ def test_waiting_for_data_is_measured_and_is_no_training_time(tmp_path, monkeypa
             time.sleep(0.2)
         return load(store, split, *arguments)
 
-    def asking(self, take=loop._Loop._next_batch):
+    def asking(self, state, take=Loader.next_batch):
         release.release()  # So no batch is ready before it is needed.
-        return take(self)
+        return take(self, state)
 
     monkeypatch.setattr(batches, "load", slow)
     monkeypatch.setattr(prefetch, "_THREADS", 1)
-    monkeypatch.setattr(loop._Loop, "_next_batch", asking)
-    monkeypatch.setattr(loop, "_NOTABLE_WAIT_SECONDS", 0.3)
+    monkeypatch.setattr(Loader, "next_batch", asking)
+    monkeypatch.setattr(loader, "_NOTABLE_WAIT_SECONDS", 0.3)
     starved = train(tmp_path / "starved")
     assert starved.val_loss == quick.val_loss
     assert starved.clock.data > 1.5 and starved.clock.steady < starved.clock.data

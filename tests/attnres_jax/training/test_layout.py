@@ -182,5 +182,5 @@ def test_following_any_advice_on_memory_lowers_it(study, size, devices, chip):
 
     changes, kept = memory_advice(*laid_out()).split("Also set")
     for change in changes.split("; or "):
-        followed = laid_out(*re.findall(r"[\w.]+=\w+", kept + change))
+        followed = laid_out(*re.findall(r"\w[\w.]+=\w+", f"{kept} {change}"))
         assert estimated_bytes(*followed) < estimated_bytes(*laid_out()), change

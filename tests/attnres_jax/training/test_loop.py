@@ -16,6 +16,7 @@ from attnres_jax.records.status import Status
 from attnres_jax.training import loop, monitoring
 from attnres_jax.training.eval_sets import open_eval_sets
 from attnres_jax.training.init_from import windows_to_skip
+from attnres_jax.training.loader import Loader
 from attnres_jax.training.optimizer import learning_rate
 from attnres_jax.training.program import Program
 from attnres_jax.training.validation import Validator, explain_rise
@@ -111,14 +112,14 @@ def test_without_a_cooldown_the_fork_is_the_last_step(tmp_path):
 @pytest.mark.slow
 def test_a_line_of_runs_reads_the_batches_of_one_long_run(tmp_path, monkeypatch):
     read = []
-    take = loop._Loop._next_batch
+    take = Loader.next_batch
 
-    def watched(self):
-        batch, waited = take(self)
+    def watched(self, state):
+        batch, waited = take(self, state)
         read.extend(np.asarray(batch).tolist())
         return batch, waited
 
-    monkeypatch.setattr(loop._Loop, "_next_batch", watched)
+    monkeypatch.setattr(Loader, "next_batch", watched)
     train(tmp_path / "long", {"train.steps": 9})
     of_the_long_run = read.copy()
     read.clear()

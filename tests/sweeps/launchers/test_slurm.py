@@ -22,7 +22,7 @@ from attnres_jax.records.run import RunRecord
 from sweeps.cli import app
 from sweeps.folders import run_files
 from sweeps.folders.run_claim import LAUNCHED, claim_run
-from sweeps.launchers.slurm import batch_script
+from sweeps.launchers.slurm_script import batch_script
 from sweeps.running import protocol
 from tests.support.bucket import client_environment
 from tests.support.helpers import ATTNRES, ROOT, SAMPLES, free_port, read_json, sweep_here, wait_for
@@ -217,7 +217,9 @@ def test_a_real_slurm_tunes_requeues_and_reports(slurm, tmp_path):
 def test_a_job_has_its_cpus_and_is_requeued_at_its_time_limit_but_not_after_scancel(slurm, tmp_path):
     # It ignores SIGTERM, as a run does whose save takes longer than it was given.
     slow_saver = 'trap "" TERM; echo "$SRUN_CPUS_PER_TASK" >> "$0-$SLURM_JOB_ID"; sleep 200'
-    (tmp_path / "script").write_text(batch_script(["bash", "-c", slow_saver, str(tmp_path / "starts")], nodes=1))
+    (tmp_path / "script").write_text(
+        batch_script(["bash", "-c", slow_saver, str(tmp_path / "starts")], 1, environment={})
+    )
 
     def starts(job):
         path = tmp_path / f"starts-{job}"
@@ -301,9 +303,11 @@ def test_three_workers_that_are_killed_and_frozen_finish_every_run_once_on_its_l
     signal_job(frozen, slurm.env["SLURM_CONF"], signal.SIGCONT)
     wait_for(lambda: not slurm("squeue", "-h").stdout, None, timeout=600)
 
-    logs = "".join(log.read_text() for log in tmp_path.rglob("slurm-*.log"))
+    logs = {log.stem.removeprefix("slurm-"): log.read_text() for log in tmp_path.rglob("slurm-*.log")}
     assert slurm("squeue", "-h", "--states=all", "--format=%T").stdout.split() == ["COMPLETED"] * 3, logs
-    assert "lost its lease" in logs and "Traceback" not in logs and "Report" in logs, logs
+    # On waking, its libraries may log that the files of its last save have gone.
+    assert "lost its lease" in logs.pop(frozen)
+    assert not any("Traceback" in log for log in logs.values()) and "Report" in "".join(logs.values()), logs
     sweep_here(study, tmp_path / "undisturbed")
     undisturbed = [read_json(path) for path in tmp_path.glob("undisturbed/runs/*/result.json")]
     assert sorted(results()) == sorted([one["identity"], one["status"], str(one["val_loss"])] for one in undisturbed)
