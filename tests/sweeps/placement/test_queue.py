@@ -63,7 +63,7 @@ def test_every_task_is_taken_once_and_none_before_a_much_longer_one(kinds):
 
 
 def attempt(task, steps, seconds):
-    return Attempt(task, None, None, None, start_time=0, first_step=0, step=steps, step_time=seconds)
+    return Attempt(task, None, None, None, None, start_time=0, first_step=0, step=steps, step_time=seconds)
 
 
 def test_the_time_left_counts_each_size_at_its_own_speed_and_divides_by_the_jobs():

@@ -46,6 +46,7 @@ IGNORED = {
     "pipeline.cache": f"false {PIPELINE}",
     "checkpoint.every": "7",
     "checkpoint.keep": "3",
+    "checkpoint.minutes": "3",
     "checkpoint.share_trunk": "true optimizer.schedule=wsd optimizer.warmup_steps=2",
     "logging.every": "3",
     "logging.eval_every": "3",
