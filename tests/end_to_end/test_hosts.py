@@ -1,11 +1,14 @@
 """Two real processes on loopback, as two hosts."""
 
 import os
+import shutil
 import signal
+import time
 
 import pandas as pd
 import pytest
 
+from attnres_jax.records import leases
 from attnres_jax.records.metrics import read_metrics
 from attnres_jax.records.run import last_checkpoint
 from tests.support.helpers import MICRO, free_port, read_json, start, sweep_here, wait_for, write_yaml
@@ -79,6 +82,27 @@ def test_sigterm_to_one_host_saves_on_both_and_the_group_resumes(study, tmp_path
     )
     assert 0 < result["resumed_from_step"] == saved < 120
     assert result["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
+
+
+def test_a_group_starts_jax_for_no_run_that_another_worker_has(study, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if 'sweeps.worker' in sys.orig_argv and os.environ['ATTNRES_COORDINATOR']:\n"
+        "    open(os.path.dirname(__file__) + '/starts', 'a').write(os.environ['ATTNRES_PROCESS_ID'])\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    out = shutil.copytree(study.parent / "undisturbed", tmp_path / "out")
+    free, taken = sorted(out.glob("runs/*"))
+    shutil.rmtree(free)
+    result = (taken / "result.json").rename(tmp_path / "result.json")
+    with leases.hold(taken):
+        group = start_group("sweep", study, "--out", out)
+        wait_for(lambda: (free / "result.json").exists() and len((tmp_path / "starts").read_text()) == 6, group[0])
+        time.sleep(10)
+        result.rename(taken / "result.json")
+    finish(group, expect=0)
+    # One survey, one run, and one for all the waiting.
+    assert sorted((tmp_path / "starts").read_text()) == list("000111")
 
 
 def test_every_host_hears_the_leaders_refusal(tmp_path):
