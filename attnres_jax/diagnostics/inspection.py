@@ -15,7 +15,7 @@ from attnres_jax.data.mixture import parts_of
 from attnres_jax.diagnostics import collapse, mixing_matrix
 from attnres_jax.diagnostics.collapse import CollapseMeasures
 from attnres_jax.diagnostics.mixing_matrix import MixingSummary
-from attnres_jax.diagnostics.trace import Trace, replay, trace_model
+from attnres_jax.diagnostics.trace import Trace, inputs_without_skips, replay, trace_model
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.params import Weights, bind
@@ -23,7 +23,7 @@ from attnres_jax.nn.stats import Stats
 from attnres_jax.records.files import Record, StoredRecord
 from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import Hidden, Scheme, SourceWeights, SublayerInput
-from attnres_jax.residuals.stack import site_weights
+from attnres_jax.residuals.stack import DepthLoop, Site, site_weights
 
 ROWS_PER_PASS = 8
 _NO_SUBLAYER = -1
@@ -116,6 +116,23 @@ def _mean_weights(sites: Sequence[SourceWeights]) -> Float[np.ndarray, "sites po
     return table
 
 
+def hidden_rms(scheme: Scheme, sources: Sequence[Float[Any, "batch time width"]]) -> Float[Any, "sublayers tokens"]:
+    """Returns the RMS of each token's hidden state after each sublayer, in the pass that had these sources."""
+
+    def observe(index: int, site: Site) -> Stats:
+        states = list(scheme.report_state(site.after)) or [site.output]
+        mean_square = sum(jnp.mean(state**2, axis=-1) for state in states) / len(states)
+        return {"rms": jnp.sqrt(mean_square).ravel()}
+
+    @jax.jit
+    def measure(sources: list[Hidden]) -> Float[Array, "sublayers tokens"]:
+        loop = DepthLoop(scheme, replay(sources), remat=False, observe=observe)
+        _, stats = loop.run(range(scheme.shape.sublayers), loop.start(sources[0]))
+        return jnp.stack([of_sublayer["rms"] for of_sublayer in stats])
+
+    return jax.device_get(measure(list(sources)))
+
+
 class CollapseByStage(Record):
     """The measures of rank collapse on each site's input, before and after training."""
 
@@ -124,6 +141,9 @@ class CollapseByStage(Record):
 
     trained: CollapseMeasures
     """With the weights after the last step."""
+
+    without_skips: CollapseMeasures | None = None
+    """With those weights, when each sublayer reads only the output before it. Only PreNorm has this."""
 
 
 class RunInspection(Record):
@@ -144,6 +164,12 @@ class RunInspection(Record):
 
     loss_without_sublayer: list[float]
     """That loss with each sublayer's output set to zero in turn."""
+
+    hidden_rms: list[float] | None = None
+    """The root mean square of the hidden state after each sublayer. A stored inspection may lack it."""
+
+    median_hidden_rms: list[float] | None = None
+    """That of the median token. In a model that has trained for long, a few huge ones dominate the mean."""
 
     depth_weights: DepthWeights | None
     """The mean depth weights. Only a scheme that reports them has them, as AttnRes does."""
@@ -188,9 +214,15 @@ def inspect_run(run: TrainedRun, tokens: int) -> RunInspection:
     def trace(weights: Weights) -> Trace:
         return trace_model(bind(model, weights), jnp.asarray(traced_rows))
 
+    @jax.jit
+    def trace_without_skips(weights: Weights) -> list[Hidden] | None:
+        return inputs_without_skips(bind(model, weights), jnp.asarray(traced_rows))
+
+    without_skips = jax.device_get(trace_without_skips(run.weights))
     trained = jax.device_get(trace(run.weights))
     initial = jax.device_get(trace(run.program.initial_weights()))
     scheme = bind(model, run.weights).residual
+    by_token = hidden_rms(scheme, trained.sources)
     return RunInspection(
         variant=run.result.variant,
         size=run.result.size,
@@ -199,11 +231,14 @@ def inspect_run(run: TrainedRun, tokens: int) -> RunInspection:
         tokens=rows[:, 1:].size,
         loss=loss,
         loss_without_sublayer=loss_without_sublayer,
+        hidden_rms=np.sqrt(np.mean(by_token**2, axis=1)).tolist(),
+        median_hidden_rms=np.median(by_token, axis=1).tolist(),
         depth_weights=mean_depth_weights(scheme, trained.sources),
         mixing=mixing_matrix.summarize(scheme, trained.sources),
         collapse=CollapseByStage(
             initial=collapse.measures(np.stack(initial.inputs)),
             trained=collapse.measures(np.stack(trained.inputs)),
+            without_skips=None if without_skips is None else collapse.measures(np.stack(without_skips)),
         ),
     )
 

@@ -8,6 +8,7 @@ from attnres_jax.model.decoder import Decoder
 from attnres_jax.nn.stats import Stats
 from attnres_jax.residuals.dispatch import run_depth
 from attnres_jax.residuals.scheme import Hidden, Scheme, SublayerInput, three_inputs
+from attnres_jax.residuals.single_state import PreNorm
 from attnres_jax.residuals.stack import Branch
 
 
@@ -39,6 +40,19 @@ def trace_depth(scheme: Scheme, branch: Branch, embedding: Hidden) -> Trace:
 
     head_input, _ = run_depth(scheme, recorded_branch, embedding)
     return Trace(sources, [*inputs, head_input])
+
+
+def inputs_without_skips(model: Decoder, tokens: Int[Array, "batch time"]) -> list[Hidden] | None:
+    """Is `Trace.inputs` where each sublayer reads only the output before it. Only PreNorm has such skips to remove."""
+    scheme = model.residual
+    if type(scheme) is not PreNorm:
+        return None
+    branch = model.branch_for(tokens)
+    inputs = [scheme.norms[0](model.embed(tokens))]
+    for index in range(len(model.sublayers)):
+        output, _ = branch(index, inputs[-1])
+        inputs.append(scheme.norms[index + 1](output))
+    return inputs
 
 
 def replay(sources: list[Hidden]) -> Branch:

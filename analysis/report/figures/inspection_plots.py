@@ -18,7 +18,7 @@ from analysis.report.views import PAGE_WIDTH
 # What `attnres inspect` found in one run. Its typed form needs JAX, which the analysis never loads.
 type Inspection = Mapping[str, Any]
 
-OF_RUNS = ("depth_weights", "mixing_matrix", "dropped_sublayers", "collapse_by_depth")
+OF_RUNS = ("depth_weights", "mixing_matrix", "hidden_state", "dropped_sublayers", "collapse_by_depth")
 _SOURCE_AXIS = "Source (0 is the embedding)"
 _HEAT_MAP_WIDTH = 16
 
@@ -67,6 +67,7 @@ def of_runs(
             figures["depth_weights"] = _depth_weights(with_weights[:MOST_SHOWN], look)
         if with_matrix:
             figures["mixing_matrix"] = _mixing_matrices(with_matrix[:MOST_SHOWN], look)
+        figures["hidden_state"] = _hidden_state(runs, look)
         figures["dropped_sublayers"] = _dropped_sublayers(runs, look)
         figures["collapse_by_depth"] = _collapse_by_depth(runs, look)
     return figures
@@ -101,6 +102,21 @@ def _mixing_matrices(runs: Sequence[Inspection], look: Look) -> Figure:
     return sheet.figure
 
 
+def _hidden_state(runs: Sequence[Inspection], look: Look) -> Figure:
+    sheet = Sheet(look, shape=0.45)
+    (axes,) = sheet.panels
+    for run in runs:
+        sublayers = range(1, len(run["hidden_rms"]) + 1)
+        axes.plot(sublayers, run["median_hidden_rms"], markersize=small_marker(), **look.marks(run["variant"]))
+        axes.plot(sublayers, run["hidden_rms"], linestyle=":", color=look.colour(run["variant"]))
+    axes.set_yscale("log")
+    ticks.plain_numbers(axes.yaxis)
+    ticks.whole_numbers(axes.xaxis)
+    sheet.label("Sublayer", "RMS of the hidden state")
+    sheet.legend(_variants(runs)[:MOST_SHOWN], title="The median token (solid) and all tokens (dotted)")
+    return sheet.figure
+
+
 def _dropped_sublayers(runs: Sequence[Inspection], look: Look) -> Figure:
     sheet = Sheet(look, 2, shape=0.8, share="y")
     for first, title in enumerate(("Without one attention", "Without one MLP")):
@@ -123,7 +139,10 @@ def _collapse_by_depth(runs: Sequence[Inspection], look: Look) -> Figure:
             trained = np.array(run["collapse"]["trained"][key], float)
             axes.plot(initial, linestyle=":", color=look.colour(run["variant"]))
             axes.plot(trained, markersize=small_marker(), **look.marks(run["variant"]))
-    sheet.legend(_variants(runs)[:MOST_SHOWN], title="Trained (solid) and at initialisation (dotted)")
+            if without_skips := run["collapse"].get("without_skips"):
+                axes.plot(np.array(without_skips[key], float), linestyle="--", color=look.colour(run["variant"]))
+    dashed = "; trained, with the skips removed (dashed)" * any(run["collapse"].get("without_skips") for run in runs)
+    sheet.legend(_variants(runs)[:MOST_SHOWN], title=f"Trained (solid) and at initialisation (dotted){dashed}")
     return sheet.figure
 
 

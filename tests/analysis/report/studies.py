@@ -190,11 +190,14 @@ def inspections(variants, blocks=8):
                 "seed": 0,
                 "loss": 2.0,
                 "loss_without_sublayer": (2 + random.uniform(size=2 * blocks) / np.arange(1, sites)).tolist(),
+                "hidden_rms": np.geomspace(0.5, 30 / (index + 1), 2 * blocks).tolist(),
+                "median_hidden_rms": np.geomspace(0.4, 10 / (index + 1), 2 * blocks).tolist(),
                 "depth_weights": depth_weights if index in (1, 2) else None,
                 "mixing": {"matrix": weights.tolist(), "semiseparable_rank": index + 1},
                 "collapse": {
                     "initial": collapse_measures(2 * blocks, 0.01 * (index + 1)),
                     "trained": collapse_measures(2 * blocks, 0.005 * (index + 1)),
+                    "without_skips": None if index else collapse_measures(2 * blocks, 0.05),
                 },
             }
         )

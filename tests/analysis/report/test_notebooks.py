@@ -4,10 +4,17 @@ import nbclient
 import nbformat
 import pytest
 
+from tests.attnres_jax.training.runs import train
 from tests.support.helpers import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 TUTORIAL = ROOT / "notebooks/tutorial.ipynb"
+
+
+@pytest.fixture
+def small_model(shared_folder):
+    """Stands in for SmolLM2, whose inspection takes minutes and whose import has tests of its own."""
+    return shared_folder("small model", train)
 
 
 def outputs_of(notebook):
@@ -36,7 +43,8 @@ def test_a_notebook_can_be_read_without_running_it(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path != TUTORIAL], ids=lambda path: path.stem)
-def test_a_notebook_runs_and_gives_the_answer_that_is_committed(path):
+def test_a_notebook_runs_and_gives_the_answer_that_is_committed(path, small_model, monkeypatch):
+    monkeypatch.setenv("ATTNRES_MODEL", str(small_model))
     notebook = nbformat.read(path, as_version=4)
     committed = texts_of(notebook)
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": path.parent}}).execute()
@@ -45,7 +53,8 @@ def test_a_notebook_runs_and_gives_the_answer_that_is_committed(path):
 
 
 @pytest.mark.slow
-def test_the_notebook_on_dynamics_inspects_a_study_that_has_checkpoints(sample_study, monkeypatch):
+def test_the_notebook_on_dynamics_inspects_a_study_that_has_checkpoints(sample_study, small_model, monkeypatch):
+    monkeypatch.setenv("ATTNRES_MODEL", str(small_model))
     monkeypatch.setenv("ATTNRES_SOURCE", str(sample_study))
     notebook = nbformat.read(ROOT / "notebooks/dynamics_and_collapse.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": sample_study.parent}}).execute()

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from analysis.report import report_folder
 from attnres_jax.base.errors import UserError
-from attnres_jax.diagnostics.inspection import Inspection
+from attnres_jax.diagnostics.inspection import Inspection, inspect_run
 from attnres_jax.inference.trained import TrainedRun
 from attnres_jax.parallel import runtime
 from attnres_jax.records import plugins
@@ -88,7 +88,7 @@ def test_the_json_and_the_figures_show_what_the_oracle_computes(inspect, sample_
     (found,) = json.loads(printed)["runs"]
     assert Inspection.read(tmp_path / "out").to_json() == json.loads(printed)
     saved = {path.stem for path in tmp_path.glob("out/*.png")}
-    assert saved == {"depth_weights", "mixing_matrix", "dropped_sublayers", "collapse_by_depth"}
+    assert saved == {"depth_weights", "mixing_matrix", "hidden_state", "dropped_sublayers", "collapse_by_depth"}
 
     run = TrainedRun.open(sample_run)
     config = config_of("block", {"model": {"blocks": 1, "heads": 1}})
@@ -156,3 +156,24 @@ def test_a_plugins_run_gets_the_same_views_and_needs_trust_once_the_plugin_is_go
 def test_a_study_is_not_a_run(inspect):
     with pytest.raises(UserError, match="is a study"):
         inspect(SAMPLES / "study")
+
+
+def test_prenorms_hidden_state_and_its_collapse_without_skips_are_the_oracles(sample_study):
+    (folder,) = sample_study.glob("runs/long-prenorm-*")
+    run = TrainedRun.open(folder)
+    found = inspect_run(run, tokens=10**6)
+    model = config_of("prenorm", {"model": {"blocks": 1, "heads": 1}}).model
+    weights = {path: np.asarray(weight, np.float64) for path, weight in run.weights.items()}
+
+    def read(site, x):
+        return oracle.rms(x, model.norm_eps) * weights[f"residual.norms.{site}.gain"]
+
+    hidden = alone = weights["embedding"][validation_rows()[:, :-1]]
+    sizes = []
+    inputs = [read(0, alone)]
+    for site in range(2):
+        hidden = hidden + oracle.sublayer(weights, site, read(site, hidden), model)
+        sizes.append([np.sqrt(np.mean(hidden**2)), np.median(np.sqrt(np.mean(hidden**2, axis=-1)))])
+        inputs.append(read(site + 1, oracle.sublayer(weights, site, inputs[-1], model)))
+    np.testing.assert_allclose(np.transpose([found.hidden_rms, found.median_hidden_rms]), sizes, rtol=1e-5)
+    assert found.collapse.without_skips.relative_residual == pytest.approx(relative_residuals(inputs), abs=1e-5)
