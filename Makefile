@@ -29,12 +29,12 @@ lint: $(INSTALLED)
 	$(BIN)/python scripts/import_cycles.py
 	$(BIN)/mypy
 	$(BIN)/python -m scripts.docs --check
-	$(BIN)/python scripts/results_tables.py --check
+	$(BIN)/python -m scripts.results_tables --check
 	$(BUILD_SITE)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m scripts.docs
-	$(BIN)/python scripts/results_tables.py
+	$(BIN)/python -m scripts.results_tables
 	$(BUILD_SITE)
 
 $(INSTALLED): requirements.txt pyproject.toml

@@ -25,7 +25,7 @@ _CONVENTIONS = ("full", "6nd")
 
 
 def fit(
-    source: str | Path | Sequence[str | Path],
+    source: str | Path | pd.DataFrame | Sequence[str | Path | pd.DataFrame],
     *,
     form: str | None = None,
     baseline: str | None = None,
@@ -46,7 +46,8 @@ def fit(
     all the same, unless `form` asks for one.
 
     Args:
-        source: A study's folder or a copy of its tables, any table, or `"paper"`. Several sources are merged.
+        source: A study's folder or a copy of its tables, any table as a file or a `DataFrame`, or the published
+            losses `"paper"` or `"depthbench"`. Several sources are merged.
         form: `power`, `floor`, `chinchilla` or `isoflop`. By default it is `power`, or a study's own form.
         baseline: The variant to compare with. By default it is `prenorm`, or a study's own baseline.
         at: The FLOPs at which to read the multiplier off its trend. By default they are the baseline's largest.

@@ -1,4 +1,4 @@
-"""Rewrites the tables of our results in the docs, from what `analysis.fit` gives on the committed results.
+"""Rewrites the tables of our results in the docs, and the README's figure, from what `analysis.fit` gives.
 
 A page marks a table with `<!-- table: NAME -->` and `<!-- end of table -->`. With `--check` nothing is written, and the
 exit status is 1 if a page is out of date.
@@ -17,6 +17,7 @@ import analysis
 from analysis.fits.estimates import Estimate
 from analysis.report.text_tables import tables
 from attnres_jax.base.catalogue import BUILT_IN_SCHEMES
+from scripts import front_figure
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "experiments/results"
@@ -129,20 +130,30 @@ def counts(variants: pd.Series) -> str:
     return ", ".join(f"`{name}` ({count})" for name, count in variants.value_counts().sort_index().items()) or "none"
 
 
+def refitted(source: str, where: Sequence[str] = ()) -> pd.Series:
+    """Returns each variant's multiplier in a published table."""
+    found = analysis.fit(source, where=where).multipliers
+    cells = [f"{Estimate(row.value, row.low, row.high).show('.2f')}, {row.verdict}" for row in found.itertuples()]
+    return pd.Series(cells, [BUILT_IN_SCHEMES[name].display_name for name in found.index])
+
+
+def depthbench() -> pd.DataFrame:
+    ratios = (28, 43, 76)
+    return pd.DataFrame({f"Ratio {ratio}": refitted("depthbench", [f"aspect_ratio == {ratio}"]) for ratio in ratios})
+
+
 def headline() -> pd.DataFrame:
-    paper = analysis.fit("paper").multipliers.loc[["block", "full"], ["value", "low", "high"]]
-    refitted = [Estimate(*row).show(".2f") for row in paper.to_numpy()]
-    largest = printed("ladder", "Compute multiplier by size").iloc[-1]
     rows = {
-        "Our `ladder`, 40k to 214k parameters, in FLOPs": multipliers("ladder")["In FLOPs"][ATTNRES],
-        "The largest size of our `ladder`": largest[ATTNRES],
-        "The paper's losses, 194M to 528M parameters, refitted": pd.Series(refitted, ATTNRES),
+        "Our `ladder`, 40k to 214k parameters": multipliers("ladder")["In FLOPs"][ATTNRES],
+        "DepthBench's losses at its middle shape, 200M to 500M, refitted": refitted("depthbench")[ATTNRES],
+        "The paper's losses, 194M to 528M, refitted": refitted("paper")[ATTNRES],
     }
     return pd.DataFrame(rows).T.rename_axis("Compute multiplier over PreNorm, 95% interval")
 
 
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     "headline": headline,
+    "depthbench": depthbench,
     "ladder": lambda: multipliers("ladder"),
     "ladder_by_size": ladder_by_size,
     "ladder_at_other_rates": ladder_at_other_rates,
@@ -192,8 +203,13 @@ def main() -> int:
         if not is_check:
             (ROOT / name).write_text(fresh, encoding="utf-8")
         elif fresh != page:
-            print(f"{name} is out of date. Run: python scripts/results_tables.py")
+            print(f"{name} is out of date. Run: make docs")
             status = 1
+    if not is_check:
+        front_figure.draw()
+    elif not front_figure.is_current():
+        print(f"{front_figure.FILE.name} is out of date. Run: make docs")
+        status = 1
     return status
 
 

@@ -1,11 +1,14 @@
-"""Reading the runs from whatever the user named: folders of a study, tables, or `paper`."""
+"""Reading the runs from whatever the user named: folders of a study, tables, or the name of a published one."""
 
 import dataclasses
-import importlib.resources
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import pandas as pd
+
 from analysis.sources.merging import merge
+from analysis.sources.published import PUBLISHED, read_published
 from analysis.sources.run_table import Runs
 from analysis.sources.scores import scores_among, with_loss
 from analysis.sources.study_folder import is_study_folder, read_file, read_folder
@@ -14,21 +17,18 @@ from analysis.sources.tables.table_options import ColumnMap, Filter, TableOption
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.paths import locate
 
-PAPER = "paper"
-_PAPER_CITATION = 'Table 2 of Kimi Team, "Attention Residuals", arXiv 2603.15031'
-_PAPER_NOTE = (
-    "The paper's own fits use a compute axis that it does not define, 1.2 to 1.4 times 6ND, "
-    "so their prefactors differ from these."
-)
+type Source = str | Path | pd.DataFrame
+
+_SOURCES = "a study's folder, a table, `paper` or `depthbench`"
+_DATA_FRAME = "the DataFrame"
 _NOT_FOR_A_STUDY = (
     "--column, --unit and --perplexity are for other people's tables, not for a study. "
     "It takes only one --column loss=HEADER, for one of its scores."
 )
-_SHADOWED_PAPER_NOTE = f"Read the study in ./{PAPER}, not the published table. For that one, work in another folder."
 
 
 def read_source(
-    source: str | Path | Sequence[str | Path],
+    source: Source | Sequence[Source],
     columns: ColumnMap,
     units: Mapping[str, str | float],
     filters: Sequence[Filter],
@@ -38,7 +38,7 @@ def read_source(
     """Reads one source, or reads several and merges them.
 
     Args:
-        source: Each is a study's folder, a table, or `"paper"`.
+        source: Each is a study's folder, a table, or a key of `PUBLISHED`.
         columns: A header by role, for the tables. That of the loss may also name one of a study's scores.
         units: A unit by role, for the tables.
         filters: Comparisons that every row must pass.
@@ -50,13 +50,14 @@ def read_source(
     """
     sources = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else [source]
     if not sources:
-        raise UserError("Give at least one source: a study's folder, a table, or `paper`.")
+        raise UserError(f"Give at least one source: {_SOURCES}.")
     options = TableOptions(columns, units, perplexity, filters, higher_is_better)
     has_table = any(not _is_folder(one) for one in sources)
     losses = options.columns.get("loss", [])
     if not has_table and set(columns) - {"loss"}:
         raise UserError(_NOT_FOR_A_STUDY)
-    read = [_read_one(one, options, filters) for one in sources]
+    names = [f"{_DATA_FRAME} {number}" for number in range(1, len(sources) + 1)] if len(sources) > 1 else [_DATA_FRAME]
+    read = [_read_one(one, name, options, filters) for one, name in zip(sources, names, strict=True)]
     if (len(losses) > 1 or units or perplexity) and (not has_table or all(part.is_ours for part in read)):
         raise UserError(_NOT_FOR_A_STUDY)
 
@@ -72,31 +73,41 @@ def read_source(
     return runs, options.role_filters
 
 
-def _means_the_paper(source: str | Path) -> bool:
+def _is_published(source: str | Path) -> bool:
     """A folder named `paper` may just as well hold a manuscript, so only a study in it takes precedence."""
-    return source == PAPER and not is_study_folder(locate(PAPER))
+    return source in PUBLISHED and not is_study_folder(locate(source))
 
 
-def _is_folder(source: str | Path) -> bool:
-    return not _means_the_paper(source) and locate(source).is_dir()
+def _is_folder(source: Source) -> bool:
+    return not isinstance(source, pd.DataFrame) and not _is_published(source) and locate(source).is_dir()
 
 
-def _read_one(source: str | Path, options: TableOptions, filters: Sequence[Filter]) -> Runs:
-    if _means_the_paper(source):
-        return _read_paper(options)
+def _read_one(source: Source, name_of_frame: str, options: TableOptions, filters: Sequence[Filter]) -> Runs:
+    if isinstance(source, pd.DataFrame):
+        return _read_frame(source, name_of_frame, options)
+    if _is_published(source):
+        return read_published(str(source), options)
     path = locate(source)
     if not path.exists():
-        raise UserError(f"{source} does not exist. Give a study's folder, a table, or `paper`.")
+        raise UserError(f"{source} does not exist. Give {_SOURCES}.")
     if not path.is_dir():
         return read_file(path, options)
     runs = read_folder(path, TableOptions(filters=filters))
-    if source == PAPER:
-        runs.warnings.append(_SHADOWED_PAPER_NOTE)
+    if source in PUBLISHED:
+        runs.warnings.append(
+            f"Read the study in ./{source}, not the published table. For that one, work in another folder."
+        )
     return runs
 
 
-def _read_paper(options: TableOptions) -> Runs:
-    resource = importlib.resources.files("analysis.sources") / "paper_table2.csv"
-    with importlib.resources.as_file(resource) as path:
-        runs = read_file(path, options)
-    return dataclasses.replace(runs, source=PAPER, notes=[_PAPER_NOTE], provenance={"source": _PAPER_CITATION})
+def _read_frame(frame: pd.DataFrame, name: str, options: TableOptions) -> Runs:
+    """Through a file, it meets the same rules and limits as any table. An index that has a name is a column."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "frame.csv")
+        frame.to_csv(path, index=any(frame.index.names))
+        try:
+            runs = read_file(path, options)
+        except UserError as error:
+            raise UserError(str(error).replace(str(path), name)) from None
+    provenance = {key: text.replace(str(path), name).replace(path.name, name) for key, text in runs.provenance.items()}
+    return dataclasses.replace(runs, source=name, provenance=provenance)

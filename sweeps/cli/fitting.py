@@ -19,7 +19,9 @@ _ROLES_WITH_SEVERAL_HEADERS = ("loss", "setting")
 
 
 def fit(
-    source: Annotated[list[str], typer.Argument(help="A study's folder, a table, or `paper`. Several are merged.")],
+    source: Annotated[
+        list[str], typer.Argument(help="A study's folder, a table, `paper` or `depthbench`. Several are merged.")
+    ],
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Write the report here.")] = None,
     as_json: Json = False,
     form: Annotated[

@@ -25,3 +25,10 @@ def test_only_what_stands_between_the_markers_is_replaced(script):
     assert (above, below) == ("Above.\n<!-- table: cpu -->", "<!-- end of table -->\nBelow.\n")
     assert table.splitlines()[:2] == ["| Variant | In FLOPs |", "|---|---|"]
     assert "stale" not in table
+
+
+def test_the_readmes_figure_is_up_to_date(script, monkeypatch):
+    figure = script["front_figure"]
+    assert figure.is_current()
+    monkeypatch.setitem(figure.SOURCES, "Another", "paper")
+    assert not figure.is_current()
