@@ -20,7 +20,9 @@ Chip = Annotated[
 Doctor = Annotated[
     bool, typer.Option("--doctor", help="Check one worker's devices, the folder and the corpus, and train no study.")
 ]
-Force = Annotated[bool, typer.Option("--force", help="Launch even if a size may not fit the chips' memory.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Launch even if a size may not fit, or pods may not find the corpus.")
+]
 
 # That of a Kubernetes label or annotation.
 _KEY = r"[\w./-]+"

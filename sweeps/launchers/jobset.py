@@ -12,17 +12,21 @@ import json
 import re
 import signal
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import yaml
 
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note, warn
+from attnres_jax.base.paths import is_remote
+from attnres_jax.config import STDLIB
 from attnres_jax.parallel import hosts
 from sweeps.launchers import scheduler
 from sweeps.launchers.preflight import Fleet, check_and_price
 from sweeps.launchers.scheduler import Shipment, prepare_shipment, seconds_to_save
 from sweeps.placement.target import parse_chip, parse_slice
+from sweeps.planning.study import Study
 from sweeps.process.stop_request import exit_status_for
 
 type Manifest = dict[str, Any]
@@ -105,7 +109,7 @@ class JobSets:
     """Whether one JobSet runs the doctor, in place of the sweep."""
 
     force: bool = False
-    """Whether to launch sizes that may not fit."""
+    """Whether to launch sizes that may not fit, and with a corpus that the pods may not find."""
 
     dry_run: bool = False
     """Whether to print the manifests instead of applying them."""
@@ -115,6 +119,7 @@ class JobSets:
         self._check(out)
         hardware = self._hardware()
         shipment = prepare_shipment(source, out, assignments, self.dry_run, self.doctor)
+        self._check_corpora(shipment.study)
         check_and_price(shipment.study, shipment.bucket_folder, hardware.fleet, self.force)
 
         config_map = self._config_map(shipment)
@@ -159,13 +164,25 @@ class JobSets:
             raise UserError("--chip goes with --gpus.")
         if _INSTANCE in self.labels:
             raise UserError(f"--label: {_INSTANCE} is set by --name.")
-        is_on_volume = any(f"{out}/".startswith(f"{path.rstrip('/')}/") for path in self.volumes.values())
-        if out.startswith("/") and not is_on_volume:
+        if out.startswith("/") and not self._is_on_volume(out):
             raise UserError(f"{out} would vanish with its pod. Give a gs:// folder, or a path under a --volume.")
         if self.image is None and not self.dry_run:
             raise UserError("Give --image, a container image that has attnres installed.")
         if self.image is None:
             warn("Without --image, the manifests say YOUR_IMAGE.")
+
+    def _check_corpora(self, study: Study) -> None:
+        corpora = {corpus for run in study.cells.values() for corpus in run.config.data.weights} - {STDLIB}
+        for corpus in sorted(corpora):
+            if is_remote(corpus) or self._is_on_volume(corpus):
+                continue
+            finding = f"The corpus {corpus} is neither in a bucket nor on a --volume, so only the image could hold it."
+            if not (self.force or self.dry_run):
+                raise UserError(f"{finding} Upload it and add --set data.corpus=gs://..., or else add --force.")
+            warn(finding)
+
+    def _is_on_volume(self, path: str) -> bool:
+        return any(PurePosixPath(path).is_relative_to(mount) for mount in self.volumes.values())
 
     def _config_map(self, shipment: Shipment) -> Manifest:
         """The files travel as bytes, since a plugin's hash enters the identities of its runs."""

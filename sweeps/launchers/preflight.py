@@ -59,7 +59,8 @@ def check_and_price(study: Study, folder: Path | None, fleet: Fleet | None, forc
     trials = sum(task.is_trial for task in tasks)
     flops = sum(task.flops for task in tasks)
     part = "The whole study has" if missing is whole else "Left to train are"
-    note(f"{part} {len(tasks) - trials} run(s) and at least {trials} trial(s): {flops:.3g} FLOPs.")
+    with_trials = f" and at least {trials} trial(s)" if trials else ""
+    note(f"{part} {len(tasks) - trials} run(s){with_trials}: {flops:.3g} FLOPs.")
     if schedule is not None:
         note(textwrap.fill(schedule.describe(), _LINE_LENGTH))
 

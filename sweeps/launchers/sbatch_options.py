@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from attnres_jax.base.errors import UserError
@@ -38,9 +38,7 @@ class SbatchOptions:
 
     @classmethod
     def parse(cls, given: Sequence[str], nodes: int) -> Self:
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-        for kind, names in _RESOURCES.items():
-            parser.add_argument(*names, dest=kind, type=str.strip)
+        parser = _parser(_RESOURCES)
         parser.add_argument("--exclusive", nargs="?", const="yes")
         try:
             asked, common = parser.parse_known_args(given)
@@ -71,7 +69,9 @@ class SbatchOptions:
         """Returns the options of a job with so many GPUs, with CPUs and memory unless the user has asked for some."""
         options = list(self.given)
         if gpus != self.gpus:
-            options.append(self._asking_for(gpus))  # The last of an option wins.
+            kind = "gpus" if self.asked.gpus else "gpus_per_node" if self.asked.gpus_per_node else "gres"
+            _, others = _parser([kind]).parse_known_args(self.given)
+            options = [*others, self._asking_for(gpus)]
         if gpus and not (self.asked.cpus or self.asked.exclusive):
             options.append(f"--cpus-per-gpu={_CPUS_PER_GPU}")
         if memory_gib and not self.asked.memory:
@@ -88,7 +88,7 @@ class SbatchOptions:
         return found
 
     def _asking_for(self, gpus: int) -> str:
-        """Uses the option that the user did, since Slurm would add another one to it or refuse the two."""
+        """Uses the option that the user did, since a site may take only that one."""
         request = f"{self.gpu_type}:{gpus}" if self.gpu_type else str(gpus)
         if self.asked.gpus:
             return f"--gpus={request}"
@@ -96,3 +96,11 @@ class SbatchOptions:
             is_per_task = any(option.startswith("--gpus-per-task") for option in self.given)
             return f"--gpus-per-{'task' if is_per_task else 'node'}={request}"
         return "--gres=" + _IN_GRES.sub(lambda found: f"{found[1]}:{request}", self.asked.gres)
+
+
+def _parser(kinds: Iterable[str]) -> argparse.ArgumentParser:
+    """Reads these kinds of option in every spelling that sbatch takes, such as `-G8` and `--gpus 8`."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for kind in kinds:
+        parser.add_argument(*_RESOURCES[kind], dest=kind, type=str.strip)
+    return parser

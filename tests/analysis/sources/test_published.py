@@ -25,7 +25,8 @@ def frame_of(ratio):
 def test_depthbench_gives_one_ladder_as_its_numbers_would_in_a_data_frame(where, ratio):
     published = analysis.fit("depthbench", where=[*where, "variant !~ hc", "variant != full"])
     assert published.multipliers.value.block == pytest.approx(analysis.fit(frame_of(ratio)).multipliers.value.block)
-    assert ("aspect_ratio == 43" in published.summary()) == (not where) and "DepthBench" in published.summary()
+    assert any("aspect_ratio == 43" in warning for warning in published.warnings) == (not where)
+    assert "DepthBench" in published.summary()
 
 
 def test_depthbenchs_multiplier_is_near_the_shift_between_two_parallel_lines():

@@ -9,7 +9,7 @@ import yaml
 
 from attnres_jax.base.errors import UserError
 from sweeps.launchers import scheduler
-from tests.support.helpers import ROOT, read_json
+from tests.support.helpers import ROOT, SAMPLES, read_json
 from tests.sweeps.launchers.support import AWKWARD, attnres, stand_in, study_file
 
 EVERY_OPTION = ["--service-account=me", "--node-selector=a.io/pool=b", "--volume=data=/data", "--env=A=$(B)"]
@@ -132,6 +132,13 @@ def test_a_corpus_that_the_bucket_lacks_is_refused(cluster):
     with pytest.raises(UserError, match="gs://study/corpsu"):
         cluster.launch("smoke", "--set=data.corpus=gs://study/corpsu")
     assert not cluster.file.exists()
+
+
+def test_a_corpus_that_only_this_machine_has_is_refused(cluster):
+    here = f"--set=data.corpus={SAMPLES / 'store'}"
+    with pytest.raises(UserError, match="neither in a bucket nor on a --volume"):
+        cluster.launch("smoke", here)
+    assert cluster.launch("smoke", here, f"--volume=data={SAMPLES}")
 
 
 def test_a_size_that_may_not_fit_is_refused_and_one_that_does_is_priced_as_plan_does():

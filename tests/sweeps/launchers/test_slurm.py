@@ -102,7 +102,7 @@ def test_the_follow_up_asks_for_no_resources_of_a_training_job_and_passes_all_op
 def test_a_small_run_gets_one_gpu_of_the_eight(tmp_path, given, asked):
     study = study_file(tmp_path, seeds=list(range(8)), jobs="auto")
     first = jobs_of(tmp_path, study, f"--sbatch={given}")[0]
-    assert asked in first.items() and first["--mem"] == "9G"
+    assert asked in first.items() and first["--mem"] == "9G" and "-G8" not in first
 
 
 def test_a_job_has_the_gpus_that_plan_gives_it_and_the_memory_for_a_save(tmp_path):
