@@ -21,7 +21,6 @@ CHECKSUM = "checksum"
 WRITTEN = ".written.json"
 # Where launched workers keep their compiled programs.
 COMPILED = ".compiled"
-# Like locks and half-written files, these may lie in a folder that still counts as empty.
 _LITTER = (".DS_Store", "lost+found", WRITTEN, COMPILED)
 
 
@@ -151,7 +150,8 @@ def check_format(values: Any, source: object) -> None:
         raise UserError(f"{source} has format {version}; this version reads up to {FORMAT}. Upgrade attnres.")
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
+    """Tells whether a folder that holds only files of this name counts as empty."""
     return name in _LITTER or name.startswith(LOCK) or name.endswith(PARTIAL_SUFFIX)
 
 
@@ -189,7 +189,7 @@ def _warn_once(finding: str) -> None:
 
 def contents_of_writable_folder(folder: Path) -> list[str]:
     """Is like `list_writable_folder`, but leaves out locks and what a file manager or a killed write left behind."""
-    return sorted(name for name in list_writable_folder(folder) if not _is_litter(name))
+    return sorted(name for name in list_writable_folder(folder) if not is_litter(name))
 
 
 def list_writable_folder(folder: Path) -> list[str]:

@@ -86,7 +86,10 @@ def plan(
     devices: Annotated[int | None, typer.Option(metavar="N", help="Show who would run where on N devices.")] = None,
     chip: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The kind of device, such as h100. By default --target's, or v5p."),
+        typer.Option(
+            metavar="NAME",
+            help="The kind of device, such as h100; by default --target's, or v5p. cpu times this machine.",
+        ),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Count only what this study's folder lacks.")] = None,
     utilisation: Utilisation = None,
@@ -175,10 +178,11 @@ def _print_cost(planned: "Plan") -> None:
         print(f"Each trunk is counted once, which saves {planned.shared_flops:.3g} of the FLOPs in the table.")
     if planned.schedule is not None:
         print(textwrap.fill(planned.schedule.describe(), _LINE_LENGTH))
+    elif planned.cpu_hours is not None:
+        print(f"With a run on each core, this machine would take {_duration(planned.cpu_hours)}, by steps timed here.")
     elif planned.total_flops:
-        print(
-            f"At full speed, one H100 would take {_duration(planned.h100_hours)}. --devices and --chip give a schedule."
-        )
+        print(f"At full speed, one H100 would take {_duration(planned.h100_hours)}.")
+        print("--devices and --chip give a schedule, and --chip cpu times this machine.")
     if planned.forecast is not None:
         print(textwrap.fill(planned.forecast.describe(), _LINE_LENGTH))
     print()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import note
 from attnres_jax.parallel import runtime
 from attnres_jax.parallel.mesh import make_mesh
@@ -21,6 +22,8 @@ from sweeps.placement.tasks import Task
 from sweeps.planning.runs import Run
 
 _SECONDS_TO_TIME = 1.0
+# A step of this many FLOPs takes a core about a minute.
+_MOST_FLOPS_TO_TIME = 2e12
 # Starting the sweep and drawing its report; and for each run, its weights, its checkpoint and its records.
 _SECONDS_A_SWEEP = 30
 _SECONDS_A_RUN = 1.2
@@ -52,6 +55,11 @@ class CpuClock:
 
     def hours(self, tasks: Sequence[Task]) -> float:
         """Estimates the time of a sweep with one job on each core."""
+        for run in (task.run for task in tasks):
+            if run.account.flops > _MOST_FLOPS_TO_TIME * run.account.steps:
+                raise UserError(f"A step of {run.name} is too large to time on a CPU. Name an accelerator in --chip.")
+        if not tasks:
+            return 0.0
         jobs = min(self._machine.most_jobs, len(tasks))
         seconds = 0.0
         for variant in dict.fromkeys(task.run.config.variant for task in tasks):

@@ -1,4 +1,4 @@
-"""The plan of a study or a run: what would be trained and what it would cost. It needs no device and no corpus."""
+"""The plan of a study or a run: what would be trained and what it would cost. It needs no accelerator and no corpus."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +16,7 @@ from attnres_jax.parallel.hardware import CHIPS
 from attnres_jax.parallel.mesh import mesh_shape
 from attnres_jax.records.files import Record, list_writable_folder
 from attnres_jax.records.run import RunFacts
+from sweeps.placement.cpu_time import CpuClock
 from sweeps.placement.schedule import DEFAULT_CHIP, Schedule, make_schedule, missing_work
 from sweeps.placement.simulate import foresee
 from sweeps.placement.target import chip_of, parse_chip, target_devices
@@ -65,6 +66,9 @@ class Plan(Record):
     device_hours: float | None = None
     """The estimated cost: the devices, idle or not, times the hours until the last run ends."""
 
+    cpu_hours: float | None = None
+    """The estimated time on this machine, with a run on each core. The key is there only for the chip `cpu`."""
+
     tuned_keys: list[str] = pydantic.Field(default_factory=list, exclude=True)
     """What is tuned besides the rate. They are for people too."""
 
@@ -97,14 +101,14 @@ def make_plan(
         utilisation: What is known of the share of the peak FLOP/s that runs reach, beside their backbone's estimate.
         noise: That of a pilot, or a stated one. With it, the plan says what the study could detect.
         devices: A number of devices to make a schedule for.
-        chip: Their kind, by default that of `target` or else a v5p.
+        chip: Their kind, by default that of `target` or else a v5p. `cpu` times this machine instead.
         folder: The study's folder, of which only what it lacks is counted. Without it no bucket is contacted.
         hlo_folder: Where to save the programs that are compiled for `target`.
     """
     if hlo_folder is not None and target is None:
         raise UserError("--hlo saves what --target compiles. Give a --target, such as h100-8.")
     utilisation = utilisation or UtilisationSources()
-    chip = _resolve_chip(chip, target, devices)
+    chip = _resolve_chip(chip, target, devices, utilisation)
     with offline(folder is None):
         return _make_plan(document, assignments, target, utilisation, noise, devices, chip, folder, hlo_folder)
 
@@ -117,9 +121,13 @@ def warn_of_study(study: Study) -> None:
     warn_of_unopened_corpora(study.reported_runs())
 
 
-def _resolve_chip(chip: str | None, target: str | None, devices: int | None) -> str:
+def _resolve_chip(chip: str | None, target: str | None, devices: int | None, utilisation: UtilisationSources) -> str:
     if chip is None:
         return chip_of(target) if target else DEFAULT_CHIP
+    if chip.lower() == "cpu":
+        if devices is not None or target or utilisation.stated:
+            raise UserError("--chip cpu times this machine, so leave out --devices, --target and --utilisation.")
+        return "cpu"
     if devices is None or target:
         raise UserError("--chip goes with --devices, and in place of --target.")
     return parse_chip(chip)
@@ -170,12 +178,8 @@ def _make_plan(
         trials = [task.run for task in tasks if task.is_trial]
         total_flops = sum(task.flops for task in tasks)
         optional.pop("shared_flops", None)
-    if devices is not None:
-        whole = foresee(study, outcomes={}) if study else [Stage(reported_tasks(runs))]
-        jobs = study.config.jobs if study else 1
-        assumed = utilisation.of((task.run for stage in whole for task in stage.tasks), chip)
-        schedule = make_schedule(whole, whole if missing is None else missing, jobs, devices, chip, assumed)
-        optional |= {"schedule": schedule, "occupancy": schedule.occupancy, "device_hours": devices * schedule.hours}
+    if devices is not None or chip == "cpu":
+        optional |= _duration(study, runs, missing, devices, chip, utilisation)
 
     if runs or trials:
         share = utilisation.of([*runs, *trials], "h100").share
@@ -185,6 +189,25 @@ def _make_plan(
         fits = _fit_each_cell(runs, target, utilisation, hlo_folder)
         entries = [entry.model_copy(update={"target": fits[entry.size, entry.variant]}) for entry in entries]
     return Plan(runs=entries, trials=[trial.describe() for trial in trials], total_flops=total_flops, **optional)
+
+
+def _duration(
+    study: Study | None,
+    runs: Sequence[Run],
+    missing: Sequence[Stage] | None,
+    devices: int | None,
+    chip: str,
+    utilisation: UtilisationSources,
+) -> dict[str, Any]:
+    """Returns the keys of a plan that say how long it takes: on so many devices, or else on this machine's CPU."""
+    whole = foresee(study, outcomes={}) if study else [Stage(reported_tasks(runs))]
+    to_train = whole if missing is None else missing
+    if devices is None:
+        return {"cpu_hours": CpuClock().hours([task for stage in to_train for task in stage.tasks])}
+    jobs = study.config.jobs if study else 1
+    assumed = utilisation.of((task.run for stage in whole for task in stage.tasks), chip)
+    schedule = make_schedule(whole, to_train, jobs, devices, chip, assumed)
+    return {"schedule": schedule, "occupancy": schedule.occupancy, "device_hours": devices * schedule.hours}
 
 
 def _forecast(study: Study, noise: Noise) -> Forecast:

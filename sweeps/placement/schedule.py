@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from attnres_jax.base.errors import UserError
 from attnres_jax.base.messages import three_digits
 from attnres_jax.parallel.hardware import CHIPS
-from attnres_jax.records.files import Record
+from attnres_jax.records.files import Record, is_litter
 from attnres_jax.records.run import last_checkpoint
 from attnres_jax.records.study import RUNS, StudyManifest, read_outcomes, run_folders
 from attnres_jax.training.layout import estimated_bytes, is_likely_to_fit
@@ -181,7 +181,8 @@ def schedule_on(
 
 def missing_work(study: Study, folder: Path) -> list[Stage]:
     """Returns what a study's folder lacks. Of a run that was interrupted, that is the steps after its checkpoint."""
-    if folder.exists() and not (folder / StudyManifest.FILE).exists() and any(folder.iterdir()):
+    is_empty = not folder.exists() or all(is_litter(path.name) for path in folder.iterdir())
+    if not is_empty and not (folder / StudyManifest.FILE).exists():
         raise UserError(f"{folder} is not the folder of a study: it has no {StudyManifest.FILE}.")
     study = dataclasses.replace(study, with_code=former_identities(run_folders(folder)), _runs={})
     outcomes = read_outcomes(folder)

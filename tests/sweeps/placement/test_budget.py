@@ -1,7 +1,9 @@
 """`attnres design`, held against `attnres plan`."""
 
 import dataclasses
+import json
 import re
+import resource
 
 import pytest
 from hypothesis import given, strategies
@@ -82,3 +84,27 @@ def test_a_design_for_this_cpu_finds_its_plugin_and_its_corpus(tmp_path):
     assert {run.variant for run in plan.runs} == {"prenorm", "embedding_skip"} and max(
         run.epochs for run in plan.runs
     ) < 1
+
+
+@pytest.mark.slow
+def test_a_plan_for_this_cpu_is_near_the_time_that_its_run_takes(tmp_path):
+    run = ["tiny", "--set=variant=prenorm", "--set=model.blocks=1", "--set=train.steps=1500"]
+    planned = json.loads(attnres("plan", *run, "--chip=cpu", "--json").stdout)
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    attnres("train", *run, "--out", tmp_path)
+    spent = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
+    assert spent / 4 < 3600 * planned["cpu_hours"] < 4 * spent
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("smoke --devices 2", "leave out --devices"),
+        ("smoke --utilisation 0.3", "leave out --devices"),
+        ("smoke --target h100-1", "leave out --devices"),
+        slow("gpu", "A step of 11M prenorm seed 0 is too large to time on a CPU"),
+    ],
+)
+def test_a_plan_for_this_cpu_refuses_what_it_cannot_time(options, message):
+    refused = attnres("plan", *options.split(), "--chip=cpu", expect=2)
+    assert re.search(message, " ".join(refused.stderr.split()))

@@ -114,3 +114,12 @@ def test_a_pilot_gives_the_utilisation_of_its_largest_size_on_its_own_chip(tmp_p
     command = ["plan", "smoke", "--devices=1", "--json", f"--pilot={pilot.write()}", *options]
     schedule = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)["schedule"]
     assert (schedule["utilisation"], schedule["utilisation_basis"]) == (pytest.approx(share), basis)
+
+
+def test_a_folder_that_a_sweep_takes_for_empty_lacks_everything(tmp_path):
+    (tmp_path / ".compiled").mkdir()
+    study = read_document(str(SAMPLES / "study.yaml"), [])
+    assert len(make_plan(study, folder=tmp_path).runs) == 6
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(UserError, match="not the folder of a study"):
+        make_plan(study, folder=tmp_path)
