@@ -48,27 +48,14 @@ def multipliers(study: str, baseline: str | None = None) -> pd.DataFrame:
     return (found.pooled + ", " + found.verdict).to_frame("In FLOPs")
 
 
-def gaps(study: str) -> pd.Series:
-    return printed(study, "Loss against")["gap (95% over seeds)"]
-
-
 def corrected_gaps(studies: str, baseline: str | None = None) -> pd.Series:
     found = printed(studies, "Ranking by the gap", baseline)
     return found["corrected gap"] + ", " + found.verdict
 
 
-def by_shape(quantities: dict[str, pd.Series]) -> pd.DataFrame:
-    """Takes cells by variant and shape, and gives each quantity a column for each form of AttnRes."""
-    columns = {f"{name} of {variant}": cells[variant] for name, cells in quantities.items() for variant in ATTNRES}
-    return pd.DataFrame(columns).rename_axis("Shape")
-
-
-def ladder_by_size() -> pd.DataFrame:
+def ladder() -> pd.DataFrame:
     by_size = printed("ladder", "Compute multiplier by size")
-    ends = by_size.index[[0, -1]]
-    columns = {f"Multiplier at {size}": by_size.loc[size] for size in ends}
-    columns |= {f"Gap at {size}": gaps("ladder").xs(size, level="size") for size in ends}
-    return pd.DataFrame(columns).loc[[*ATTNRES, "mHC-lite"]]
+    return multipliers("ladder").assign(**{f"At {size}": by_size.loc[size] for size in by_size.index[[0, -1]]})
 
 
 def ladder_at_other_rates() -> pd.DataFrame:
@@ -77,32 +64,29 @@ def ladder_at_other_rates() -> pd.DataFrame:
     return results[changes].add_prefix("With ").to_frame("Block AttnRes").T
 
 
-def ladder_dynamics() -> pd.DataFrame:
-    growth = printed("ladder", "Magnitudes: the last transformer block over the first")
-    return growth.loc[["PreNorm", *ATTNRES, "mHC-lite"]].rename(columns=str.capitalize)
-
-
-def depth_gaps() -> pd.DataFrame:
-    table = by_shape({"Corrected gap": corrected_gaps("depth"), "FLOPs": printed("depth", "Cost")["FLOPs ratio"]})
-    table.insert(0, "Loss of PreNorm", printed("depth", "Loss against").baseline["Block AttnRes"])
-    return table
-
-
-def depth_excess() -> pd.DataFrame:
+def depth() -> pd.DataFrame:
+    """Sets each shape of Block and Full against three baselines."""
     excess = printed("depth", "Against PreNorm at its best shape")
-    rates = printed("depth", "Values that tuning chose")["optimizer.queries.lr_scale"]
-    return by_shape({"Excess": excess["gap (95% over seeds)"] + ", " + excess.verdict, "Queries' rate": rates})
+    columns = {
+        "PreNorm": corrected_gaps("depth"),
+        "Depth-scaled": corrected_gaps("depth depth_rival", "depth_scaled"),
+        "PreNorm's best shape": excess["gap (95% over seeds)"] + ", " + excess.verdict,
+    }
+    shapes = printed("depth", "Loss against").loc["Block AttnRes"].index
+    rows = {
+        f"{variant}, {shape}": [cells[variant, shape] for cells in columns.values()]
+        for variant in ATTNRES
+        for shape in shapes
+    }
+    return pd.DataFrame(rows, index=[f"Gap to {name}" for name in columns]).T.rename_axis("Model")
 
 
 def league() -> pd.DataFrame:
-    costs = printed("league", "Cost").droplevel("size")
-    table = corrected_gaps("league").droplevel("size").to_frame("Corrected gap")
-    sensitivity = printed("league", "Sensitivity to the rate").loss
-    return table.assign(Parameters=costs.params, FLOPs=costs["FLOPs ratio"], Sensitivity=sensitivity)
-
-
-def league_against_depth_scaled() -> pd.DataFrame:
-    return corrected_gaps("league", "depth_scaled").droplevel("size")[ATTNRES].to_frame("Corrected gap")
+    table = corrected_gaps("league").droplevel("size").to_frame("Gap to PreNorm")
+    table["Gap to Depth-scaled"] = corrected_gaps("league", "depth_scaled").droplevel("size")
+    table["FLOPs"] = printed("league", "Cost").droplevel("size")["FLOPs ratio"]
+    table["Sensitivity"] = printed("league", "Sensitivity to the rate").loss
+    return table.fillna("-")
 
 
 def designs() -> pd.DataFrame:
@@ -112,7 +96,7 @@ def designs() -> pd.DataFrame:
         runs = pd.read_csv(RESULTS / study / "results.csv")
         trials = pd.read_csv(RESULTS / study / "tuning.csv")
         (seeds,) = set(runs.groupby(["variant", "size"]).seed.nunique())
-        (trials_of_each,) = set(trials.variant.value_counts())
+        (trials_of_each,) = set(printed(study, "Tuning effort").trials)
         winners = runs.reindex(columns=["variant", "size", "lr_basis", "edges"]).drop_duplicates()
         rows[f"`{study}`"] = {
             "Seeds": str(seeds),
@@ -120,8 +104,8 @@ def designs() -> pd.DataFrame:
             "Winners on the edge of a grid": counts(
                 winners.variant[winners.lr_basis.eq("edge") | winners.edges.notna()]
             ),
-            "Diverged runs": counts(runs.variant[runs.status == "diverged"]),
-            "Diverged trials": counts(trials.variant[trials.status == "diverged"]),
+            "Lost runs": counts(runs.variant[runs.status != "finished"]),
+            "Lost trials": counts(trials.variant[trials.status != "finished"]),
         }
     return pd.DataFrame(rows).T.rename_axis("Preset")
 
@@ -154,22 +138,11 @@ def headline() -> pd.DataFrame:
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     "headline": headline,
     "depthbench": depthbench,
-    "ladder": lambda: multipliers("ladder"),
-    "ladder_by_size": ladder_by_size,
+    "ladder": ladder,
     "ladder_at_other_rates": ladder_at_other_rates,
-    "ladder_against_main_rate": lambda: multipliers("ladder", "block_at_main_rate").loc[["Block AttnRes"]],
-    "ladder_dynamics": ladder_dynamics,
-    "depth_gaps": depth_gaps,
-    "depth_excess": depth_excess,
+    "depth": depth,
     "league": league,
-    "league_muddformer": lambda: gaps("league_muddformer").droplevel("size").to_frame("Gap"),
-    "league_against_depth_scaled": league_against_depth_scaled,
-    "depth_against_depth_scaled": lambda: by_shape(
-        {"Corrected gap": corrected_gaps("depth depth_rival", "depth_scaled")}
-    ),
     "designs": designs,
-    "cpu": lambda: multipliers("cpu"),
-    "cpu_at_baseline_lr": lambda: multipliers("cpu/baseline_lr.csv"),
 }
 
 

@@ -20,10 +20,10 @@ def test_the_pages_are_up_to_date(script):
 
 
 def test_only_what_stands_between_the_markers_is_replaced(script):
-    page = "Above.\n<!-- table: cpu -->\n| stale |\n<!-- end of table -->\nBelow.\n"
+    page = "Above.\n<!-- table: ladder -->\n| stale |\n<!-- end of table -->\nBelow.\n"
     above, table, below = script["rewritten"](page).split("\n\n")
-    assert (above, below) == ("Above.\n<!-- table: cpu -->", "<!-- end of table -->\nBelow.\n")
-    assert table.splitlines()[:2] == ["| Variant | In FLOPs |", "|---|---|"]
+    assert (above, below) == ("Above.\n<!-- table: ladder -->", "<!-- end of table -->\nBelow.\n")
+    assert table.splitlines()[:2] == ["| Variant | In FLOPs | At 12x16 | At 17x32 |", "|---|---|---|---|"]
     assert "stale" not in table
 
 
@@ -32,3 +32,28 @@ def test_the_readmes_figure_is_up_to_date(script, monkeypatch):
     assert figure.is_current()
     monkeypatch.setitem(figure.SOURCES, "Another", "paper")
     assert not figure.is_current()
+
+
+def with_verdict(cells, verdict):
+    return set(cells.index[cells.str.endswith(f", {verdict}")])
+
+
+def test_the_answers_in_words_are_those_of_the_tables(script):
+    """If this fails, rewrite the answers in docs/findings.md and the README."""
+    league = script["league"]()
+    assert len(league) == 22
+    assert with_verdict(league["Gap to PreNorm"], "better") == {"block_inkling", "Depth-scaled"}
+    assert with_verdict(league["Gap to PreNorm"], "inconclusive") >= {"Block AttnRes", "Full AttnRes"}
+    assert not with_verdict(league["Gap to Depth-scaled"], "better")
+    assert "block_inkling" in with_verdict(league["Gap to Depth-scaled"], "inconclusive")
+
+    attnres = {"Block AttnRes", "Full AttnRes"}
+    better = [with_verdict(cells, "better") & attnres for _, cells in script["depthbench"]().items()]
+    assert better == [{"Full AttnRes"}, attnres, set()]
+
+    ladder = script["ladder"]()["In FLOPs"]
+    assert (with_verdict(ladder, "better"), with_verdict(ladder, "worse")) == ({"Block AttnRes"}, {"mHC-lite"})
+
+    better = [with_verdict(cells, "better") for _, cells in script["depth"]().items()]
+    shapes = [["8x32", "16x24", "32x16"], ["16x24", "32x16"], []]
+    assert better == [{f"{variant}, {shape}" for variant in attnres for shape in some} for some in shapes]

@@ -7,7 +7,7 @@ description: |
   `shortcuts` has the lower mean loss becomes the strong baseline of `modern`.
   Design: a dense model of 16 transformer blocks on the bytes of Python's standard library, with Muon and eight paired
   seeds. Every scheme gets equally many trials, for its rate and for each setting that it declares as sensitive.
-  Hardware and cost: 2 CPU cores, an estimated 4 hours.
+  Hardware and cost: 2 CPU cores, about 4 hours.
 base:
   model: {heads: 2}
   data: {context: 64}

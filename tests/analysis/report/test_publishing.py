@@ -98,14 +98,14 @@ def test_another_study_of_the_same_name_keeps_the_earlier_publication(other, tmp
 
 
 def test_a_publication_from_before_there_were_lists_is_replaced_and_nothing_is_lost(study, tmp_path):
-    out = shutil.copytree(ROOT / "experiments/results/league_muddformer", tmp_path / "out")
+    out = shutil.copytree(ROOT / "experiments/results/depth", tmp_path / "out")
     (out / ".written.json").unlink(missing_ok=True)
     earlier = content(out)
     (out / "training_curves.pdf").write_text("mine")
     change_study(study, name=pd.read_csv(out / "results.csv")["study.name"][0])
     publish(study, out)
     assert analysis.fit(out).summary() == analysis.fit(study).summary()
-    assert (out / "training_curves.pdf").read_text() == "mine" and not (out / "ablation.png").exists()
+    assert (out / "training_curves.pdf").read_text() == "mine" and not (out / "loss_vs_depth.png").exists()
     assert content(out / "replaced/1") == earlier
 
 
