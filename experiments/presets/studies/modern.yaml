@@ -11,7 +11,7 @@ description: |
   Hardware and cost: 2 CPU cores, an estimated 3 hours. Needs Debian's dict-gcide 0.48.5, less its invalid UTF-8:
     zcat /usr/share/dictd/gcide.dict.dz | iconv -c -f utf-8 -t utf-8 > gcide.txt
 base:
-  model: {heads: 2, qk_norm: true}
+  model: {heads: 2, qk_norm: true, vocab_size: 257}
   data: {corpus: gcide.txt, context: 64}
   train: {batch: 16, tokens_per_param: 8}
   optimizer: {name: muon}
