@@ -93,6 +93,7 @@ def _measure(run: Run) -> _Pace:
 
     shape = (program.rows, run.config.data.context + 1)
     batch = jax.numpy.asarray(np.random.default_rng(0).integers(run.account.vocab_size, size=shape, dtype=np.int32))
+    state, _ = jax.block_until_ready(step(state, batch, program.rates(1e-3)))  # A deep model's first step is slow.
     count = 0
     start = time.process_time()
     while time.process_time() - start < _SECONDS_TO_TIME:

@@ -102,7 +102,7 @@ def test_a_plan_for_this_cpu_is_near_the_time_that_its_run_takes(tmp_path):
         ("smoke --devices 2", "leave out --devices"),
         ("smoke --utilisation 0.3", "leave out --devices"),
         ("smoke --target h100-1", "leave out --devices"),
-        slow("gpu", "A step of 11M prenorm seed 0 is too large to time on a CPU"),
+        slow("gpu", "A step of 11M prenorm .* is too large to time on a CPU"),
     ],
 )
 def test_a_plan_for_this_cpu_refuses_what_it_cannot_time(options, message):
