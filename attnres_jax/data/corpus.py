@@ -283,7 +283,8 @@ def _errors_of(setting: str, path: Path) -> Iterator[None]:
     try:
         yield
     except NoSuchSourceError:
-        raise MissingCorpusError(f"{setting}: {path} does not exist. Make it with `attnres prepare`.") from None
+        advice = "Name a text, or a store made by `attnres prepare`."
+        raise MissingCorpusError(f"{setting}: {path} does not exist. {advice}") from None
     except UserError as error:
         has_flags = " --" in str(error) and "attnres prepare" not in str(error)
         advice = f" That takes `attnres prepare`, whose store can then be named in {setting}." if has_flags else ""

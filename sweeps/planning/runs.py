@@ -318,7 +318,7 @@ def warn_of_unopened_corpora(runs: Sequence[Run]) -> None:
     for corpus, run in sorted(unopened.items()):
         if not is_remote(corpus):
             if not (run.config.data.mixture and (corpus == STDLIB or Path(corpus).exists())):
-                warn(f"The corpus {corpus} does not exist yet. Make it with `attnres prepare`.")
+                warn(f"The corpus {corpus} does not exist yet. It can be a text, or a store from `attnres prepare`.")
         elif run.config.model.vocab_size is None:
             assumption = f"The counts assume a vocabulary of {ASSUMED_VOCAB_SIZE:,}; set model.vocab_size for another."
             warn(f"The corpus {corpus} was not opened. {assumption}")

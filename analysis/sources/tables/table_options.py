@@ -103,16 +103,22 @@ def apply_filters(frame: pd.DataFrame, filters: Sequence[Filter], source: str) -
         cells = [math.nan if pd.isna(cell) else cell for cell in frame[column]]
         frame = frame.loc[test.matches(cells, column)]
         if frame.empty:
-            raise UserError(f'{source}: no run passes --where "{test}".')
+            raise _none_passes(source, test, cells)
     return frame
 
 
 def filter_table(table: RawTable, filters: Sequence[Filter]) -> None:
     """Does to a table's cells what `apply_filters` does to runs. The filters name its headers."""
     for test in filters:
-        table.cells = table.cells.loc[test.matches(table[table.header(test.column, "--where")])]
+        cells = table[table.header(test.column, "--where")]
+        table.cells = table.cells.loc[test.matches(cells)]
         if table.cells.empty:
-            raise UserError(f'{table.path}: no row passes --where "{test}".')
+            raise _none_passes(str(table.path), test, cells)
+
+
+def _none_passes(source: str, test: Filter, cells: Sequence[object]) -> UserError:
+    values = dict.fromkeys(str(cell) for cell in cells)
+    return UserError(f'{source}: no run passes --where "{test}". The values there are: {listing(values)}.')
 
 
 def _filter(comparison: re.Match[str]) -> Filter:

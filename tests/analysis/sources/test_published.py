@@ -36,6 +36,11 @@ def test_depthbenchs_multiplier_is_near_the_shift_between_two_parallel_lines():
     assert analysis.fit("depthbench").multipliers.value.block == pytest.approx(shift, rel=0.02)
 
 
+def test_a_filter_that_nothing_passes_lists_the_values_that_there_are():
+    with pytest.raises(UserError, match="are: 28, 43, 76"):
+        analysis.fit("depthbench", where="aspect_ratio == 5")
+
+
 def test_several_of_its_ladders_are_not_taken_for_one():
     with pytest.raises(UserError, match="aspect_ratio"):
         analysis.fit("depthbench", where="aspect_ratio > 30")
