@@ -14,6 +14,7 @@ from analysis.report.figures.style import PrintFigure, marks_by_place, print_sty
 RESULTS = Path(__file__).parents[1] / "experiments/results"
 FILE = RESULTS / "block_multiplier.png"
 SOURCES: dict[str, str | Path] = {
+    "Our modern: bytes of English, every FLOP counted": RESULTS / "modern",
     "Our ladder: bytes of code, every FLOP counted": RESULTS / "ladder",
     "DepthBench's losses: 6ND with embeddings": "depthbench",
     "The paper's losses: 6ND of active parameters": "paper",
@@ -26,7 +27,7 @@ def numbers() -> dict[str, Any]:
     """Returns each source's pooled multiplier, and its FLOPs and multiplier at each size, to four digits."""
     found = {}
     for label, source in SOURCES.items():
-        result = analysis.fit(source)
+        result = analysis.fit(source, baseline="prenorm")
         block = result.to_dict()["multipliers"]["block"]
         flops = result.runs[result.runs.variant == "block"].groupby("size").flops.mean()
         sizes = [[flops[one["size"]], one["value"], one["low"], one["high"]] for one in block["per_size"]]
@@ -55,7 +56,7 @@ def draw() -> None:
             intervals.draw_estimates(axes, flops, estimates, linestyle="", label=label, **marks)
         intervals.draw_level(axes, 1)
         ticks.log_x(axes)
-        axes.set(xlabel="Training FLOPs, as each source counts them", ylabel="Block's compute multiplier")
+        axes.set(xlabel="Training FLOPs, as each source counts them", ylabel="Block's multiplier over PreNorm")
         axes.set_title("Each size, and the pooled value with its 95% interval. Sizes of one seed have no bars.")
-        axes.legend(loc="upper left")
+        axes.legend(loc="upper center")
         figure.savefig(FILE, dpi=150, metadata={_KEY: json.dumps(found)})

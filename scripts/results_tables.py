@@ -24,6 +24,7 @@ RESULTS = ROOT / "experiments/results"
 PAGES = ("README.md", "docs/findings.md")
 MARKED = re.compile(r"(<!-- table: (?P<name>\S+) -->\n).*?(<!-- end of table -->)", re.DOTALL)
 ATTNRES = ["Block AttnRes", "Full AttnRes"]
+BASELINES = {"Depth-scaled": "depth_scaled", "PreNorm": "prenorm"}
 DISPLAY_NAMES = {scheme.display_name for scheme in BUILT_IN_SCHEMES.values()}
 
 
@@ -51,6 +52,22 @@ def multipliers(study: str, baseline: str | None = None) -> pd.DataFrame:
 def corrected_gaps(studies: str, baseline: str | None = None) -> pd.Series:
     found = printed(studies, "Ranking by the gap", baseline)
     return found["corrected gap"] + ", " + found.verdict
+
+
+def modern() -> pd.DataFrame:
+    """Gives the pooled multipliers over both baselines, on the study's own text and on the second corpus."""
+    columns = {f"Over {name}": multipliers("modern", baseline)["In FLOPs"] for name, baseline in BASELINES.items()}
+    for name, baseline in BASELINES.items():
+        wordnet = printed("modern", "Further scores against", baseline).loc["wordnet bpb"]
+        columns[f"On WordNet, over {name}"] = wordnet.multiplier + ", " + wordnet.verdict
+    return pd.DataFrame(columns).loc[["Block AttnRes", "block_inkling", "MUDDFormer", "Depth-scaled"]].fillna("-")
+
+
+def modern_by_size() -> pd.DataFrame:
+    by_size = {name: printed("modern", "Compute multiplier by size", key) for name, key in BASELINES.items()}
+    columns = {f"Block over {name}": table["Block AttnRes"] for name, table in by_size.items()}
+    columns["Depth-scaled over PreNorm"] = by_size["PreNorm"]["Depth-scaled"]
+    return pd.DataFrame(columns).rename_axis("Size")
 
 
 def ladder() -> pd.DataFrame:
@@ -92,7 +109,7 @@ def league() -> pd.DataFrame:
 def designs() -> pd.DataFrame:
     """Counts the seeds, the trials and the mishaps in each study's own tables."""
     rows = {}
-    for study in ("ladder", "depth", "league"):
+    for study in ("modern", "league", "ladder", "depth"):
         runs = pd.read_csv(RESULTS / study / "results.csv")
         trials = pd.read_csv(RESULTS / study / "tuning.csv")
         (seeds,) = set(runs.groupby(["variant", "size"]).seed.nunique())
@@ -128,15 +145,19 @@ def depthbench() -> pd.DataFrame:
 
 def headline() -> pd.DataFrame:
     rows = {
-        "Our `ladder`, 40k to 214k parameters": multipliers("ladder")["In FLOPs"][ATTNRES],
-        "DepthBench's losses at its middle shape, 200M to 500M, refitted": refitted("depthbench")[ATTNRES],
-        "The paper's losses, 194M to 528M, refitted": refitted("paper")[ATTNRES],
+        "Our `modern`: English, QK-norm, up to 215k parameters": multipliers("modern", "prenorm")["In FLOPs"],
+        "The same, over Depth-scaled": multipliers("modern", "depth_scaled")["In FLOPs"],
+        "Our `ladder`: code, a plain Llama, the same sizes": multipliers("ladder")["In FLOPs"],
+        "DepthBench's losses at its middle shape, 200M to 500M, refitted": refitted("depthbench"),
+        "The paper's losses, 194M to 528M, refitted": refitted("paper"),
     }
-    return pd.DataFrame(rows).T.rename_axis("Compute multiplier over PreNorm, 95% interval")
+    return pd.DataFrame(rows).T[ATTNRES].fillna("-").rename_axis("Compute multiplier over PreNorm, 95% interval")
 
 
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     "headline": headline,
+    "modern": modern,
+    "modern_by_size": modern_by_size,
     "depthbench": depthbench,
     "ladder": ladder,
     "ladder_at_other_rates": ladder_at_other_rates,

@@ -1,5 +1,6 @@
 """The tables of our results in the docs are those that the committed results give."""
 
+import re
 import runpy
 
 import pytest
@@ -38,8 +39,23 @@ def with_verdict(cells, verdict):
     return set(cells.index[cells.str.endswith(f", {verdict}")])
 
 
+def side_of_one(cell):
+    """Returns 1 for an interval above 1, -1 for one below, and 0 for one that holds it."""
+    _, low, high = map(float, re.findall(r"[\d.]+", cell))
+    return (low > 1) - (high < 1)
+
+
 def test_the_answers_in_words_are_those_of_the_tables(script):
     """If this fails, rewrite the answers in docs/findings.md and the README."""
+    modern = script["modern"]()
+    assert with_verdict(modern["Over Depth-scaled"], "curves_cross") == {"Block AttnRes", "block_inkling"}
+    assert with_verdict(modern["Over PreNorm"], "better") == {"Block AttnRes"}
+    assert with_verdict(modern["Over PreNorm"], "worse") == {"MUDDFormer"}
+    assert all(cell == "-" or cell.endswith("inconclusive") for cell in modern.filter(like="WordNet").stack())
+    sides = [[side_of_one(cell) for cell in cells] for _, cells in script["modern_by_size"]().items()]
+    assert sides[0] == [-1, 0, 0, 1, 1] and sides[1][-2:] == [1, 1]
+    assert sides[2][0] == 1 and 1 not in sides[2][-2:]
+
     league = script["league"]()
     assert len(league) == 22
     assert with_verdict(league["Gap to PreNorm"], "better") == {"block_inkling", "Depth-scaled"}

@@ -120,7 +120,7 @@ def multiplier_vs_compute(findings: Findings, look: Look) -> Figure | None:
     ticks.plain_numbers(first.yaxis)
     ticks.log_x(first)
     first.set_xlim(start, end)
-    sheet.label(compute_label(findings), "Compute multiplier")
+    sheet.label(compute_label(findings), multiplier_label(findings, look))
     return sheet.figure
 
 

@@ -125,6 +125,8 @@ def _round_numbers(low: float, high: float) -> Iterator[np.ndarray]:
         for steps in range(_MOST_TICKS, 1, -1):
             yield np.asarray(ticker.MaxNLocator(steps, steps=[1, 2, 2.5, 5, 10]).tick_values(low, high))
     exponents = np.arange(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    if high / low < 5:  # Even steps crowd at the low end, so alone they can leave a ratio without a label below 1.
+        yield np.outer(10.0**exponents, (1, 1.5, 2, 3, 5, 7)).ravel()
     if high / low < 50:
         for leading_digits in ((1, 2, 5), (1, 3)):
             yield np.outer(10.0**exponents, leading_digits).ravel()

@@ -8,7 +8,7 @@ description: |
   Design: the sizes and lengths of `ladder` with QK-norm, on the bytes of Webster's dictionary, with Muon and four paired
   seeds. Every variant gets equally many trials at 13x20 and 16x28, from which the other sizes take their values.
   With `ladder` as its pilot, `plan` gives it a chance of 80% at a multiplier of 1.3, so a smaller gain may be missed.
-  Hardware and cost: 2 CPU cores, an estimated 5 hours. Needs Debian's dict-gcide 0.48.5, less its invalid UTF-8:
+  Hardware and cost: 2 CPU cores, about 4 hours. Needs Debian's dict-gcide 0.48.5, less its invalid UTF-8:
     zcat /usr/share/dictd/gcide.dict.dz | iconv -c -f utf-8 -t utf-8 > gcide.txt
 base:
   model: {heads: 2, qk_norm: true, vocab_size: 257}
