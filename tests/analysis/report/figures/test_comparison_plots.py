@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import analysis
 from tests.analysis.report import studies
 from tests.analysis.report.studies import draw
+from tests.support.helpers import ROOT
 
 
 def ends_of_bars(container, axis):
@@ -21,6 +23,23 @@ def test_a_multiplier_by_size_is_drawn_with_its_interval_or_not_at_all(cpu_study
     np.testing.assert_allclose(ends_of_bars(drawn, 1), [[size["low"], size["high"]] for size in by_size])
     with_one_seed = draw(paper, "multiplier_vs_compute").axes[0]
     assert [line for line in with_one_seed.lines if line.get_marker() != "None"] == []
+
+
+@pytest.fixture(scope="module")
+def short_panels():
+    """Four panels in a row, with multipliers from 0.6 to 1.4 over a baseline that is not PreNorm."""
+    figure = draw(analysis.fit(ROOT / "experiments/results/modern"), "multiplier_vs_compute")
+    figure.draw_without_rendering()
+    return figure
+
+
+def test_a_short_axis_of_multipliers_has_a_number_on_each_side_of_one(short_panels):
+    numbers = short_panels.axes[0].get_yticks()
+    assert min(numbers) < 1 < max(numbers)
+
+
+def test_an_axis_of_multipliers_names_the_baseline(short_panels):
+    assert "Depth-scaled" in short_panels.get_supylabel() + short_panels.axes[0].get_ylabel()
 
 
 def test_an_ablation_ranks_its_gaps(tmp_path):
